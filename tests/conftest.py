@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from tracediff.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def prose(self):
+        """Both streams with line breaks undone."""
+        return " ".join(f"{self.out} {self.err}".split())
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Result(stop.value.code or 0, *capsys.readouterr())
+
+    return run

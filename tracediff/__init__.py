@@ -1,0 +1,35 @@
+"""Find the layer where a quantized or compiled ONNX model loses accuracy, and why.
+
+Only the names in `__all__` are public. They load on first use, so that `tracediff --help` stays quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tracediff.errors import TracediffError
+from tracediff.version import __version__
+
+if TYPE_CHECKING:
+    from tracediff.api import compare, dump, open_trace
+    from tracediff.diff.report import Report
+    from tracediff.inputs.preprocess import Preprocessing
+    from tracediff.runners.options import RunOptions
+    from tracediff.traces.trace import Trace
+
+__all__ = [
+    "Preprocessing",
+    "Report",
+    "RunOptions",
+    "Trace",
+    "TracediffError",
+    "__version__",
+    "compare",
+    "dump",
+    "open_trace",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'tracediff' has no attribute {name!r}")
+    return getattr(import_module("tracediff.api"), name)

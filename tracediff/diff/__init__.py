@@ -1,0 +1,1 @@
+"""From two traces to a Report. Nothing here knows a vendor."""

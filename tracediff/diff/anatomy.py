@@ -1,0 +1,130 @@
+"""Experiments on one layer that need the candidate's own model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from onnx import numpy_helper
+
+from tracediff.arrays import Array
+from tracediff.diff.align import aligned
+from tracediff.diff.bench import Bench, View
+from tracediff.diff.replay import without_gain
+from tracediff.errors import TracediffError
+from tracediff.graph.model import Model
+from tracediff.graph.quantization import Quantization, float_op, operand_values, quantizations
+from tracediff.graph.surgery import extracted, rebuilt
+from tracediff.graph.topology import Node
+from tracediff.metrics import snr_between
+from tracediff.runners.options import RunOptions
+from tracediff.runners.session import Session
+
+WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"}
+_UNFUSED = RunOptions(opt_level="none")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A layer's float weights and the candidate's, with output channels on `axis`."""
+
+    name: str
+    original: Array
+    stored: Array
+    grid: Quantization | None
+    axis: int
+
+
+class Anatomy:
+    def __init__(self, bench: Bench, float_model: Model, candidate_model: Model) -> None:
+        self._bench, self._ours, self._theirs = bench, float_model, candidate_model
+        self._taps = {pair.candidate_tensor for pair in bench.pairs.values()}
+
+    @cached_property
+    def _declared(self) -> dict[str, Quantization]:
+        return quantizations(self._theirs)
+
+    def nodes(self, tensor: str) -> tuple[list[Node], list[Node]]:
+        """The layer's nodes in the float model and in the candidate."""
+        theirs, _ = self._theirs.topology.upstream([self._bench.pairs[tensor].candidate_tensor], self._taps)
+        return self._ours.topology.upstream([tensor], self._bench.cuts)[0], theirs
+
+    def unfused(self, tensor: str, views: list[View]) -> list[Array] | None:
+        """What the candidate's nodes specify, run one by one on the inputs that the layer really had."""
+        trace, target = self._bench.candidate, self._bench.pairs[tensor].candidate_tensor
+        _, sources = self._theirs.topology.upstream([target], self._taps)
+        if not sources or not views[0].stored.keys() >= set(sources) or trace.info.holds_real_values:
+            return None
+        for name in {*sources, target} & self._declared.keys() & trace.info.quantizations.keys():
+            if not np.array_equal(self._declared[name].scale, trace.info.quantizations[name].scale):
+                return None  # the runtime merged two quantizers, so these codes are not the model's
+        types = {name: views[0].stored[name].dtype for name in sources}
+        try:
+            session = Session(extracted(self._theirs, [target], types), _UNFUSED)
+            results = [trace.real(target, session.run(view.stored)[target]) for view in views]
+        except TracediffError:
+            return None  # an operator or a type that only the deployed provider has
+        order = self._bench.orders.get(tensor)
+        fitted = [
+            aligned(result, view.actual.shape, order) for result, view in zip(results, views, strict=True)
+        ]
+        return [values for values in fitted if values is not None] if fitted[0] is not None else None
+
+    def weights(self, tensor: str) -> Weights | None:
+        ours, theirs = self.nodes(tensor)
+        weighted = [node for node in ours if node.op in WEIGHTED_OPS]
+        stored = [
+            found for node in theirs for found in operand_values(self._theirs, node) if found[0].ndim > 1
+        ]
+        for node in weighted:
+            name = node.inputs[0 if node.op == "Gather" else 1]
+            original = self._ours.constant(name)
+            if original is None:
+                continue
+            outputs_first = node.op == "Conv" or self._ours.attributes(node).get("transB")
+            axis = 0 if outputs_first else 1 if node.op == "ConvTranspose" else -1
+            options = [
+                (v, grid) for held, grid in stored for v in (held, held.T) if v.shape == original.shape
+            ]
+            if not options:
+                continue
+            values, grid = max(options, key=lambda option: snr_between(original, option[0]))
+            values = values.astype(original.dtype)
+            if _count(ours, "BatchNormalization") > _count(theirs, "BatchNormalization"):
+                values = without_gain(original, values, axis)
+            return Weights(name, original, values, grid, axis)
+        return None
+
+    def with_weights(self, tensor: str, weights: Weights, views: list[View]) -> list[Array]:
+        """The float layer, with the candidate's weights in place of its own."""
+        layer = extracted(self._ours, [tensor], {name: v.dtype for name, v in views[0].inputs.items()})
+        nodes = [node for node in layer.proto.graph.node if weights.name not in node.output]
+        swapped = rebuilt(
+            layer, nodes, [tensor], weights=[numpy_helper.from_array(weights.stored, weights.name)]
+        )
+        session = Session(swapped, _UNFUSED)
+        return [session.run(view.inputs)[tensor] for view in views]
+
+    def changed_attribute(self, tensor: str) -> str | None:
+        """In words, an attribute or an operator that differs between the two models' layers."""
+        ours, theirs = self.nodes(tensor)
+        for node in ours:
+            twins = [twin for twin in theirs if float_op(twin.op) == node.op]
+            if len(twins) != 1 or _count(ours, node.op) != 1:
+                continue
+            first, second = self._ours.attributes(node), self._theirs.attributes(twins[0])
+            # An integer operator spells out defaults, and has attributes of its own.
+            for key in sorted(
+                first.keys() | second.keys() if twins[0].op == node.op else first.keys() & second
+            ):
+                before, after = (_text(side.get(key, "the default")) for side in (first, second))
+                if before != after and node.op not in ("Constant", "Cast"):
+                    return f"{node.op}'s {key} is {before} in the reference and {after} in the candidate"
+        return None
+
+
+def _count(nodes: list[Node], op: str) -> int:
+    return sum(node.op == op for node in nodes)
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)[:40]

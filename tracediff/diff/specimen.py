@@ -1,0 +1,96 @@
+"""One layer's own error, laid out for the tests that name its cause."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tracediff.arrays import Array
+from tracediff.diff.anatomy import Anatomy, Weights
+from tracediff.diff.bench import View
+from tracediff.diff.gauges import Part
+from tracediff.diff.grid import Grid, grid_of
+from tracediff.graph.quantization import Quantization
+from tracediff.metrics import channel_rows, energy
+
+
+@dataclass
+class Specimen:
+    """Arrays have one row per channel and hold all the samples in `views`."""
+
+    tensor: str
+    views: list[View]
+    axis: int
+    ops: list[str]  # of the layer's float nodes
+    declared: Quantization | None = None
+    faint: Part | None = None
+    anatomy: Anatomy | None = None
+    can_saturate: bool = False  # the candidate ran on x86 without VNNI
+
+    def rows(self, arrays: list[Array]) -> Array:
+        rows = [channel_rows(array, self.axis) for array in arrays]
+        return np.concatenate([part for part in rows if len(part) == len(rows[0])], 1, dtype=np.float64)
+
+    @cached_property
+    def expected(self) -> Array:
+        return self.rows([view.expected for view in self.views if view.expected is not None])
+
+    @cached_property
+    def actual(self) -> Array:
+        return self.rows([view.actual for view in self.views])
+
+    @cached_property
+    def error(self) -> Array:
+        with np.errstate(invalid="ignore"):
+            return np.where(self.actual == self.expected, 0, self.actual - self.expected)
+
+    @cached_property
+    def grid(self) -> Grid:
+        return grid_of(self.actual, self.declared)
+
+    @cached_property
+    def pinned(self) -> Array:
+        """Where the candidate sits at an end of its range, and should lie beyond it."""
+        grid, margin = self.grid, (self.grid.step or 0) / 2
+        below = (self.actual <= grid.low + margin) & (self.expected < grid.low - margin)
+        return below | ((self.actual >= grid.high - margin) & (self.expected > grid.high + margin))
+
+    @cached_property
+    def rounding(self) -> Array:
+        """The error that the step alone would cause."""
+        return self.grid.snap(self.expected) - self.expected.clip(self.grid.low, self.grid.high)
+
+    @cached_property
+    def energies(self) -> tuple[float, float, float]:
+        """The error's energy in three parts: clipping, rounding, and the rest."""
+        clipping, rounding = energy(self.error[self.pinned]), energy(self.rounding)
+        return clipping, rounding, max(0.0, energy(self.error) - clipping - rounding)
+
+    def explained_by(self, prediction: Array) -> float:
+        """The share of the error beyond rounding that goes away if `prediction` is what was expected."""
+        _, rounding, _ = self.energies
+        left = energy(self.actual - prediction.clip(self.grid.low, self.grid.high))
+        return min(1.0, 1 - (left - rounding) / max(energy(self.error) - rounding, 1e-300))
+
+    @cached_property
+    def dead(self) -> Array:
+        """Channels that are constant in the candidate, though they should vary or lie elsewhere."""
+        reach = 1.5 * (self.grid.step or 0)
+        is_constant = np.ptp(self.actual, axis=1) == 0
+        if self.actual.shape[1] < 8:
+            is_constant &= self.actual[:, 0] == 0  # a few values are often equal by chance
+            return is_constant & (np.abs(self.expected).max(axis=1) > reach)
+        return is_constant & (np.ptp(self.expected, axis=1) > reach) & ~self.pinned.any(axis=1) | (
+            is_constant & (np.ptp(self.actual) == 0)
+        )
+
+    @cached_property
+    def free(self) -> Array:
+        """Where neither side is held by a Relu or by the range, so that a fit is unbiased."""
+        margin = (self.grid.step or 0) / 2
+        inside = (self.actual > self.grid.low + margin) & (self.actual < self.grid.high - margin)
+        return inside & (self.expected != 0) & ~self.dead[:, np.newaxis]
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        return self.anatomy.weights(self.tensor) if self.anatomy else None

@@ -1,0 +1,1 @@
+"""Load a model, read its quantization, and rewrite its graph."""

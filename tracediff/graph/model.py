@@ -1,0 +1,212 @@
+"""Load an ONNX model, leaving external weights where they are."""
+
+import hashlib
+import heapq
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from tracediff.arrays import Array, shape_text
+from tracediff.errors import TracediffError
+from tracediff.graph.topology import Node, Topology
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    name: str
+    dtype: np.dtype | None  # None for a sequence or a map
+    shape: tuple[int | None, ...] | None  # None where a size, or the rank, is open
+
+    def __str__(self) -> str:
+        shape = "any shape" if self.shape is None else shape_text(self.shape)
+        return f"'{self.name}' ({self.dtype or 'not a tensor'}, {shape})"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model whose nodes are sorted. Treat `proto` as read-only: rewrites make a new Model."""
+
+    proto: onnx.ModelProto
+    path: Path  # the file that it was loaded or derived from
+    weights_folder: Path  # what the locations of external weights are relative to
+
+    @cached_property
+    def topology(self) -> Topology:
+        graph = self.proto.graph
+        return Topology(
+            nodes=tuple(_node(node) for node in graph.node),
+            inputs=tuple(spec.name for spec in self.inputs),
+            outputs=tuple(dict.fromkeys(output.name for output in graph.output)),
+        )
+
+    @cached_property
+    def inputs(self) -> list[InputSpec]:
+        """What a run must be fed. Old models list their weights as inputs too; those are left out."""
+        graph = self.proto.graph
+        weights = {tensor.name for tensor in graph.initializer}
+        return [_input_spec(value) for value in graph.input if value.name not in weights]
+
+    @cached_property
+    def stored(self) -> dict[str, onnx.TensorProto]:
+        """Initializers and the tensors of Constant nodes."""
+        tensors = {tensor.name: tensor for tensor in self.proto.graph.initializer}
+        for node in self.proto.graph.node:
+            if node.op_type == "Constant" and node.attribute:
+                value = helper.get_attribute_value(node.attribute[0])
+                if isinstance(value, onnx.TensorProto):
+                    tensors[node.output[0]] = value
+                elif node.attribute[0].name.startswith(("value_float", "value_int")):
+                    dtype = np.float32 if "float" in node.attribute[0].name else np.int64
+                    tensors[node.output[0]] = numpy_helper.from_array(np.array(value, dtype))
+        return tensors
+
+    def constant(self, name: str) -> Array | None:
+        """The value of a stored tensor, or None if `name` is computed."""
+        while self.topology.op(name) == "Identity":
+            name = self.topology.producers[name].inputs[0]
+        if name not in self.stored:
+            return None
+        tensor = self.stored[name]
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor = self.embedded(tensor)
+        return numpy_helper.to_array(tensor)
+
+    def embedded(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
+        """A copy of an external tensor that holds its data."""
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        with (self.weights_folder / where["location"]).open("rb") as file:
+            file.seek(int(where.get("offset", 0)))
+            data = file.read(int(where.get("length", -1)))
+        return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
+
+    def node_proto(self, node: Node) -> onnx.NodeProto:
+        return self.proto.graph.node[self.topology.place(node)]
+
+    def attributes(self, node: Node) -> dict[str, object]:
+        return {item.name: helper.get_attribute_value(item) for item in self.node_proto(node).attribute}
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        locations = {location(tensor).value for tensor in external_tensors(self.proto.graph)}
+        return [self.weights_folder / name for name in sorted(locations)]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def load_model(path: Path) -> Model:
+    if not path.is_file():
+        found = "is a folder" if path.is_dir() else "does not exist"
+        raise TracediffError(f"Expected an ONNX model file, but {path} {found}. Check the path.")
+    try:
+        proto = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not (proto.graph.output and proto.opset_import):
+        with path.open("rb") as file:
+            start = file.read(24)
+        raise TracediffError(
+            f"{path} is not an ONNX model, or is truncated: it has {path.stat().st_size:,} bytes and "
+            f"starts with {start!r}. Export or copy the model again."
+        )
+    sort_nodes(proto.graph)
+    return Model(proto, path, _resolve_weights(proto.graph, path))
+
+
+def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def external_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    held = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
+    yield from (tensor for tensor in [*graph.initializer, *held] if tensor.data_location == tensor.EXTERNAL)
+    for node in graph.node:
+        for body in bodies(node):
+            yield from external_tensors(body)
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Put producers before consumers, moving as little as possible."""
+    producers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    needs = [{producers[name] for name in _reads(node) if name in producers} for node in graph.node]
+    if all(earlier < place for place, needed in enumerate(needs) for earlier in needed):
+        return
+    users = defaultdict(list)
+    for place, needed in enumerate(needs):
+        for earlier in needed:
+            users[earlier].append(place)
+    ready = [place for place, needed in enumerate(needs) if not needed]
+    ordered = []
+    while ready:
+        place = heapq.heappop(ready)
+        ordered.append(graph.node[place])
+        for user in users[place]:
+            needs[user].remove(place)
+            if not needs[user]:
+                heapq.heappush(ready, user)
+    if len(ordered) < len(needs):
+        raise TracediffError("The model's graph has a cycle, so it cannot run. Export it again.")
+    graph.ClearField("node")
+    graph.node.extend(ordered)
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    captured = []
+    for body in bodies(node):
+        local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
+        local.update(name for inner in body.node for name in inner.output)
+        read = [name for inner in body.node for name in _reads(inner)] + [out.name for out in body.output]
+        captured += [name for name in read if name not in local]
+    return [*node.input, *dict.fromkeys(captured)]
+
+
+def _node(node: onnx.NodeProto) -> Node:
+    axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), None)
+    return Node(node.name, node.op_type, tuple(_reads(node)), tuple(node.output), axis)
+
+
+def _input_spec(value: onnx.ValueInfoProto) -> InputSpec:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        return InputSpec(value.name, None, None)
+    sizes = (dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+    shape = tuple(sizes) if tensor.HasField("shape") else None
+    return InputSpec(value.name, np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
+
+
+def location(tensor: onnx.TensorProto) -> onnx.StringStringEntryProto:
+    found = (entry for entry in tensor.external_data if entry.key == "location")
+    return next(found, onnx.StringStringEntryProto())
+
+
+def _resolve_weights(graph: onnx.GraphProto, path: Path) -> Path:
+    """Follow symlinks, as in a Hugging Face cache, and make locations relative to the real folder."""
+    locations = [location(tensor) for tensor in external_tensors(graph)]
+    real = {}
+    for name in {entry.value for entry in locations}:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise TracediffError(
+                f"{path} keeps weights in {name!r}, outside its folder. Save it with its weights beside it."
+            )
+        real[name] = (path.parent / name).resolve()
+        if not real[name].is_file():
+            raise TracediffError(f"{path} keeps weights in {name!r}, which is missing. Copy that file too.")
+    if not real:
+        return path.resolve().parent
+    folder = Path(os.path.commonpath([file.parent for file in real.values()]))
+    for entry in locations:
+        entry.value = real[entry.value].relative_to(folder).as_posix()
+    return folder

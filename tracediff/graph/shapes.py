@@ -1,0 +1,58 @@
+"""Types and sizes of tensors, worked out without running the model."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+
+import onnx
+from onnx import helper
+
+from tracediff.arrays import Shape
+from tracediff.graph.model import Model
+
+_LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads small constants and only the dims of weights
+
+
+def inferred_types(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, onnx.TypeProto]:
+    """What ONNX's own inference knows. It stops at operators from other domains."""
+    source = model.proto
+    graph = onnx.GraphProto(name="shapes", node=source.graph.node)
+    for value in source.graph.input:
+        if value.name in input_shapes:
+            kind = value.type.tensor_type.elem_type
+            graph.input.append(helper.make_tensor_value_info(value.name, kind, input_shapes[value.name]))
+        elif value.name not in model.stored:
+            graph.input.append(value)
+    for tensor in source.graph.initializer:
+        if math.prod(tensor.dims) > _LARGEST_SHAPE_OPERAND or tensor.data_location == tensor.EXTERNAL:
+            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        else:
+            graph.initializer.append(tensor)
+    light = onnx.ModelProto(
+        ir_version=max(4, source.ir_version),
+        opset_import=source.opset_import,
+        functions=source.functions,
+        graph=graph,
+    )
+    # The runtime has the last word on whether a model is valid.
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+        graph = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
+    return {value.name: value.type for value in [*graph.input, *graph.value_info]}
+
+
+def static_shape(kind: onnx.TypeProto) -> Shape | None:
+    dims = kind.tensor_type.shape.dim
+    if kind.tensor_type.HasField("shape") and all(dim.HasField("dim_value") for dim in dims):
+        return tuple(dim.dim_value for dim in dims)
+    return None
+
+
+def estimated_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Elements per tensor. One of unknown shape is taken to be as large as its node's largest operand."""
+    shapes = {name: static_shape(kind) for name, kind in inferred_types(model, input_shapes).items()}
+    sizes = {name: math.prod(shape) for name, shape in shapes.items() if shape is not None}
+    for node in model.topology.nodes:
+        largest = max((sizes.get(name, 1) for name in model.topology.operands(node)), default=1)
+        for name in node.outputs:
+            sizes.setdefault(name, largest)
+    return sizes

@@ -1,0 +1,108 @@
+"""A graph's nodes and edges without its weights: small enough to store in every trace."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+# Operators that only move values around.
+MOVES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_CHANNELS_FIRST = ("Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNormalization")
+_CHANNELS_FIRST += ("DepthToSpace", "SpaceToDepth", "LRN", "GridSample", "RoiAlign")
+_NEW_AXES = (MOVES - {"Identity"}) | {"MatMul", "Gemm", "Einsum", "Gather", "Shape", "ArgMax", "ArgMin"}
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: str
+    inputs: tuple[str, ...]  # by position, "" where omitted; then the outer tensors that its bodies read
+    outputs: tuple[str, ...]
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class Topology:
+    nodes: tuple[Node, ...]  # producers before consumers
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def _consumers(self) -> dict[str, list[Node]]:
+        consumers = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs):
+                consumers[name].append(node)
+        return dict(consumers)
+
+    def consumers(self, tensor: str) -> list[Node]:
+        return self._consumers.get(tensor, [])
+
+    def op(self, tensor: str) -> str | None:
+        """The operator that produces `tensor`."""
+        return self.producers[tensor].op if tensor in self.producers else None
+
+    @cached_property
+    def activations(self) -> dict[str, int]:
+        """The tensors that are not constants, each with its place in graph order."""
+        varying = dict.fromkeys(self.inputs)
+        for node in self.nodes:
+            if node.op.startswith(_RANDOM) or any(name in varying for name in node.inputs):
+                varying.update(dict.fromkeys(filter(None, node.outputs)))
+        return {name: place for place, name in enumerate(varying | dict.fromkeys(self.outputs))}
+
+    def operands(self, node: Node) -> list[str]:
+        """The inputs of `node` that are activations."""
+        return [name for name in node.inputs if name in self.activations]
+
+    def upstream(self, tensors: Iterable[str], stops: Container[str]) -> tuple[list[Node], list[str]]:
+        """The nodes that compute `tensors` from `stops`, and the stops and graph inputs that they read."""
+        nodes: dict[int, Node] = {}
+        sources: dict[str, None] = {}
+        pending = [self.producers[name] for name in tensors if name in self.producers]
+        while pending:
+            node = pending.pop()
+            if self._places[id(node)] in nodes:
+                continue
+            nodes[self._places[id(node)]] = node
+            for name in node.inputs:
+                if name in stops or name in self.inputs:
+                    sources[name] = None
+                elif name in self.producers:
+                    pending.append(self.producers[name])
+        return [nodes[place] for place in sorted(nodes)], list(sources)
+
+    def place(self, node: Node) -> int:
+        return self._places[id(node)]
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        return {id(node): place for place, node in enumerate(self.nodes)}
+
+    def channel_axis(self, tensor: str) -> int:
+        """1 for a convolution's tensors, a Concat's own axis, otherwise the last."""
+        node = self.producers.get(tensor)
+        if node and node.op == "Concat" and node.axis is not None:
+            return node.axis
+        return 1 if tensor in self._channels_first else -1
+
+    @cached_property
+    def _channels_first(self) -> set[str]:
+        found: set[str] = set()
+        for node in reversed(self.nodes):
+            if _is_convolutional(node) or (node.op not in _NEW_AXES and found.intersection(node.outputs)):
+                found.update(self.operands(node))
+        for node in self.nodes:
+            if _is_convolutional(node) or (node.op not in _NEW_AXES and found.intersection(node.inputs)):
+                found.update(node.outputs)
+        return found
+
+
+def _is_convolutional(node: Node) -> bool:
+    return any(word in node.op for word in _CHANNELS_FIRST)

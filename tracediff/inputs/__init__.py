@@ -1,0 +1,1 @@
+"""Turn files and images into feeds."""

@@ -1,0 +1,159 @@
+"""Find the samples that the user named, and load each as a feed when it is wanted."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracediff.arrays import Tensors
+from tracediff.errors import Notice, TracediffError, some
+from tracediff.graph.model import InputSpec
+from tracediff.inputs.files import SAMPLE_SUFFIXES, conformed, is_test_data_set, load_sample
+from tracediff.inputs.preprocess import Preprocessing, unit_warnings
+
+PathLike = str | os.PathLike[str]
+Given = PathLike | Mapping[str, Any] | Sequence[PathLike | Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Seed:
+    """Stands for a random sample."""
+
+    number: int
+
+
+# One sample. Under an input's name is its path or value; under None, a path, a Seed or a function that
+# gives a feed, for all the other inputs.
+Parts = Mapping[str | None, Any]
+
+
+@dataclass
+class Inputs:
+    """Samples that can be read any number of times, for any model's inputs."""
+
+    labels: Sequence[str]
+    samples: Sequence[Parts]
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    warnings: list[Notice] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def feed(self, sample: int, specs: Sequence[InputSpec]) -> Tensors:
+        label, parts = self.labels[sample], self.samples[sample]
+        values = {}
+        for name, part in parts.items():
+            wanted = [spec for spec in specs if (spec.name == name if name else spec.name not in parts)]
+            if name and not wanted:
+                values[name] = part
+            else:
+                values |= self._load(part, wanted, is_named=name is not None)
+        names = [spec.name for spec in specs]
+        if values.keys() != set(names):
+            raise TracediffError(
+                f"The model's inputs are {some(specs, 8)}, but sample {label} gives {some(values, 8)}. "
+                "Use a .npz keyed by input name, or -i NAME=PATH for each input."
+            )
+        for spec in specs:
+            if getattr(values[spec.name], "dtype", None) == np.float64 and spec.dtype != np.float64:
+                notice = Notice("input-cast", f"The float64 values for {spec} were rounded to its type.")
+                self.warnings += [] if notice in self.warnings else [notice]
+        return {spec.name: conformed(values[spec.name], spec, label) for spec in specs}
+
+    def _load(self, part: Any, specs: Sequence[InputSpec], is_named: bool) -> Tensors:
+        if isinstance(part, Seed):
+            generator = np.random.default_rng(part.number)
+            return {spec.name: _random_value(spec, generator) for spec in specs}
+        if isinstance(part, Path):
+            return load_sample(part, specs, self.preprocessing)
+        return {specs[0].name: part} if is_named else _for_model(part(), specs)
+
+
+def _for_model(feed: Tensors, specs: Sequence[InputSpec]) -> Tensors:
+    """Another model's feed. A sole input may have been renamed."""
+    return {specs[0].name: next(iter(feed.values()))} if len(feed) == len(specs) == 1 else feed
+
+
+def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inputs:
+    """Inputs from paths, "NAME=PATH" texts, or feed dicts."""
+    items = [given] if isinstance(given, str | os.PathLike | Mapping) else given
+    columns: dict[str | None, list[Path]] = {}
+    labels, samples = [], list[Parts]()
+    for item in items:
+        if isinstance(item, Mapping):
+            labels.append(f"#{len(samples)}")
+            samples.append(item)
+        elif isinstance(item, str | os.PathLike):
+            name, path = _split(os.fspath(item))
+            columns.setdefault(name, []).extend(_sample_paths(path))
+        else:
+            raise TracediffError(
+                f"Expected paths or feed dicts as inputs, but found a {type(item).__name__}. "
+                "Give an array as {input name: array}."
+            )
+    longest = max(columns.values(), key=len, default=[])
+    if any(len(paths) not in (1, len(longest)) for paths in columns.values()):
+        counts = some(f"{len(paths)} for {name or 'the rest'}" for name, paths in columns.items())
+        raise TracediffError(
+            f"The inputs have different numbers of samples: {counts}. Give each as many, or one to share."
+        )
+    is_unique = len({path.name for path in longest}) == len(longest)
+    labels += [path.name if is_unique else f"{path.parent.name}/{path.name}" for path in longest]
+    for place in range(len(longest)):
+        samples.append({name: paths[place % len(paths)] for name, paths in columns.items()})
+    if not samples:
+        raise TracediffError("Found no samples. Give at least one input file or feed.")
+    preprocessing = preprocessing or Preprocessing()
+    return Inputs(labels, samples, preprocessing, unit_warnings(preprocessing))
+
+
+def random_inputs(count: int) -> Inputs:
+    message = "The inputs are random. They do not look like real data, so these results prove little."
+    return Inputs(
+        [f"random-{number}" for number in range(count)],
+        [{None: Seed(number)} for number in range(count)],
+        warnings=[Notice("random-inputs", message)],
+    )
+
+
+def natural_order(path: Path) -> list[tuple[int, str]]:
+    """A sort key that puts 2 before 10."""
+    return [(int(digits or 0), text) for digits, text in re.findall(r"([0-9]+)|([^0-9]+)", path.name.lower())]
+
+
+def _split(text: str) -> tuple[str | None, Path]:
+    """Both a path and an input's name may hold "=", so take the reading whose path exists."""
+    readings = [(None, text), *((text[: m.start()], text[m.end() :]) for m in re.finditer("=", text))]
+    for name, path in readings:
+        if path and os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (these never raise)
+            return name, Path(path).expanduser()
+    raise TracediffError(f"The input {text} does not exist. Give a file, a folder, or NAME=PATH.")
+
+
+def _sample_paths(path: Path) -> list[Path]:
+    if not path.is_dir() or is_test_data_set(path):
+        return [path]
+    entries = sorted((entry for entry in path.iterdir() if not entry.name.startswith(".")), key=natural_order)
+    found = [entry for entry in entries if entry.suffix.lower() in SAMPLE_SUFFIXES or is_test_data_set(entry)]
+    if not found:
+        raise TracediffError(
+            f"Expected .npy, .npz, .bin, .raw or image files, or test_data_set_N folders, in {path}, "
+            f"but found {some(entry.name for entry in entries)}."
+        )
+    return found
+
+
+def _random_value(spec: InputSpec, generator: np.random.Generator) -> Any:
+    if spec.dtype is None or spec.shape is None or spec.dtype.kind == "O":
+        raise TracediffError(f"Cannot make random values for the input {spec}. Give it a file with -i.")
+    if None in spec.shape[1:] and len(spec.shape) > 3:
+        raise TracediffError(f"The size of the input {spec} is open, so --random cannot fill it. Use -i.")
+    shape = [size or (8 if axis else 1) for axis, size in enumerate(spec.shape)]
+    if spec.dtype.kind in "iub":
+        # Wider integers are usually indices or masks, for which only 0 and 1 are surely valid.
+        return generator.integers(0, 256 if spec.dtype == np.uint8 else 2, shape).astype(spec.dtype)
+    return np.asarray(generator.standard_normal(shape)).astype(spec.dtype)

@@ -1,0 +1,38 @@
+"""Split work so that one sample's tensors fit in memory."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from tracediff.errors import TracediffError
+
+_SHARE_OF_FREE = 0.5
+_UNITS = "kmgt"
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise TracediffError(f"Cannot read {text!r} as a size. Write it like 512MB or 2GB.")
+    return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
+
+
+def size_text(size: float) -> str:
+    power = next((power for power in (4, 3, 2) if size >= 1024**power), 1)
+    return f"{size / 1024**power:.1f} {_UNITS[power - 1].upper()}B"
+
+
+def pieces(names: Sequence[str], costs: Mapping[str, int], max_memory: int | None) -> list[list[str]]:
+    """Runs of `names`, each within the budget in bytes. A tensor is never split."""
+    budget = max_memory or psutil.virtual_memory().available * _SHARE_OF_FREE
+    runs: list[list[str]] = [[]]
+    used = 0
+    for name in names:
+        cost = costs.get(name, 0)
+        if runs[-1] and used + cost > budget:
+            runs.append([])
+            used = 0
+        runs[-1].append(name)
+        used += cost
+    return runs

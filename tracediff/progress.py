@@ -1,0 +1,18 @@
+"""Progress on long work. The library only announces it; a front end may listen."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Called with the task, the steps done and the steps in all.
+listener: ContextVar[Callable[[str, int, int], None]] = ContextVar("listener", default=lambda *_: None)
+
+
+def track(steps: Sequence[T], task: str) -> Iterator[T]:
+    announce = listener.get()
+    for done, step in enumerate(steps):
+        announce(task, done, len(steps))
+        yield step
+    announce(task, len(steps), len(steps))

@@ -1,0 +1,16 @@
+"""Users' names as safe text, and numbers as they are shown everywhere."""
+
+SORTS = ("blame", "snr", "cosine", "mae", "graph")
+
+
+def printable(text: str) -> str:
+    """Control characters in a name could steer a terminal or break a row, so they are spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def decibels(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def number(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)

@@ -1,0 +1,1 @@
+"""Run a model, giving a live Trace."""

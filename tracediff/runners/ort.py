@@ -1,0 +1,76 @@
+"""An ONNX model running in onnxruntime, as a Trace."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracediff.arrays import Tensors
+from tracediff.graph.model import Model, bodies, file_sha256
+from tracediff.graph.quantization import is_quantized, quantizations
+from tracediff.graph.shapes import estimated_sizes
+from tracediff.graph.surgery import exposed, traceable
+from tracediff.inputs.samples import Inputs
+from tracediff.runners.fusion import Taps, fused_taps
+from tracediff.runners.live import LiveTrace, Run
+from tracediff.runners.options import RunOptions, cpu_description
+from tracediff.runners.session import VERSION, Session, provider_name
+from tracediff.traces.trace import TraceInfo
+
+
+class OrtTrace(LiveTrace):
+    def __init__(self, model: Model, inputs: Inputs, options: RunOptions) -> None:
+        self.model, self._options = model, options
+        runtime = {
+            "version": VERSION,
+            "provider": provider_name(options),
+            "provider_options": dict(options.provider_options),
+            "opt_level": options.opt_level,
+            "cpu": cpu_description(),
+        }
+        if options.opt_level != "none" and is_quantized(model.topology):
+            self._taps = fused_taps(model, options)
+        else:
+            self._taps = Taps(model, {name: name for name in traceable(model)}, quantizations(model))
+        info = TraceInfo(
+            kind="onnxruntime",
+            path=model.path,
+            model_path=model.path.absolute(),
+            model_sha256=file_sha256(model.path),
+            runtime=runtime,
+            topology=model.topology,
+            quantizations=self._taps.quantizations,
+            untraced=_untraced(model, self._taps),
+        )
+        super().__init__(list(self._taps.names), model.inputs, inputs, info)
+
+    def compile(self, names: Sequence[str] | None) -> Run:
+        if names is None:
+            return Session(self.model, self._options).run
+        taps = self._taps
+        wanted = [*self.model.topology.outputs, *names]
+        session = Session(exposed(taps.model, [taps.names[name] for name in wanted]), self._options)
+
+        def run(feed: Tensors) -> Tensors:
+            values = session.run(feed)
+            return {name: taps.restored(name, values[taps.names[name]]) for name in wanted}
+
+        return run
+
+    def sizes(self) -> dict[str, int]:
+        shapes = {name: value.shape for name, value in self.feed(0).items() if isinstance(value, np.ndarray)}
+        return estimated_sizes(self.model, shapes)
+
+
+def _untraced(model: Model, taps: Taps) -> dict[str, str]:
+    fused = "fused away by the runtime; --opt-level none traces it"
+    constant = "a constant: it does not depend on the inputs"
+    reasons = {
+        name: fused if name in model.topology.activations else constant
+        for name in model.topology.producers
+        if name not in taps.names
+    }
+    for node in model.proto.graph.node:
+        inner = (name for body in bodies(node) for step in body.node for name in step.output)
+        reason = f"inside the body of {node.op_type} {node.name!r}; bodies are not traced"
+        reasons |= {name: reason for name in inner if name and name not in taps.names}
+    return reasons

@@ -1,0 +1,130 @@
+"""An onnxruntime session that takes and returns plain numpy arrays, and fails with clear messages."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from tracediff.arrays import Tensors
+from tracediff.errors import TracediffError
+from tracediff.graph.model import Model
+from tracediff.graph.surgery import rebuilt
+from tracediff.runners.options import RunOptions
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # users' models are confidential
+
+import onnxruntime as ort
+
+VERSION: str = ort.__version__
+_CPU = "CPUExecutionProvider"
+_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_FATAL_ONLY = 4  # errors reach the user as exceptions
+
+
+def provider_name(options: RunOptions) -> str:
+    """The provider's full name, from any letter case and with or without "ExecutionProvider"."""
+    wanted, available = (options.provider or _CPU).lower(), ort.get_available_providers()
+    for name in available:
+        if name.lower() in (wanted, f"{wanted}executionprovider"):
+            return name
+    raise TracediffError(
+        f"Unknown provider {options.provider!r}. This onnxruntime has {', '.join(available)}."
+    )
+
+
+class Session:
+    def __init__(self, model: Model, options: RunOptions) -> None:
+        self._path = model.path
+        self._outputs = {value.name: value.name for value in model.proto.graph.output}
+        self._session = create_session(model, options)
+        self._inputs = {value.name: value.name for value in self._session.get_inputs()}
+        self._narrow = {
+            value.name: kind
+            for value in [*self._session.get_inputs(), *self._session.get_outputs()]
+            if (kind := _narrow_type(value.type))
+        }
+        if self._narrow:
+            self._session = create_session(self._widened(model), options)
+
+    def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> Tensors:
+        """Extra entries in `feed` are ignored."""
+        names = list(self._outputs if outputs is None else outputs)
+        given = {
+            actual: feed[name].astype(np.float32) if name in self._narrow else feed[name]
+            for name, actual in self._inputs.items()
+        }
+        try:
+            values = self._session.run([self._outputs[name] for name in names], given)
+        except Exception as error:  # onnxruntime's exceptions have no common base
+            raise TracediffError(
+                f"onnxruntime could not run {self._path} on these inputs: {_brief(error)}"
+            ) from error
+        results = dict(zip(names, values, strict=True))
+        for name in self._narrow.keys() & results.keys():
+            if "INT" in TensorProto.DataType.Name(self._narrow[name]):
+                results[name] = results[name].astype(np.int8)
+        return results
+
+    def _widened(self, model: Model) -> Model:
+        """`run` cannot pass bfloat16, float8 or 4-bit tensors, so they cross the boundary as float32."""
+        before, after = [], []
+        for name, kind in self._narrow.items():
+            if name in self._inputs:
+                self._inputs[name] = f"{name}::tracediff_fed"
+                before.append(helper.make_node("Cast", [self._inputs[name]], [name], to=kind))
+            if name in self._outputs:
+                self._outputs[name] = f"{name}::tracediff_fetched"
+                after.append(helper.make_node("Cast", [name], [self._outputs[name]], to=TensorProto.FLOAT))
+        fed = {self._inputs[name]: np.dtype(np.float32) for name in self._narrow if name in self._inputs}
+        return rebuilt(model, [*before, *model.proto.graph.node, *after], self._outputs.values(), fed)
+
+
+def create_session(model: Model, options: RunOptions, save_to: Path | None = None) -> Any:
+    settings = ort.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    settings.graph_optimization_level = getattr(
+        ort.GraphOptimizationLevel, f"ORT_{_LEVELS[options.opt_level]}"
+    )
+    # Idle threads would otherwise spin, and take the cores from numpy and from the other sessions.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    settings.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(model.weights_folder)
+    )
+    if save_to:
+        settings.optimized_model_filepath = str(save_to)
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+    provider = provider_name(options)
+    providers = [(provider, dict(options.provider_options))] + [(_CPU, {})] * (provider != _CPU)
+    try:
+        for library in options.custom_ops:
+            settings.register_custom_ops_library(str(library))
+        session = ort.InferenceSession(
+            model.proto.SerializeToString(), settings, providers, enable_fallback=0
+        )
+    except Exception as error:
+        raise TracediffError(f"onnxruntime {VERSION} could not load {model.path}: {_brief(error)}") from error
+    if provider not in session.get_providers():
+        raise TracediffError(f"{provider} did not start. Check its libraries and --provider-option values.")
+    session._model_bytes = None  # kept only for a fallback that is switched off
+    return session
+
+
+def optimized(model: Model, options: RunOptions, scratch: Path) -> Model:
+    """The graph that onnxruntime makes of `model`."""
+    create_session(model, options, scratch / "optimized.onnx")
+    return replace(model, proto=onnx.load_model_from_string((scratch / "optimized.onnx").read_bytes()))
+
+
+def _narrow_type(description: str) -> int | None:
+    name = description.removeprefix("tensor(").removesuffix(")").upper()
+    is_narrow = name.startswith(("BFLOAT", "FLOAT8", "FLOAT4")) or name in ("INT4", "UINT4", "INT2", "UINT2")
+    return TensorProto.DataType.Value(name) if is_narrow else None
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split(" : ", 3)[-1].split())

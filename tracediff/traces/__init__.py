@@ -1,0 +1,1 @@
+"""Named tensors, sample by sample: the Trace, its folder format, and vendors' dumps."""

@@ -1,0 +1,161 @@
+"""Save a trace as a folder."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracediff.arrays import is_numeric
+from tracediff.errors import Notice, TracediffError, counted, some
+from tracediff.memory import pieces, size_text
+from tracediff.progress import track
+from tracediff.staging import staged
+from tracediff.traces.folder import SEQUENCE, checksum
+from tracediff.traces.manifest import StoredFile, StoredSample, is_trace, write_manifest
+from tracediff.traces.trace import Trace
+
+FORMATS = ("npy", "bin", "tidl-inspector")
+_NAME_LENGTH = 48
+_LONGEST_FILE_NAME = 255
+
+
+def selected(
+    names: Sequence[str], include: Sequence[str], exclude: Sequence[str], kept: Sequence[str] = ()
+) -> list[str]:
+    """The names that the globs choose, with those in `kept`. An exact name always counts as a match."""
+
+    def matches(name: str, patterns: Sequence[str]) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+    for pattern in include:
+        if not any(matches(name, [pattern]) for name in names):
+            raise TracediffError(
+                f"--include {pattern!r} matches no tensor. The names look like {some(names)}."
+            )
+    return [n for n in names if n in kept or (matches(n, include or ["*"]) and not matches(n, exclude))]
+
+
+def check_target(folder: Path, force: bool) -> None:
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not is_trace(folder):
+        raise TracediffError(
+            f"{folder} exists and is not a trace, so it is never replaced. Choose another -o."
+        )
+    if not force:
+        raise TracediffError(
+            f"{folder} already holds a trace. Add --force to replace it, or choose another -o."
+        )
+
+
+def save(trace: Trace, names: list[str], folder: Path, file_format: str, max_memory: int | None) -> None:
+    if file_format not in FORMATS:
+        raise TracediffError(f"Unknown format {file_format!r}. Choose from {', '.join(FORMATS)}.")
+    coded = trace.info.quantizations
+    sizes = {name: size * (1 if name in coded else 4) for name, size in trace.sizes().items()}
+    with staged(folder) as partial, ThreadPoolExecutor() as pool:
+        partial.mkdir()
+        _check_room(partial, sum(sizes.get(name, 0) for name in names) * len(trace.samples))
+        layout = _Layout(partial, names, file_format, len(trace.samples))
+        samples = [StoredSample(label, {}, {}) for label in trace.samples]
+        for number, piece in enumerate(pieces(names, sizes, max_memory)):
+            read = trace.reader(piece)
+            for index, sample in enumerate(track(samples, "Dumping")):
+                values = read(index)
+                held = [name for name in piece if _is_storable(values[name])]
+                files = pool.map(layout.write, [index] * len(held), held, [values[name] for name in held])
+                sample.tensors.update(zip(held, files, strict=True))
+                untouched = {} if number else trace.untouched_outputs(index, values)
+                for name, value in untouched.items():
+                    if name in layout.stems and _is_storable(value):
+                        sample.untouched_outputs[name] = layout.write(index, name, value, "untouched/")
+                del values
+        _drop_unstorable(trace, names, samples)
+        trace.info.warnings += layout.warnings
+        write_manifest(partial, [name for name in names if name in samples[0].tensors], samples, trace.info)
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise TracediffError(
+            f"The trace needs about {size_text(needed)}, but {folder.parent} has {size_text(free)} free. "
+            "Use fewer samples, --include or --exclude, or run compare on the two models, which writes nothing."
+        )
+
+
+def _is_storable(value: object) -> bool:
+    return isinstance(value, np.ndarray) or (
+        isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value)
+    )
+
+
+def _drop_unstorable(trace: Trace, names: list[str], samples: list[StoredSample]) -> None:
+    for name in names:
+        if any(name not in sample.tensors for sample in samples):
+            trace.info.untraced[name] = "a map or an empty optional, not a tensor"
+            for sample in samples:
+                sample.tensors.pop(name, None)
+
+
+class _Layout:
+    """Where each tensor's file goes."""
+
+    def __init__(self, folder: Path, names: list[str], file_format: str, sample_count: int) -> None:
+        self._folder, self._format = folder, file_format
+        self._is_flat = file_format == "tidl-inspector" and sample_count == 1
+        self.stems = {name: f"{number:04d}_{_safe(name)}" for number, name in enumerate(names)}
+        self.warnings: list[Notice] = []
+        if file_format == "tidl-inspector":
+            self._use_inspector_names(names)
+
+    def _use_inspector_names(self, names: list[str]) -> None:
+        """TI's inspector looks for the tensor's name with "/" as "_"."""
+        plain = {name: name.replace("/", "_") for name in names}
+        uses = Counter(stem.casefold() for stem in plain.values())
+        unfit = [
+            name
+            for name, stem in plain.items()
+            if uses[stem.casefold()] > 1
+            or len(f"{stem}.bin".encode()) > _LONGEST_FILE_NAME
+            or re.search(r"[\x00-\x1f\\]", stem)
+        ]
+        self.stems |= {name: stem for name, stem in plain.items() if name not in unfit}
+        if unfit:
+            message = f"TI's inspector will not find {counted(len(unfit), 'tensor')}: {some(unfit)}."
+            self.warnings.append(
+                Notice("file-names", f"{message} Their names clash or cannot be file names.")
+            )
+
+    def write(self, sample: int, name: str, value: Any, subfolder: str = "") -> StoredFile:
+        stem = ("" if self._is_flat else f"sample_{sample:04d}/") + subfolder + self.stems[name]
+        (self._folder / stem).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(value, list):
+            value = [_without_objects(item) for item in value]
+            np.savez(self._folder / f"{stem}.npz", *value)
+            return StoredFile(f"{stem}.npz", SEQUENCE, (len(value),), checksum(value))
+        value = _without_objects(value)
+        if self._format == "tidl-inspector" and is_numeric(value):
+            value = value.astype(np.float32, copy=False)
+        is_raw = self._format != "npy" and is_numeric(value)
+        file = stem + (".bin" if is_raw else ".npy")
+        with (self._folder / file).open("wb") as stream:
+            if not is_raw:
+                np.lib.format.write_array_header_1_0(stream, np.lib.format.header_data_from_array_1_0(value))
+            stream.write(value.ravel().view(np.uint8).data)
+        return StoredFile(file, value.dtype.name, value.shape, checksum(value))
+
+
+def _without_objects(value: Any) -> Any:
+    """Strings come from the runtime as objects, which only a pickle could store."""
+    return np.asarray(value.astype(str) if value.dtype.kind == "O" else value, order="C")
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9-]+", "_", name)[-_NAME_LENGTH:].strip("_")
