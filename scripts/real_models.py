@@ -110,7 +110,7 @@ def quantized(name: str, form: str) -> Path:
 def output_snr_db(name: str, form: str, samples: int = 4) -> float:
     """The SNR of a quantized form's first output against the float model's."""
     folder = prepare(name)
-    feeds = _load_feeds(folder / "inputs")[:samples]
+    feeds = load_feeds(folder / "inputs")[:samples]
     reference, candidate = _run(folder / "float.onnx", feeds), _run(quantized(name, form), feeds)
     return float(10 * np.log10(np.sum(reference**2) / np.sum((candidate - reference) ** 2)))
 
@@ -135,7 +135,7 @@ def _save_feeds(feeds: list[Feed], folder: Path) -> None:
         np.savez(folder / f"{index:02}.npz", **feed)
 
 
-def _load_feeds(folder: Path) -> list[Feed]:
+def load_feeds(folder: Path) -> list[Feed]:
     return [dict(np.load(path)) for path in sorted(folder.glob("*.npz"))]
 
 
@@ -144,7 +144,7 @@ def _run(model: Path, feeds: list[Feed]) -> np.ndarray:
     return np.array([session.run(None, feed)[0] for feed in feeds], np.float64)
 
 
-class _Reader(CalibrationDataReader):
+class FeedReader(CalibrationDataReader):
     def __init__(self, feeds: list[Feed]) -> None:
         self._feeds = iter(feeds)
 
@@ -161,7 +161,7 @@ def _quantize(folder: Path, form: str, recipe: Recipe, target: Path) -> None:
     quantize_static(
         model,
         target,
-        _Reader(_load_feeds(folder / "calibration")),
+        FeedReader(load_feeds(folder / "calibration")),
         quant_format=quant_format,
         op_types_to_quantize=list(recipe.op_types),
         nodes_to_exclude=[
