@@ -23,7 +23,7 @@ _run = functools.partial(Option, rich_help_panel="Running a model", show_default
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Lets a command take a dataclass of flags as one parameter; typer sees the flags themselves."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
     flat = [p for name in own for p in (members[name].values() if name in groups else [own[name]])]
 

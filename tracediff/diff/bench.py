@@ -45,6 +45,7 @@ class Bench:
         self.pairs = {pair.tensor: pair for pair in pairs}
         self.topology = (model.topology if model else reference.info.topology) or Topology((), (), ())
         self.rescaled: frozenset[str] = frozenset()
+        self.preprocesses_itself = False  # said of the candidate
         self.warnings: list[Notice] = []
         self.orders: dict[str, tuple[int, ...] | None] = {}  # for tensors that the candidate transposed
         self._loaded = (0, self.rescaled)
@@ -65,6 +66,13 @@ class Bench:
     def cuts(self) -> set[str]:
         """Where layers end. Sequences and strings pass between nodes inside a layer."""
         return {name for name in self.pairs if not (self.topology.op(name) or "").startswith(_NOT_CUT)}
+
+    def unpair(self, name: str) -> None:
+        """Stop comparing an input, so that the replay is fed the reference's."""
+        del self.pairs[name]
+        self.pieces[self._piece_of[name]].remove(name)
+        self.preprocesses_itself = True
+        self._piece = self._frame = None
 
     def declared(self, tensor: str) -> Quantization | None:
         return self.candidate.info.quantizations.get(self.pairs[tensor].candidate_tensor)

@@ -33,6 +33,15 @@ class Ranking:
     faulty: set[str] = field(default_factory=set)  # worse than quantization makes a healthy layer
     leaders: dict[int, str] = field(default_factory=dict)  # the layer with most impact, by sample
 
+    def is_minor(self, tensor: str) -> bool:
+        """Whether the layer is known to matter little, beside a fault elsewhere that matters much."""
+        others = sum(self.shares[name] for name in self.faulty - {tensor})
+        return self.shares.get(tensor, 1.0) < 0.15 and others > 0.5
+
+    def put_first(self, tensor: str, found: Finding) -> None:
+        self.order.sort(key=lambda name: name != tensor)
+        self.findings[tensor] = found
+
 
 def by_snr(survey: Survey) -> Ranking:
     order = sorted(survey.layers, key=lambda name: survey.layers[name].accumulated.snr_db)

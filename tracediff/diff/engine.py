@@ -9,13 +9,14 @@ import numpy as np
 from tracediff.diff.bench import Bench
 from tracediff.diff.blame import Ranking, by_blame, by_drop, by_snr
 from tracediff.diff.exhibits import Exhibit, Exhibits
+from tracediff.diff.feeds import find_mistake, preprocessed_inputs
 from tracediff.diff.grid import grid_of
 from tracediff.diff.match import match
 from tracediff.diff.provenance import describe, input_differences, setting_differences
 from tracediff.diff.report import Layer, Output, Report, Unmatched
 from tracediff.diff.rescaling import find_rescaled
 from tracediff.diff.survey import Survey, survey
-from tracediff.diff.verdict import decide
+from tracediff.diff.verdict import decide, wrong_input
 from tracediff.errors import Notice, TracediffError, counted, some
 from tracediff.graph.model import Model
 from tracediff.metrics import snr_db
@@ -38,6 +39,11 @@ class Job:
 
 def run(job: Job) -> Report:
     bench, unmatched = _prepare(job)
+    for name in preprocessed_inputs(bench):
+        bench.unpair(name)
+        unmatched.append(
+            Unmatched(name, "reference", "the candidate takes it raw, and preprocesses it itself")
+        )
     if bench.model:
         bench.rescaled = find_rescaled(bench)
     totals = survey(bench)
@@ -49,7 +55,12 @@ def run(job: Job) -> Report:
         ranking = by_blame(bench, totals, bench.model, job.candidate_model)
     else:
         ranking = by_drop(bench, totals)
-    verdict, culprits = decide(bench, totals, ranking)
+    mistake = find_mistake(bench, totals, ranking.samples[0])
+    if mistake and not ranking.is_minor(mistake.tensor):
+        ranking.put_first(mistake.tensor, mistake.finding)
+        verdict, culprits = wrong_input(totals, mistake), [mistake.tensor]
+    else:
+        verdict, culprits = decide(bench, totals, ranking)
     exhibits = _exhibits(job, bench, totals, ranking)
     unmatched += _left_out(totals)
     return Report(
@@ -150,6 +161,8 @@ def _left_out(totals: Survey) -> list[Unmatched]:
 def _warnings(job: Job, bench: Bench, totals: Survey, ranking: Ranking) -> list[Notice]:
     reference, candidate = job.reference, job.candidate
     notices = [*input_differences(reference, candidate), *setting_differences(reference.info, candidate.info)]
+    if bench.preprocesses_itself:
+        notices.clear()  # inputs and preprocessing are meant to differ
     if totals.misshapen:
         first = bench.in_graph_order(totals.misshapen)[0]
         message = (

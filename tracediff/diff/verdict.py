@@ -7,6 +7,7 @@ from tracediff.diff.bench import Bench
 from tracediff.diff.blame import Ranking
 from tracediff.diff.calibration import calibration_mismatch
 from tracediff.diff.causes import Finding
+from tracediff.diff.feeds import Mistake
 from tracediff.diff.gauges import pooled, worst
 from tracediff.diff.report import Verdict
 from tracediff.diff.survey import Survey
@@ -63,6 +64,13 @@ def decide(bench: Bench, survey: Survey, ranking: Ranking) -> tuple[Verdict, lis
     if culprits:
         return _localized(bench, ranking, culprits, state, is_hidden_overflow), culprits
     return _spread(bench, ranking, state), []
+
+
+def wrong_input(survey: Survey, mistake: Mistake) -> Verdict:
+    gauge, snr = worst(pooled(list(survey.readings.values())))
+    result = f" As a result {gauge.label} reads {snr:.1f} dB." if gauge else ""
+    summary = f"The candidate's input is not the reference's: {mistake.problem}.{result}"
+    return Verdict("input", f"{summary} {mistake.finding.advice}")
 
 
 def _culprits(ranking: Ranking) -> list[str]:
