@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tracediff.errors import TracediffError
 
@@ -36,3 +37,11 @@ def cpu_description() -> dict[str, object]:
 
     wanted = ("AVX2", "AVX512F", "AVX512VNNI", "ASIMDDP")
     return {"machine": platform.machine(), "features": [name for name in wanted if features.get(name)]}
+
+
+def is_ir(path: Path) -> bool:
+    """Whether a model file is OpenVINO's XML rather than ONNX."""
+    if path.suffix.lower() == ".xml" or not path.is_file():
+        return path.suffix.lower() == ".xml"
+    with path.open("rb") as file:
+        return file.read(5) == b"<?xml"

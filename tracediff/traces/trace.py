@@ -88,6 +88,10 @@ class Trace(ABC):
         """The outputs as deployed, where they may differ from those in `traced`."""
         return {}
 
+    def unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        """What the model specifies for `name` given the tensors before it, if the trace can work that out."""
+        return None
+
     def real(self, name: str, values: Array) -> Array:
         """What the next layer reads from this tensor."""
         quantization = None if self.info.holds_real_values else self.info.quantizations.get(name)

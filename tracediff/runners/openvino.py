@@ -1,0 +1,210 @@
+"""An IR or an ONNX model running in OpenVINO, as a Trace."""
+
+import math
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tracediff.arrays import Array, Tensors
+from tracediff.errors import Notice, TracediffError, some
+from tracediff.graph.model import InputSpec, Model, file_sha256, load_model
+from tracediff.graph.quantization import is_quantized, quantizations
+from tracediff.graph.surgery import outside_fusion
+from tracediff.inputs.samples import Inputs
+from tracediff.runners.live import LiveTrace, Run
+from tracediff.runners.openvino_graph import Graph, read_graph
+from tracediff.runners.options import RunOptions, cpu_description, is_ir
+from tracediff.traces.trace import TraceInfo
+
+_TELEMETRY = "openvino_telemetry"
+_NOT_IN_NUMPY = re.compile(r"bf16|f8.*|f4.*|nf4|[iu][1-6]")
+_IN_FLOAT = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "LP_TRANSFORMS_MODE": "NO",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+}
+_NOT_KERNELS = ("Const", "Input", "Output", "Reorder", "Reshape")
+
+
+def import_openvino() -> Any:
+    """Importing OpenVINO reports the import to Intel, unless its telemetry package seems to be missing."""
+    earlier = sys.modules.get(_TELEMETRY)
+    sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
+    try:
+        return import_module("openvino")
+    except ImportError as error:
+        raise TracediffError(
+            f"Running this model needs OpenVINO, which could not be imported ({error}). "
+            "Install the extra: pip install '.[openvino]' in tracediff's folder, or pip install openvino."
+        ) from error
+    finally:
+        del sys.modules[_TELEMETRY]
+        sys.modules.update({_TELEMETRY: earlier} if earlier else {})
+
+
+class OpenVinoTrace(LiveTrace):
+    def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
+        if not path.is_file():
+            raise TracediffError(f"Expected a model file, but {path} is not one. Check the path.")
+        source = None if is_ir(path) else load_model(path)
+        self._openvino, self._path, self._options = import_openvino(), path, options
+        self._core = self._openvino.Core()
+        self._device = _device(options.provider, self._core.available_devices)
+        with _explained(f"load {path}" + ("" if source else " with the .bin file beside it")):
+            for library in options.custom_ops:
+                self._core.add_extension(str(library))
+            self._model = self._core.read_model(path)
+        graph = _onnx_graph(self._model, source) if source else read_graph(self._model)
+        topology = graph.topology
+        self._taps = {name: f"tracediff_tap_{number}" for number, name in enumerate(graph.ports)}
+        for name, port in graph.ports.items():
+            # A Result has names of its own, which take the place of its input's in a clone.
+            readers = [target.get_node() for target in port.get_target_inputs()]
+            for held in [port, *(op.output(0) for op in readers if op.get_type_name() == "Result")]:
+                held.add_names({self._taps[name]})
+        info = TraceInfo(
+            kind="openvino",
+            path=path,
+            model_path=path.absolute(),
+            model_sha256=file_sha256(path),
+            topology=topology,
+            quantizations=graph.quantizations,
+            holds_real_values=source is None,
+            untraced={
+                name: "fused away by OpenVINO" for name in topology.activations if name not in self._taps
+            },
+        )
+        specs = source.inputs if source else [_spec(name, graph.ports[name]) for name in topology.inputs]
+        super().__init__([name for name in topology.activations if name in self._taps], specs, inputs, info)
+        self._describe_runtime()
+
+    def compile(self, names: Sequence[str] | None) -> Run:
+        wanted = [*self.outputs, *(names or ())]
+        compiled = self._compiled(names or ())
+        ports = {name: port for port in compiled.outputs for name in port.get_names()}
+        fed = [spec.name for spec in self.specs if spec.name in self._taps]
+
+        def run(feed: Tensors) -> Tensors:
+            with _explained(f"run {self._path} on these inputs"):
+                # A request of its own, so that a model with state starts each sample afresh.
+                values = compiled.create_infer_request().infer({self._taps[name]: feed[name] for name in fed})
+            return {name: values[ports[self._taps[name]]] for name in wanted}
+
+        return run
+
+    def sizes(self) -> dict[str, int]:
+        model, feed = self._model.clone(), self.feed(0)
+        if model.is_dynamic():
+            with suppress(RuntimeError):  # the run will explain
+                model.reshape(
+                    {self._taps[n]: list(value.shape) for n, value in feed.items() if n in self._taps}
+                )
+        ports = _named_ports(model)
+        shapes = {name: ports[tap].get_partial_shape() for name, tap in self._taps.items()}
+        return {name: math.prod(shape.to_shape()) for name, shape in shapes.items() if shape.is_static}
+
+    def unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        """The layer alone, on the CPU, with its quantizers simulated in float32."""
+        if not self.info.holds_real_values or self.info.runtime["precision"] != "f32":
+            return None  # an ONNX file is run by the diff engine; 16-bit rounding is no kernel's fault
+        ports = _named_ports(self._model.clone())
+        target = ports[self._taps[name]]
+        sources = {ports[self._taps[source]]: source for source in feeds[0]}
+        sources.pop(target, None)
+        parameters = []
+        for port in sources:
+            parameters.append(self._openvino.op.Parameter(port.get_element_type(), port.get_partial_shape()))
+            for reader in port.get_target_inputs():
+                reader.replace_source_output(parameters[-1].output(0))
+        with suppress(RuntimeError):  # it reads a tensor that has no pair
+            layer = self._core.compile_model(self._openvino.Model([target], parameters), "CPU", _IN_FLOAT)
+            return [layer([feed[source] for source in sources.values()])[0] for feed in feeds]
+        return None
+
+    def _compiled(self, names: Sequence[str]) -> Any:
+        model = self._model.clone()
+        with _explained(f"compile {self._path} for {self._device}"):
+            model.add_outputs([self._taps[name] for name in names])
+            widened = self._openvino.preprocess.PrePostProcessor(model)
+            for place, port in enumerate(model.outputs):
+                if _NOT_IN_NUMPY.fullmatch(port.get_element_type().get_type_name()):
+                    widened.output(place).tensor().set_element_type(self._openvino.Type.f32)
+            return self._core.compile_model(
+                widened.build(), self._device, dict(self._options.provider_options)
+            )
+
+    def _describe_runtime(self) -> None:
+        """A device chooses its own precision, whatever the model's: record what it chose."""
+        compiled = self._compiled(())
+        self.info.runtime = runtime = {
+            "version": self._openvino.__version__,
+            "provider": self._device,
+            "provider_options": dict(self._options.provider_options),
+            "precision": None,
+            "kernel_precisions": None,
+            "cpu": cpu_description(),
+        }
+        with suppress(RuntimeError):  # not every device tells
+            runtime["precision"] = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        with suppress(RuntimeError, KeyError):
+            kernels = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
+            working = [kernel for kernel in kernels if kernel["layerType"].astype(str) not in _NOT_KERNELS]
+            runtime["kernel_precisions"] = dict(Counter(k["runtimePrecision"].astype(str) for k in working))
+        if runtime["precision"] in ("f16", "bf16"):
+            message = (
+                f"{self._device} runs {self._path.name} in {runtime['precision']}, which adds error of its own. "
+                "To leave that out, add --provider-option INFERENCE_PRECISION_HINT=f32."
+            )
+            self.info.warnings.append(Notice("reduced-precision", message))
+        if self._options.opt_level != "all":
+            message = (
+                f"OpenVINO has no optimization levels, so --opt-level does not apply to {self._path.name}."
+            )
+            self.info.warnings.append(Notice("unused-option", message))
+
+
+def _onnx_graph(model: Any, source: Model) -> Graph:
+    """OpenVINO keeps an ONNX file's names, so the file's own graph describes the run."""
+    topology, ports = source.topology, _named_ports(model)
+    names = outside_fusion(topology) if is_quantized(topology) else topology.activations
+    if lost := [name for name in topology.outputs if name not in ports]:
+        raise TracediffError(f"OpenVINO lost the outputs {some(lost)} of {source.path}. Use onnxruntime.")
+    return Graph(topology, {name: ports[name] for name in names if name in ports}, quantizations(source))
+
+
+def _named_ports(model: Any) -> dict[str, Any]:
+    ops = [op for op in model.get_ordered_ops() if op.get_type_name() != "Result"]
+    return {name: port for op in ops for port in op.outputs() for name in port.get_names()}
+
+
+def _spec(name: str, port: Any) -> InputSpec:
+    shape = port.get_partial_shape()
+    sizes = (
+        tuple(size.get_length() if size.is_static else None for size in shape)
+        if shape.rank.is_static
+        else None
+    )
+    return InputSpec(name, port.get_element_type().to_dtype(), sizes)
+
+
+def _device(wanted: str | None, available: Sequence[str]) -> str:
+    """Names such as GPU, GPU.1, AUTO and HETERO:GPU,CPU, in any letter case."""
+    device = (wanted or "CPU").upper().removesuffix("EXECUTIONPROVIDER")
+    kinds = {"AUTO", "HETERO", "MULTI", "BATCH", *(name.partition(".")[0] for name in available)}
+    if re.split("[.:]", device)[0] not in kinds:
+        raise TracediffError(f"OpenVINO has no device {wanted!r} here. It has {some(available, 8)}.")
+    return device
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # OpenVINO's front ends raise classes of their own
+        lines = [line for line in str(error).splitlines() if not re.match(r"Exception from|Check '", line)]
+        raise TracediffError(f"OpenVINO could not {action}: {' '.join(' '.join(lines).split())}") from error
