@@ -1,0 +1,1 @@
+"""What one model or one trace shows by itself."""

@@ -1,0 +1,115 @@
+"""How a node's inputs and output are quantized, alike for QDQ, QOperator and FixNeuron models."""
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracediff.arrays import Array
+from tracediff.errors import TracediffError
+from tracediff.graph.model import Model
+from tracediff.graph.quantization import DEQUANTIZE, QUANTIZE, Quantization, parameters
+from tracediff.graph.topology import MOVES, Node
+
+FIX_NEURON = "FixNeuron"  # Vitis AI's Q/DQ pair in one node
+_VARIANTS = ("", "Vitis", "Extended")
+QUANTIZERS = frozenset({FIX_NEURON, *(prefix + QUANTIZE for prefix in _VARIANTS)})
+DEQUANTIZERS = frozenset({FIX_NEURON, *(prefix + DEQUANTIZE for prefix in _VARIANTS)})
+CONVERTERS = QUANTIZERS | DEQUANTIZERS
+
+# For integer operators: the places of the operands that a scale follows, of the output's scale, and of the bias.
+_BINARY, _UNARY = ((0, 3), 6, None), ((0,), 3, None)
+_LAYOUTS: dict[str, tuple[tuple[int, ...], int, int | None]] = {
+    "QLinearConv": ((0, 3), 6, 8),
+    "QLinearConvTranspose": ((0, 3), 6, 8),
+    "QGemm": ((0, 3), 7, 6),
+    "QLinearWhere": ((1, 4), 7, None),
+    **{f"QLinear{op}": _BINARY for op in ("MatMul", "Add", "Mul")},
+}
+
+
+@dataclass(frozen=True)
+class Operand:
+    tensor: str  # the one before the dequantizer, if there is one
+    grid: Quantization | None
+
+
+def operands(model: Model, node: Node) -> list[Operand]:
+    """The inputs that the node has as a float operator, in that order."""
+    if not _is_integer_operator(node):
+        return [_dequantized(model, name) for name in node.inputs if name]
+    places, _, bias_at = _layout(node)
+    found = [Operand(node.inputs[at], parameters(model, node, at + 1)) for at in places]
+    if bias_at and any(node.inputs[bias_at : bias_at + 1]):
+        grids = [operand.grid for operand in found if operand.grid]
+        scale = grids[0].scale.max() * grids[1].scale if len(grids) == 2 else None
+        grid = None if scale is None else Quantization(scale, np.zeros(()), "int32", axis=0)
+        found.append(Operand(node.inputs[bias_at], grid))
+    return found
+
+
+def output_grid(model: Model, node: Node, through: Container[str] = ()) -> Quantization | None:
+    """How the node's result is quantized, at once or after operators of the kinds in `through`."""
+    while not _is_integer_operator(node):
+        readers = model.topology.consumers(node.outputs[0])
+        if quantizer := next((reader for reader in readers if reader.op in QUANTIZERS), None):
+            return _grid(model, quantizer)
+        if len(readers) != 1 or readers[0].op not in through:
+            return None
+        node = readers[0]
+    return parameters(model, node, _layout(node)[1])
+
+
+def maker(model: Model, tensor: str, through: Container[str] = CONVERTERS) -> Node | None:
+    """The node that computed `tensor`, looking past operators of the kinds in `through`."""
+    node = model.topology.producers.get(tensor)
+    while node and node.op in through and node.inputs:
+        node = model.topology.producers.get(node.inputs[0])
+    return node
+
+
+def stored_codes(model: Model, operand: Operand) -> Array | None:
+    """A weight's integers, whether the file holds them or the floats that they are rounded from."""
+    node = model.topology.producers.get(operand.tensor)
+    if node is None or node.op not in QUANTIZERS:
+        return model.constant(operand.tensor)
+    real, grid = model.constant(node.inputs[0]), _grid(model, node)
+    return None if real is None or grid is None else grid.quantize(real)
+
+
+def _is_integer_operator(node: Node) -> bool:
+    return node.op.startswith("QLinear") or node.op == "QGemm"
+
+
+def _layout(node: Node) -> tuple[tuple[int, ...], int, int | None]:
+    if node.op == "QLinearConcat":
+        return tuple(range(2, len(node.inputs), 3)), 0, None
+    return _LAYOUTS.get(node.op, _UNARY)
+
+
+def _dequantized(model: Model, tensor: str) -> Operand:
+    node = maker(model, tensor, through=MOVES)
+    if node is None or node.op not in DEQUANTIZERS:
+        return Operand(tensor, None)
+    codes = node.outputs[0] if node.op == FIX_NEURON else node.inputs[0]
+    grid, writer = _grid(model, node), model.topology.producers.get(codes)
+    if grid and writer and writer.op == QUANTIZE and (written := _grid(model, writer)):
+        grid = replace(grid, dtype=written.dtype)  # without a zero point, only the writer knows the type
+    return Operand(codes, grid)
+
+
+def _grid(model: Model, converter: Node) -> Quantization | None:
+    if converter.op != FIX_NEURON:
+        return parameters(model, converter)
+    given = {"bit_width": 8, "pos": None} | model.attributes(converter)
+    bits, position = (
+        value.decode(errors="replace").strip() if isinstance(value, bytes) else str(value)
+        for value in (given["bit_width"], given["pos"])
+    )
+    if not (re.fullmatch(r"[1-9]\d?", bits) and re.fullmatch(r"-?\d{1,3}", position)):
+        raise TracediffError(
+            f"The FixNeuron {converter.name!r} should have whole numbers as bit_width and pos, but has "
+            f"{bits!r} and {position!r}. Quantize the model again."
+        )
+    return Quantization(np.array(2.0 ** -int(position)), np.zeros(()), f"int{bits}")

@@ -1,0 +1,38 @@
+"""`check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from tracediff.cli.console import show, showing_progress, warn
+from tracediff.cli.flags import InputFlags, RunFlags, choice
+from tracediff.cli.reporting import check_writable
+
+
+def check(
+    file: Annotated[Path, Argument(help="An ONNX model, deploy.caffemodel, or quantize_info.txt.")],
+    inputs: InputFlags,
+    run: RunFlags,
+    target: Annotated[
+        str | None, Option("--for", metavar="TARGET", help="dpu: Xilinx's shift rules. fp16: overflow.")
+    ] = None,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write every finding.")] = None,
+) -> None:
+    """Find hazards in one model. Exits with status 1 if something will surely fail."""
+    from tracediff.checks.checkup import check_file
+    from tracediff.checks.findings import ERROR
+    from tracediff.report.checkup import render_checkup
+    from tracediff.report.files import to_json, write_text
+
+    target = None if target is None else choice("--for", target, ("dpu", "fp16"))
+    if json:
+        check_writable(json, [file])
+    with showing_progress():
+        checkup = check_file(file, target, inputs.found(), run.options())
+    warn(checkup.warnings)
+    show(render_checkup(checkup))
+    if json:
+        write_text(json, to_json(checkup.to_dict()))
+    if checkup.count(ERROR):
+        raise Exit(1)
