@@ -2,16 +2,18 @@
 
 import functools
 import os
-from dataclasses import dataclass, fields
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from rich.text import Text
 from typer import Option
 
-from tracediff.cli.console import show, table_width, warn
+from tracediff.cli.console import say, show, table_width, warn
 from tracediff.cli.flags import choice
 from tracediff.errors import TracediffError
-from tracediff.report.text import SORTS
+from tracediff.report.text import SORTS, printable
 
 if TYPE_CHECKING:
     from tracediff.diff.report import Report
@@ -33,25 +35,74 @@ class TableFlags:
 
         warn(report.warnings)
         show(render(report, table_width(), self.sort.lower(), self.top))
+        if layer:
+            from tracediff.report.closeup import render_layer
+
+            say("")
+            show(render_layer(report, layer, table_width()))
 
 
 @dataclass(frozen=True)
-class FileFlags:
+class TextFileFlags:
+    """The files that a saved report has enough for."""
+
     csv: Annotated[Path | None, _file(help="Every layer, for a spreadsheet.")] = None
-    json: Annotated[Path | None, _file(help="The whole report.")] = None
+    markdown: Annotated[Path | None, _file(help="A summary to paste into a ticket.")] = None
 
     def check(self, protected: list[Path | None]) -> None:
-        for flag in fields(self):
-            if path := getattr(self, flag.name):
+        flags: dict[Path, str] = {}
+        for flag, path in vars(self).items():
+            if path:
                 check_writable(path, protected)
+                if (other := flags.setdefault(path.resolve(), flag)) != flag:
+                    raise TracediffError(f"--{other} and --{flag} both name {path}. Give each its own file.")
 
     def write(self, report: "Report") -> None:
-        from tracediff.report.files import to_csv, to_json, write_text
+        from tracediff.report.files import to_csv, write_text
+        from tracediff.report.markdown import to_markdown
+        from tracediff.report.privacy import shareable
 
         if self.csv:
             write_text(self.csv, to_csv(report))
+        if self.markdown:
+            write_text(self.markdown, to_markdown(shareable(report)))
+
+
+@dataclass(frozen=True)
+class FileFlags(TextFileFlags):
+    json: Annotated[Path | None, _file(help="The whole report; `show` reads it again.")] = None
+    html: Annotated[Path | None, _file(help="One page with plots, which works offline.")] = None
+    bundle: Annotated[Path | None, _file(help="A zip of the reports and the culprit's layer.")] = None
+
+    def write(self, report: "Report") -> None:
+        from tracediff.report.files import to_json, write_text
+        from tracediff.report.privacy import shareable
+
+        report = shareable(report, sys.argv[1:])
+        super().write(report)
         if self.json:
             write_text(self.json, to_json(report.to_dict()))
+        if self.html:
+            from tracediff.report.page import to_html
+
+            write_text(self.html, to_html(report))
+        if self.bundle:
+            _write_bundle(self.bundle, report)
+
+
+def _write_bundle(path: Path, report: "Report") -> None:
+    """Users may not be allowed to share their model, so they are told exactly what went in."""
+    from rich.filesize import decimal
+
+    from tracediff.report.bundle import write_bundle
+    from tracediff.report.columns import indented
+
+    bundle = write_bundle(path, report)
+    say("")
+    say(f"{path} ({decimal(path.stat().st_size)}) holds:")
+    for member in bundle.members:
+        show(indented(f"{member.name}: {member.description}"))
+    show(Text(printable(" ".join(bundle.notes))))
 
 
 def check_writable(path: Path, protected: list[Path | None]) -> None:

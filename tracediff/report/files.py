@@ -3,13 +3,16 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 
 from tracediff.arrays import shape_text
 from tracediff.diff.report import COLUMNS, Report
 from tracediff.staging import staged
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+# Where a spreadsheet would start a formula: at a cell's start, and wherever another locale's separator or a
+# careless import would start a new cell. Apostrophes already there count, so that the escape can be undone.
+_FORMULA_START = re.compile(r"^(?=[\s']*[-=+@])|(?<=[;\t\r\n])(?=['\"]*[-=+@])")
 
 
 def to_json(document: object) -> str:
@@ -19,19 +22,23 @@ def to_json(document: object) -> str:
 def to_csv(report: Report) -> str:
     text = io.StringIO()
     text.write("\ufeff")  # without this mark, Excel misreads non-Latin names
-    writer = csv.writer(text)
-    writer.writerow(COLUMNS)
+    csv.writer(text).writerow(COLUMNS)
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # quotes mark a name such as 1e5 as text
     writer.writerows([_cell(getattr(row, column)) for column in COLUMNS] for row in report.rows)
     return text.getvalue()
 
 
+def encoded(text: str) -> bytes:
+    """A file name that is not UTF-8 reaches Python as lone surrogates; those are spelled out."""
+    return text.encode("utf-8", "backslashreplace")
+
+
 def write_text(path: Path, text: str) -> None:
     with staged(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
+        partial.write_bytes(encoded(text))
 
 
 def _cell(value: object) -> object:
     if isinstance(value, list):
         return shape_text(tuple(value))
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
+    return _FORMULA_START.sub("'", value).replace("\0", r"\x00") if isinstance(value, str) else value

@@ -1,6 +1,13 @@
 """Users' names as safe text, and numbers as they are shown everywhere."""
 
 SORTS = ("blame", "snr", "cosine", "mae", "graph")
+RANKED_BY = {"blame": "blame", "drop": "drop in SNR", "snr": "SNR", "baseline": "regression"}
+LEGEND = {
+    "SNR": "all the error so far",
+    "baseline": "the baseline's SNR",
+    "own": "what the layer adds",
+    "impact": "what that alone leaves of the outputs",
+}
 
 
 def printable(text: str) -> str:

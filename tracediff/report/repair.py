@@ -1,0 +1,91 @@
+"""A repair in the terminal: the result, each step with its gain, then the cost."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from tracediff.errors import counted, some
+from tracediff.memory import size_text
+from tracediff.repair.outcome import Outcome, Step
+from tracediff.report.columns import Columns, table
+from tracediff.report.terminal import paragraphs
+from tracediff.report.text import decibels, printable
+
+
+def render(outcome: Outcome, output: Path, width: int) -> RenderableType:
+    return paragraphs(
+        [_headline(outcome, output)],
+        _steps(outcome, width) if outcome.steps else [],
+        [table(_before_and_after(outcome), "", width)],
+        _moves(outcome),
+    )
+
+
+def shortfall(outcome: Outcome) -> str:
+    moved = len(outcome.moved_to_16_bits) + len(outcome.moved_to_float)
+    return (
+        f"The best model found reads {outcome.after.snr_db:.1f} dB, and --target-snr asks for "
+        f"{outcome.target_snr_db:g} dB. It moves {moved} of the {counted(outcome.movable_layers, 'layer')} that "
+        "--max-float allows. Allow more, or run compare on it to see what is left."
+    )
+
+
+def _headline(outcome: Outcome, output: Path) -> Text:
+    before, after, held_out = outcome.before.snr_db, outcome.after.snr_db, outcome.held_out_samples
+    samples = counted(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
+    if outcome.steps:
+        label = ("IMPROVED: ", "bold green") if held_out else ("UNPROVEN: ", "bold yellow")
+        summary = f"From {before:.1f} to {after:.1f} dB on {samples}. Wrote {output}."
+    else:
+        is_met = outcome.target_snr_db is not None and not outcome.missed_target
+        label = ("UNCHANGED: ", "bold")
+        reason = "which meets the target" if is_met else "and no remedy gave a sure gain"
+        summary = f"The model reads {before:.1f} dB on {samples}, {reason}. Wrote it as it is to {output}."
+    return Text.assemble(label, printable(summary))
+
+
+def _steps(outcome: Outcome, width: int) -> Iterator[RenderableType]:
+    searched = [outcome.before.search_snr_db, *(step.search_snr_db for step in outcome.steps)]
+    held_out = [
+        outcome.before.snr_db,
+        *(s.held_out_snr_db for s in outcome.steps if s.held_out_snr_db is not None),
+    ]
+    is_proven = bool(outcome.held_out_samples)
+    gains = [f"{later - earlier:+.1f}" for earlier, later in pairwise(held_out if is_proven else searched)]
+    columns: Columns = {
+        "step": ["start", *(f"{number}. {_described(step)}" for number, step in enumerate(outcome.steps, 1))],
+        "cause": ["", *(step.cause or "-" for step in outcome.steps)],
+        "search": list(map(decibels, searched)),
+        **({"held-out": list(map(decibels, held_out))} if is_proven else {}),
+        "gain": ["", *gains],
+    }
+    yield table(columns, "step", width)
+    legend = f"SNR in dB. Steps were chosen on {counted(len(outcome.search_samples), 'search sample')}"
+    yield Text(legend + ("; gains and the SNRs below are held-out." if is_proven else "."), "dim")
+
+
+def _described(step: Step) -> str:
+    place = step.tensors[0] if len(step.tensors) == 1 else counted(len(step.tensors), "layer")
+    return f"{step.remedy}: {place}"
+
+
+def _before_and_after(outcome: Outcome) -> Columns:
+    rows = [f"SNR of {label}" for label in outcome.before.gauges]
+    columns: Columns = {"": [*rows, f"layers outside int8, of {outcome.layers}", "file size", "latency"]}
+    for header, figures in (("before", outcome.before), ("after", outcome.after)):
+        columns[header] = [
+            *(f"{snr:.1f} dB" for snr in figures.gauges.values()),
+            str(figures.layers_outside_int8),
+            size_text(figures.file_bytes),
+            f"{figures.latency_ms:.2f} ms",
+        ]
+    return columns
+
+
+def _moves(outcome: Outcome) -> Iterator[RenderableType]:
+    for where, tensors in (("16 bits", outcome.moved_to_16_bits), ("float", outcome.moved_to_float)):
+        if tensors:
+            yield Text(printable(f"Moved to {where}: {some(tensors)}."))

@@ -1,0 +1,122 @@
+"""The smallest reproducer: one layer as its own model, with its real inputs and both outputs."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from tracediff.arrays import Array, Tensors, is_numeric
+from tracediff.diff.bench import View
+from tracediff.diff.exhibits import Exhibits
+from tracediff.diff.report import Report
+from tracediff.errors import TracediffError, counted
+from tracediff.graph.model import Model
+from tracediff.graph.surgery import extracted
+from tracediff.metrics import snr_between
+from tracediff.report import cutout
+from tracediff.runners.options import RunOptions
+from tracediff.runners.session import Session
+
+_MOST_MATRICES = 4  # beyond that a "layer" is a stretch of the model
+_MOST_WEIGHTS = 1 << 28  # a gigabyte of float32; no ticket takes that, and ONNX stops at two
+_SAME_DB = 60.0
+
+
+class NotIncluded(Exception):
+    """Why a model is not in the bundle."""
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    tensor: str
+    inputs: Tensors
+    expected: Array
+    observed: Array
+    model: onnx.ModelProto
+    weights: int  # values stored in `model`
+    all_weights: int  # and in the whole float model
+
+
+def cut_reproducer(report: Report) -> Reproducer:
+    """The first culprit, or with none the leading suspect."""
+    tensor = next(iter(report.run.get("culprits", ())), report.rows[0].tensor)
+    exhibits = report.exhibits
+    if report.verdict.status == "ok":
+        raise NotIncluded("the candidate agrees with the reference, so there is no fault to reproduce")
+    if exhibits is None or exhibits.float_model is None:
+        raise NotIncluded("no float model was replayed. Leave out --fast, and name that model with --model")
+    whole = exhibits.float_model
+    if tensor in whole.topology.inputs:
+        raise NotIncluded(f"the error is already in the model's input {tensor}, before any layer")
+    view = exhibits.layers[tensor].view if tensor in exhibits.layers else None
+    if view is None or view.expected is None or not all(map(is_numeric, view.inputs.values())):
+        raise NotIncluded(f"{tensor} could not be replayed on its own inputs")
+    part = _part(whole, tensor, view.inputs)
+    weights, all_weights = (sum(map(math.prod, cutout.weight_shapes(m.proto))) for m in (part, whole))
+    matrices = len(cutout.matrix_sizes(part.proto))
+    if matrices > _MOST_MATRICES or (matrices > 1 and weights > all_weights / 2):
+        raise NotIncluded(
+            f"the layer that ends at {tensor} spans {counted(len(part.topology.nodes), 'node')}, and would give "
+            f"away {weights / all_weights:.0%} of the model's weights. Dump more tensors to narrow it down"
+        )
+    if weights > _MOST_WEIGHTS:
+        raise NotIncluded(f"the layer that ends at {tensor} holds {weights:,} weights, too many to send")
+    model = cutout.standalone(part, view.inputs, {tensor: view.expected})
+    _run(replace(part, proto=model), view.inputs)
+    observed = view.actual.astype(view.expected.dtype)
+    return Reproducer(tensor, view.inputs, view.expected, observed, model, weights, all_weights)
+
+
+def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, float]:
+    """The candidate's own layer on the same data set, and how closely it gives the observed output, in dB."""
+    exhibits = report.exhibits
+    if exhibits is None or exhibits.candidate_model is None:
+        raise NotIncluded("the candidate is not an ONNX model at hand")
+    whole, view = exhibits.candidate_model, exhibits.layers[found.tensor].view
+    theirs = {row.tensor: row.candidate_tensor for row in report.rows}
+    target = theirs[found.tensor]
+    nodes, sources = whole.topology.upstream([target], set(theirs.values()))
+    inputs = {name: theirs[name] for name in found.inputs if theirs.get(name) in sources}
+    if not nodes or set(inputs.values()) != set(sources) or not _holds_the_same(exhibits, view, inputs):
+        raise NotIncluded("the candidate's layer reads other inputs than the float layer")
+    part = _part(whole, target, {name: view.stored[name] for name in sources})
+    if sum(cutout.matrix_sizes(part.proto)) > 2 * found.weights:
+        raise NotIncluded("the candidate's layer holds the weights of other layers too")
+    outputs = {found.tensor: found.expected}
+    part = cutout.with_real_ends(part, whole, inputs, (found.tensor, target), view.stored, outputs)
+    model = cutout.standalone(part, found.inputs, outputs)
+    result = _run(replace(part, proto=model), found.inputs)[found.tensor]
+    if result.shape != found.observed.shape:
+        raise NotIncluded("the candidate's layer gives its result in another shape than the float layer")
+    return model, snr_between(found.observed, result)
+
+
+def is_same(snr_db: float) -> bool:
+    return snr_db >= _SAME_DB
+
+
+def _part(whole: Model, tensor: str, inputs: Tensors) -> Model:
+    part = extracted(whole, [tensor], {name: values.dtype for name, values in inputs.items()})
+    cutout.drop_unused_functions(part.proto)
+    return part
+
+
+def _holds_the_same(exhibits: Exhibits, view: View, inputs: dict[str, str]) -> bool:
+    """Not so where the candidate keeps an input transposed, or rescaled by channel."""
+    for ours, theirs in inputs.items():
+        if theirs not in view.stored:
+            return False
+        grid = None if exhibits.candidate.holds_real_values else exhibits.candidate.quantizations.get(theirs)
+        real = grid.dequantize(view.stored[theirs]) if grid else view.stored[theirs]
+        if not np.array_equal(real.astype(view.inputs[ours].dtype), view.inputs[ours], equal_nan=True):
+            return False
+    return True
+
+
+def _run(model: Model, inputs: Tensors) -> Tensors:
+    """Nothing goes into the bundle that has not run by itself."""
+    try:
+        return Session(model, RunOptions()).run(inputs)
+    except TracediffError as error:
+        raise NotIncluded(f"plain onnxruntime cannot run the layer by itself ({error})") from error
