@@ -178,7 +178,7 @@ def _change_attribute(graph: Graph, random: Random) -> str:
             return "pads", [0, 0, 2, 2]
         return {
             "Resize": ("mode", "nearest"),
-            "Softmax": ("axis", 2 if held.get("axis") in (-1, 3) else 0),
+            "Softmax": ("axis", -2),
             "LayerNormalization": ("epsilon", 1.0),
         }.get(node.op_type)
 

@@ -37,5 +37,13 @@ ADVICE = {
     "attribute": "Restore the attribute, or export the model with a setting that the toolchain supports.",
     "lost relu": "Keep the Relu, or quantize this tensor with a range that starts at zero.",
     "unexplained weights": "Suspect its weights first: try per-channel or 16-bit weights for this layer.",
+    "possible saturation": "On x86 without VNNI 8-bit weights can saturate: try 7 bits (reduce_range, overflow_fix).",
     "unexplained": "Run this layer in float to confirm it, and send --bundle to the vendor.",
+}
+
+# For loss that is spread over many layers, by the cause that weighs most.
+SPREAD_ADVICE = {
+    "rounding": "What usually helps then is 16-bit activations, percentile calibration or quantization-aware training.",
+    "weights": "Per-channel or wider weights usually help most then, followed by bias correction.",
+    "clipping": "Calibrating on more, and more typical, samples usually helps then.",
 }

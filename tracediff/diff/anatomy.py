@@ -46,7 +46,7 @@ class Anatomy:
     def nodes(self, tensor: str) -> tuple[list[Node], list[Node]]:
         """The layer's nodes in the float model and in the candidate."""
         theirs, _ = self._theirs.topology.upstream([self._bench.pairs[tensor].candidate_tensor], self._taps)
-        return self._ours.topology.upstream([tensor], self._bench.cuts)[0], theirs
+        return self._bench.nodes(tensor), theirs
 
     def unfused(self, tensor: str, views: list[View]) -> list[Array] | None:
         """What the candidate's nodes specify, run one by one on the inputs that the layer really had."""
@@ -104,20 +104,21 @@ class Anatomy:
         session = Session(swapped, _UNFUSED)
         return [session.run(view.inputs)[tensor] for view in views]
 
-    def changed_attribute(self, tensor: str) -> str | None:
-        """In words, an attribute or an operator that differs between the two models' layers."""
+    def changed_attribute(self, tensor: str, surely: bool) -> str | None:
+        """In words, an attribute that differs between the two models' layers.
+
+        Converters spell out defaults and renumber axes without changing anything, so those are never sure.
+        """
         ours, theirs = self.nodes(tensor)
         for node in ours:
             twins = [twin for twin in theirs if float_op(twin.op) == node.op]
-            if len(twins) != 1 or _count(ours, node.op) != 1:
+            if len(twins) != 1 or _count(ours, node.op) != 1 or node.op in ("Constant", "Cast"):
                 continue
             first, second = self._ours.attributes(node), self._theirs.attributes(twins[0])
-            # An integer operator spells out defaults, and has attributes of its own.
-            for key in sorted(
-                first.keys() | second.keys() if twins[0].op == node.op else first.keys() & second
-            ):
+            keys = first.keys() & second.keys() - {"axis", "axes"} if surely else first.keys() | second.keys()
+            for key in sorted(keys):
                 before, after = (_text(side.get(key, "the default")) for side in (first, second))
-                if before != after and node.op not in ("Constant", "Cast"):
+                if before != after:
                     return f"{node.op}'s {key} is {before} in the reference and {after} in the candidate"
         return None
 
@@ -127,4 +128,6 @@ def _count(nodes: list[Node], op: str) -> int:
 
 
 def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)[:40]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return f"{value:.3g}" if isinstance(value, float) else str(value)[:40]

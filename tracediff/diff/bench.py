@@ -11,7 +11,7 @@ from tracediff.diff.replay import Replay
 from tracediff.errors import Notice, TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.quantization import Quantization
-from tracediff.graph.topology import Topology
+from tracediff.graph.topology import Node, Topology
 from tracediff.memory import pieces
 from tracediff.traces.trace import Trace
 
@@ -66,6 +66,10 @@ class Bench:
     def cuts(self) -> set[str]:
         """Where layers end. Sequences and strings pass between nodes inside a layer."""
         return {name for name in self.pairs if not (self.topology.op(name) or "").startswith(_NOT_CUT)}
+
+    def nodes(self, tensor: str) -> list[Node]:
+        """The float nodes of the layer that ends in `tensor`."""
+        return self.topology.upstream([tensor], self.cuts)[0]
 
     def unpair(self, name: str) -> None:
         """Stop comparing an input, so that the replay is fed the reference's."""

@@ -108,16 +108,18 @@ def _specimen(
     bench: Bench, survey: Survey, tensor: str, views: list[View], anatomy: Anatomy | None
 ) -> Specimen:
     is_rescaled = bool(bench.rescaled.intersection([tensor, *bench.sources[tensor]]))
-    cpu = bench.candidate.info.runtime.get("cpu") or {}
+    info = bench.candidate.info
+    features = (info.runtime.get("cpu") or {}).get("features", ())
+    is_integer = any(found.dtype in ("uint8", "int8") for found in info.quantizations.values())
     return Specimen(
         tensor,
         views,
         bench.topology.channel_axis(tensor),
-        ops=[node.op for node in bench.topology.upstream([tensor], bench.cuts)[0]],
+        ops=[node.op for node in bench.nodes(tensor)],
         declared=None if tensor in bench.rescaled else bench.declared(tensor),
         faint=survey.layers[tensor].faint,
         anatomy=None if is_rescaled else anatomy,
-        can_saturate="AVX2" in cpu.get("features", ()) and "AVX512VNNI" not in cpu["features"],
+        can_saturate="AVX2" in features and "AVX512VNNI" not in features and is_integer,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -259,17 +260,27 @@ def _per_channel(layer: Specimen) -> Finding | None:
     )
 
 
+def _attribute(layer: Specimen, surely: bool = True) -> Finding | None:
+    changed = layer.anatomy and layer.anatomy.changed_attribute(layer.tensor, surely)
+    snr = snr_between(layer.expected, layer.actual)
+    return (
+        finding("unexplained", f"The layer reads {snr:.1f} dB, and {changed}.", "attribute")
+        if changed
+        else None
+    )
+
+
 def _unexplained(layer: Specimen) -> Finding:
     snr = snr_db(energy(layer.expected), energy(layer.error))
-    if changed := layer.anatomy and layer.anatomy.changed_attribute(layer.tensor):
-        return finding("unexplained", f"The layer reads {snr:.1f} dB, and {changed}.", "attribute")
     negative = layer.actual < -(layer.grid.step or 0)
     if layer.ops[-1:] in (["Relu"], ["Clip"]) and layer.expected.min() >= 0:
         share = energy(layer.error[negative]) / energy(layer.error)
         if share > _MOST:
             evidence = f"{negative.mean():.0%} of the values are negative, although the layer ends in a Relu."
             return finding("unexplained", evidence, "lost relu")
-    advice = "unexplained weights" if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights else None
+    advice = None
+    if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights:
+        advice = "possible saturation" if layer.can_saturate and not layer.anatomy else "unexplained weights"
     evidence = f"The layer reads {snr:.1f} dB, and no step, range, offset or gain accounts for that."
     return finding("unexplained", evidence, advice)
 
@@ -294,9 +305,11 @@ _TESTS: tuple[Callable[[Specimen], Finding | None], ...] = (
     _shift,
     _clipping,
     _step,
+    _attribute,
     _weights,
     _per_channel,
     _dead,
     _rounding,
+    partial(_attribute, surely=False),
     _unexplained,
 )

@@ -16,7 +16,7 @@ from tracediff.diff.provenance import describe, input_differences, setting_diffe
 from tracediff.diff.report import Layer, Output, Report, Unmatched
 from tracediff.diff.rescaling import find_rescaled
 from tracediff.diff.survey import Survey, survey
-from tracediff.diff.verdict import decide, wrong_input
+from tracediff.diff.verdict import decide
 from tracediff.errors import Notice, TracediffError, counted, some
 from tracediff.graph.model import Model
 from tracediff.metrics import snr_db
@@ -56,11 +56,11 @@ def run(job: Job) -> Report:
     else:
         ranking = by_drop(bench, totals)
     mistake = find_mistake(bench, totals, ranking.samples[0])
-    if mistake and not ranking.is_minor(mistake.tensor):
+    if mistake and ranking.is_minor(mistake.tensor):
+        mistake = None
+    if mistake:
         ranking.put_first(mistake.tensor, mistake.finding)
-        verdict, culprits = wrong_input(totals, mistake), [mistake.tensor]
-    else:
-        verdict, culprits = decide(bench, totals, ranking)
+    verdict, culprits = decide(bench, totals, ranking, mistake)
     exhibits = _exhibits(job, bench, totals, ranking)
     unmatched += _left_out(totals)
     return Report(

@@ -30,7 +30,7 @@ def first_layer(bench: Bench, source: str) -> str | None:
     reached = {source}
     for name in bench.pairs:
         if reached.intersection(bench.sources[name]):
-            nodes = bench.topology.upstream([name], bench.cuts)[0]
+            nodes = bench.nodes(name)
             if any(node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul") for node in nodes):
                 return name
             reached.add(name)

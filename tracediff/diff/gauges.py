@@ -68,7 +68,17 @@ def pooled(readings: list[Readings]) -> Readings:
     }
 
 
-def logits_of(topology: Topology, paired: Container[str]) -> dict[str, Gauge]:
+def inner_gauges(topology: Topology, paired: Container[str]) -> list[Gauge]:
+    """Gauges besides the outputs: final logits, and the last paired tensors before an output that is missing."""
+    gauges = _logits(topology, paired)
+    missing = [name for name in topology.outputs if name not in paired]
+    for name in topology.upstream(missing, paired)[1]:
+        if name not in topology.inputs and name not in topology.outputs:
+            gauges.setdefault(name, Gauge(name, f"{name}, the last paired tensor before an output,"))
+    return list(gauges.values())
+
+
+def _logits(topology: Topology, paired: Container[str]) -> dict[str, Gauge]:
     """Gauges on the input of each final Softmax, Sigmoid or ArgMax."""
     gauges = {}
     for output in topology.outputs:

@@ -19,7 +19,7 @@ from tracediff.runners.session import Session
 BUDGET = 40  # layers, each measured once, on the worst sample
 LEADING = 8  # the shortlist's first length, and how many of it are measured again on the other samples
 _ACCOUNTED = 0.8  # of the outputs' error
-_WILD_INPUT_DB = 10.0
+_WILD_INPUT_DB = 6.0
 _MASK = 1e30  # values beyond this are attention masks, not signal
 
 

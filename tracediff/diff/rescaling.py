@@ -4,38 +4,55 @@ Equalization and BatchNorm folding rescale channels under unchanged names. The l
 and the one that undoes it each show a huge own error, and the two cancel.
 """
 
+from dataclasses import dataclass
+
 from tracediff.diff.bench import Bench
 from tracediff.diff.replay import without_gain
 from tracediff.metrics import by_channel, energies, snr_db
 
 _SUSPICIOUS_DB = 30.0
-_CLEAR_GAIN_DB = 6.0
+_LARGE_DB = 20.0
+_CLEAR_DB = 6.0
 _LONGEST_CHAIN = 8
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """The first sample, replayed with `bench.rescaled` taken out."""
+
+    own_db: dict[str, float]
+    gained: frozenset[str]  # a gain explains their error
+    untestable: list[
+        str
+    ]  # one value a channel, which any gain "explains", and too mild an error to presume it
 
 
 def find_rescaled(bench: Bench) -> frozenset[str]:
     """Take out the gains that explain a layer's error; keep those whose removal helps the layers after."""
-    plain, suspects = _probe(bench)
-    readers = [name for name in plain if suspects.intersection(bench.sources[name])]
-    if not any(plain[name] < _SUSPICIOUS_DB for name in readers):
-        return frozenset()
+    plain = probe = _probe(bench)
+    if not any(plain.own_db[name] < _SUSPICIOUS_DB for name in _exits(bench, plain, set(plain.gained))):
+        probe = _Probe(plain.own_db, frozenset(), plain.untestable)
     for _ in range(_LONGEST_CHAIN):
-        bench.rescaled = suspects
-        restored, suspects = _probe(bench)
-        if suspects == bench.rescaled:
+        if probe.gained == bench.rescaled:
             break
-    undone: set[str] = set()
-    for region in _regions(bench):
-        exits = [name for name in plain if name not in region and region.intersection(bench.sources[name])]
-        change = [restored.get(name, plain[name]) - plain[name] for name in exits]
-        if change and max(change) > _CLEAR_GAIN_DB and min(change) > -_CLEAR_GAIN_DB:
-            undone |= region
-    return frozenset(undone)
+        bench.rescaled = probe.gained
+        probe = _probe(bench)
+    undone = frozenset().union(*(r for r in _regions(bench) if _helps(bench, r, plain, probe, _CLEAR_DB)))
+    if not undone:
+        return undone
+    # The model was equalized, so milder gains are worth a trial of their own.
+    mild: set[str] = set()
+    for name in probe.untestable:
+        is_weighted = any(node.op in ("Conv", "Gemm", "MatMul") for node in bench.nodes(name))
+        if is_weighted and not (undone | mild).intersection([name, *bench.sources[name]]):
+            mild.add(name)
+    bench.rescaled = undone | mild
+    trial = _probe(bench)
+    return undone | {name for name in mild if _helps(bench, {name}, probe, trial, _CLEAR_DB / 3)}
 
 
-def _probe(bench: Bench) -> tuple[dict[str, float], frozenset[str]]:
-    """On the first sample: each layer's own SNR, and the layers whose error a gain explains."""
-    own, gained = {}, set()
+def _probe(bench: Bench) -> _Probe:
+    own, gained, untestable = {}, set(), []
     for name in bench.pairs:
         view = bench.view(name, 0)
         if view is None or view.expected is None or view.expected.dtype.kind != "f":
@@ -45,12 +62,25 @@ def _probe(bench: Bench) -> tuple[dict[str, float], frozenset[str]]:
         if own[name] >= _SUSPICIOUS_DB or is_end or not view.expected.size:
             continue
         axis = bench.topology.channel_axis(name)
-        fitted = snr_db(*energies(view.expected, without_gain(view.expected, view.candidate, axis)))
-        per_channel = view.expected.size / by_channel(view.expected, axis).shape[1]
-        # Any one value per channel is "explained" by a gain, so there the error has to be large as well.
-        if fitted > own[name] + _CLEAR_GAIN_DB and (per_channel >= 4 or own[name] < 20):
+        if view.expected.size < 4 * by_channel(view.expected, axis).shape[1] and own[name] >= _LARGE_DB:
+            untestable.append(name)
+        elif (
+            snr_db(*energies(view.expected, without_gain(view.expected, view.candidate, axis)))
+            > own[name] + _CLEAR_DB
+        ):
             gained.add(name)
-    return own, frozenset(gained)
+    return _Probe(own, frozenset(gained), untestable)
+
+
+def _exits(bench: Bench, probe: _Probe, region: set[str]) -> list[str]:
+    """The layers that read a tensor of `region`."""
+    return [name for name in probe.own_db if region.intersection(bench.sources[name])]
+
+
+def _helps(bench: Bench, region: set[str], before: _Probe, after: _Probe, margin_db: float) -> bool:
+    exits = set(_exits(bench, before, region)) - region
+    changes = [after.own_db[name] - before.own_db[name] for name in exits & after.own_db.keys()]
+    return bool(changes) and max(changes) > margin_db and min(changes) > -margin_db
 
 
 def _regions(bench: Bench) -> list[set[str]]:

@@ -11,7 +11,7 @@ import numpy as np
 from tracediff.arrays import Array, Shape, is_numeric, shape_text
 from tracediff.diff.align import aligned
 from tracediff.diff.bench import Bench, Frame
-from tracediff.diff.gauges import Gauge, Part, faint_part, logits_of
+from tracediff.diff.gauges import Gauge, Part, faint_part, inner_gauges
 from tracediff.metrics import ErrorSums, argmax_matches, energies, measure, snr_db
 from tracediff.progress import track
 
@@ -54,7 +54,7 @@ class Survey:
 
 
 def survey(bench: Bench) -> Survey:
-    result = Survey(gauges=list(logits_of(bench.topology, bench.pairs).values()))
+    result = Survey(gauges=inner_gauges(bench.topology, bench.cuts))
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
         for piece, tensors in enumerate(bench.pieces):
             for sample in track(range(len(bench.reference.samples)), "Comparing"):
