@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import real_models
 from faults import KINDS, Fault, Feed, planted_faults
-from onnxruntime.quantization import qdq_loss_debug as debug
+from peers import qdq_errors
 
 import tracediff
 
@@ -23,17 +23,10 @@ SAMPLES = 4
 
 def qdq_loss_debug_leaders(float_model: Path, candidate: Path, feeds: list[Feed]) -> set[str]:
     """The first entry of each of its three lists, as the name of a layer's result."""
-    collected = []
-    for model in (candidate, float_model):
-        augmented = candidate.with_name("augmented.onnx")
-        debug.modify_model_output_intermediate_tensors(model, augmented)
-        collected.append(debug.collect_activations(str(augmented), iter(feeds)))
-    pairs = debug.create_activation_matching(*collected)
-    errors = debug.compute_activation_error({name: pair for name, pair in pairs.items() if "float" in pair})
+    errors, weights = qdq_errors(feeds, str(float_model), str(candidate))
     leaders = {
         min(errors, key=lambda name: errors[name].get(key, np.inf)) for key in ("qdq_err", "xmodel_err")
     }
-    weights = debug.compute_weight_error(debug.create_weight_matching(str(float_model), str(candidate)))
     worst = f"{min(weights, key=weights.get)}_DequantizeLinear_Output"
     users = (node.output[0] for node in onnx.load(candidate).graph.node if worst in node.input)
     return leaders | {name.removesuffix("_QuantizeLinear_Input") for name in users}

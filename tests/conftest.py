@@ -22,13 +22,14 @@ class Result:
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the command line in this process."""
 
     def run(*arguments):
         capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["tracediff", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
+            main()
         return Result(stop.value.code or 0, *capsys.readouterr())
 
     return run

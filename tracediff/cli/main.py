@@ -41,12 +41,12 @@ def _program(
     """Find the layer where a quantized or compiled ONNX model loses accuracy, and why."""
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        app(arguments, prog_name="tracediff")
+        app(prog_name="tracediff")
     except TracediffError as error:
         complain("error", "red", str(error))
         sys.exit(2)

@@ -31,7 +31,7 @@ ADVICE = {
     "overflow": "Keep this layer in float32, or scale its values down (float16 ends at 65,504).",
     "wrap": "Widen the range so that nothing overflows, and report the missing saturation to the vendor.",
     "kernel": "Lower the optimization level or keep the layer in float, and send --bundle to the vendor.",
-    "saturation": "Quantize again with reduce_range=True, or with uint8 weights.",
+    "saturation": "Quantize again with reduce_range=True, or with uint8 weights (NNCF: overflow_fix=ENABLE).",
     "layout": "Check for a missing or extra Transpose (NCHW against NHWC) at this layer.",
     "input": "Give both sides the same samples with the same preprocessing.",
     "attribute": "Restore the attribute, or export the model with a setting that the toolchain supports.",

@@ -55,6 +55,8 @@ class Bench:
         copies = 4 if model else 2  # both sides, the replay, and working room
         costs = {pair.tensor: 4 * copies * sizes.get(pair.reference_tensor, 0) for pair in pairs}
         self.pieces = pieces(list(self.pairs), costs, max_memory)
+        reference.will_read([pair.reference_tensor for pair in pairs])
+        candidate.will_read([pair.candidate_tensor for pair in pairs])
         self._piece_of = {name: number for number, piece in enumerate(self.pieces) for name in piece}
 
     @cached_property
@@ -96,6 +98,12 @@ class Bench:
 
     def view(self, tensor: str, sample: int) -> View | None:
         return self.frame(self._piece_of[tensor], sample).view(tensor)
+
+    def unfused(self, tensor: str, views: list[View]) -> list[Array] | None:
+        """The layer without the runtime's integer kernels, from a candidate that can run it so."""
+        results = self.candidate.unfused(self.pairs[tensor].candidate_tensor, [v.stored for v in views]) or []
+        fits = [result.shape for result in results] == [view.actual.shape for view in views]
+        return results if fits else None
 
     def feed(self, sample: int) -> Tensors:
         """The float model's inputs."""

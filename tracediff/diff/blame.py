@@ -119,6 +119,7 @@ def _specimen(
         declared=None if tensor in bench.rescaled else bench.declared(tensor),
         faint=survey.layers[tensor].faint,
         anatomy=None if is_rescaled else anatomy,
+        unfused=None if is_rescaled else anatomy.unfused if anatomy else bench.unfused,
         can_saturate="AVX2" in features and "AVX512VNNI" not in features and is_integer,
     )
 

@@ -74,9 +74,9 @@ def _negligible(layer: Specimen) -> Finding | None:
 
 def _kernel(layer: Specimen) -> Finding | None:
     clipping, rounding, rest = layer.energies
-    if not layer.anatomy or rest < max(rounding, clipping / 10):
+    if not layer.unfused or rest < max(rounding, clipping / 10):
         return None
-    unfused = layer.anatomy.unfused(layer.tensor, layer.views)
+    unfused = layer.unfused(layer.tensor, layer.views)
     if unfused is None or layer.rows(unfused).shape != layer.actual.shape:
         return None
     before, after = (
@@ -87,7 +87,8 @@ def _kernel(layer: Specimen) -> Finding | None:
         return None
     evidence = f"The layer reads {before:.1f} dB as deployed, but {after:.1f} dB when its nodes run unfused"
     weights = layer.weights
-    if layer.can_saturate and weights and weights.grid and weights.grid.dtype == "int8":
+    is_int8 = weights and weights.grid and weights.grid.dtype == "int8"
+    if layer.can_saturate and (is_int8 if layer.anatomy else {"Conv", "Gemm", "MatMul"} & set(layer.ops)):
         evidence += ": on x86 without VNNI, uint8 x int8 products saturate a 16-bit sum."
         return finding("kernel", evidence, "saturation")
     return finding("kernel", evidence + ".")
@@ -126,7 +127,7 @@ def _shift(layer: Specimen) -> Finding | None:
     if abs(shift) <= 0.75 * (layer.grid.step or 0) or energy(layer.error) < 2 * layer.energies[1]:
         return None
     share = layer.explained_by(layer.expected + shift)
-    if share < _NEARLY_ALL or layer.explained_by(layer.expected) > _NEARLY_ALL:
+    if share < _NEARLY_ALL:
         return None
     steps = f" ({shift / layer.grid.step:+.0f} steps)" if layer.grid.step else ""
     evidence = f"Every value is off by {shift:+.3g}{steps}, which explains {share:.0%} of the error."
@@ -250,7 +251,7 @@ def _per_channel(layer: Specimen) -> Finding | None:
         return finding("gain", f"Every value is {overall:.3g} times float's: {by_overall:.0%} of the error.")
     # Rounded weights also shift channels, so a layer that has any must be explained almost wholly.
     needed = _NEARLY_ALL if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights else _MOST
-    if max(by_offset, by_gain) < needed:
+    if by_offset < needed and by_gain < _NEARLY_ALL:
         return None
     cause, values, best = ("offset", offsets, by_offset) if by_offset >= by_gain else ("gain", gains, by_gain)
     return finding(

@@ -11,6 +11,7 @@ from tracediff.diff.blame import Ranking, by_blame, by_drop, by_snr
 from tracediff.diff.exhibits import Exhibit, Exhibits
 from tracediff.diff.feeds import find_mistake, preprocessed_inputs
 from tracediff.diff.grid import grid_of
+from tracediff.diff.impact import LEADING
 from tracediff.diff.match import match
 from tracediff.diff.provenance import describe, input_differences, setting_differences
 from tracediff.diff.report import Layer, Output, Report, Unmatched
@@ -188,7 +189,7 @@ def _warnings(job: Job, bench: Bench, totals: Survey, ranking: Ranking) -> list[
 
 def _exhibits(job: Job, bench: Bench, totals: Survey, ranking: Ranking) -> Exhibits:
     exhibits = Exhibits(job.reference.info, job.candidate.info, bench.model, job.candidate_model)
-    leading = [name for name in ranking.order if name in ranking.impacts.views]
+    leading = [] if job.fast else ranking.order[: len(ranking.impacts.views) or LEADING // 2]
     for name in dict.fromkeys([*leading, *job.exhibit]):
         view = next(iter(ranking.impacts.views.get(name, [])), None) or bench.view(name, ranking.samples[0])
         if view and name in totals.layers:

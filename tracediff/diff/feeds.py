@@ -30,11 +30,10 @@ def preprocessed_inputs(bench: Bench) -> list[str]:
     found = []
     for name in bench.pairs.keys() & set(bench.topology.inputs):
         view, layer = bench.view(name, 0), first_layer(bench, name)
-        if (
-            view
-            and picture_in(view.reference) is not None
-            and snr_between(view.reference, view.candidate) < 10
-        ):
+        # With no view, the candidate takes another layout or size.
+        ours = view.reference if view else bench.reference.feed(0).get(name)
+        is_picture = isinstance(ours, np.ndarray) and ours.dtype.kind == "f" and picture_in(ours) is not None
+        if is_picture and (view is None or snr_between(view.reference, view.candidate) < 10):
             after = bench.view(layer, 0) if layer else None
             if after and _does_not_follow(after.reference, after.expected, after.candidate):
                 found.append(name)

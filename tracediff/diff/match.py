@@ -15,6 +15,9 @@ from tracediff.graph.topology import Node, Topology
 from tracediff.traces.trace import Trace
 
 _FOLDABLE = {"Relu", "Clip", "BatchNormalization", "Identity", "Dropout"}
+# Activations that an exporter spells out as a formula, and a toolchain fuses again under a new name.
+_COMPOSED = {"HardSwish", "HardSigmoid", "Swish", "Gelu", "Mish"}
+_FORMULA_OPS = {"Add", "Mul", "Div", "Pow", "Clip", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "Softplus"}
 _QUANTIZER_SUFFIX = re.compile(r"(_quantized|_quant|_updated|_qdq)$")
 
 
@@ -160,6 +163,8 @@ class _Matcher:
             for twin in ours.readers(operands[0])
             if float_op(twin.op) == float_op(node.op) and ours.operands(twin) == operands
         ]
+        if not twins and node.op in _COMPOSED:
+            return self._end_of_formula(operands[0])
         if len(twins) > 1:
             twins = [
                 twin for twin in twins if twin.name and twin.name == _QUANTIZER_SUFFIX.sub("", node.name)
@@ -168,6 +173,17 @@ class _Matcher:
         if len(twins) != 1 or place >= len(twins[0].outputs):
             return None
         return ours.of.get(twins[0].outputs[place])
+
+    def _end_of_formula(self, start: str) -> str | None:
+        """Where our elementwise nodes that read only `start` end, if the candidate kept none of their names."""
+        ours, inside = self._ours, [start]
+        for name in inside:
+            for node in ours.readers(name):
+                is_new = node.outputs[0] not in inside and node.outputs[0] not in self._theirs.of
+                if is_new and node.op in _FORMULA_OPS and set(ours.operands(node)) <= set(inside):
+                    inside.append(node.outputs[0])
+        ends = [name for name in inside[1:] if any(n.outputs[0] not in inside for n in ours.readers(name))]
+        return ends[0] if len(ends) == 1 else None
 
     def _name_lies(self, signal: str, named: str, placed: str) -> bool:
         """Exporters number tensors, so two exports can use one name for unrelated values."""

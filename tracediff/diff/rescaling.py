@@ -30,8 +30,8 @@ class _Probe:
 def find_rescaled(bench: Bench) -> frozenset[str]:
     """Take out the gains that explain a layer's error; keep those whose removal helps the layers after."""
     plain = probe = _probe(bench)
-    if not any(plain.own_db[name] < _SUSPICIOUS_DB for name in _exits(bench, plain, set(plain.gained))):
-        probe = _Probe(plain.own_db, frozenset(), plain.untestable)
+    if sum(snr < _SUSPICIOUS_DB for snr in plain.own_db.values()) < 2:
+        return frozenset()  # it takes two errors to cancel
     for _ in range(_LONGEST_CHAIN):
         if probe.gained == bench.rescaled:
             break
@@ -72,13 +72,8 @@ def _probe(bench: Bench) -> _Probe:
     return _Probe(own, frozenset(gained), untestable)
 
 
-def _exits(bench: Bench, probe: _Probe, region: set[str]) -> list[str]:
-    """The layers that read a tensor of `region`."""
-    return [name for name in probe.own_db if region.intersection(bench.sources[name])]
-
-
 def _helps(bench: Bench, region: set[str], before: _Probe, after: _Probe, margin_db: float) -> bool:
-    exits = set(_exits(bench, before, region)) - region
+    exits = {name for name in before.own_db if region.intersection(bench.sources[name])} - region
     changes = [after.own_db[name] - before.own_db[name] for name in exits & after.own_db.keys()]
     return bool(changes) and max(changes) > margin_db and min(changes) > -margin_db
 

@@ -1,5 +1,6 @@
 """One layer's own error, laid out for the tests that name its cause."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,6 +26,8 @@ class Specimen:
     declared: Quantization | None = None
     faint: Part | None = None
     anatomy: Anatomy | None = None
+    # What the candidate's nodes specify for a tensor, on the inputs that its layer really had.
+    unfused: Callable[[str, list[View]], list[Array] | None] | None = None
     can_saturate: bool = False  # the candidate ran on x86 without VNNI
 
     def rows(self, arrays: list[Array]) -> Array:
@@ -67,10 +70,16 @@ class Specimen:
         return clipping, rounding, max(0.0, energy(self.error) - clipping - rounding)
 
     def explained_by(self, prediction: Array) -> float:
-        """The share of the error beyond rounding that goes away if `prediction` is what was expected."""
-        _, rounding, _ = self.energies
-        left = energy(self.actual - prediction.clip(self.grid.low, self.grid.high))
-        return min(1.0, 1 - (left - rounding) / max(energy(self.error) - rounding, 1e-300))
+        """The share of the error beyond rounding that goes away if `prediction` is what was expected.
+
+        Both are held to the range first, so that clipping earns the prediction nothing.
+        """
+        rounding = self.energies[1]
+        before, after = (
+            energy(self.actual - values.clip(self.grid.low, self.grid.high)) - rounding
+            for values in (self.expected, prediction)
+        )
+        return min(1.0, 1 - after / before) if before > 0.1 * (energy(self.error) - rounding) > 0 else 0.0
 
     @cached_property
     def dead(self) -> Array:

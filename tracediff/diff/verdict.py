@@ -81,13 +81,15 @@ def _wrong_input(case: _Case) -> Verdict | None:
 def _wrong_shape(case: _Case) -> Verdict | None:
     misshapen = case.survey.misshapen
     lost = [name for name in case.bench.topology.outputs if name in misshapen]
-    if not lost:
+    is_unexplained = (case.snr_db or 0) < _OK_DB and sum(case.ranking.shares.values()) < _NOTABLE
+    if not (lost or (misshapen and is_unexplained and not case.culprits)):
         return None
     first = case.bench.in_graph_order(misshapen)[0]
+    state = f"the output {lost[0]} has another shape" if lost else case.state
     return Verdict(
         "inconclusive",
-        f"The output {lost[0]} has another shape in the candidate. Shapes first differ at {first}: "
-        f"{misshapen[first]}. Check that layer's attributes, and that these are the same model.",
+        f"The candidate differs: {state}. Shapes first differ at {first}: {misshapen[first]}. "
+        "Check that layer's attributes, and that these are the same model.",
     )
 
 
@@ -109,14 +111,13 @@ def _no_outputs(case: _Case) -> Verdict | None:
 
 
 def _hidden_overflow(case: _Case) -> Verdict | None:
-    """The traced run overflows and the untouched one does not."""
+    """A traced tensor overflows, which would wreck the outputs, and yet they are sound."""
     first = case.ranking.order[0]
-    found, observer_db = case.ranking.findings.get(first), case.bench.candidate.info.observer_snr_db
+    found = case.ranking.findings.get(first)
     if not (
         found
         and found.cause == "overflow"
-        and observer_db is not None
-        and observer_db < 0 < (case.snr_db or 0)
+        and case.ranking.impacts.snr_db(first) < 0 < (case.snr_db or 0) - _OK_DB
     ):
         return None
     return Verdict(

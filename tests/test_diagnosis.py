@@ -1,0 +1,279 @@
+"""Blame, causes and verdicts."""
+
+import numpy as np
+import onnx
+import pytest
+from faults import KINDS, planted_faults
+from onnx import numpy_helper
+from onnxruntime.quantization import QuantType
+from quantizing import quantized
+from support import (
+    CLASSIFIER,
+    SEGMENTER,
+    VENDOR_SAMPLES,
+    feeds,
+    naive_snr,
+    needs_vendor_samples,
+    plain_outputs,
+    write_model,
+)
+
+import tracediff
+
+RANDOM = np.random.default_rng(0)
+X = [{"x": np.float32(RANDOM.standard_normal((64, 16)))} for _ in range(2)]
+W = {name: np.float32(RANDOM.standard_normal((16, 16)) / 4) for name in ("u", "v", "w")}
+FOLDERS = pytest.mark.parametrize("folder", [CLASSIFIER, SEGMENTER], ids=lambda folder: folder.name)
+
+
+def compare_graphs(tmp_path, reference, candidate, samples=X, **weights):
+    """Two graph bodies from x to y, with the weights in W."""
+    paths = [
+        write_model(tmp_path / name, f"g (float[64,16] x) => (float[?,?] y) {{ {body} }}", **W | weights)
+        for name, body in (("reference.onnx", reference), ("candidate.onnx", candidate))
+    ]
+    return tracediff.compare(*paths, samples)
+
+
+def leader(report):
+    return report.verdict.status, report.rows[0].tensor, report.rows[0].cause
+
+
+@FOLDERS
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_planted_fault_is_first_with_its_cause(folder, kind, tmp_path):
+    reference, samples = folder / "float.onnx", feeds(folder)
+    fault = next(planted_faults(reference, folder / "int8.onnx", samples, seed=7, count=3, kinds=[kind]))
+    onnx.save(fault.model, tmp_path / "faulty.onnx")
+    assert leader(tracediff.compare(reference, tmp_path / "faulty.onnx", samples))[1:] == (
+        fault.tensor,
+        fault.cause,
+    )
+
+
+@FOLDERS
+def test_healthy_models_are_ok(folder):
+    for reference, candidate in (("float", "float"), ("int8", "int8"), ("float", "int8")):
+        report = tracediff.compare(folder / f"{reference}.onnx", folder / f"{candidate}.onnx", feeds(folder))
+        assert report.verdict.status == "ok"
+        assert "preprocessing" in report.verdict.summary
+
+
+def test_the_broken_samples_name_their_real_culprit_not_the_worst_victim():
+    report = tracediff.compare(CLASSIFIER / "float.onnx", CLASSIFIER / "int8_broken.onnx", feeds(CLASSIFIER))
+    assert leader(report) == ("localized", "/block3/depthwise/act/Clip_output_0", "clipping")
+    assert report.layers.snr_db.idxmin() != 0
+    assert "worst on sample #" in report.verdict.summary
+    report = tracediff.compare(SEGMENTER / "float.onnx", SEGMENTER / "int8_broken.onnx", feeds(SEGMENTER))
+    assert leader(report) == ("localized", "/stage1/Add_1_output_0", "coarse")
+
+
+def test_own_error_and_impact_agree_with_numpy(tmp_path):
+    spoiled = {name: np.float32(W[name] + RANDOM.standard_normal((16, 16)) * 0.03) for name in "uv"}
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) b = MatMul(a, v) y = MatMul(b, w)",
+        "a = MatMul(x, bad_u) b = MatMul(a, bad_v) y = MatMul(b, w)",
+        bad_u=spoiled["u"],
+        bad_v=spoiled["v"],
+    )
+    x = np.float64(np.concatenate([feed["x"] for feed in X]))
+    given, exact = x @ spoiled["u"], x @ W["u"] @ W["v"] @ W["w"]
+    own = given @ spoiled["v"] - given @ W["v"]
+    row = report.layers.set_index("tensor").loc["b"]
+    assert row.own_snr_db == pytest.approx(naive_snr(given @ W["v"], given @ spoiled["v"]), abs=0.01)
+    assert row.impact_snr_db == pytest.approx(naive_snr(exact, exact + own @ W["w"]), abs=0.01)
+    assert row.cause == "weights"
+
+
+def test_a_layer_that_clips_only_wild_inputs_does_not_outrank_their_source(tmp_path):
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)",
+        "a = MatMul(x, u) p = Relu(a) r = Mul(p, k) t = MatMul(r, v) b = Clip(t, low, high) y = MatMul(b, w)",
+        k=np.float32(50),
+        low=np.float32(-5),
+        high=np.float32(5),
+    )
+    assert leader(report) == ("localized", "r", "gain")
+    assert report.to_dict()["run"]["culprits"] == ["r"]
+
+
+def test_clipping_before_a_saturating_activation_is_not_blamed(tmp_path):
+    report = compare_graphs(
+        tmp_path,
+        "t = MatMul(x, u) a = Mul(t, k) h = HardSigmoid(a) y = MatMul(h, v)",
+        "t = MatMul(x, u) m = Mul(t, k) a = Clip(m, low, high) h = HardSigmoid(a) y = MatMul(h, bad_v)",
+        k=np.float32(10),
+        low=np.float32(-2.5),
+        high=np.float32(2.5),
+        bad_v=np.rint(W["v"] * 4) / 4,
+    )
+    row = report.layers.set_index("tensor").loc["a"]
+    assert (row.own_snr_db < 5, row.impact_snr_db > 100) == (True, True)
+    assert leader(report) == ("localized", "y", "weights")
+
+
+@pytest.mark.parametrize("is_undone", [True, False])
+def test_a_gain_is_blamed_only_if_nothing_undoes_it(tmp_path, is_undone):
+    gain = np.float32(RANDOM.uniform(0.2, 5, 16))
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)",
+        "a = MatMul(x, gained) r = Relu(a) b = MatMul(r, after) y = MatMul(b, w)",
+        gained=W["u"] * gain,
+        after=W["v"] / gain[:, None] if is_undone else W["v"],
+    )
+    causes = report.layers.set_index("tensor").cause
+    expected = ("ok", "rescaled") if is_undone else ("localized", "gain")
+    assert (report.verdict.status, causes["a"]) == expected
+
+
+def test_a_fault_between_rescaled_layers_is_still_found(tmp_path):
+    gain = np.float32(RANDOM.uniform(0.2, 5, 16))
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)",
+        "a = MatMul(x, gained) r = Relu(a) b = MatMul(r, after) y = MatMul(b, w)",
+        gained=W["u"] * gain,
+        after=np.rint(W["v"] * 3) / 3 / gain[:, None],
+    )
+    assert leader(report)[:2] == ("localized", "b")
+
+
+def test_a_concat_that_rounds_every_score_to_zero_is_caught(tmp_path):
+    head = "a = MatMul(x, u) boxes = Mul(a, k) b = MatMul(x, v) scores = Sigmoid(b)"
+    report = compare_graphs(
+        tmp_path,
+        f"{head} y = Concat<axis = 1>(boxes, scores)",
+        f"{head} c = Concat<axis = 1>(boxes, scores) q = QuantizeLinear(c, s, z) y = DequantizeLinear(q, s, z)",
+        k=np.float32(150),
+        s=np.float32(5),
+        z=np.uint8(128),
+    )
+    assert report.outputs[0].cosine > 0.9999
+    assert leader(report) == ("localized", "y", "coarse")
+    assert "100% of which become zero" in report.rows[0].evidence
+
+
+def test_a_saturated_softmax_is_judged_by_its_input(tmp_path):
+    bias = np.float32([12] + [0] * 15)
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) b = Add(a, bias) y = Softmax(b)",
+        "a = MatMul(x, bad_u) b = Add(a, bias) y = Softmax(b)",
+        bias=bias,
+        bad_u=np.rint(W["u"] * 1.5) / np.float32(1.5),
+    )
+    assert report.outputs[0].snr_db > 50
+    assert leader(report) == ("localized", "a", "weights")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "words"),
+    [
+        ("t = Transpose(m) s = Shape(m) a = Reshape(t, s)", "layout", "order"),
+        (
+            "t = Div(m, k) s = Round(t) i = Cast<to = 6>(s) j = Cast<to = 3>(i) f = Cast<to = 1>(j) a = Mul(f, k)",
+            "overflow",
+            "wrap",
+        ),
+        ("a = Sqrt(m)", "overflow", "NaN"),
+        ("a = Sub(m, m)", "dead", "16 of 16"),
+        ("a = Sin(m)", "unexplained", "dB"),
+    ],
+)
+def test_causes_are_told_from_the_values_alone(tmp_path, change, cause, words):
+    tail = "b = MatMul(a, v) y = Relu(b)"
+    report = compare_graphs(
+        tmp_path, f"a = MatMul(x, u) {tail}", f"m = MatMul(x, u) {change} {tail}", k=np.float32(0.015)
+    )
+    assert leader(report) == ("localized", "a", cause)
+    assert words in report.rows[0].evidence
+
+
+def test_an_overflow_that_the_cpu_hides_is_reported(tmp_path):
+    graph = "g ({0}[64,16] x) => ({0}[64,16] y) {{ a = MatMul(x, u) b = Mul(a, k) c = Div(b, k) y = MatMul(c, v) }}"
+    reference, candidate = (
+        write_model(
+            tmp_path / f"{name}.onnx", graph.format(name), k=dtype(4e4), u=dtype(W["u"]), v=dtype(W["v"])
+        )
+        for name, dtype in (("float", np.float32), ("float16", np.float16))
+    )
+    assert leader(tracediff.compare(reference, candidate, X)) == ("localized", "b", "overflow")
+
+
+@pytest.mark.parametrize(("factor", "words"), [(0.25, "layers clip"), (12, "sliver")])
+def test_ranges_that_are_wrong_everywhere_point_to_the_calibration_data(tmp_path, factor, words):
+    body = (
+        " ".join(f"t{i + 1} = MatMul(t{i}, {'uvw'[i % 3]})" for i in range(8))
+        .replace("t0", "x")
+        .replace("t8", "y")
+    )
+    reference = write_model(tmp_path / "f.onnx", f"g (float[64,16] x) => (float[64,16] y) {{ {body} }}", **W)
+    calibration = [{"x": feed["x"] * np.float32(factor)} for feed in X]
+    candidate = quantized(reference, tmp_path / "q.onnx", calibration, activation_type=QuantType.QUInt8)
+    verdict = tracediff.compare(reference, candidate, X).verdict
+    assert verdict.status == "diffuse"
+    assert words in verdict.summary
+    assert "calibration data does not look like these inputs" in verdict.summary
+
+
+def test_loss_that_is_spread_out_names_no_culprit(tmp_path):
+    model = onnx.load(CLASSIFIER / "float.onnx")
+    for tensor in model.graph.initializer:
+        values = numpy_helper.to_array(tensor)
+        if values.ndim == 4:
+            noisy = values * (1 + 0.06 * np.random.default_rng(1).standard_normal(values.shape))
+            tensor.CopyFrom(numpy_helper.from_array(np.float32(noisy), tensor.name))
+    onnx.save(model, tmp_path / "noisy.onnx")
+    report = tracediff.compare(CLASSIFIER / "float.onnx", tmp_path / "noisy.onnx", feeds(CLASSIFIER))
+    assert (report.verdict.status, report.to_dict()["run"]["culprits"]) == ("diffuse", [])
+
+
+def test_outputs_alone_are_too_little_evidence(tmp_path):
+    trace = tracediff.dump(
+        CLASSIFIER / "int8_broken.onnx", feeds(CLASSIFIER), tmp_path / "t", include=["logits"]
+    )
+    verdict = tracediff.compare(CLASSIFIER / "float.onnx", trace).verdict
+    assert (verdict.status, "Dump more layers" in verdict.summary) == ("inconclusive", True)
+
+
+def saturates(model, samples):
+    from tracediff.runners.session import ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    unfused = [ort.InferenceSession(model, options).run(None, feed)[0].ravel() for feed in samples]
+    return naive_snr(np.concatenate(unfused), plain_outputs(model, samples)[0]) < 15
+
+
+def assert_saturation_is_claimed_only_where_it_happens(reference, candidate, samples):
+    report = tracediff.compare(reference, candidate, samples)
+    happens = saturates(candidate, samples)
+    assert (report.rows[0].cause == "kernel") == happens
+    assert ("saturation" in report.verdict.summary and "reduce_range" in report.verdict.summary) == happens
+    unfused = tracediff.compare(reference, candidate, samples, options=tracediff.RunOptions(opt_level="none"))
+    assert "kernel" not in set(unfused.layers.cause)
+
+
+@pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QInt8])
+def test_integer_saturation_is_told_from_quantization_loss(tmp_path, activations):
+    graph = "g (float[64,16] x) => (float[64,16] y) { a = MatMul(x, u) y = MatMul(a, v) }"
+    reference = write_model(
+        tmp_path / "f.onnx", graph, u=np.float32(RANDOM.uniform(0.9, 1, (16, 16))), v=W["v"]
+    )
+    samples = [{"x": np.float32(RANDOM.uniform(0.8, 1, (64, 16)))} for _ in range(2)]
+    candidate = quantized(
+        reference, tmp_path / "q.onnx", samples, activation_type=activations, reduce_range=False
+    )
+    assert_saturation_is_claimed_only_where_it_happens(reference, candidate, samples)
+
+
+@needs_vendor_samples
+def test_saturation_in_a_real_mobilenet():
+    folder = VENDOR_SAMPLES / "mobilenet"
+    samples = [{"x": np.load(folder / f"inputs/0{number}.npy")} for number in range(4)]
+    assert_saturation_is_claimed_only_where_it_happens(
+        folder / "float.onnx", folder / "ort_u8s8.onnx", samples
+    )

@@ -1,0 +1,86 @@
+"""Promises about the project as a whole: its public names, its layout and its documentation."""
+
+import ast
+import inspect
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+import tracediff
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# A package may import only those before it.
+LAYERS = [
+    "graph",
+    "inputs",
+    "traces",
+    "runners",
+    "placing",
+    "sources",
+    "diff",
+    "comparison",
+    "checks",
+    "repair",
+]
+LAYERS += ["report", "api", "cli"]
+
+
+def test_the_public_names_are_these():
+    signatures = {
+        name: " ".join(inspect.signature(value).parameters)
+        for name in tracediff.__all__
+        if callable(value := getattr(tracediff, name)) and name not in ("Report", "Trace", "TracediffError")
+    }
+    assert signatures == {
+        "dump": "model inputs output format include exclude force preprocessing options",
+        "open_trace": "path model",
+        "compare": "reference candidate inputs model baseline fast preprocessing options",
+        "Preprocessing": "preset mean std scale bgr resize",
+        "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
+    }
+    assert set(tracediff.__all__) - signatures.keys() == {"Report", "Trace", "TracediffError", "__version__"}
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["compare", "--help"]])
+def test_help_imports_nothing_heavy(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tracediff", *arguments],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"onnx", "onnxruntime", "pandas", "numpy"}
+
+
+def test_imports_point_one_way():
+    for path in (ROOT / "tracediff").rglob("*.py"):
+        own = path.relative_to(ROOT / "tracediff").parts[0].removesuffix(".py")
+        imports = (
+            node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)
+        )
+        used = {name.split(".")[1] for name in imports if name.startswith("tracediff.")}
+        allowed = LAYERS[: LAYERS.index(own) + 1] if own in LAYERS else LAYERS * own.startswith("__")
+        assert used & set(LAYERS) <= set(allowed), path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    assert text.startswith("# ")
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists()
+    (tmp_path / "sample_models").symlink_to(ROOT / "sample_models")
+    monkeypatch.chdir(tmp_path)
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(block, {})
+        for line in block.replace("\\\n", " ").splitlines():
+            if line.startswith("tracediff "):
+                result = cli(*shlex.split(line, comments=True)[1:])
+                assert result.status == 0, f"{line}\n{result.err}"
