@@ -38,7 +38,7 @@ def dump(
 
 def open_trace(path: PathLike, model: PathLike | None = None) -> Trace:
     """A saved trace, or a vendor's dump with the float `model` that gives its names and shapes."""
-    return open_stored(path)
+    return open_stored(path, None if model is None else Path(model))
 
 
 def compare(
@@ -47,11 +47,15 @@ def compare(
     inputs: Given | None = None,
     model: PathLike | None = None,
     *,
+    baseline: Source | None = None,
     fast: bool = False,
     preprocessing: Preprocessing | None = None,
     options: RunOptions | None = None,
 ) -> Report:
-    """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump."""
+    """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
+
+    With a `baseline`, an earlier candidate, they are ranked by how much worse they got.
+    """
     request = Request(
         reference,
         candidate,
@@ -59,6 +63,7 @@ def compare(
         model=None if model is None else Path(model),
         options=options or RunOptions(),
         fast=fast,
+        baseline=baseline,
     )
     return run_comparison(request)
 

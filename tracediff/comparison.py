@@ -5,15 +5,34 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tracediff.diff import engine
+from tracediff.diff.baseline import against_baseline
 from tracediff.diff.report import Report
 from tracediff.errors import Notice, TracediffError, some
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.graph.quantization import is_quantized
 from tracediff.inputs.preprocess import Preprocessing
 from tracediff.inputs.samples import Inputs
-from tracediff.runners.options import RunOptions
-from tracediff.sources import Source, inputs_of, is_model, model_of, open_stored, run_model
+from tracediff.placing.bare import BareTrace
+from tracediff.placing.placed import PlacedTrace
+from tracediff.placing.reference import Reference
+from tracediff.runners.options import RunOptions, is_ir
+from tracediff.sources import (
+    NO_INPUTS,
+    Source,
+    dumped_inputs,
+    inputs_of,
+    is_model,
+    model_of,
+    model_reference,
+    placed,
+    recognised,
+    run_model,
+)
+from tracediff.traces.manifest import is_trace
 from tracediff.traces.trace import Trace
+from tracediff.traces.vendors.dump import Dump, DumpOptions
+
+Side = Path | Trace | Dump
 
 
 @dataclass(frozen=True)
@@ -26,33 +45,128 @@ class Request:
     candidate_preprocessing: Preprocessing | None = None
     fast: bool = False
     exhibit: Sequence[str] = ()
+    baseline: Source | None = None
+    dump_options: DumpOptions = field(default_factory=DumpOptions)
 
 
 def run_comparison(request: Request) -> Report:
-    reference, candidate = _open_sides(request)
-    job = engine.Job(reference, candidate, fast=request.fast, max_memory=request.options.max_memory)
-    if not request.fast:
-        job = replace(job, float_model=_float_model(request, reference), candidate_model=model_of(candidate))
-    return engine.run(replace(job, exhibit=request.exhibit))
+    if isinstance(request.reference, PlacedTrace) and (known := request.reference.reference.model):
+        request = replace(request, model=request.model or known.path)
+    sides = _recognise(request)
+    inputs = _inputs(request, sides)
+    (reference, candidate, *baseline), float_model = _open(request, _run(request, sides, inputs), inputs)
+    if request.inputs and not any(isinstance(side, Path) for side in sides) and not _used(reference):
+        reference.info.warnings.append(Notice("unused-inputs", "Both sides are traces, so -i was not used."))
+
+    def run(trace: Trace, exhibit: Sequence[str] = ()) -> Report:
+        models = (None, None) if request.fast else (float_model, model_of(trace))
+        return engine.run(
+            engine.Job(reference, trace, *models, request.fast, request.options.max_memory, exhibit)
+        )
+
+    report = run(candidate, request.exhibit)
+    return against_baseline(report, run(baseline[0])) if baseline else report
 
 
-def _open_sides(request: Request) -> tuple[Trace, Trace]:
-    sources = (request.reference, request.candidate)
-    stored = [None if is_model(source) else open_stored(source) for source in sources]
-    if stored[0] and stored[1]:
-        if request.inputs:
-            stored[0].info.warnings.append(
-                Notice("unused-inputs", "Both sides are traces, so -i was not used.")
-            )
-        return stored[0], stored[1]
-    inputs = request.inputs or next((inputs_of(trace) for trace in stored if trace), None)
-    if inputs is None:
-        raise TracediffError("A model needs inputs to run. Give samples with -i, or try --random 4.")
-    their_inputs = replace(inputs, preprocessing=request.candidate_preprocessing or inputs.preprocessing)
-    return (
-        stored[0] or run_model(Path(str(request.reference)), inputs, request.options),
-        stored[1] or run_model(Path(str(request.candidate)), their_inputs, request.options),
+def _used(reference: Trace) -> bool:
+    """Whether a stored reference was placed with the help of the inputs."""
+    return isinstance(reference, PlacedTrace) and reference.reference.model is not None
+
+
+def _recognise(request: Request) -> list[Side]:
+    """The reference, the candidate and any baseline. The dump flags describe the candidate, if it is a dump."""
+    sources = [s for s in (request.reference, request.candidate, request.baseline) if s is not None]
+    dumps = [
+        place
+        for place, source in enumerate(sources)
+        if not (isinstance(source, Trace) or is_model(source) or is_trace(Path(source)))
+    ]
+    given = request.dump_options
+    if not dumps and given != DumpOptions():
+        raise TracediffError(
+            "--source-kind, --layer-info, --map and --write-map describe a vendor's dump, but each source here is a "
+            "model or a trace. Leave them out."
+        )
+    described = 1 if 1 in dumps else min(dumps, default=None)
+    borrowed = DumpOptions(layer_info=given.layer_info, map=given.map, is_borrowed=True)
+    return [recognised(source, given if n == described else borrowed) for n, source in enumerate(sources)]
+
+
+def _inputs(request: Request, sides: list[Side]) -> Inputs | None:
+    """Those given, or those that a trace recorded, or those that a dump holds."""
+    recorded = (inputs_of(side) for side in sides if isinstance(side, Trace))
+    inputs = request.inputs or next(filter(None, recorded), None)
+    models, dumps = [s for s in sides if isinstance(s, Path)], [s for s in sides if isinstance(s, Dump)]
+    if inputs or not models:
+        return inputs
+    if not dumps:
+        raise TracediffError(NO_INPUTS)
+    readable = [path for path in (request.model, *models) if path and not is_ir(path)]
+    if readable and (inputs := dumped_inputs(load_model(readable[0]), dumps, request.options)):
+        return inputs
+    raise TracediffError(
+        f"{models[0].name} needs inputs to run, and {dumps[0].folder.path} holds none that can be used. "
+        "Give the samples that the dump was made from, with -i."
     )
+
+
+def _run(request: Request, sides: list[Side], inputs: Inputs | None) -> list[Trace | Dump]:
+    has_ir = any(isinstance(side, Path) and is_ir(side) for side in sides)
+
+    def run(path: Path, is_reference: bool) -> Trace:
+        assert inputs
+        options, preprocessing = request.options, None if is_reference else request.candidate_preprocessing
+        if has_ir and options.runtime == "onnxruntime" and not is_ir(path):
+            options = replace(options, provider=None, provider_options={})  # those name OpenVINO's device
+        return run_model(path, replace(inputs, preprocessing=preprocessing or inputs.preprocessing), options)
+
+    return [run(side, place == 0) if isinstance(side, Path) else side for place, side in enumerate(sides)]
+
+
+def _open(
+    request: Request, sides: list[Trace | Dump], inputs: Inputs | None
+) -> tuple[list[Trace], Model | None]:
+    """Every side as a Trace, and the float model to replay."""
+    first, traces = sides[0], [side for side in sides if isinstance(side, Trace)]
+    if isinstance(first, Dump):
+        return _open_against_dump(request, sides, inputs)
+    has_dumps = len(traces) < len(sides)
+    model = _float_model(request, first) if has_dumps or not request.fast else None
+    return _placed(sides, Reference(first, model, request.options.max_memory)) if has_dumps else traces, model
+
+
+def _open_against_dump(
+    request: Request, sides: list[Trace | Dump], inputs: Inputs | None
+) -> tuple[list[Trace], Model | None]:
+    traces, dumps = [s for s in sides if isinstance(s, Trace)], [s for s in sides if isinstance(s, Dump)]
+    floats = (model for model in map(model_of, traces) if model and not is_quantized(model.topology))
+    model = load_model(request.model) if request.model else next(floats, None)
+    if model:
+        opened = _placed(sides, model_reference(model, inputs, dumps, request.options))
+        reference = opened[0]
+        assert isinstance(reference, PlacedTrace)
+        reference.stand_for_model()
+        if set(model.topology.inputs) <= set(reference.names):
+            return opened, model
+        message = "Neither dump holds the model's inputs, so it could not be replayed. Give them with -i."
+        reference.info.warnings.append(Notice("no-replay", message))
+        return opened, None
+    if traces:
+        return _placed(sides, Reference(traces[0], None, request.options.max_memory)), None
+    # Scales can be fitted only to real values, so the dump with most of those lends the names.
+    anchor = min(map(BareTrace, dumps), key=lambda trace: len(trace.unscaled))
+    if not anchor.dump.is_ordered:
+        message = (
+            "These dumps do not record the order of their layers, so the first to differ is unknown. "
+            "Name the float model with --model."
+        )
+        anchor.info.warnings.append(Notice("no-graph-order", message))
+    anchored = [anchor if side is anchor.dump else side for side in sides]
+    return _placed(anchored, Reference(anchor, None, request.options.max_memory)), None
+
+
+def _placed(sides: list[Trace | Dump], reference: Reference) -> list[Trace]:
+    return [placed(side, reference) if isinstance(side, Dump) else side for side in sides]
 
 
 def _float_model(request: Request, reference: Trace) -> Model | None:

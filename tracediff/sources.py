@@ -1,47 +1,148 @@
 """From what the user named to a Trace."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tracediff.errors import Notice, TracediffError, some
+from tracediff.errors import Notice, TracediffError, counted, some
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.samples import Inputs, PathLike
+from tracediff.placing.bare import BareTrace
+from tracediff.placing.claims import claims_of
+from tracediff.placing.feeds import blank_inputs, own_inputs
+from tracediff.placing.fits import Fitter
+from tracediff.placing.placed import PlacedTrace
+from tracediff.placing.reference import Reference
 from tracediff.runners.live import LiveTrace
-from tracediff.runners.options import RunOptions
+from tracediff.runners.options import RunOptions, is_ir
 from tracediff.runners.ort import OrtTrace
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
 from tracediff.traces.trace import Trace
+from tracediff.traces.vendors.dump import Dump, DumpOptions
+from tracediff.traces.vendors.mapping import write_map
+from tracediff.traces.vendors.polygraphy import load_iterations
+from tracediff.traces.vendors.readers import is_dump_file, read_dump
 
 Source = PathLike | Trace
 
+NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 4."
+
+
+def open_source(
+    source: Source,
+    model: Path | None = None,
+    inputs: Inputs | None = None,
+    options: RunOptions | None = None,
+    dump_options: DumpOptions | None = None,
+) -> Trace:
+    """A model, a saved trace, or a dump, which takes its names and shapes from the float `model` if given."""
+    options = options or RunOptions()
+    found = recognised(source, dump_options or DumpOptions())
+    if isinstance(found, Path):
+        if inputs is None:
+            raise TracediffError(NO_INPUTS)
+        return run_model(found, inputs, options)
+    if isinstance(found, Trace):
+        return found
+    if model is None:
+        return bare(found)
+    trace = placed(found, model_reference(load_model(model), inputs, [found], options))
+    if not trace.names:
+        raise TracediffError(
+            f"No tensor of {found.folder.path} fits {model}. The dump has {some(trace.info.unplaced)}. "
+            "Check that it comes from this model, or pair them with --map."
+        )
+    trace.info.topology = trace.reference.topology
+    return trace
+
+
+def recognised(source: Source, dump_options: DumpOptions) -> Path | Trace | Dump:
+    """A model's path, a trace that needs no running, or a dump that is still to be placed."""
+    if isinstance(source, Trace):
+        return source.dump if isinstance(source, BareTrace | PlacedTrace) else source
+    path = Path(source)
+    if is_model(path):
+        return path
+    is_ours = is_trace(path) or ((path / MANIFEST).exists() and any(path.glob("sample_0*")))
+    return SavedTrace(path) if is_ours else read_dump(path, dump_options)
+
 
 def is_model(source: Source) -> bool:
-    return not isinstance(source, Trace) and Path(source).is_file()
+    return not isinstance(source, Trace) and Path(source).is_file() and not is_dump_file(Path(source))
 
 
 def run_model(path: Path, inputs: Inputs, options: RunOptions) -> LiveTrace:
-    if options.runtime == "openvino" or path.suffix.lower() == ".xml":
+    if options.runtime == "openvino" or is_ir(path):
         from tracediff.runners.openvino import OpenVinoTrace
 
-        return OpenVinoTrace(path, inputs, options)
-    return OrtTrace(load_model(path), inputs, options)
+        return OpenVinoTrace(path, _with_saved_feeds(inputs), options)
+    return OrtTrace(load_model(path), _with_saved_feeds(inputs), options)
 
 
-def open_stored(source: Source) -> Trace:
-    """A trace that needs no running."""
-    if isinstance(source, Trace):
-        return source
-    path = Path(source)
-    if not path.exists():
-        raise TracediffError(f"{path} does not exist. Give a model, a trace folder or a vendor's dump.")
-    if path.is_file():
-        raise TracediffError(f"Expected a trace folder, but {path} is a file. Dump it first.")
-    if is_trace(path) or (path / MANIFEST).exists():
-        return SavedTrace(path)
-    raise TracediffError(
-        f"{path} has no {MANIFEST}, so it is not a whole trace; it holds {some(p.name for p in path.iterdir())}."
-    )
+def _with_saved_feeds(inputs: Inputs) -> Inputs:
+    """A file from Polygraphy's --save-inputs holds any number of samples."""
+    paths = [parts.get(None) for parts in inputs.samples]
+    files = [path for path in paths if isinstance(path, Path) and path.suffix.lower() == ".json"]
+    if len(files) < len(paths):
+        return inputs
+    feeds = {f"{path.name}#{n}": feed for path in files for n, feed in enumerate(load_iterations(path))}
+    if not feeds:
+        raise TracediffError(f"Found no samples in {some(files)}. Save them with Polygraphy's --save-inputs.")
+    return replace(inputs, labels=list(feeds), samples=[{None: feed.copy} for feed in feeds.values()])
+
+
+def open_stored(source: Source, model: Path | None = None) -> Trace:
+    """A trace that needs no inputs."""
+    if is_model(source):
+        raise TracediffError(
+            f"Expected a trace folder or a vendor's dump, but {source} is a file. Dump it first."
+        )
+    return open_source(source, model)
+
+
+def model_reference(
+    model: Model, inputs: Inputs | None, dumps: Sequence[Dump], options: RunOptions
+) -> Reference:
+    """The float model, run on `inputs`, or on a dump's own, or else only for its shapes."""
+    inputs = _with_saved_feeds(inputs) if inputs else dumped_inputs(model, dumps, options)
+    trace = OrtTrace(model, inputs or blank_inputs(model), RunOptions(custom_ops=options.custom_ops))
+    return Reference(trace, model, options.max_memory, has_values=inputs is not None)
+
+
+def dumped_inputs(model: Model, dumps: Sequence[Dump], options: RunOptions) -> Inputs | None:
+    """The inputs that a dump holds. Of several ways to read them, the one that the rest of it bears out."""
+
+    def confirmation_db(dump: Dump, inputs: Inputs) -> float:
+        reference = model_reference(model, inputs, [], options)
+        return claims_of(dump, reference, Fitter(reference)).confirmation_db
+
+    for dump in dumps:
+        if ways := own_inputs(dump, model):
+            return max(ways, key=partial(confirmation_db, dump)) if len(ways) > 1 else ways[0]
+    return None
+
+
+def placed(dump: Dump, reference: Reference) -> PlacedTrace:
+    given = reference.trace.samples
+    if reference.has_values and len(given) != len(dump.samples):
+        raise TracediffError(
+            f"The dump {dump.folder.path} holds {counted(len(dump.samples), 'sample')} ({some(dump.samples, 3)}), "
+            f"but it is compared on {counted(len(given), 'sample')} ({some(given, 3)}). "
+            "Give just the inputs that the dump was made from, in the same order."
+        )
+    trace = PlacedTrace(dump, reference)
+    if dump.folder.options.write_map:
+        write_map(dump.folder.options.write_map, trace.map_rows())
+    return trace
+
+
+def bare(dump: Dump) -> BareTrace:
+    trace = BareTrace(dump)
+    if dump.folder.options.write_map:
+        write_map(dump.folder.options.write_map, trace.map_rows())
+    return trace
 
 
 def inputs_of(trace: Trace) -> Inputs | None:
@@ -57,7 +158,7 @@ def model_of(trace: Trace) -> Model | None:
     if isinstance(trace, OrtTrace):
         return trace.model
     path = trace.info.model_path
-    if path is None or path.suffix.lower() == ".xml" or not path.is_file():
+    if path is None or is_ir(path) or not path.is_file():
         return None
     if file_sha256(path) != trace.info.model_sha256:
         message = (

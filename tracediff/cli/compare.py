@@ -9,6 +9,7 @@ from tracediff.cli.console import complain, showing_progress
 from tracediff.cli.exports import ExportFlags
 from tracediff.cli.flags import InputFlags, RunFlags
 from tracediff.cli.reporting import FileFlags, TableFlags
+from tracediff.cli.vendor_flags import VendorFlags
 
 
 def compare(
@@ -16,11 +17,16 @@ def compare(
     candidate: Annotated[Path, Argument(help="A model, a trace or a vendor's dump.")],
     inputs: InputFlags,
     run: RunFlags,
+    vendor: VendorFlags,
     table: TableFlags,
     files: FileFlags,
     exports: ExportFlags,
     model: Annotated[
         Path | None, Option(metavar="FLOAT.onnx", help="The float model, if neither side leads to it.")
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        Option(metavar="SOURCE", help="An earlier candidate: rank layers by how much worse they got."),
     ] = None,
     candidate_preprocess: Annotated[
         str | None,
@@ -46,9 +52,11 @@ def compare(
         candidate_preprocessing=inputs.with_preset(candidate_preprocess) if candidate_preprocess else None,
         fast=fast,
         exhibit=[layer] if layer else [],
+        baseline=baseline,
+        dump_options=vendor.options(),
     )
-    for flags in (files, exports):
-        flags.check(protected=[reference, candidate, model])
+    for flags in (files, exports, vendor):
+        flags.check(protected=[reference, candidate, model, baseline, vendor.map])
     with showing_progress():
         report = run_comparison(request)
     table.print(report, layer)

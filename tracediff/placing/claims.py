@@ -1,0 +1,73 @@
+"""Sort a dump's entries by what their names claim."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from tracediff.errors import TracediffError, some
+from tracediff.placing.fits import Fitter
+from tracediff.placing.readings import size_mismatch
+from tracediff.placing.reference import Reference
+from tracediff.traces.vendors.dump import Dump, Entry
+from tracediff.traces.vendors.names import is_parameter
+
+CLEAR_DB = 3.0  # the lead by which one match is better than another
+
+
+@dataclass
+class Claims:
+    named: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))  # by tensor, best first
+    free: dict[Entry, set[str]] = field(
+        default_factory=dict
+    )  # to pair by value, with the tensors they hint at
+    refused: dict[Entry, str] = field(default_factory=dict)
+    confirmation_db: float = 0.0  # how far the values bear out the names, in sum
+
+
+def claims_of(dump: Dump, reference: Reference, fitter: Fitter) -> Claims:
+    claims = Claims()
+    for entry in dump.entries.values():
+        if entry.refusal:
+            claims.refused[entry] = entry.refusal
+        elif meant := reference.names.meant_by(entry):
+            _check_map(entry, reference, fitter)
+            _claim(claims, entry, meant, reference, fitter)
+        elif not (is_parameter(entry.name) or reference.constants.meant_by(entry)):
+            claims.free[entry] = set(reference.names.guessed_from(entry))
+    for tensor, entries in claims.named.items():
+        entries.sort(key=lambda entry: (entry.tensor is None, -entry.stage, entry.name != tensor))
+    return claims
+
+
+def _claim(claims: Claims, entry: Entry, meant: dict[str, int], reference: Reference, fitter: Fitter) -> None:
+    fits = [fit for name in meant if (fit := fitter.best(entry, name, reference.probes.get(name)))]
+    if not fits:
+        tensor = min(meant, key=meant.__getitem__)
+        claims.refused[entry] = size_mismatch(entry, fitter.arrays(entry), tensor, reference.shapes[tensor])
+        return
+    scores = {fit.tensor: fit.agreement_db(reference.probes.get(fit.tensor)) for fit in fits}
+    # Of names that collide, the values choose; failing that, the closest spelling.
+    fits = [fit for fit in fits if scores[fit.tensor] > max(scores.values()) - CLEAR_DB]
+    fits = [fit for fit in fits if meant[fit.tensor] == min(meant[other.tensor] for other in fits)]
+    if len(fits) > 1:
+        claims.refused[entry] = f"its name fits {some(fit.tensor for fit in fits)} alike; choose with --map"
+        return
+    claims.named[fits[0].tensor].append(entry)
+    claims.confirmation_db += fitter.note(fits[0], reference.probes.get(fits[0].tensor))
+
+
+def _check_map(entry: Entry, reference: Reference, fitter: Fitter) -> None:
+    if entry.tensor is None:
+        return
+    row = f"The map gives {entry.file.path.name} as {entry.tensor!r}"
+    if entry.tensor not in reference.shapes:
+        nearest = some(get_close_matches(entry.tensor, reference.shapes, 3) or reference.shapes)
+        raise TracediffError(f"{row}, which the reference does not have. The nearest names are {nearest}.")
+    if not fitter.fits(entry, entry.tensor):
+        mismatch = size_mismatch(entry, fitter.arrays(entry), entry.tensor, reference.shapes[entry.tensor])
+        problem = (
+            f"layout {entry.layout} has other axes" if fitter.has_size(entry, entry.tensor) else mismatch
+        )
+        raise TracediffError(
+            f"{row}, which does not fit ({problem}). Correct the row's tensor, dtype or layout."
+        )

@@ -1,0 +1,86 @@
+"""Scales and zero points: read off a pair of files, or fitted to the values that were expected."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from tracediff.arrays import Array
+from tracediff.graph.quantization import Quantization
+from tracediff.placing.probes import Probe
+from tracediff.placing.readings import Reading
+from tracediff.traces.vendors.dump import Entry
+from tracediff.traces.vendors.stored import CODES
+
+_KEPT = 0.7  # of the values, in a fit; the rest may be the layer's fault
+_OFF_GRID = 0.05  # of a step
+
+
+def fitted(reading: Reading, codes: Array, expected: Array) -> Reading:
+    """The scale that turns `codes` into `expected`, as little swayed as may be by a fault in the layer."""
+    x, y = codes.astype(np.float64), expected.astype(np.float64)
+    # Clipped values sit at the extremes, and dead ones at the most common code.
+    levels, counts = np.unique(x, return_counts=True)
+    inner = (x > levels[0]) & (x < levels[-1])
+    for chosen in (inner & (x != levels[counts.argmax()]), inner):
+        if chosen.sum() >= 16 and np.ptp(x[chosen]) > 1:
+            x, y = x[chosen], y[chosen]
+            break
+    scale, zero_point, error = _line(x - reading.zero_point, y, has_offset=False)
+    free = _line(x - reading.zero_point, y, has_offset=True)
+    if x.size > 2 and free[0] > 0 and free[2] < error / 2:
+        zero_point = round(free[1])
+        scale = _line(x - reading.zero_point - zero_point, y, has_offset=False)[0]
+    zero_point += reading.zero_point
+    if not scale > 0:  # unrelated values: give them the expected size
+        spread = np.square(codes - np.float64(zero_point)).mean()
+        scale = math.sqrt(np.square(expected, dtype=np.float64).mean() / spread) if spread else 1.0
+    return replace(reading, scale=scale or 1.0, zero_point=float(zero_point))
+
+
+def is_power_of_two(scale: float) -> bool:
+    return abs(math.log2(scale) - round(math.log2(scale))) < 0.02
+
+
+def _line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
+    """Scale, zero point and mean squared error of y = (x - zero point) * scale, over the values that fit best."""
+    kept = np.ones(x.size, bool)
+    for _ in range(4):
+        mean_x, mean_y = (x[kept].mean(), y[kept].mean()) if has_offset else (0.0, 0.0)
+        dx, dy = x - mean_x, y - mean_y
+        scale = float(dx[kept] @ dy[kept] / (dx[kept] @ dx[kept] or 1.0))
+        errors = np.square(dy - scale * dx)
+        # Rounding error is bounded, so this drops none of a healthy layer's values.
+        kept = errors <= 4 * np.quantile(errors, _KEPT)
+    return scale, float(mean_x - mean_y / scale) if scale else 0.0, float(errors[kept].mean())
+
+
+def quantization_of(entry: Entry, reading: Reading, stored: Array) -> Quantization | None:
+    """The grid of an entry whose integers the dump holds."""
+    if reading.scale is not None and stored.dtype.kind in "iu":
+        return _grid(reading.scale, reading.zero_point, stored, entry.file.is_text)
+    if entry.codes is None or stored.dtype.kind != "f":
+        return None
+    real = Probe(stored).values.astype(np.float64)
+    # Codes that fit both signs are never negative, which is what unsigned types are for, unless they stop at 127.
+    fitting = [
+        codes for codes in entry.codes.read(CODES) if codes.size == stored.size and codes.dtype.kind != "f"
+    ]
+    for codes in sorted(
+        fitting, key=lambda codes: (codes.dtype.kind == "i") != (codes.max() in (127, 32767))
+    ):
+        x = Probe(codes).values.astype(np.float64)
+        scale, zero_point, _ = _line(x, real, has_offset=True)
+        if scale > 0 and np.abs((x - round(zero_point)) - real / scale).max() < _OFF_GRID:
+            return _grid(scale, round(zero_point), codes, entry.codes.is_text)
+    return None
+
+
+def _grid(scale: float, zero_point: float, codes: Array, is_text: bool) -> Quantization | None:
+    """Text does not say how wide its codes are, so they are taken to be of the narrowest type that holds them."""
+    low, high = codes.min(), codes.max()
+    types = CODES if is_text else [codes.dtype.name]
+    dtype = next((name for name in types if np.iinfo(name).min <= low and high <= np.iinfo(name).max), None)
+    if dtype not in CODES:
+        return None
+    return Quantization(np.array(scale, np.float32), np.array(zero_point, np.float32), dtype)

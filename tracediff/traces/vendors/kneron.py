@@ -1,0 +1,33 @@
+"""Kneron's Dynasty simulator: `layer_output_<name>_fl.txt` holds real values and `_fx.txt` their integers."""
+
+import re
+
+from tracediff.errors import TracediffError, some
+from tracediff.traces.vendors.dump import Entry, Folder
+from tracediff.traces.vendors.stored import Stored
+
+_FILE = re.compile(r"layer_(?:output|input)_(.+)_(fl|fx)\.txt")
+
+
+def recognises(folder: Folder) -> bool:
+    return any(_FILE.fullmatch(path.name) for path in folder.files)
+
+
+def read(folder: Folder) -> list[Entry]:
+    layers: dict[tuple[str, str], dict[str, Stored]] = {}
+    for path in folder.files:
+        if found := _FILE.fullmatch(path.name):
+            layers.setdefault((folder.relative(path.parent), found[1]), {})[found[2]] = Stored(path)
+    # Only a fixed-point run writes integers, so these are two runs of a sample, not two samples.
+    fixed = {sample for (sample, _), files in layers.items() if "fx" in files}
+    if fixed and (floating := {sample for sample, _ in layers} - fixed):
+        raise TracediffError(
+            f"{folder.path} holds both a float run ({some(sorted(floating), 2)}) and a fixed-point run "
+            f"({some(sorted(fixed), 2)}). Give the folder of one of them."
+        )
+    return [
+        Entry(name, files["fl"], sample, codes=files.get("fx"))
+        if "fl" in files
+        else Entry(name, files["fx"], sample, dtypes=("int32",))
+        for (sample, name), files in layers.items()
+    ]
