@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracediff.errors import TracediffError
+from tracediff.memory import check_fits_memory
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -37,8 +38,11 @@ def read_npy(stream: IO[bytes], size: int, label: object) -> Array:
         claimed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
         if claimed != held:
             raise ValueError(f"its header claims {claimed:,} bytes ({shape_text(shape)}) but {held:,} follow")
-        values = np.frombuffer(stream.read(held), dtype)
-        values = values.reshape(shape, order="F" if fortran_order else "C")
+        check_fits_memory(held, label)
+        data = np.empty(held, np.uint8)
+        if stream.readinto(data) != held:  # type: ignore[attr-defined]
+            raise ValueError("it ends early")
+        values = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
     except (ValueError, EOFError, SyntaxError, TypeError, OverflowError, TokenError) as error:
         raise TracediffError(
             f"{label} is not a whole .npy array: {error}. Save or copy the file again."

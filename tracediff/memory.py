@@ -8,6 +8,7 @@ import psutil
 from tracediff.errors import TracediffError
 
 _SHARE_OF_FREE = 0.5
+_SURELY_FITS = 1 << 28  # bytes
 _UNITS = "kmgt"
 
 
@@ -21,6 +22,15 @@ def parse_size(text: str) -> int:
 def size_text(size: float) -> str:
     power = next((power for power in (4, 3, 2) if size >= 1024**power), 1)
     return f"{size / 1024**power:.1f} {_UNITS[power - 1].upper()}B"
+
+
+def check_fits_memory(size: int, label: object) -> None:
+    """A small archive or a sparse file can honestly claim terabytes."""
+    if size > _SURELY_FITS and size > (total := psutil.virtual_memory().total):
+        raise TracediffError(
+            f"{label} claims {size_text(size)}, more than this machine's {size_text(total)} of memory. "
+            "Check the file."
+        )
 
 
 def pieces(names: Sequence[str], costs: Mapping[str, int], max_memory: int | None) -> list[list[str]]:

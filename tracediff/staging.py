@@ -35,8 +35,9 @@ def _swap(partial: Path, target: Path) -> None:
         return
     # A folder cannot be replaced in one step. If the process dies between these two, the earlier one is
     # still whole, under a name that the user can see.
-    earlier = target.rename(target.with_name(f"{target.name}.replaced-{os.getpid()}"))
+    earlier = target.with_name(f"{target.name}.replaced-{os.getpid()}")
     try:
+        target.rename(earlier)
         partial.rename(target)
     finally:
         if not target.exists():

@@ -1,28 +1,31 @@
 """Save a model with its tensors as outputs, to run elsewhere."""
 
+import copy
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import onnx
 
 from tracediff.errors import Notice, TracediffError
 from tracediff.graph.model import Model, external_tensors, location
+from tracediff.graph.quantization import quantizations
 from tracediff.graph.shapes import inferred_types
-from tracediff.graph.surgery import exposed
 from tracediff.staging import staged
 
 
 def save_exposed(model: Model, tensors: Sequence[str], target: Path) -> list[Notice]:
+    return save_model(replace(model, proto=_with_outputs(model, tensors)), target)
+
+
+def save_model(model: Model, target: Path) -> list[Notice]:
+    """Write `model` as it is, sharing its external weights wherever a runtime would find them."""
     if target.exists() and any(target.samefile(file) for file in [model.path, *model.weight_files]):
         raise TracediffError(
             f"{target} is part of the model itself, which is never changed. Choose another -o."
         )
-    proto = exposed(model, tensors).proto
-    types = inferred_types(model, {})
-    for output in proto.graph.output:
-        if (
-            not output.HasField("type") and output.name in types
-        ):  # other tools want them, where they are known
-            output.type.CopyFrom(types[output.name])
+    proto = copy.deepcopy(model.proto) if model.weight_files else model.proto
     notices = []
     with staged(target) as partial:
         home = partial.parent
@@ -30,8 +33,8 @@ def save_exposed(model: Model, tensors: Sequence[str], target: Path) -> list[Not
         moved = {file: file for file in model.weight_files if file.is_relative_to(home)}
         for number, file in enumerate(sorted(set(model.weight_files) - moved.keys())):
             moved[file] = home / f"{target.name}.{number}.data"
-            with staged(moved[file]) as copy:
-                shutil.copyfile(file, copy)
+            with staged(moved[file]) as duplicate:
+                shutil.copyfile(file, duplicate)
             message = (
                 f"Copied the weights to {moved[file].name}. To share them instead, write beside the model."
             )
@@ -40,3 +43,26 @@ def save_exposed(model: Model, tensors: Sequence[str], target: Path) -> list[Not
             entry.value = moved[model.weights_folder / entry.value].relative_to(home).as_posix()
         partial.write_bytes(proto.SerializeToString())
     return notices
+
+
+def _with_outputs(model: Model, tensors: Sequence[str]) -> onnx.ModelProto:
+    """A copy that differs only in its outputs. Other tools want their types, so those are given where known."""
+    proto = copy.deepcopy(model.proto)
+    graph, types = proto.graph, inferred_types(model, {})
+    # Inference stops at a contrib operator. A stored shape may be stale, but a wrong type would not have run.
+    kinds = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    kinds |= {
+        name: getattr(onnx.TensorProto, grid.dtype.upper(), 0) for name, grid in quantizations(model).items()
+    }
+    added = [name for name in dict.fromkeys(tensors) if name not in model.topology.outputs]
+    for name in added:
+        output = graph.output.add(name=name)
+        if name in types:
+            output.type.CopyFrom(types[name])
+        elif kinds.get(name):
+            output.type.tensor_type.elem_type = kinds[name]
+    outputs = {output.name for output in graph.output}
+    others = [value for value in model.proto.graph.value_info if value.name not in outputs]
+    graph.ClearField("value_info")
+    graph.value_info.extend(others)
+    return proto

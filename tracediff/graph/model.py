@@ -2,7 +2,9 @@
 
 import hashlib
 import heapq
+import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -77,14 +79,19 @@ class Model:
         tensor = self.stored[name]
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor = self.embedded(tensor)
-        return numpy_helper.to_array(tensor)
+        try:
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise TracediffError(
+                f"In {self.path}, the data of {name!r} does not fit its type and shape. Export the model again."
+            ) from error
 
     def embedded(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
         """A copy of an external tensor that holds its data."""
-        where = {entry.key: entry.value for entry in tensor.external_data}
-        with (self.weights_folder / where["location"]).open("rb") as file:
-            file.seek(int(where.get("offset", 0)))
-            data = file.read(int(where.get("length", -1)))
+        offset, length = _extent(tensor)
+        with (self.weights_folder / location(tensor).value).open("rb") as file:
+            file.seek(offset)
+            data = file.read(length)
         return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
 
     def node_proto(self, node: Node) -> onnx.NodeProto:
@@ -192,11 +199,24 @@ def location(tensor: onnx.TensorProto) -> onnx.StringStringEntryProto:
     return next(found, onnx.StringStringEntryProto())
 
 
+def _extent(tensor: onnx.TensorProto) -> tuple[int, int]:
+    """An external tensor's offset and length in bytes. Both are optional in the file."""
+    where = {entry.key: int(entry.value) for entry in tensor.external_data if entry.value.isdecimal()}
+    if "length" not in where:
+        kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        packed = re.search(r"(?:int|float)([24])(?!\d)", kind.name)
+        bits = int(packed[1]) if packed else 8 * kind.itemsize
+        where["length"] = -(-math.prod(tensor.dims) * bits // 8)
+    return where.get("offset", 0), where["length"]
+
+
 def _resolve_weights(graph: onnx.GraphProto, path: Path) -> Path:
     """Follow symlinks, as in a Hugging Face cache, and make locations relative to the real folder."""
-    locations = [location(tensor) for tensor in external_tensors(graph)]
-    real = {}
-    for name in {entry.value for entry in locations}:
+    locations, real, sizes = [], {}, defaultdict[str, int](int)
+    for tensor in external_tensors(graph):
+        locations.append(location(tensor))
+        sizes[locations[-1].value] = max(sizes[locations[-1].value], sum(_extent(tensor)))
+    for name, needed in sizes.items():
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise TracediffError(
                 f"{path} keeps weights in {name!r}, outside its folder. Save it with its weights beside it."
@@ -204,6 +224,11 @@ def _resolve_weights(graph: onnx.GraphProto, path: Path) -> Path:
         real[name] = (path.parent / name).resolve()
         if not real[name].is_file():
             raise TracediffError(f"{path} keeps weights in {name!r}, which is missing. Copy that file too.")
+        if (held := real[name].stat().st_size) < needed:
+            raise TracediffError(
+                f"{path} keeps {needed:,} bytes of weights in {name!r}, which has {held:,}. "
+                "It is truncated: copy it again."
+            )
     if not real:
         return path.resolve().parent
     folder = Path(os.path.commonpath([file.parent for file in real.values()]))

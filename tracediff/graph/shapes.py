@@ -56,3 +56,11 @@ def estimated_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str
         for name in node.outputs:
             sizes.setdefault(name, largest)
     return sizes
+
+
+def non_tensors(model: Model) -> set[str]:
+    """Sequences, maps and optionals that come out of an operator which could as well give a tensor."""
+    if not any(node.op in ("Identity", "If", "Loop") for node in model.topology.nodes):
+        return set()
+    types = inferred_types(model, {})
+    return {name for name, kind in types.items() if kind.WhichOneof("value") not in ("tensor_type", None)}

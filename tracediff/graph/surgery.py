@@ -56,6 +56,15 @@ def exposed(model: Model, tensors: Iterable[str]) -> Model:
     return rebuilt(model, model.proto.graph.node, [*model.topology.outputs, *tensors])
 
 
+def kept_apart(model: Model, tensors: Collection[str]) -> Model:
+    """A model in which nothing fuses across `tensors`, as if they were exposed, but which does not keep them."""
+    if not tensors:
+        return model
+    readers = [helper.make_node("Size", [name], [f"{name}::tracediff_size"]) for name in tensors]
+    outputs = [*model.topology.outputs, *(node.output[0] for node in readers)]
+    return rebuilt(model, [*model.proto.graph.node, *readers], outputs)
+
+
 def extracted(model: Model, outputs: Collection[str], inputs: Types) -> Model:
     """Only the nodes that compute `outputs` from `inputs`."""
     nodes, _ = model.topology.upstream(outputs, inputs)

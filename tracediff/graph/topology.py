@@ -9,8 +9,8 @@ from functools import cached_property
 MOVES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
-_CHANNELS_FIRST = ("Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNormalization")
-_CHANNELS_FIRST += ("DepthToSpace", "SpaceToDepth", "LRN", "GridSample", "RoiAlign")
+_CHANNELS_FIRST = {"Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNormalization"}
+_CHANNELS_FIRST |= {"DepthToSpace", "SpaceToDepth", "LRN", "GridSample", "RoiAlign"}
 _NEW_AXES = (MOVES - {"Identity"}) | {"MatMul", "Gemm", "Einsum", "Gather", "Shape", "ArgMax", "ArgMin"}
 
 

@@ -13,7 +13,7 @@ from tracediff.arrays import Tensors
 from tracediff.errors import Notice, TracediffError, some
 from tracediff.graph.model import InputSpec
 from tracediff.inputs.files import SAMPLE_SUFFIXES, conformed, is_test_data_set, load_sample
-from tracediff.inputs.preprocess import Preprocessing, unit_warnings
+from tracediff.inputs.preprocess import IMAGE_SUFFIXES, Preprocessing, unit_warnings
 
 PathLike = str | os.PathLike[str]
 Given = PathLike | Mapping[str, Any] | Sequence[PathLike | Mapping[str, Any]]
@@ -60,9 +60,17 @@ class Inputs:
             )
         for spec in specs:
             if getattr(values[spec.name], "dtype", None) == np.float64 and spec.dtype != np.float64:
-                notice = Notice("input-cast", f"The float64 values for {spec} were rounded to its type.")
-                self.warnings += [] if notice in self.warnings else [notice]
+                self._warn("input-cast", f"The float64 values for {spec} were rounded to its type.")
+        is_image = any(isinstance(p, Path) and p.suffix.lower() in IMAGE_SUFFIXES for p in parts.values())
+        if self.preprocessing != Preprocessing() and not is_image:
+            self._warn(
+                "unused-preprocessing", "Preprocessing applies to images only; arrays are fed as they are."
+            )
         return {spec.name: conformed(values[spec.name], spec, label) for spec in specs}
+
+    def _warn(self, code: str, message: str) -> None:
+        if Notice(code, message) not in self.warnings:
+            self.warnings.append(Notice(code, message))
 
     def _load(self, part: Any, specs: Sequence[InputSpec], is_named: bool) -> Tensors:
         if isinstance(part, Seed):
@@ -86,7 +94,7 @@ def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inp
     for item in items:
         if isinstance(item, Mapping):
             labels.append(f"#{len(samples)}")
-            samples.append(item)
+            samples.append(dict(item.items()))
         elif isinstance(item, str | os.PathLike):
             name, path = _split(os.fspath(item))
             columns.setdefault(name, []).extend(_sample_paths(path))

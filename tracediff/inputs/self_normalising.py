@@ -36,8 +36,10 @@ def _expects_pixels(model: Model, tensor: str) -> bool:
     (node,) = readers
     if node.op in _PASSES:
         return _expects_pixels(model, node.outputs[0])
+    if node.op not in ("Sub", "Add", "Div", "Mul"):
+        return False
     stored = [found[0] for name in node.inputs if (found := stored_value(model, name))]
-    if node.op not in ("Sub", "Add", "Div", "Mul") or len(stored) != 1 or stored[0].size > 4:
+    if len(stored) != 1 or stored[0].size > 4:
         return False
     with np.errstate(divide="ignore"):
         sizes = np.abs(stored[0].astype(np.float64)) ** (-1 if node.op == "Mul" else 1)

@@ -51,10 +51,11 @@ def _tap_fused_graph(model: Model, options: RunOptions) -> Taps:
     # Level "all" only adds changes of layout, which lose names. It is applied after the exposure.
     level = "basic" if options.opt_level == "basic" else "extended"
     before = _numbered(exposed(model, []))
-    if level == "extended" and any(found.dtype == "int8" for found in declared.values()):
-        # The basic pass may push a Transpose through a node, so it must be over before names are traced back.
-        before = _numbered(_fused(before, replace(options, opt_level="basic")))
     after = _fused(before, replace(options, opt_level=level))
+    if level == "extended" and any(found.dtype == "int8" for found in declared.values()):
+        # The basic pass may push a Transpose through a node, so names are traced back to its result.
+        # That result is not what gets fused: a second basic pass would leave fewer integer kernels.
+        before = _fused(before, replace(options, opt_level="basic"))
     actual = quantizations(after)
 
     names = {name: name for name in after.topology.activations}

@@ -16,6 +16,7 @@ from tracediff.graph.model import InputSpec, Model, file_sha256, load_model
 from tracediff.graph.quantization import is_quantized, quantizations
 from tracediff.graph.surgery import outside_fusion
 from tracediff.inputs.samples import Inputs
+from tracediff.inputs.self_normalising import normalised_twice
 from tracediff.runners.live import LiveTrace, Run
 from tracediff.runners.openvino_graph import Graph, read_graph
 from tracediff.runners.options import RunOptions, cpu_description, is_ir
@@ -82,6 +83,8 @@ class OpenVinoTrace(LiveTrace):
         specs = source.inputs if source else [_spec(name, graph.ports[name]) for name in topology.inputs]
         super().__init__([name for name in topology.activations if name in self._taps], specs, inputs, info)
         self._describe_runtime()
+        if source:
+            info.warnings.extend(normalised_twice(source, self.feed(0)))
 
     def compile(self, names: Sequence[str] | None) -> Run:
         wanted = [*self.outputs, *(names or ())]

@@ -36,7 +36,7 @@ def read_graph(model: Any) -> Graph:
     names = _Names(model, ops)
     ports = {names.of(port)[0]: port for port in model.inputs}
     inputs = tuple(ports)
-    nodes, quantizations = [], {}
+    nodes, quantizations = [], dict[str, Quantization]()
     sources = {port: [name] for name, port in ports.items()}  # the nearest tensors, at or before each port
     layers: dict[Any, str | None] = {}  # the Conv or MatMul that an untraced port comes from
 

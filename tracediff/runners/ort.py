@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from tracediff.arrays import Tensors
 from tracediff.graph.model import Model, bodies, file_sha256
 from tracediff.graph.quantization import is_quantized, quantizations
-from tracediff.graph.shapes import estimated_sizes
-from tracediff.graph.surgery import exposed, traceable
+from tracediff.graph.shapes import estimated_sizes, inferred_types
+from tracediff.graph.surgery import exposed, kept_apart, traceable
 from tracediff.inputs.samples import Inputs
+from tracediff.inputs.self_normalising import normalised_twice
 from tracediff.runners.fusion import Taps, fused_taps
 from tracediff.runners.live import LiveTrace, Run
 from tracediff.runners.options import RunOptions, cpu_description
@@ -42,19 +44,39 @@ class OrtTrace(LiveTrace):
             untraced=_untraced(model, self._taps),
         )
         super().__init__(list(self._taps.names), model.inputs, inputs, info)
+        info.warnings.extend(normalised_twice(model, self.feed(0)))
 
     def compile(self, names: Sequence[str] | None) -> Run:
         if names is None:
             return Session(self.model, self._options).run
         taps = self._taps
         wanted = [*self.model.topology.outputs, *names]
-        session = Session(exposed(taps.model, [taps.names[name] for name in wanted]), self._options)
+        fetched = [taps.names[name] for name in wanted]
+        others = {taps.names[name] for name in self._announced}.difference(
+            fetched, self.model.topology.inputs
+        )
+        session = Session(
+            exposed(kept_apart(taps.model, self._plain_tensors(others)), fetched), self._options
+        )
 
         def run(feed: Tensors) -> Tensors:
             values = session.run(feed)
             return {name: taps.restored(name, values[taps.names[name]]) for name in wanted}
 
         return run
+
+    def _plain_tensors(self, names: set[str]) -> list[str]:
+        """Those of the tapped model's `names` that surely hold float32 values or 8-bit codes."""
+        if not names:
+            return []
+        types = inferred_types(self.model, {})
+        coded = {name for name, grid in self._taps.quantizations.items() if grid.dtype in ("int8", "uint8")}
+        floats = {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
+        return [
+            tap
+            for name, tap in self._taps.names.items()
+            if tap in names and (name in floats or name in coded)
+        ]
 
     def sizes(self) -> dict[str, int]:
         shapes = {name: value.shape for name, value in self.feed(0).items() if isinstance(value, np.ndarray)}

@@ -10,11 +10,16 @@ import numpy as np
 
 from tracediff.arrays import Array, Tensors, inside, load_npy, load_npz, shape_text
 from tracediff.errors import Notice, TracediffError
+from tracediff.memory import check_fits_memory
 from tracediff.traces.manifest import StoredFile, read_manifest
 from tracediff.traces.trace import Reader, Trace
 
 SEQUENCE = "sequence"
 _PLAIN_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
+
+
+def type_name(value: Array) -> str:
+    return "string" if value.dtype.kind == "U" else value.dtype.name
 
 
 def checksum(value: Array | list[Array]) -> int:
@@ -48,6 +53,9 @@ class SavedTrace(Trace):
         if checksum(value) != stored.crc32:
             notice = Notice("edited-trace", f"{path} was changed after the dump: its checksum differs.")
             self.info.warnings += [] if notice in self.info.warnings else [notice]
+        if stored.cast_from in _PLAIN_TYPES and stored.dtype == "float32":
+            with np.errstate(all="ignore"):
+                return np.asarray(value).astype(stored.cast_from)
         return value
 
     def _check_scales(self, name: str, stored: StoredFile) -> None:
@@ -64,13 +72,14 @@ class SavedTrace(Trace):
 def _load_array(path: Path, stored: StoredFile) -> Array:
     if path.suffix == ".npy":
         value = load_npy(path)
-        if (value.dtype.name, value.shape) == (stored.dtype, stored.shape):
+        if (type_name(value), value.shape) == (stored.dtype, stored.shape):
             return value
         found = f"{value.dtype}, {shape_text(value.shape)}"
     else:
         dtype = np.dtype(stored.dtype).newbyteorder("<") if stored.dtype in _PLAIN_TYPES else None
         size = path.stat().st_size
         if dtype and min(stored.shape, default=0) >= 0 and size == math.prod(stored.shape) * dtype.itemsize:
+            check_fits_memory(size, path)
             return np.fromfile(path, dtype).reshape(stored.shape)
         found = f"{size:,} bytes"
     raise TracediffError(

@@ -1,6 +1,7 @@
 """manifest.json, format version 1. docs/traces.md describes its fields."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.errors import Notice, TracediffError
+from tracediff.graph.model import file_sha256
 from tracediff.graph.quantization import Quantization
 from tracediff.graph.topology import Node, Topology
 from tracediff.traces.trace import TraceInfo
@@ -23,6 +25,7 @@ class StoredFile:
     dtype: str
     shape: tuple[int, ...]
     crc32: int
+    cast_from: str | None = None  # the tensor's own type, where the file holds it as float32
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,11 @@ def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], 
         "format_version": FORMAT_VERSION,
         "tracediff_version": __version__,
         "kind": info.kind,
-        "model": {"path": str(info.model_path), "sha256": info.model_sha256},
+        "model": {
+            "path": str(info.model_path),
+            "relative_path": _relative(info.model_path, folder),
+            "sha256": info.model_sha256,
+        },
         "runtime": info.runtime,
         "preprocessing": info.preprocessing,
         "observer_snr_db": info.observer_snr_db,
@@ -70,8 +77,8 @@ def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], 
         "graph": info.topology,
         "samples": samples,
     }
-    with (folder / MANIFEST).open("w", encoding="utf-8") as file:
-        json.dump(document, file, default=_plain)
+    lines = (f'"{key}": {_json(value)}' for key, value in document.items())
+    (folder / MANIFEST).write_text("{" + ",\n".join(lines) + "}\n", encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInfo]:
@@ -103,10 +110,35 @@ def _parse(folder: Path) -> Any:
     return json.loads((folder / MANIFEST).read_bytes())
 
 
+def _json(value: object) -> str:
+    """A list has one item a line, so that grep finds a tensor."""
+    if isinstance(value, list) and value:
+        return "[\n" + ",\n".join(f"  {json.dumps(item, default=_plain)}" for item in value) + "\n]"
+    return json.dumps(value, default=_plain)
+
+
+def _relative(model: Path | None, folder: Path) -> str | None:
+    if model is None or model.drive != folder.drive:
+        return None
+    return Path(os.path.relpath(model.parent.resolve() / model.name, folder.resolve())).as_posix()
+
+
+def _model_path(folder: Path, model: dict[str, Any]) -> Path:
+    """Where the model was, or where it is if the trace and the model have moved together."""
+    places = [Path(model["path"])]
+    if model.get("relative_path"):
+        places.insert(0, Path(os.path.normpath(folder.resolve() / model["relative_path"])))
+    found = [place for place in dict.fromkeys(places) if os.path.isfile(place)]  # noqa: PTH113 (never raises)
+    if len(found) > 1:
+        found.sort(key=lambda place: file_sha256(place) != model["sha256"])
+    return found[0] if found else places[-1]
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
+    return {name: held for name, held in fields.items() if held is not None or name != "cast_from"}
 
 
 def _text(value: object) -> str:
@@ -121,7 +153,13 @@ def _texts(values: list[object]) -> tuple[str, ...]:
 
 def _files(entries: dict[str, Any]) -> dict[str, StoredFile]:
     return {
-        name: StoredFile(_text(e["file"]), _text(e["dtype"]), tuple(map(int, e["shape"])), int(e["crc32"]))
+        name: StoredFile(
+            _text(e["file"]),
+            _text(e["dtype"]),
+            tuple(map(int, e["shape"])),
+            int(e["crc32"]),
+            e.get("cast_from") and _text(e["cast_from"]),
+        )
         for name, e in entries.items()
     }
 
@@ -157,7 +195,7 @@ def _info(folder: Path, document: dict[str, Any]) -> TraceInfo:
     return TraceInfo(
         kind=_text(document["kind"]),
         path=folder,
-        model_path=Path(document["model"]["path"]),
+        model_path=_model_path(folder, document["model"]),
         model_sha256=_text(document["model"]["sha256"]),
         runtime=dict(document["runtime"]),
         preprocessing=document["preprocessing"] and dict(document["preprocessing"]),

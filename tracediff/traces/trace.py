@@ -56,6 +56,7 @@ class Trace(ABC):
         self.names = list(names)
         self.samples = list(samples)
         self.info = info
+        self._announced: list[str] = []
 
     def read(self, name: str, sample: int = 0) -> Array:
         """The numbers that the tensor holds: a QuantizeLinear's output reads as its integers."""
@@ -71,6 +72,10 @@ class Trace(ABC):
     @abstractmethod
     def reader(self, names: Sequence[str]) -> Reader:
         """A function from a sample's index to at least these tensors. Making one may be slow."""
+
+    def will_read(self, names: Sequence[str]) -> None:
+        """Announce all that will be read, so that reading it in pieces gives the same values as at once."""
+        self._announced = list(names)
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:

@@ -16,7 +16,7 @@ from tracediff.errors import Notice, TracediffError, counted, some
 from tracediff.memory import pieces, size_text
 from tracediff.progress import track
 from tracediff.staging import staged
-from tracediff.traces.folder import SEQUENCE, checksum
+from tracediff.traces.folder import SEQUENCE, checksum, type_name
 from tracediff.traces.manifest import StoredFile, StoredSample, is_trace, write_manifest
 from tracediff.traces.trace import Trace
 
@@ -42,6 +42,10 @@ def selected(
 
 
 def check_target(folder: Path, force: bool) -> None:
+    if folder.is_mount():  # as a Docker volume is; a finished trace is renamed into place
+        raise TracediffError(
+            f"{folder} is a mount point. Name a folder inside it, such as {folder / 'trace'}."
+        )
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not is_trace(folder):
@@ -57,6 +61,8 @@ def check_target(folder: Path, force: bool) -> None:
 def save(trace: Trace, names: list[str], folder: Path, file_format: str, max_memory: int | None) -> None:
     if file_format not in FORMATS:
         raise TracediffError(f"Unknown format {file_format!r}. Choose from {', '.join(FORMATS)}.")
+    if trace.info.path.resolve().is_relative_to(folder.resolve()):
+        raise TracediffError(f"{folder} holds the model itself, so it is never replaced. Choose another -o.")
     coded = trace.info.quantizations
     sizes = {name: size * (1 if name in coded else 4) for name, size in trace.sizes().items()}
     with staged(folder) as partial, ThreadPoolExecutor() as pool:
@@ -64,6 +70,7 @@ def save(trace: Trace, names: list[str], folder: Path, file_format: str, max_mem
         _check_room(partial, sum(sizes.get(name, 0) for name in names) * len(trace.samples))
         layout = _Layout(partial, names, file_format, len(trace.samples))
         samples = [StoredSample(label, {}, {}) for label in trace.samples]
+        trace.will_read(names)
         for number, piece in enumerate(pieces(names, sizes, max_memory)):
             read = trace.reader(piece)
             for index, sample in enumerate(track(samples, "Dumping")):
@@ -141,15 +148,23 @@ class _Layout:
             np.savez(self._folder / f"{stem}.npz", *value)
             return StoredFile(f"{stem}.npz", SEQUENCE, (len(value),), checksum(value))
         value = _without_objects(value)
-        if self._format == "tidl-inspector" and is_numeric(value):
-            value = value.astype(np.float32, copy=False)
+        cast_from = None
+        if self._format == "tidl-inspector" and _survives_float32(value):
+            cast_from, value = value.dtype.name, value.astype(np.float32)
         is_raw = self._format != "npy" and is_numeric(value)
         file = stem + (".bin" if is_raw else ".npy")
         with (self._folder / file).open("wb") as stream:
             if not is_raw:
                 np.lib.format.write_array_header_1_0(stream, np.lib.format.header_data_from_array_1_0(value))
             stream.write(value.ravel().view(np.uint8).data)
-        return StoredFile(file, value.dtype.name, value.shape, checksum(value))
+        return StoredFile(file, type_name(value), value.shape, checksum(value), cast_from)
+
+
+def _survives_float32(value: Any) -> bool:
+    """Whether this is another type of number that float32 can stand for. Large indices would be corrupted."""
+    if not is_numeric(value) or value.dtype == np.float32:
+        return False
+    return value.dtype.kind == "f" or bool((np.abs(value.astype(np.float64)) <= 1 << 24).all())
 
 
 def _without_objects(value: Any) -> Any:

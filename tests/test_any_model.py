@@ -1,0 +1,282 @@
+"""Odd but valid models, each through dump, compare and expose.
+
+Every graph has the weight `k`, and the tensor `hit` is the first to depend on it. Changing `k` plants a fault.
+"""
+
+import json
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import pytest
+from check_onnx_node_tests import SAME, UNSUPPORTED, outcome
+from onnx import TensorProto, helper, numpy_helper
+
+import tracediff
+from tracediff.runners.session import ort
+
+X = np.random.default_rng(0).uniform(0.5, 2, (2, 8)).astype(np.float32)
+HEAD = "g (float[2,8] x) => (float[2,8] y)"
+ODD_NAMES = [
+    "../../up",
+    "/a/b:0",
+    "_a_b_0",
+    "a*[b]?",
+    "層/слой 🙂",
+    "n" * 400,
+    "n" * 401,
+    "CON",
+    "con",
+    "nul.txt",
+]
+ODD_NAMES += ["..", ".", " ", "manifest.json", "C:\\a", "line\nbreak", "[red]<b>", "=1+1"]
+
+
+@dataclass
+class Case:
+    graph: str
+    expected: dict = field(default_factory=dict)  # tensors that the trace must hold
+    feed: dict = field(default_factory=lambda: {"x": X})
+    opset: int = 21
+    edit: object = None  # changes the parsed model
+    k_type: type = np.float32
+
+
+def through(kind, expected, opset=21):
+    """The middle tensor `t` has the type `kind`."""
+    code = TensorProto.DataType.Value(kind)
+    body = f"hit = Mul(x, k) t = Cast<to={code}>(hit) back = Cast<to=1>(t) y = Add(back, hit)"
+    return Case(f"{HEAD} {{ {body} }}", {"t": expected}, opset=opset)
+
+
+def with_odd_names(model):
+    graph = model.graph
+    last = graph.node.pop()
+    for before, name in zip(["hit", *ODD_NAMES], ODD_NAMES, strict=False):
+        graph.node.append(helper.make_node("Neg", [before], [name], name))
+    graph.node.append(helper.make_node("Neg", ODD_NAMES[-1:], last.output))
+
+
+def unsorted(model):
+    model.graph.node.reverse()
+
+
+def with_stale_shapes(model):
+    model.graph.value_info.append(helper.make_tensor_value_info("hit", TensorProto.FLOAT, [7, 7]))
+    model.graph.value_info.append(helper.make_tensor_value_info("gone", TensorProto.INT8, [1]))
+
+
+def as_ir_version_3(model):
+    model.ir_version = 3
+    model.graph.input.append(helper.make_tensor_value_info("k", TensorProto.FLOAT, [8]))
+
+
+def with_constant_nodes(model):
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["k"], value=model.graph.initializer.pop()))
+
+
+def with_sparse_weights(model):
+    values, places = model.graph.initializer.pop(), numpy_helper.from_array(np.arange(8))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [8]))
+
+
+def newest_opset():
+    for opset in range(onnx.defs.onnx_opset_version(), 20, -1):
+        try:
+            ort.InferenceSession(parsed(Case(PLAIN, opset=opset), 1).SerializeToString())
+        except Exception:
+            continue
+        return opset
+    raise AssertionError("onnxruntime runs no recent opset")
+
+
+def parsed(case, k):
+    opsets = f'["" : {case.opset}, "com.microsoft" : 1, "ai.onnx.ml" : 3, "local" : 1]'
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: {opsets}>\n{case.graph}")
+    model.graph.initializer.append(numpy_helper.from_array(np.full(8, k, case.k_type), "k"))
+    if case.edit:
+        case.edit(model)
+    return model
+
+
+PLAIN = f"{HEAD} {{ a = Neg(x) hit = Mul(a, k) y = Exp(hit) }}"
+WHOLE = {"x": np.rint(X * 3)}
+CASES = {
+    "odd names": Case(
+        f"{HEAD} {{ hit = Mul(x, k) y = Neg(hit) }}",
+        {name: X * (-1) ** (place + 1) for place, name in enumerate(ODD_NAMES)},
+        edit=with_odd_names,
+    ),
+    "unsorted unnamed nodes": Case(PLAIN, {"a": -X}, edit=unsorted),
+    "stale value_info": Case(PLAIN, {"hit": -X}, edit=with_stale_shapes),
+    "IR version 3, opset 7": Case(PLAIN, {"hit": -X}, opset=7, edit=as_ir_version_3),
+    "newest opset": Case(PLAIN, {"hit": -X}, opset=newest_opset()),
+    "Constant nodes": Case(PLAIN, {"hit": -X}, edit=with_constant_nodes),
+    "sparse weights": Case(PLAIN, {"hit": -X}, edit=with_sparse_weights),
+    "If": Case(
+        f"""{HEAD} {{ a = Neg(x) top = ReduceMax<keepdims=0>(x) low = ReduceMin<keepdims=0>(x) c = Less(low, top)
+        hit = If(c) <then_branch = t () => (float[2,8] inner) {{ inner = Mul(a, k) }},
+                     else_branch = e () => (float[2,8] other) {{ other = Abs(x) }}>
+        y = Exp(hit) }}""",
+        {"hit": -X, "c": np.array(True)},
+    ),
+    "Loop": Case(
+        f"""{HEAD} {{ a = Neg(x) n = Constant<value_int=3>()
+        hit = Loop(n, , x) <body = b (int64 i, bool go, float[2,8] sum) => (bool again, float[2,8] inner) {{
+            again = Identity(go) step = Mul(a, k) inner = Add(sum, step) }}>
+        y = Exp(hit) }}""",
+        {"hit": -2 * X},
+    ),
+    "Scan": Case(
+        f"""{HEAD} {{ top = ReduceMax<keepdims=0>(x)
+        hit = Scan(x) <num_scan_inputs=1, body = b (float[8] row) => (float[8] inner) {{
+            part = Div(row, top) inner = Mul(part, k) }}>
+        y = Exp(hit) }}""",
+        {"hit": X / X.max()},
+    ),
+    "local function": Case(
+        f"""{HEAD} {{ hit = local.Scaled(x, k) y = Exp(hit) }}
+        <domain: "local", opset_import: ["" : 21]> Scaled (p, q) => (r) {{ n = Neg(p) r = Mul(n, q) }}""",
+        {"hit": -X},
+    ),
+    "contrib operator": Case(
+        f"{HEAD} {{ hit = Mul(x, k) g = com.microsoft.QuickGelu<alpha=1.0>(hit) y = Neg(g) }}",
+        {"g": X / (1 + np.exp(-X))},
+    ),
+    "empty optional output": Case(
+        f'{HEAD} {{ hit, "", spread = LayerNormalization<epsilon=0.0>(x, k) y = Mul(hit, spread) }}',
+        {"spread": 1 / X.std(1, keepdims=True)},
+    ),
+    "dead branch, unused input": Case(
+        "g (float[2,8] x, int64[1] idle) => (float[2,8] y) { dead = Neg(x) hit = Mul(x, k) y = Exp(hit) }",
+        {"dead": -X, "idle": np.array([5])},
+        {"x": X, "idle": np.array([5])},
+    ),
+    "input as output": Case(PLAIN.replace("y)", "y, float[2,8] x)"), {"x": X}),
+    "weight as output": Case(PLAIN.replace("y)", "y, float[8] k)"), {"k": np.ones(8, np.float32)}),
+    "bool": through("BOOL", X > 0),
+    "int64": through("INT64", X.astype(np.int64)),
+    "uint16": through("UINT16", X.astype(np.uint16)),
+    "float16": through("FLOAT16", X.astype(np.float16)),
+    "float64": through("DOUBLE", X.astype(np.float64)),
+    "bfloat16": Case(through("BFLOAT16", None).graph, {"t": WHOLE["x"]}, WHOLE),
+    "float8": Case(through("FLOAT8E4M3FN", None).graph, {"t": WHOLE["x"]}, WHOLE),
+    "int4": Case(through("INT4", None).graph, {"t": np.int8(X)}, {"x": np.floor(X)}),
+    "float16 throughout": Case(
+        PLAIN.replace("float", "float16"), {"a": -np.float16(X)}, {"x": np.float16(X)}, k_type=np.float16
+    ),
+    "float64 throughout": Case(
+        PLAIN.replace("float", "double"), {"a": -np.float64(X)}, {"x": np.float64(X)}, k_type=np.float64
+    ),
+    "integers throughout": Case(
+        PLAIN.replace("float", "int32").replace("Exp", "Abs"),
+        {"a": -np.int32(X * 9)},
+        {"x": np.int32(X * 9)},
+        k_type=np.int32,
+    ),
+    "string": Case(
+        """g (float[2,8] x, string[8] s) => (float[2,8] y, string[8] t) {
+        t = StringConcat(s, s) n = Cast<to=1>(t) a = Div(x, n) hit = Mul(a, k) y = Exp(hit) }""",
+        {"t": np.array(["11"] * 8)},
+        {"x": X, "s": np.array(["1"] * 8, object)},
+    ),
+    "sequence": Case(
+        f"""{HEAD} {{ hit = Mul(x, k) rows = SplitToSequence(hit) more = Identity(rows)
+        joined = ConcatFromSequence<axis=0>(more) y = Exp(joined) }}""",
+        {"rows": X[:, None], "joined": X},
+    ),
+    "map": Case(
+        """g (float[2,8] x) => (float[2,8] y, seq(map(int64, float)) table) { hit = Mul(x, k) y = Exp(hit)
+        table = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1,2,3,4,5,6,7]>(y) }"""
+    ),
+    "scalar": Case(
+        "g (float x) => (float y) { a = Neg(x) s = ReduceSum<keepdims=0>(k) hit = Mul(a, s) y = Abs(hit) }",
+        {"hit": np.array(-16, np.float32)},
+        {"x": np.array(2, np.float32)},
+    ),
+    "empty": Case(
+        """g (float[2,8] x, float[N,8] e) => (float[M,8] y, float[N,8] none) {
+        none = Neg(e) both = Concat<axis=0>(x, none) hit = Mul(both, k) y = Exp(hit) }""",
+        {"none": X[:0]},
+        {"x": X, "e": X[:0]},
+    ),
+    "shape from data": Case(
+        """g (float[2,8] x) => (float y, int64[2,N] where) { hit = Mul(x, k) cut = Constant<value_float=1.5>()
+        over = Greater(hit, cut) where = NonZero(over) pairs = Transpose(where) kept = GatherND(hit, pairs)
+        y = ReduceSum<keepdims=0>(kept) }""",
+        {"kept": X[X > 1.5]},
+    ),
+}
+
+
+def saved(case, k, path):
+    onnx.save(parsed(case, k), path)
+    return path
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_odd_model_is_dumped_compared_and_exposed(cli, tmp_path, name):
+    case = CASES[name]
+    model, faulty = saved(case, 1, tmp_path / "m.onnx"), saved(case, 2, tmp_path / "faulty.onnx")
+    ort.InferenceSession(model).run(None, case.feed)
+    for file_format in ("tidl-inspector", "bin", "npy"):
+        trace = tracediff.dump(model, [case.feed], tmp_path / "t", format=file_format, force=True)
+        for tensor, expected in case.expected.items():
+            held = np.asarray(trace.read(tensor))
+            assert (held.dtype, held.shape) == (expected.dtype, expected.shape)
+            assert np.array_equal(held, expected) or np.allclose(held, expected, rtol=1e-5)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["faulty.onnx", "m.onnx", "t"]
+    assert trace.info.warnings == []
+
+    same = tracediff.compare(trace, model)
+    assert (same.layers.snr_db.min(), same.warnings) == (200, [])
+    assert same.verdict.status == ("inconclusive" if name == "map" else "ok")  # that output is not measured
+
+    assert cli("compare", tmp_path / "t", faulty, "--json", tmp_path / "r.json").status == 0
+    report = json.loads((tmp_path / "r.json").read_text())
+    first = report["layers"][0]
+    assert {notice["code"] for notice in report["warnings"]} <= {"shape-mismatch"}
+    assert (first["tensor"], first["own_snr_db"] < 10) == ("hit", True)
+    assert case.k_type is np.int32 or first["impact_snr_db"] < 20
+
+    assert cli("expose", model, "-o", tmp_path / "exposed.onnx").status == 0
+    exposed = ort.InferenceSession(tmp_path / "exposed.onnx")
+    assert exposed.run(["y"], case.feed)[0] == pytest.approx(trace.read("y"), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["If", "Loop", "Scan"])
+def test_bodies_are_listed_as_not_traced(tmp_path, name):
+    trace = tracediff.dump(saved(CASES[name], 1, tmp_path / "m.onnx"), {"x": X}, tmp_path / "t")
+    assert "bodies are not traced" in trace.info.untraced["inner"]
+
+
+def test_file_names_are_short_and_safe_on_any_system(tmp_path):
+    tracediff.dump(saved(CASES["odd names"], 1, tmp_path / "m.onnx"), {"x": X}, tmp_path / "t")
+    files = [path.name for path in (tmp_path / "t/sample_0000").iterdir()]
+    assert len({name.lower() for name in files}) == len(ODD_NAMES) + 3
+    assert all(len(name) < 60 and name[:4].isdigit() and name.isascii() for name in files)
+
+
+def test_a_chain_of_5000_nodes(tmp_path):
+    steps = [f"t{place + 1} = Neg(t{place})" for place in range(5000)]
+    steps[2500] = "t2501 = Mul(t2500, k)"
+    case = Case(f"g (float[2,8] t0) => (float[2,8] t5000) {{ {' '.join(steps)} }}")
+    trace = tracediff.dump(saved(case, 1, tmp_path / "m.onnx"), {"t0": X}, tmp_path / "t")
+    np.testing.assert_array_equal(trace.read("t4999"), X)
+    report = tracediff.compare(trace, saved(case, 2, tmp_path / "faulty.onnx"))
+    assert (len(report.layers), report.layers.tensor[0]) == (5001, "t2501")
+
+
+def test_a_sample_of_onnxs_own_operator_tests(tmp_path):
+    from importlib import import_module
+
+    from onnx.backend.test.case import node
+
+    # Importing a module registers its cases; all of them would take half a minute.
+    for module in ("topk", "split", "lstm", "nonzero", "sequenceinsert", "unique"):
+        import_module(f"{node.__name__}.{module}")
+    cases = random.Random(0).sample(node._NodeTestCases, 30)
+    results = [outcome(case, tmp_path) for case in cases]
+    assert set(results) <= {SAME, UNSUPPORTED}
+    assert results.count(SAME) > 20

@@ -1,0 +1,124 @@
+"""Tracing a quantized model must run the kernels that its deployment runs."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+from support import CLASSIFIER, SEGMENTER, VENDOR_SAMPLES, feeds, needs_vendor_samples, plain_outputs
+
+import tracediff
+from tracediff import RunOptions
+from tracediff.runners.session import ort
+
+
+class Feeds(CalibrationDataReader):
+    def __init__(self, samples):
+        self.samples = iter(samples)
+
+    def get_next(self):
+        return next(self.samples, None)
+
+
+@pytest.fixture
+def kernels(monkeypatch, tmp_path):
+    """For each session that runs, how often it calls each operator's kernel, by the runtime's profile."""
+    seen, plain = [], ort.InferenceSession
+
+    class Profiled(plain):
+        def __init__(self, model, settings=None, *arguments, **others):
+            settings = settings or ort.SessionOptions()
+            settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / f"p{len(seen)}")
+            super().__init__(model, settings, *arguments, **others)
+            self.has_run = False
+
+        def run(self, *arguments):
+            results = super().run(*arguments)
+            if not self.has_run:
+                self.has_run, events = True, json.loads((tmp_path / self.end_profiling()).read_text())
+                seen.append(
+                    Counter(e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time"))
+                )
+            return results
+
+    monkeypatch.setattr(ort, "InferenceSession", Profiled)
+    return seen
+
+
+def integer_kernels(counts):
+    return {op: n for op, n in counts.items() if op.startswith(("QLinear", "QGemm", "MatMulInteger"))}
+
+
+@pytest.mark.parametrize(
+    ("folder", "form", "activations"),
+    [
+        (CLASSIFIER, QuantFormat.QDQ, QuantType.QUInt8),
+        (CLASSIFIER, QuantFormat.QDQ, QuantType.QInt8),
+        (SEGMENTER, QuantFormat.QDQ, QuantType.QInt8),
+        (CLASSIFIER, QuantFormat.QOperator, QuantType.QUInt8),
+    ],
+    ids=lambda value: value.name,
+)
+def test_the_traced_run_has_the_deployed_kernels_and_bits(tmp_path, request, folder, form, activations):
+    samples, model = feeds(folder, 2), tmp_path / "int8.onnx"
+    quantize_static(folder / "float.onnx", model, Feeds(samples), form, activation_type=activations)
+    kernels = request.getfixturevalue("kernels")
+    (deployed,) = plain_outputs(model, samples)
+    trace = tracediff.dump(model, samples, tmp_path / "t")
+    assert integer_kernels(kernels[1]) == integer_kernels(kernels[0]) != {}
+    np.testing.assert_array_equal(np.ravel([trace.read("logits", index) for index in range(2)]), deployed)
+    assert (trace.info.observer_snr_db, trace.info.warnings) == (200, [])
+
+    grid = trace.info.quantizations[codes := trace.names[1]]
+    expected = np.clip(np.rint(samples[0]["image"] / grid.scale) + grid.zero_point, *grid.code_range)
+    assert trace.read(codes).dtype == {QuantType.QInt8: np.int8, QuantType.QUInt8: np.uint8}[activations]
+    np.testing.assert_array_equal(trace.read(codes), expected)
+
+
+def test_what_fusion_removes_is_listed_and_traced_without_optimization(tmp_path):
+    model, samples = CLASSIFIER / "int8.onnx", feeds(CLASSIFIER, 1)
+    fused = tracediff.dump(model, samples, tmp_path / "fused")
+    unfused = tracediff.dump(model, samples, tmp_path / "unfused", options=RunOptions(opt_level="none"))
+    removed = {name for name, reason in fused.info.untraced.items() if "--opt-level none" in reason}
+    assert removed and removed | set(fused.names) <= set(unfused.names)
+
+
+@needs_vendor_samples
+def test_a_saturating_model_saturates_when_traced(tmp_path):
+    model, sample = (VENDOR_SAMPLES / "mobilenet" / name for name in ("ort_u8s8.onnx", "inputs/00.npy"))
+    trace = tracediff.dump(model, sample, tmp_path / "t")
+    (deployed,) = plain_outputs(model, [{"x": np.load(sample)}])
+    np.testing.assert_array_equal(trace.read(trace.info.topology.outputs[0]).ravel(), deployed)
+
+
+@pytest.mark.parametrize("name", ["float.onnx", "int8.onnx"])
+def test_an_exposed_model_is_valid_and_gives_the_traces_values(cli, tmp_path, name):
+    assert cli("expose", CLASSIFIER / name, "-o", tmp_path / "out.onnx").status == 0
+    onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+    (feed,) = feeds(CLASSIFIER, 1)
+    session, trace = (
+        ort.InferenceSession(tmp_path / "out.onnx"),
+        tracediff.dump(CLASSIFIER / name, feed, tmp_path / "t"),
+    )
+    values = {
+        output.name: value
+        for output, value in zip(session.get_outputs(), session.run(None, feed), strict=True)
+    }
+    assert next(iter(values)) == "logits"
+    assert len(values.keys() & trace.names) > 30
+    for tensor in values.keys() & trace.names:
+        np.testing.assert_array_equal(values[tensor], trace.read(tensor))
+
+
+def test_expose_takes_globs_and_never_overwrites_the_model(cli, tmp_path):
+    out = tmp_path / "out.onnx"
+    assert (
+        cli("expose", CLASSIFIER / "float.onnx", "-o", out, "--include", "/stem/*/C[ol][ni][vp]_*").status
+        == 0
+    )
+    names = [output.name for output in onnx.load(out).graph.output]
+    assert names == ["logits", "/stem/conv/Conv_output_0", "/stem/act/Clip_output_0"]
+    result = cli("expose", out, "-o", out)
+    assert (result.status, "never changed" in result.prose) == (2, True)
