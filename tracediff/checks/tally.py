@@ -46,6 +46,11 @@ class Tally:
             if self.levels.size > MOST_FREE_LEVELS and not self.step():
                 self.levels = None
 
+    def holds_whole_numbers(self) -> bool:
+        if np.dtype(self.dtype).kind != "f" and self.levels is None:
+            return True
+        return self.levels is not None and bool((self.levels == np.rint(self.levels)).all())
+
     def step(self) -> float | None:
         """The step that the values show. Those that repeat are better evidence for it."""
         if self.levels is None or not self.levels.size:
@@ -59,6 +64,7 @@ def tally(
     """For those of `names` that hold numbers."""
     costs = {name: size * _BYTES_PER_ELEMENT for name, size in trace.sizes().items()}
     found: dict[str, Tally] = {}
+    trace.will_read(names)
     for piece in pieces(names, costs, max_memory):
         read = trace.reader(piece)
         for sample in track(range(len(trace.samples)), "Reading tensors"):

@@ -1,6 +1,7 @@
 """The findings of `check` in the terminal, errors first, with repeats grouped."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -8,7 +9,7 @@ from rich.text import Text
 
 from tracediff.checks.findings import ERROR, NOT_CHECKED, WARNING, Checkup, Finding
 from tracediff.errors import counted
-from tracediff.report.terminal import indented
+from tracediff.report.columns import indented
 from tracediff.report.text import printable
 
 _COLOURS = {ERROR: "red", WARNING: "yellow"}
@@ -16,25 +17,29 @@ _SHOWN = {ERROR: 20, WARNING: 5}  # layers in each group
 
 
 def render_checkup(checkup: Checkup) -> RenderableType:
-    groups: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
-    for finding in sorted(checkup.findings, key=lambda finding: finding.severity != ERROR):
-        groups[finding.severity, finding.code, finding.advice].append(finding)
-    parts: list[RenderableType] = []
-    for (severity, code, advice), findings in groups.items():
-        repeats = f", {len(findings)} times" if len(findings) > 1 else ""
-        parts.append(Text.assemble((severity, f"bold {_COLOURS[severity]}"), (f" {code}", "bold"), repeats))
-        shown = findings[: 2 if code == NOT_CHECKED else _SHOWN[severity]]
-        for finding in shown:
-            if name := finding.node or finding.tensor:
-                parts.append(
-                    Padding(Text(printable(name), "bold", overflow="fold"), (0, 0, 0, 2), expand=False)
-                )
-            parts.append(
-                Padding(Text(printable(finding.evidence)), (0, 0, 0, 4 if name else 2), expand=False)
-            )
-        if len(findings) > len(shown):
-            parts.append(indented(f"and {len(findings) - len(shown)} more (--json lists them all)"))
-        parts += [indented(advice), ""]
     totals = ", ".join(counted(checkup.count(severity), severity) for severity in _COLOURS)
     headline = totals if checkup.findings else "Nothing found"
+    parts = [part for group in grouped(checkup.findings) for part in (*group, "")]
     return Group(*parts, Text.assemble((f"{headline}. ", "bold"), printable(checkup.scope)))
+
+
+def grouped(findings: list[Finding]) -> Iterator[list[RenderableType]]:
+    groups: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
+    for finding in sorted(findings, key=lambda finding: finding.severity != ERROR):
+        groups[finding.severity, finding.code, finding.advice].append(finding)
+    for (severity, code, advice), repeats in groups.items():
+        count = f", {len(repeats)} times" if len(repeats) > 1 else ""
+        heading = Text.assemble((severity, f"bold {_COLOURS[severity]}"), (f" {code}", "bold"), count)
+        shown = repeats[: 2 if code == NOT_CHECKED else _SHOWN[severity]]
+        lines = [line for finding in shown for line in _lines(finding)]
+        if len(repeats) > len(shown):
+            lines.append(indented(f"and {len(repeats) - len(shown)} more (--json lists them all)"))
+        yield [heading, *lines, indented(advice)]
+
+
+def _lines(finding: Finding) -> list[RenderableType]:
+    name = finding.node or finding.tensor
+    if name is None:
+        return [indented(finding.evidence)]
+    title = Padding(Text(printable(name), "bold", overflow="fold"), (0, 0, 0, 2), expand=False)
+    return [title, Padding(indented(finding.evidence), (0, 0, 0, 2), expand=False)]

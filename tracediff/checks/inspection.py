@@ -1,0 +1,151 @@
+"""What one trace shows by itself."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tracediff.checks.applied import agrees
+from tracediff.checks.findings import WARNING, Finding
+from tracediff.checks.input_review import InputReview, input_names, review_input
+from tracediff.checks.staircase import staircase
+from tracediff.checks.tally import Tally, tally
+from tracediff.errors import Notice, TracediffError, counted, some
+from tracediff.graph.quantization import DEQUANTIZE
+from tracediff.inputs.preprocess import IMAGE_SUFFIXES, normalisation
+from tracediff.inputs.samples import Inputs
+from tracediff.runners.options import RunOptions
+from tracediff.sources import is_model, open_source
+from tracediff.traces.trace import Trace
+from tracediff.traces.vendors.dump import DumpOptions
+
+
+@dataclass(frozen=True)
+class TensorRow:
+    """Over all samples, in real values where the scale is known."""
+
+    tensor: str
+    shape: list[int]
+    dtype: str
+    min: float | None
+    max: float | None
+    step: float | None
+    levels: int | None  # None: thousands, on no grid
+    zero_share: float
+    nan_share: float
+    infinite_share: float
+
+
+@dataclass(frozen=True)
+class Inspection:
+    samples: int
+    tensors: list[TensorRow]
+    inputs: list[InputReview]
+    findings: list[Finding]
+    warnings: list[Notice]
+
+    def to_dict(self) -> dict[str, object]:
+        return {"schema": 1} | asdict(self) | {"findings": [finding.to_dict() for finding in self.findings]}
+
+
+def inspect_source(
+    source: Path, model: Path | None, inputs: Inputs | None, options: RunOptions, dump_options: DumpOptions
+) -> Inspection:
+    """A model runs on `inputs`. For anything else, the images among them are what was fed, before normalising."""
+    given = (
+        []
+        if is_model(source) or not inputs
+        else [part for parts in inputs.samples for part in parts.values()]
+    )
+    originals = [part for part in given if isinstance(part, Path) and part.suffix.lower() in IMAGE_SUFFIXES]
+    meant = normalisation(inputs.preprocessing) if inputs else None
+    trace = open_source(source, model, None if originals and not meant else inputs, options, dump_options)
+    inspection = inspect_trace(trace, originals, options.max_memory)
+    for review in inspection.inputs:
+        if (
+            inputs
+            and meant
+            and review.applied
+            and review.values == "real"
+            and not agrees(review.applied, meant, inputs.preprocessing.bgr)
+        ):
+            review.notes.append("That is not the preprocessing that the flags describe.")
+    return inspection
+
+
+def inspect_trace(trace: Trace, originals: Sequence[Path], max_memory: int | None) -> Inspection:
+    """`originals` are the pictures that the trace's input was made from."""
+    tallies = tally(trace, trace.names, max_memory)
+    if not tallies:
+        raise TracediffError(f"{trace.info.path} holds no tensor of numbers. Check the path, or --model.")
+    rows = [_row(trace, name, found) for name, found in tallies.items()]
+    inputs = input_names(trace, tallies, originals)
+    reviews = [review_input(trace, name, tallies[name], originals) for name in inputs]
+    findings = _non_finite(trace, rows) + _staircases(trace, rows, tallies, inputs)
+    warnings = list(trace.info.warnings)
+    if not inputs:
+        reason = (
+            "The input was not dumped"
+            if trace.info.topology
+            else "No tensor looks like the input (try --model)"
+        )
+        warnings.append(Notice("no-input", f"{reason}, so its normalisation was not checked."))
+    elif originals and all(review.fits is None for review in reviews):
+        warnings.append(
+            Notice("unused-inputs", "The input is not shaped like a picture, so -i was not used.")
+        )
+    if left_out := [*(name for name in trace.names if name not in tallies), *trace.info.unplaced]:
+        message = f"Not shown, as holding no numbers or fitting no tensor of the model: {some(left_out, 3)}."
+        warnings.append(Notice("left-out", message))
+    return Inspection(len(trace.samples), rows, reviews, findings, warnings)
+
+
+def _row(trace: Trace, name: str, found: Tally) -> TensorRow:
+    low, high = (end if math.isfinite(end) else None for end in (found.low, found.high))
+    zeros, nans, infinities = (n / max(1, found.count) for n in (found.zeros, found.nans, found.infinities))
+    levels = None if found.levels is None else found.levels.size
+    step = _declared_step(trace, name) or found.step()
+    return TensorRow(name, list(found.shape), found.dtype, low, high, step, levels, zeros, nans, infinities)
+
+
+def _declared_step(trace: Trace, name: str) -> float | None:
+    topology = trace.info.topology
+    if topology and topology.op(name) == DEQUANTIZE:
+        name = topology.producers[name].inputs[0]
+    grid = trace.info.quantizations.get(name)
+    return grid.step if grid and math.isfinite(grid.step or 0) else None
+
+
+def _staircases(
+    trace: Trace, rows: list[TensorRow], tallies: dict[str, Tally], inputs: list[str]
+) -> list[Finding]:
+    """Without a graph, any tensor may be an output. A name, or being the only one left, makes that sure."""
+    topology = trace.info.topology
+    rows = [
+        row for row in rows if row.tensor not in inputs and (not topology or row.tensor in topology.outputs)
+    ]
+    found = (
+        staircase(
+            trace,
+            row.tensor,
+            tallies[row.tensor],
+            row.step,
+            is_output=bool(topology) or len(rows) == 1 or row.tensor.lower().startswith("out"),
+        )
+        for row in rows
+    )
+    return [finding for finding in found if finding]
+
+
+def _non_finite(trace: Trace, rows: list[TensorRow]) -> list[Finding]:
+    """Infinity alone is left to the table, since masks hold it on purpose."""
+    broken = [row for row in rows if row.nan_share]
+    if not broken:
+        return []
+    name, topology = broken[0].tensor, trace.info.topology
+    node = topology.producers.get(name) if topology else None
+    evidence = (
+        f"NaN is in {counted(len(broken), 'tensor')}, and {name} is the first{'' if topology else ' listed'}."
+    )
+    advice = "Look at what that layer reads: an infinity, a zero divisor, or a float16 overflow gives NaN."
+    return [Finding("overflow", WARNING, (node.name or None) if node else None, name, evidence, advice)]
