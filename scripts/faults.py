@@ -213,7 +213,9 @@ def planted_faults(
     kinds: Sequence[str] = tuple(KINDS),
 ) -> Iterator[Fault]:
     """Up to `count` faults, taking the kinds in turn. Each costs the first output 6 dB or more."""
-    reference, model = first_output(onnx.load(float_model), feeds), onnx.load(healthy)
+    original, model = onnx.load(float_model), onnx.load(healthy)
+    names = {name for node in original.graph.node for name in node.output}
+    reference = first_output(original, feeds)
     healthy_snr_db = snr_db(reference, first_output(model, feeds))
     random = np.random.default_rng(seed)
     for kind in islice(cycle(kinds), count):
@@ -222,6 +224,8 @@ def planted_faults(
             graph = Graph(model)
             try:
                 tensor = plant(graph, random).removesuffix("_QuantizeLinear_Input")
+                while tensor not in names:  # an opset conversion added it
+                    tensor = graph.readers[tensor][0].output[0]
             except LookupError:
                 continue
             snr = snr_db(reference, first_output(graph.model, feeds))

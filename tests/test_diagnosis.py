@@ -5,7 +5,7 @@ import onnx
 import pytest
 from faults import KINDS, planted_faults
 from onnx import numpy_helper
-from onnxruntime.quantization import QuantType
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from quantizing import quantized
 from support import (
     CLASSIFIER,
@@ -178,6 +178,7 @@ def test_a_saturated_softmax_is_judged_by_its_input(tmp_path):
             "overflow",
             "wrap",
         ),
+        ("a = Gather<axis = 1>(m, shuffled)", "layout", "channels in another order"),
         ("a = Sqrt(m)", "overflow", "NaN"),
         ("a = Sub(m, m)", "dead", "16 of 16"),
         ("a = Sin(m)", "unexplained", "dB"),
@@ -186,10 +187,26 @@ def test_a_saturated_softmax_is_judged_by_its_input(tmp_path):
 def test_causes_are_told_from_the_values_alone(tmp_path, change, cause, words):
     tail = "b = MatMul(a, v) y = Relu(b)"
     report = compare_graphs(
-        tmp_path, f"a = MatMul(x, u) {tail}", f"m = MatMul(x, u) {change} {tail}", k=np.float32(0.015)
+        tmp_path,
+        f"a = MatMul(x, u) {tail}",
+        f"m = MatMul(x, u) {change} {tail}",
+        k=np.float32(0.015),
+        shuffled=np.roll(np.arange(16), 3),
     )
     assert leader(report) == ("localized", "a", cause)
     assert words in report.rows[0].evidence
+
+
+def test_other_values_of_the_same_distribution_are_not_called_a_layout_fault(tmp_path):
+    graph = "g (float[9000,16] x) => (float[9000,16] y) { a = MatMul(x, u) q = QuantizeLinear(a, s, z) %s }"
+    graph %= "y = DequantizeLinear(q, s, z)"
+    rotation = np.float32(np.linalg.qr(W["u"])[0])
+    reference = write_model(
+        tmp_path / "f.onnx", "g (float[9000,16] x) => (float[9000,16] y) { y = Identity(x) }"
+    )
+    candidate = write_model(tmp_path / "q.onnx", graph, u=rotation, s=np.float32(0.04), z=np.uint8(128))
+    report = tracediff.compare(reference, candidate, [{"x": np.float32(RANDOM.standard_normal((9000, 16)))}])
+    assert leader(report) == ("localized", "y", "unexplained")
 
 
 def test_an_overflow_that_the_cpu_hides_is_reported(tmp_path):
@@ -257,17 +274,45 @@ def assert_saturation_is_claimed_only_where_it_happens(reference, candidate, sam
     assert "kernel" not in set(unfused.layers.cause)
 
 
-@pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QInt8])
-def test_integer_saturation_is_told_from_quantization_loss(tmp_path, activations):
+def saturation_prone(tmp_path):
     graph = "g (float[64,16] x) => (float[64,16] y) { a = MatMul(x, u) y = MatMul(a, v) }"
     reference = write_model(
         tmp_path / "f.onnx", graph, u=np.float32(RANDOM.uniform(0.9, 1, (16, 16))), v=W["v"]
     )
     samples = [{"x": np.float32(RANDOM.uniform(0.8, 1, (64, 16)))} for _ in range(2)]
+    return reference, samples
+
+
+@pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QInt8])
+def test_integer_saturation_is_told_from_quantization_loss(tmp_path, activations):
+    reference, samples = saturation_prone(tmp_path)
     candidate = quantized(
         reference, tmp_path / "q.onnx", samples, activation_type=activations, reduce_range=False
     )
     assert_saturation_is_claimed_only_where_it_happens(reference, candidate, samples)
+
+
+@pytest.mark.parametrize("form", ["qoperator", "dynamic"])
+def test_saturation_is_found_in_operators_that_are_integer_even_unfused(tmp_path, form):
+    reference, samples = saturation_prone(tmp_path)
+    candidate = tmp_path / "q.onnx"
+    if form == "dynamic":
+        quantize_dynamic(onnx.load(reference), candidate)
+    else:
+        options = {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator}
+        quantized(reference, candidate, samples, reduce_range=False, **options)
+    report = tracediff.compare(reference, candidate, samples)
+    assert ("saturation" in report.verdict.summary) == (report.outputs[0].snr_db < 15)
+
+
+def test_an_outlier_before_dynamic_quantization_is_coarse(tmp_path):
+    graph = "g (float[64,16] x) => (float[64,16] y) { a = Mul(x, k) y = MatMul(a, v) }"
+    loud = np.float32([300] + [1] * 15)
+    reference = write_model(tmp_path / "f.onnx", graph, k=loud, v=W["v"] * np.float32(loud[:, None] == 1))
+    quantize_dynamic(onnx.load(reference), tmp_path / "q.onnx", reduce_range=True)
+    report = tracediff.compare(reference, tmp_path / "q.onnx", X)
+    assert leader(report) == ("localized", "y", "coarse")
+    assert "at run time" in report.rows[0].evidence
 
 
 @needs_vendor_samples

@@ -22,6 +22,7 @@ ADVICE = {
     "rescaled": "Nothing is wrong here; equalization and BatchNorm folding do this on purpose.",
     "clipping": "Widen the range: calibrate on data like these inputs, with min-max or a higher percentile.",
     "coarse": "Narrow the range (remove outliers from calibration, or use a percentile), or use 16 bits here.",
+    "dynamic": "Outliers in its input stretch the step: leave this layer in float (nodes_to_exclude).",
     "mixed ranges": "Leave this Concat in float or 16 bits, or make its parts separate outputs.",
     "weights": "Quantize these weights per channel, or give them more bits.",
     "offset": "Check that the bias survived conversion, or apply bias correction.",

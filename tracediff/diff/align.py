@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from itertools import permutations
 
+import numpy as np
+
 from tracediff.arrays import Array, Shape
-from tracediff.metrics import measure
+from tracediff.metrics import channel_rows, measure, snr_between
 
 _CLEAR_COSINE = 0.7
 
@@ -40,3 +42,27 @@ def aligned(candidate: Array, shape: Shape, order: tuple[int, ...] | None) -> Ar
     if order is not None and len(order) == squeezed.ndim:
         squeezed = squeezed.transpose(order)
     return squeezed.reshape(shape) if squeezed.shape == without_ones(shape) else None
+
+
+def reorderings(expected: Array, actual: Array, channel_axis: int) -> Iterator[tuple[str, Array]]:
+    """The values of `expected` in each order that a toolchain might have put them in, with that in words."""
+    plain = expected.squeeze()
+    for order in list(permutations(range(plain.ndim)))[1:] if plain.ndim <= 4 else []:
+        yield f"with its axes in the order {order}", plain.transpose(order)
+        misread = plain.reshape([plain.shape[axis] for axis in order])
+        yield f"with its axes read in the order {order}", misread.transpose(np.argsort(order))
+    for axis in range(expected.ndim):
+        yield f"with axis {axis} reversed", np.flip(expected, axis)
+    ours, theirs = (
+        channel_rows(values, channel_axis)[:, :256].astype(np.float64) for values in (expected, actual)
+    )
+    if ours.shape[1] >= 8 and len(ours) <= 4096:
+        nearest = np.argmax(2 * theirs @ ours.T - np.square(ours).sum(axis=1), axis=1)
+        if len(set(nearest)) > 0.8 * len(ours):
+            yield "with its channels in another order", expected.take(nearest, channel_axis)
+    # Unrelated values of one distribution also agree once sorted, but only to about one part in their number.
+    in_order = np.sort(expected, None)
+    if expected.size >= 16 and snr_between(in_order, np.sort(actual, None)) > 10 + 10 * np.log10(
+        expected.size
+    ):
+        yield "once both are sorted", in_order[np.argsort(np.argsort(actual, None))]

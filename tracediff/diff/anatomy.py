@@ -1,12 +1,14 @@
 """Experiments on one layer that need the candidate's own model."""
 
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from onnx import numpy_helper
 
-from tracediff.arrays import Array
+from tracediff.arrays import Array, Tensors
 from tracediff.diff.align import aligned
 from tracediff.diff.bench import Bench, View
 from tracediff.diff.replay import without_gain
@@ -15,17 +17,20 @@ from tracediff.graph.model import Model
 from tracediff.graph.quantization import Quantization, float_op, operand_values, quantizations
 from tracediff.graph.surgery import extracted, rebuilt
 from tracediff.graph.topology import Node
-from tracediff.metrics import snr_between
+from tracediff.metrics import measure
 from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
 
 WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"}
+# Where an integer operator takes its weights and their zero point.
+_INTEGER_WEIGHTS = dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (3, 5))
+_INTEGER_WEIGHTS |= dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, 3))
 _UNFUSED = RunOptions(opt_level="none")
 
 
 @dataclass(frozen=True)
-class Weights:
-    """A layer's float weights and the candidate's, with output channels on `axis`."""
+class Operand:
+    """A layer's weights or bias in the float model and in the candidate, with output channels on `axis`."""
 
     name: str
     original: Array
@@ -59,7 +64,7 @@ class Anatomy:
                 return None  # the runtime merged two quantizers, so these codes are not the model's
         types = {name: views[0].stored[name].dtype for name in sources}
         try:
-            session = Session(extracted(self._theirs, [target], types), _UNFUSED)
+            session = Session(_without_saturation(extracted(self._theirs, [target], types)), _UNFUSED)
             results = [trace.real(target, session.run(view.stored)[target]) for view in views]
         except TracediffError:
             return None  # an operator or a type that only the deployed provider has
@@ -69,13 +74,11 @@ class Anatomy:
         ]
         return [values for values in fitted if values is not None] if fitted[0] is not None else None
 
-    def weights(self, tensor: str) -> Weights | None:
+    def weights(self, tensor: str) -> Operand | None:
         ours, theirs = self.nodes(tensor)
-        weighted = [node for node in ours if node.op in WEIGHTED_OPS]
-        stored = [
-            found for node in theirs for found in operand_values(self._theirs, node) if found[0].ndim > 1
-        ]
-        for node in weighted:
+        stored = [found for node in theirs for found in self._operands(node) if found[0].ndim > 1]
+        is_folded = _count(ours, "BatchNormalization") > _count(theirs, "BatchNormalization")
+        for node in (node for node in ours if node.op in WEIGHTED_OPS):
             name = node.inputs[0 if node.op == "Gather" else 1]
             original = self._ours.constant(name)
             if original is None:
@@ -85,24 +88,49 @@ class Anatomy:
             options = [
                 (v, grid) for held, grid in stored for v in (held, held.T) if v.shape == original.shape
             ]
-            if not options:
-                continue
-            values, grid = max(options, key=lambda option: snr_between(original, option[0]))
-            values = values.astype(original.dtype)
-            if _count(ours, "BatchNormalization") > _count(theirs, "BatchNormalization"):
-                values = without_gain(original, values, axis)
-            return Weights(name, original, values, grid, axis)
+            if options:
+                values, grid = max(options, key=lambda option: measure(original, option[0]).cosine)
+                if is_folded or any(twin.op.endswith("Integer") for twin in theirs):
+                    values = without_gain(original, values, axis)
+                return Operand(name, original, values.astype(original.dtype), grid, axis)
         return None
 
-    def with_weights(self, tensor: str, weights: Weights, views: list[View]) -> list[Array]:
-        """The float layer, with the candidate's weights in place of its own."""
-        layer = extracted(self._ours, [tensor], {name: v.dtype for name, v in views[0].inputs.items()})
-        nodes = [node for node in layer.proto.graph.node if weights.name not in node.output]
-        swapped = rebuilt(
-            layer, nodes, [tensor], weights=[numpy_helper.from_array(weights.stored, weights.name)]
+    def _operands(self, node: Node) -> list[tuple[Array, Quantization | None]]:
+        if float_op(node.op) not in WEIGHTED_OPS:
+            return []
+        codes = self._theirs.constant(node.inputs[1]) if node.op.endswith("Integer") else None
+        if codes is None:
+            return operand_values(self._theirs, node)
+        # Their scale is applied by a later node, so `weights` fits it.
+        zero_point = self._theirs.constant((*node.inputs, "", "")[3])
+        grid = Quantization(
+            np.ones(np.shape(zero_point), np.float32),
+            np.float32(0 if zero_point is None else zero_point)[...],
+            codes.dtype.name,
+            axis=0 if node.op == "ConvInteger" else -1,
         )
-        session = Session(swapped, _UNFUSED)
-        return [session.run(view.inputs)[tensor] for view in views]
+        return [(grid.dequantize(codes), grid)]
+
+    def bias(self, tensor: str) -> Operand | None:
+        """A Conv's or a Gemm's bias. Where the candidate has none, it is zero."""
+        ours, theirs = self.nodes(tensor)
+        name = next((node.inputs[2] for node in ours if node.op in WEIGHTED_OPS and node.inputs[2:]), "")
+        original = self._ours.constant(name)
+        if original is None:
+            return None
+        stored = (
+            found for node in theirs for found in self._operands(node) if found[0].shape == original.shape
+        )
+        values, grid = next(stored, (np.zeros_like(original), None))
+        return Operand(name, original, values.astype(original.dtype), grid, 0)
+
+    def run_float(self, tensor: str, feeds: list[Tensors], swapped: Sequence[Operand] = ()) -> list[Array]:
+        """The float layer, with some of the candidate's stored values in place of its own."""
+        layer = extracted(self._ours, [tensor], {name: values.dtype for name, values in feeds[0].items()})
+        weights = [numpy_helper.from_array(operand.stored, operand.name) for operand in swapped]
+        nodes = [node for node in layer.proto.graph.node if node.output[0] not in {w.name for w in weights}]
+        session = Session(rebuilt(layer, nodes, [tensor], weights=weights), _UNFUSED)
+        return [session.run(feed)[tensor] for feed in feeds]
 
     def changed_attribute(self, tensor: str, surely: bool) -> str | None:
         """In words, an attribute that differs between the two models' layers.
@@ -121,6 +149,21 @@ class Anatomy:
                 if before != after:
                     return f"{node.op}'s {key} is {before} in the reference and {after} in the candidate"
         return None
+
+
+def _without_saturation(layer: Model) -> Model:
+    """Integer operators stay integer when unfused. With the same weights held as uint8, they cannot saturate."""
+    nodes, weights = [copy(node) for node in layer.proto.graph.node], []
+    for node in nodes:
+        places = _INTEGER_WEIGHTS.get(node.op_type, ())
+        held = [layer.constant(node.input[place]) for place in places if place < len(node.input)]
+        for place, codes in zip(places, held, strict=False):
+            if len(held) == 2 and codes is not None and codes.dtype == np.int8:
+                node.input[place] += "::unsigned"
+                weights.append(
+                    numpy_helper.from_array(np.asarray(codes + np.int16(128), np.uint8), node.input[place])
+                )
+    return rebuilt(layer, nodes, layer.topology.outputs, weights=weights)
 
 
 def _count(nodes: list[Node], op: str) -> int:

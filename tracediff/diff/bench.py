@@ -11,6 +11,7 @@ from tracediff.diff.replay import Replay
 from tracediff.errors import Notice, TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.quantization import Quantization
+from tracediff.graph.shapes import non_tensors
 from tracediff.graph.topology import Node, Topology
 from tracediff.memory import pieces
 from tracediff.traces.trace import Trace
@@ -67,7 +68,8 @@ class Bench:
     @cached_property
     def cuts(self) -> set[str]:
         """Where layers end. Sequences and strings pass between nodes inside a layer."""
-        return {name for name in self.pairs if not (self.topology.op(name) or "").startswith(_NOT_CUT)}
+        ends = {name for name in self.pairs if not (self.topology.op(name) or "").startswith(_NOT_CUT)}
+        return ends - non_tensors(self.model) if self.model else ends
 
     def nodes(self, tensor: str) -> list[Node]:
         """The float nodes of the layer that ends in `tensor`."""

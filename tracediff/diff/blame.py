@@ -86,7 +86,7 @@ def by_blame(bench: Bench, survey: Survey, model: Model, candidate_model: Model 
     for name, views in impacts.views.items():
         if usable := [view for view in views if view.expected is not None]:
             ranking.findings[name] = diagnose(_specimen(bench, survey, name, usable, anatomy))
-    ranking.faulty = {n for n, found in ranking.findings.items() if _is_fault(bench, survey, n, found)}
+    ranking.faulty = {name for name in ranking.findings if _is_fault(bench, survey, ranking, name)}
     for name in bench.rescaled & survey.layers.keys() - ranking.faulty:
         totals = survey.layers[name]
         evidence = (
@@ -110,7 +110,7 @@ def _specimen(
     is_rescaled = bool(bench.rescaled.intersection([tensor, *bench.sources[tensor]]))
     info = bench.candidate.info
     features = (info.runtime.get("cpu") or {}).get("features", ())
-    is_integer = any(found.dtype in ("uint8", "int8") for found in info.quantizations.values())
+    is_integer = bool(anatomy) or any(found.dtype.endswith("int8") for found in info.quantizations.values())
     return Specimen(
         tensor,
         views,
@@ -124,10 +124,13 @@ def _specimen(
     )
 
 
-def _is_fault(bench: Bench, survey: Survey, tensor: str, found: Finding) -> bool:
-    """Every quantized layer has some error. A fault stands out from the layers of its kind."""
-    if found.cause in HEALTHY | _ALWAYS_FAULTS:
-        return found.cause in _ALWAYS_FAULTS
+def _is_fault(bench: Bench, survey: Survey, ranking: Ranking, tensor: str) -> bool:
+    """Every quantized layer has some error. A fault wrecks the outputs alone, or stands out from its kind."""
+    cause = ranking.findings[tensor].cause
+    if cause in HEALTHY | _ALWAYS_FAULTS:
+        return cause in _ALWAYS_FAULTS
+    if ranking.impacts.snr_db(tensor) < 15 and ranking.shares[tensor] > 0.6 * sum(ranking.shares.values()):
+        return True
     totals = survey.layers[tensor]
     own = min(totals.own_snr_db or 0.0, snr_db(*totals.own_faint))
     others = {n: t.own_snr_db for n, t in survey.layers.items() if n != tensor and t.own_snr_db is not None}

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import permutations
 
 import numpy as np
 
 from tracediff.arrays import Array
 from tracediff.diff.advice import ADVICE
+from tracediff.diff.align import reorderings
 from tracediff.diff.anatomy import WEIGHTED_OPS
 from tracediff.diff.replay import without_gain
 from tracediff.diff.specimen import Specimen
@@ -98,26 +98,9 @@ def _layout(layer: Specimen) -> Finding | None:
     view = layer.views[0]
     if view.expected is None or snr_between(view.expected, view.actual) > 10:
         return None
-    expected, actual = view.expected.squeeze(), view.actual.squeeze()
-    orders = list(permutations(range(expected.ndim)))[1:] if expected.ndim <= 4 else []
-    guesses = {f"with its axes in the order {order}": expected.transpose(order) for order in orders}
-    guesses |= {
-        f"with its axes read in the order {order}": expected.reshape(
-            [expected.shape[a] for a in order]
-        ).transpose(np.argsort(order))
-        for order in orders
-    }
-    for how, values in guesses.items():
-        if (snr := snr_between(values.ravel(), actual.ravel())) > 20:
-            return finding("layout", f"The values match to {snr:.0f} dB {how}.")
-    # Sorting hides any reordering, but unrelated values of one distribution also agree then, to about 1/n.
-    in_order = energy(np.sort(layer.expected, None) - np.sort(layer.actual, None))
-    if expected.size >= 16 and in_order <= 2 * layer.energies[1] + 1e-10 * energy(layer.expected):
-        snr = snr_db(energy(layer.expected), in_order)
-        if snr > 30:
-            return finding(
-                "layout", f"Once sorted, the values match to {snr:.0f} dB: only their order differs."
-            )
+    for how, values in reorderings(view.expected, view.actual, layer.axis):
+        if (snr := snr_between(values.ravel(), view.actual.ravel())) > 20:
+            return finding("layout", f"The values match float to {snr:.0f} dB {how}.")
     return None
 
 
@@ -130,7 +113,7 @@ def _shift(layer: Specimen) -> Finding | None:
     if share < _NEARLY_ALL:
         return None
     steps = f" ({shift / layer.grid.step:+.0f} steps)" if layer.grid.step else ""
-    evidence = f"Every value is off by {shift:+.3g}{steps}, which explains {share:.0%} of the error."
+    evidence = f"Every value is off by {shift:+.3g}{steps}, which explains {share:.0%} of this layer's error."
     return finding("offset", evidence, "zero point")
 
 
@@ -147,7 +130,7 @@ def _clipping(layer: Specimen) -> Finding | None:
         "clipping",
         f"{_percent(layer.pinned.mean())} of the values are pinned at the ends of the range {grid.low:.3g} to "
         f"{grid.high:.3g}, where float gives {layer.expected.min():.3g} to {layer.expected.max():.3g}; "
-        f"that is {clipping / energy(layer.error):.0%} of the error.",
+        f"that is {clipping / energy(layer.error):.0%} of this layer's error.",
     )
 
 
@@ -189,7 +172,7 @@ def _rounding(layer: Specimen) -> Finding | None:
 
 def _weights(layer: Specimen) -> Finding | None:
     weights = layer.weights
-    if not (weights and layer.anatomy):
+    if weights is None:
         return None
     snr = snr_between(weights.original, weights.stored)
     original, stored = (channel_rows(values, weights.axis) for values in (weights.original, weights.stored))
@@ -204,15 +187,48 @@ def _weights(layer: Specimen) -> Finding | None:
         or not stored.any()
     ):
         return None
-    share = layer.explained_by(layer.rows(layer.anatomy.with_weights(layer.tensor, weights, layer.views)))
+    share = layer.explained_by(layer.in_float(swapped=[weights]))
     if share < 0.5:
         return None
     is_per_tensor = weights.grid is not None and weights.grid.scale.size == 1
     return finding(
         "weights",
         f"The stored weights{' share one scale and' * is_per_tensor} match the float ones to {snr:.1f} dB, "
-        f"which explains {share:.0%} of the error.",
+        f"which explains {share:.0%} of this layer's error.",
     )
+
+
+def _bias(layer: Specimen) -> Finding | None:
+    bias = layer.anatomy and layer.anatomy.bias(layer.tensor)
+    if not bias or (snr := snr_between(bias.original, bias.stored)) > _COARSE_DB:
+        return None
+    share = layer.explained_by(layer.in_float(swapped=[bias]))
+    state = f"matches the float one to only {snr:.1f} dB" if bias.stored.any() else "is zero or missing"
+    evidence = f"The stored bias {state}, which explains {share:.0%} of this layer's error."
+    return finding("offset", evidence) if share >= _MOST else None
+
+
+def _dynamic_input(layer: Specimen) -> Finding | None:
+    """Dynamic quantization rounds what a layer reads, to 256 levels between its extremes."""
+    theirs = layer.anatomy.nodes(layer.tensor)[1] if layer.anatomy else []
+    given = {name: values for name, values in layer.views[0].inputs.items() if values.dtype.kind == "f"}
+    if len(given) != 1 or not any(node.op == "DynamicQuantizeLinear" for node in theirs):
+        return None
+    ((name, values),) = given.items()
+    steps = [(max(v.inputs[name].max(), 0) - min(v.inputs[name].min(), 0)) / 255 or 1 for v in layer.views]
+    feeds = [
+        v.inputs | {name: np.rint(v.inputs[name] / s) * s} for v, s in zip(layer.views, steps, strict=True)
+    ]
+    share = layer.explained_by(layer.in_float(feeds))
+    typical = np.sqrt(np.mean(np.square(values)))
+    evidence = (
+        f"Its input is quantized at run time, with a step of {steps[0]:.3g} for values of RMS {typical:.3g}, "
+        f"which explains {share:.0%} of this layer's error."
+    )
+    if share < 0.5:
+        return None
+    is_coarse = steps[0] > typical / 6 or snr_between(layer.expected, layer.actual) < _COARSE_DB
+    return finding("coarse", evidence, "dynamic") if is_coarse else finding("rounding", evidence)
 
 
 def _dead(layer: Specimen) -> Finding | None:
@@ -222,7 +238,7 @@ def _dead(layer: Specimen) -> Finding | None:
     return finding(
         "dead",
         f"{layer.dead.sum()} of {counted(len(layer.dead), 'channel')} are constant where float varies, "
-        f"which is {share:.0%} of the error.",
+        f"which is {share:.0%} of this layer's error.",
     )
 
 
@@ -248,7 +264,9 @@ def _per_channel(layer: Specimen) -> Finding | None:
     by_offset = share((error - offsets[:, np.newaxis]) * free, live.sum())
     by_gain = share(error - (gains[:, np.newaxis] - 1) * expected, live.sum())
     if by_overall >= max(_NEARLY_ALL, by_gain - 0.02, by_offset - 0.02):
-        return finding("gain", f"Every value is {overall:.3g} times float's: {by_overall:.0%} of the error.")
+        return finding(
+            "gain", f"Every value is {overall:.3g} times float's: {by_overall:.0%} of this layer's error."
+        )
     # Rounded weights also shift channels, so a layer that has any must be explained almost wholly.
     needed = _NEARLY_ALL if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights else _MOST
     if by_offset < needed and by_gain < _NEARLY_ALL:
@@ -257,12 +275,15 @@ def _per_channel(layer: Specimen) -> Finding | None:
     return finding(
         cause,
         f"One {'constant' if cause == 'offset' else 'factor'} per channel, from {values[live].min():.3g} to "
-        f"{values[live].max():.3g}, explains {best:.0%} of the error.",
+        f"{values[live].max():.3g}, explains {best:.0%} of this layer's error.",
     )
 
 
 def _attribute(layer: Specimen, surely: bool = True) -> Finding | None:
-    changed = layer.anatomy and layer.anatomy.changed_attribute(layer.tensor, surely)
+    clipping, rounding, rest = layer.energies
+    changed = (
+        rest > clipping + rounding and layer.anatomy and layer.anatomy.changed_attribute(layer.tensor, surely)
+    )
     snr = snr_between(layer.expected, layer.actual)
     return (
         finding("unexplained", f"The layer reads {snr:.1f} dB, and {changed}.", "attribute")
@@ -302,12 +323,14 @@ _TESTS: tuple[Callable[[Specimen], Finding | None], ...] = (
     _overflow,
     _negligible,
     _kernel,
+    _attribute,
     _layout,
     _shift,
     _clipping,
     _step,
-    _attribute,
     _weights,
+    _bias,
+    _dynamic_input,
     _per_channel,
     _dead,
     _rounding,

@@ -1,13 +1,13 @@
 """One layer's own error, laid out for the tests that name its cause."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tracediff.arrays import Array
-from tracediff.diff.anatomy import Anatomy, Weights
+from tracediff.arrays import Array, Tensors
+from tracediff.diff.anatomy import Anatomy, Operand
 from tracediff.diff.bench import View
 from tracediff.diff.gauges import Part
 from tracediff.diff.grid import Grid, grid_of
@@ -81,6 +81,13 @@ class Specimen:
         )
         return min(1.0, 1 - after / before) if before > 0.1 * (energy(self.error) - rounding) > 0 else 0.0
 
+    def in_float(self, feeds: list[Tensors] | None = None, swapped: Sequence[Operand] = ()) -> Array:
+        """`expected`, had the layer been given other inputs or some of the candidate's stored values."""
+        feeds = feeds or [view.inputs for view in self.views]
+        return (
+            self.rows(self.anatomy.run_float(self.tensor, feeds, swapped)) if self.anatomy else self.expected
+        )
+
     @cached_property
     def dead(self) -> Array:
         """Channels that are constant in the candidate, though they should vary or lie elsewhere."""
@@ -101,5 +108,5 @@ class Specimen:
         return inside & (self.expected != 0) & ~self.dead[:, np.newaxis]
 
     @cached_property
-    def weights(self) -> Weights | None:
+    def weights(self) -> Operand | None:
         return self.anatomy.weights(self.tensor) if self.anatomy else None
