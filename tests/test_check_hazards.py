@@ -162,6 +162,12 @@ def test_fp16_names_where_an_overflow_starts_and_the_constant_that_vanishes(chec
     ]
 
 
+def test_fp16_finds_a_tensor_of_a_float16_model_that_is_all_infinite(check, tmp_path):
+    model = write_model(tmp_path / "half.onnx", "g (float16[2] x) => (float16[2] y) { y = Mul(x, x) }")
+    np.save(tmp_path / "x.npy", np.float16([300, 400]))
+    assert check(model, "--for", "fp16", "-i", tmp_path / "x.npy").codes == {"fp16-overflow"}
+
+
 def test_fp16_without_inputs_says_what_it_did_not_check(check):
     assert check(CLASSIFIER / "float.onnx", "--for", "fp16").codes == {"not-checked"}
 

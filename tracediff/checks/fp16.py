@@ -81,10 +81,9 @@ def tensor_findings(model: Model, tallies: dict[str, Tally], masks: set[str]) ->
             masked.update(n for n in node.outputs if n not in tallies or tallies[n].low <= -LARGEST / 2)
     for name in topology.activations:
         found, producer = tallies.get(name), topology.producers.get(name)
-        if found is None or "float" not in found.dtype or found.low > found.high:
+        if found is None or "float" not in found.dtype:
             continue
-        peak = found.high if name in masked else max(found.low, found.high, key=abs)
-        peak = max(peak, 0.0) if name in masked else peak
+        peak = max(0.0 if name in masked else min(found.low, 0.0), max(found.high, 0.0), key=abs)
         node_name = (producer.name or None) if producer else None
         has_overflowed = found.dtype == "float16" and found.infinities and not _holds_infinity(model, name)
         if abs(peak) >= _OVERFLOWS or has_overflowed:
