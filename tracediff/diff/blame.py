@@ -5,12 +5,13 @@ from statistics import median
 
 import numpy as np
 
-from tracediff.diff.anatomy import Anatomy
 from tracediff.diff.bench import Bench, View
-from tracediff.diff.causes import HEALTHY, Finding, diagnose, finding
+from tracediff.diff.causes.anatomy import Anatomy
+from tracediff.diff.causes.diagnosis import diagnose
+from tracediff.diff.causes.finding import HEALTHY, Finding, finding
+from tracediff.diff.causes.specimen import Specimen
 from tracediff.diff.gauges import pooled, worst
 from tracediff.diff.impact import Impacts, blame, inherited_snr_db, measure_impacts
-from tracediff.diff.specimen import Specimen
 from tracediff.diff.survey import Survey
 from tracediff.graph.model import Model
 from tracediff.metrics import SNR_LIMIT_DB, noise, snr_db
@@ -85,7 +86,7 @@ def by_blame(bench: Bench, survey: Survey, model: Model, candidate_model: Model 
     anatomy = Anatomy(bench, model, candidate_model) if candidate_model else None
     for name, views in impacts.views.items():
         if usable := [view for view in views if view.expected is not None]:
-            ranking.findings[name] = diagnose(_specimen(bench, survey, name, usable, anatomy))
+            ranking.findings[name] = diagnose(_specimen(bench, survey, model, name, usable, anatomy))
     ranking.faulty = {name for name in ranking.findings if _is_fault(bench, survey, ranking, name)}
     for name in bench.rescaled & survey.layers.keys() - ranking.faulty:
         totals = survey.layers[name]
@@ -105,7 +106,7 @@ def _telling_samples(survey: Survey) -> list[int]:
 
 
 def _specimen(
-    bench: Bench, survey: Survey, tensor: str, views: list[View], anatomy: Anatomy | None
+    bench: Bench, survey: Survey, model: Model, tensor: str, views: list[View], anatomy: Anatomy | None
 ) -> Specimen:
     is_rescaled = bool(bench.rescaled.intersection([tensor, *bench.sources[tensor]]))
     info = bench.candidate.info
@@ -115,7 +116,8 @@ def _specimen(
         tensor,
         views,
         bench.topology.channel_axis(tensor),
-        ops=[node.op for node in bench.nodes(tensor)],
+        model,
+        bench.nodes(tensor),
         declared=None if tensor in bench.rescaled else bench.declared(tensor),
         faint=survey.layers[tensor].faint,
         anatomy=None if is_rescaled else anatomy,

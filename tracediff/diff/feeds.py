@@ -6,7 +6,7 @@ import numpy as np
 
 from tracediff.arrays import Array, is_numeric
 from tracediff.diff.bench import Bench
-from tracediff.diff.causes import Finding
+from tracediff.diff.causes.finding import Finding
 from tracediff.diff.first_layer import FirstLayer, first_layer, picture_in
 from tracediff.diff.grid import grid_of
 from tracediff.diff.survey import Survey

@@ -6,11 +6,11 @@ docs/method.md lists the thresholds.
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tracediff.diff.advice import ADVICE, MEANING, SPREAD_ADVICE
-from tracediff.diff.anatomy import WEIGHTED_OPS
 from tracediff.diff.bench import Bench
 from tracediff.diff.blame import Ranking
 from tracediff.diff.calibration import calibration_mismatch
+from tracediff.diff.causes.anatomy import WEIGHTED_OPS
+from tracediff.diff.causes.finding import ADVICE, MEANING, SPREAD_ADVICE
 from tracediff.diff.feeds import Mistake
 from tracediff.diff.gauges import pooled, worst
 from tracediff.diff.report import Verdict

@@ -1,5 +1,9 @@
 """What each cause means, and what to do about it, in a user's words."""
 
+from dataclasses import dataclass
+
+HEALTHY = {"rounding", "rescaled"}
+
 # Completes "Accuracy breaks at this layer: ...".
 MEANING = {
     "clipping": "values are clipped by a range that is too narrow",
@@ -48,3 +52,14 @@ SPREAD_ADVICE = {
     "weights": "Per-channel or wider weights usually help most then, followed by bias correction.",
     "clipping": "Calibrating on more, and more typical, samples usually helps then.",
 }
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    evidence: str  # one sentence, with numbers
+    advice: str
+
+
+def finding(cause: str, evidence: str, advice: str | None = None) -> Finding:
+    return Finding(cause, evidence, ADVICE[advice or cause])

@@ -7,12 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.arrays import Array, Tensors
-from tracediff.diff.anatomy import Anatomy, Operand
 from tracediff.diff.bench import View
+from tracediff.diff.causes.anatomy import Anatomy, Operand
 from tracediff.diff.gauges import Part
 from tracediff.diff.grid import Grid, grid_of
+from tracediff.graph.model import Model
 from tracediff.graph.quantization import Quantization
+from tracediff.graph.topology import Node
 from tracediff.metrics import channel_rows, energy
+
+# The share of the error that a cause must explain.
+MOST, NEARLY_ALL = 0.7, 0.9
+POOR_DB = 20.0
 
 
 @dataclass
@@ -22,13 +28,18 @@ class Specimen:
     tensor: str
     views: list[View]
     axis: int
-    ops: list[str]  # of the layer's float nodes
+    model: Model
+    nodes: list[Node]  # the layer, in the float model
     declared: Quantization | None = None
     faint: Part | None = None
     anatomy: Anatomy | None = None
     # What the candidate's nodes specify for a tensor, on the inputs that its layer really had.
     unfused: Callable[[str, list[View]], list[Array] | None] | None = None
     can_saturate: bool = False  # the candidate ran on x86 without VNNI
+
+    @property
+    def ops(self) -> list[str]:
+        return [node.op for node in self.nodes]
 
     def rows(self, arrays: list[Array]) -> Array:
         rows = [channel_rows(array, self.axis) for array in arrays]

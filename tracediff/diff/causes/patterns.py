@@ -1,0 +1,97 @@
+"""Causes that show as a pattern in the error."""
+
+import numpy as np
+
+from tracediff.arrays import Array
+from tracediff.diff.align import reorderings
+from tracediff.diff.causes.anatomy import WEIGHTED_OPS
+from tracediff.diff.causes.finding import Finding, finding
+from tracediff.diff.causes.specimen import MOST, NEARLY_ALL, Specimen
+from tracediff.errors import counted
+from tracediff.metrics import energy, snr_between, snr_db
+
+
+def layout(layer: Specimen) -> Finding | None:
+    view = layer.views[0]
+    if view.expected is None or snr_between(view.expected, view.actual) > 10:
+        return None
+    for how, values in reorderings(view.expected, view.actual, layer.axis):
+        if (snr := snr_between(values.ravel(), view.actual.ravel())) > 20:
+            return finding("layout", f"The values match float to {snr:.0f} dB {how}.")
+    return None
+
+
+def uniform_shift(layer: Specimen) -> Finding | None:
+    """One constant for the whole tensor. It moves the range too, so it is tested before clipping."""
+    shift = float(np.median(layer.error[layer.free])) if layer.free.sum() >= 8 else 0.0
+    if abs(shift) <= 0.75 * (layer.grid.step or 0) or energy(layer.error) < 2 * layer.energies[1]:
+        return None
+    share = layer.explained_by(layer.expected + shift)
+    if share < NEARLY_ALL:
+        return None
+    steps = f" ({shift / layer.grid.step:+.0f} steps)" if layer.grid.step else ""
+    evidence = f"Every value is off by {shift:+.3g}{steps}, which explains {share:.0%} of this layer's error."
+    return finding("offset", evidence, "zero point")
+
+
+def dead_channels(layer: Specimen) -> Finding | None:
+    share = energy(layer.error[layer.dead]) / energy(layer.error)
+    if share < MOST:
+        return None
+    return finding(
+        "dead",
+        f"{layer.dead.sum()} of {counted(len(layer.dead), 'channel')} are constant where float varies, "
+        f"which is {share:.0%} of this layer's error.",
+    )
+
+
+def gain_or_offset(layer: Specimen) -> Finding | None:
+    """One constant or one factor per channel, whichever leaves less."""
+    free, live = layer.free, layer.free.any(axis=1)
+    expected, error = layer.expected * free, layer.error * free
+    if energy(layer.error[live]) < 0.1 * energy(layer.error):
+        return None
+    offsets = error.sum(axis=1) / np.maximum(free.sum(axis=1), 1)
+    gains = 1 + np.nan_to_num((error * expected).sum(axis=1) / np.square(expected).sum(axis=1))
+    overall = 1 + (error * expected).sum() / energy(expected)
+    rounding = energy(layer.rounding * free)
+
+    def share(left: Array, fitted: int) -> float:
+        spare = free.sum() - fitted  # each fitted number explains one value for nothing
+        excess = energy(error) - rounding
+        return min(1.0, 1 - (energy(left) * free.sum() / spare - rounding) / excess) if spare >= 8 else 0.0
+
+    if energy(error) < 2 * rounding:
+        return None
+    by_overall = share(error - (overall - 1) * expected, 1)
+    by_offset = share((error - offsets[:, np.newaxis]) * free, live.sum())
+    by_gain = share(error - (gains[:, np.newaxis] - 1) * expected, live.sum())
+    if by_overall >= max(NEARLY_ALL, by_gain - 0.02, by_offset - 0.02):
+        return finding(
+            "gain", f"Every value is {overall:.3g} times float's: {by_overall:.0%} of this layer's error."
+        )
+    # Rounded weights also shift channels, so a layer that has any must be explained almost wholly.
+    needed = NEARLY_ALL if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights else MOST
+    if by_offset < needed and by_gain < NEARLY_ALL:
+        return None
+    cause, values, best = ("offset", offsets, by_offset) if by_offset >= by_gain else ("gain", gains, by_gain)
+    return finding(
+        cause,
+        f"One {'constant' if cause == 'offset' else 'factor'} per channel, from {values[live].min():.3g} to "
+        f"{values[live].max():.3g}, explains {best:.0%} of this layer's error.",
+    )
+
+
+def unexplained(layer: Specimen) -> Finding:
+    snr = snr_db(energy(layer.expected), energy(layer.error))
+    negative = layer.actual < -(layer.grid.step or 0)
+    if layer.ops[-1:] in (["Relu"], ["Clip"]) and layer.expected.min() >= 0:
+        share = energy(layer.error[negative]) / energy(layer.error)
+        if share > MOST:
+            evidence = f"{negative.mean():.0%} of the values are negative, although the layer ends in a Relu."
+            return finding("unexplained", evidence, "lost relu")
+    advice = None
+    if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights:
+        advice = "possible saturation" if layer.can_saturate and not layer.anatomy else "unexplained weights"
+    evidence = f"The layer reads {snr:.1f} dB, and no step, range, offset or gain accounts for that."
+    return finding("unexplained", evidence, advice)
