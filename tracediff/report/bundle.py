@@ -14,7 +14,7 @@ from tracediff.report.files import encoded, to_csv, to_json
 from tracediff.report.markdown import code, prose, to_markdown
 from tracediff.report.page import asset, to_html
 from tracediff.report.privacy import without_folders
-from tracediff.report.reproducer import NotIncluded, Reproducer, cut_candidate, cut_reproducer, is_same
+from tracediff.report.reproducer import NotIncluded, Reproducer, cut_candidate, cut_reproducer
 from tracediff.staging import staged
 
 _DATA = "reproducer/test_data_set_0"
@@ -48,7 +48,7 @@ class Bundle:
 def write_bundle(path: Path, report: Report) -> Bundle:
     bundle = Bundle()
     bundle.add("report.md", to_markdown(report), "the summary, to paste into a ticket")
-    bundle.add("report.html", to_html(report), "plots and pictures of the worst sample's values")
+    bundle.add("report.html", to_html(report), "plots, and pictures in which your worst sample may show")
     bundle.add("report.json", to_json(report.to_dict()), "every layer's name, shape and figures")
     bundle.add("report.csv", to_csv(report), "the same layers, for a spreadsheet")
     try:
@@ -68,7 +68,7 @@ def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
     role = (
         "the culprit"
         if found.tensor in report.run.get("culprits", ())
-        else "the leading suspect (no layer is a culprit)"
+        else "the leading suspect (no culprit was named)"
     )
     bundle.notes.append(
         f"The reproducer is {role}, {found.tensor}. On this sample, its observed output reads "
@@ -81,11 +81,8 @@ def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
         f"model's {found.all_weights:,} weights",
     )
     _add_candidate(bundle, report, found)
-    fed = (
-        report.exhibits.float_model.topology.inputs if report.exhibits and report.exhibits.float_model else ()
-    )
     for place, (name, values) in enumerate(found.inputs.items()):
-        origin = "your own input data" if name in fed else "what the layer read"
+        origin = "your own input data" if name in found.model_inputs else "what the layer read"
         _add_tensor(bundle, f"input_{place}.pb", name, values, origin)
     _add_tensor(bundle, "output_0.pb", found.tensor, found.expected, "expected: the float layer's result")
     _add_tensor(bundle, "observed_0.pb", found.tensor, found.observed, "observed: the candidate's result")
@@ -94,19 +91,14 @@ def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
 
 def _add_candidate(bundle: Bundle, report: Report, found: Reproducer) -> None:
     try:
-        model, agreement = cut_candidate(report, found)
+        model, fidelity = cut_candidate(report, found)
     except NotIncluded as reason:
         bundle.notes.append(f"No candidate.onnx: {reason}.")
         return
     bundle.add(
         "reproducer/candidate.onnx", model.SerializeToString(), "the candidate's version of that layer"
     )
-    bundle.notes.append(
-        "Run by itself on this CPU, candidate.onnx gives the observed output."
-        if is_same(agreement)
-        else f"Run by itself on this CPU, candidate.onnx matches the observed output to only {agreement:.1f} dB. "
-        "The rest depends on the provider, its settings, or fusion with neighbouring layers."
-    )
+    bundle.notes.append(fidelity)
 
 
 def _add_tensor(bundle: Bundle, file: str, name: str, values: Array, description: str) -> None:

@@ -59,7 +59,9 @@ def _heading(report: Report, row: Layer) -> Iterator[RenderableType]:
     if row.advice:
         is_culprit = row.tensor in report.run.get("culprits", ())
         yield indented(
-            row.advice if is_culprit else f"It is not a culprit, so this may gain little: {row.advice}"
+            row.advice
+            if is_culprit
+            else f"It is not named as a culprit, so this may gain little: {row.advice}"
         )
 
 

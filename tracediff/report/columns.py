@@ -43,8 +43,10 @@ class Table:
         widths = {header: max(map(cell_len, cells)) for header, cells in columns.items()}
         needed = {header: size for header, size in widths.items() if header not in self.optional}
         room = self.width - _total(needed | {self.name_column: 0})
-        sizes = [cell_len(name) for name in columns[self.name_column]]
-        widths[self.name_column] = max([sizes[0], *(size for size in sizes if size <= room)])
+        heading, *names = map(cell_len, columns[self.name_column])
+        sharing = [size for size in names if size <= room]
+        # Where most names take a line of their own anyway, dropping columns would gain little.
+        widths[self.name_column] = max([heading, *sharing]) if 2 * len(sharing) >= len(names) else heading
         for header in self.optional:
             if _total(widths) > self.width:
                 widths.pop(header, None)

@@ -53,10 +53,10 @@ def worst_elements(exhibit: Exhibit, count: int) -> Array:
 
 
 def scatter(exhibit: Exhibit, count: int) -> tuple[Array, Array]:
-    """A fair sample of both sides, and the worst elements, which a sample would miss."""
+    """A fair sample of both sides, and the extremes and worst elements, which a sample would miss."""
     ours, theirs = exhibit.view.reference.ravel(), exhibit.view.candidate.ravel()
     drawn = np.random.default_rng(0).choice(ours.size, min(count, ours.size), replace=False)
-    chosen = np.union1d(drawn, worst_elements(exhibit, count // 30))
+    chosen = np.unique([*drawn, *worst_elements(exhibit, count // 30), ours.argmin(), ours.argmax()])
     chosen = chosen[is_drawable(ours[chosen]) & is_drawable(theirs[chosen])]
     return ours[chosen], theirs[chosen]
 

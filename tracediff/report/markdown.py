@@ -62,7 +62,7 @@ def _evidence(report: Report) -> Iterator[str]:
     others = [[row] for row in report.rows[:3] if row.evidence and row.tensor not in blamed]
     for rows in findings + others:
         first = rows[0]
-        remark = summary.and_more(rows) if first.tensor in blamed else " (not a culprit)"
+        remark = summary.and_more(rows) if first.tensor in blamed else " (not named as a culprit)"
         is_new = first.tensor in blamed and first.advice and first.advice not in report.verdict.summary
         text = f"{first.evidence or ''} {first.advice if is_new else ''}".strip()
         yield f"- **{prose(first.cause or '-')}** at {code(first.tensor)}{remark}: {prose(text)}"

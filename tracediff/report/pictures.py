@@ -75,8 +75,9 @@ def output_pictures(reference: Array, candidate: Array, channel_axis: int) -> li
     ours, theirs = (side.reshape(-1, *side.shape[-3:]) for side in (ours, theirs))
     worst = int(absolute_error(ours, theirs).sum(axis=(1, 2, 3)).argmax())
     ours, theirs = ours[worst], theirs[worst]
+    difference = _heat(absolute_error(ours, theirs).max(-1), "Difference in value")
     if ours.shape[-1] not in (1, 3):
-        return _masks(ours.argmax(-1), theirs.argmax(-1))
+        return [*_masks(ours.argmax(-1), theirs.argmax(-1)), difference]
     if ours.shape[-1] == 1 and ours.dtype.kind != "f" and len(np.unique(ours)) <= 32:
         return _masks(ours[..., 0], theirs[..., 0])
     drawable = ours[is_drawable(ours)].astype(np.float64)
@@ -85,12 +86,13 @@ def output_pictures(reference: Array, candidate: Array, channel_axis: int) -> li
     return [
         Picture(_png(_scaled(_thinned(ours), low, high).squeeze()), f"Reference, {scale}"),
         Picture(_png(_scaled(_thinned(theirs), low, high).squeeze()), "Candidate, on the same scale"),
-        _heat(absolute_error(ours, theirs).max(-1), "Difference"),
+        difference,
     ]
 
 
 def _image_channels(shape: Shape, channel_axis: int) -> int | None:
     """The axis whose removal leaves an image; -1 also stands for an image that has no such axis."""
+    planes: dict[int, Shape]
     if len(shape) == 4:
         planes = {1: shape[2:], -1: shape[1:3]}
         axes = [1, -1] if channel_axis == 1 or shape[1] < shape[3] else [-1, 1]
@@ -108,11 +110,11 @@ def _masks(ours: Array, theirs: Array) -> list[Picture]:
         for side in (ours, theirs)
     )
     return [
-        Picture(first, "Reference, a shade for each class"),
+        Picture(first, "Reference, a shade for each class (argmax)"),
         Picture(second, "Candidate"),
         Picture(
             _png(_scaled(_thinned(differs), 0, 1), _HEAT),
-            f"Difference: bright where the class differs, in {differs.mean():.1%} of the pixels",
+            f"Bright where the class differs: {differs.mean():.1%} of the pixels",
         ),
     ]
 

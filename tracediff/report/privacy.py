@@ -11,8 +11,8 @@ from typing import Any
 from tracediff.diff.report import Report
 from tracediff.report.summary import SIDES
 
-# From the start of an absolute path to the end of its sentence, since a folder's name may hold spaces.
-_PATH_ONWARD = re.compile(r"(?<![\w./\\-])(?:/|[A-Za-z]:[/\\]|\\\\).*")
+# A path that leaves the working folder, with the rest of its line, since a folder's name may hold spaces.
+_PATH_ONWARD = re.compile(r"(?<![\w./\\-])(?:/|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\).*")
 _HOME = re.compile(r"(/home|/Users|[A-Za-z]:[/\\]Users)[/\\][^/\\]+[/\\](\S*[/\\])?")
 _ARGUMENT = re.compile(
     r"((?:--[\w-]+=|-\w)?(?:[^=/\\]*=)?)(.*)", re.DOTALL

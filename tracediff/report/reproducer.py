@@ -1,6 +1,7 @@
 """The smallest reproducer: one layer as its own model, with its real inputs and both outputs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +37,7 @@ class Reproducer:
     model: onnx.ModelProto
     weights: int  # values stored in `model`
     all_weights: int  # and in the whole float model
+    model_inputs: Sequence[str]  # where the layer reads one of these, the bundle holds a user's sample
 
 
 def cut_reproducer(report: Report) -> Reproducer:
@@ -65,11 +67,13 @@ def cut_reproducer(report: Report) -> Reproducer:
     model = cutout.standalone(part, view.inputs, {tensor: view.expected})
     _run(replace(part, proto=model), view.inputs)
     observed = view.actual.astype(view.expected.dtype)
-    return Reproducer(tensor, view.inputs, view.expected, observed, model, weights, all_weights)
+    return Reproducer(
+        tensor, view.inputs, view.expected, observed, model, weights, all_weights, whole.topology.inputs
+    )
 
 
-def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, float]:
-    """The candidate's own layer on the same data set, and how closely it gives the observed output, in dB."""
+def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, str]:
+    """The candidate's own layer on the same data set, and a sentence on how well it reproduces the fault."""
     exhibits = report.exhibits
     if exhibits is None or exhibits.candidate_model is None:
         raise NotIncluded("the candidate is not an ONNX model at hand")
@@ -86,14 +90,22 @@ def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, f
     outputs = {found.tensor: found.expected}
     part = cutout.with_real_ends(part, whole, inputs, (found.tensor, target), view.stored, outputs)
     model = cutout.standalone(part, found.inputs, outputs)
-    result = _run(replace(part, proto=model), found.inputs)[found.tensor]
-    if result.shape != found.observed.shape:
+    return model, _fidelity(replace(part, proto=model), found)
+
+
+def _fidelity(candidate: Model, found: Reproducer) -> str:
+    """A runtime may fuse a layer by itself that it left unfused in the whole model, so both ways are tried."""
+    fused, unfused = (_run(candidate, found.inputs, level)[found.tensor] for level in ("all", "none"))
+    if fused.shape != found.observed.shape:
         raise NotIncluded("the candidate's layer gives its result in another shape than the float layer")
-    return model, snr_between(found.observed, result)
-
-
-def is_same(snr_db: float) -> bool:
-    return snr_db >= _SAME_DB
+    if (agreement := snr_between(found.observed, fused)) >= _SAME_DB:
+        return "Run on this CPU, candidate.onnx gives the observed output."
+    if snr_between(found.observed, unfused) >= _SAME_DB:
+        return "Run on this CPU with graph optimizations off, candidate.onnx gives the observed output."
+    return (
+        f"Run on this CPU, candidate.onnx matches the observed output to only {agreement:.1f} dB. "
+        "The provider, its settings, or fusion with neighbouring layers may explain the rest."
+    )
 
 
 def _part(whole: Model, tensor: str, inputs: Tensors) -> Model:
@@ -114,9 +126,9 @@ def _holds_the_same(exhibits: Exhibits, view: View, inputs: dict[str, str]) -> b
     return True
 
 
-def _run(model: Model, inputs: Tensors) -> Tensors:
+def _run(model: Model, inputs: Tensors, opt_level: str = "all") -> Tensors:
     """Nothing goes into the bundle that has not run by itself."""
     try:
-        return Session(model, RunOptions()).run(inputs)
+        return Session(model, RunOptions(opt_level=opt_level)).run(inputs)
     except TracediffError as error:
         raise NotIncluded(f"plain onnxruntime cannot run the layer by itself ({error})") from error

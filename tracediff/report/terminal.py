@@ -11,8 +11,6 @@ from tracediff.report import summary
 from tracediff.report.columns import indented, table
 from tracediff.report.text import printable
 
-__all__ = ["indented", "paragraphs", "render", "table"]
-
 _COLOURS = {"ok": "green", "localized": "red", "input": "red"}
 _REASONS_SHOWN = 5
 

@@ -100,7 +100,7 @@ function drawChannels({ channels, channelRun }) {
   const data = channels.map((snr, place) => ({ x: place * channelRun, y: percent(snr), snr }));
   const isCapped = data.some((bar) => bar.y === MOST_PERCENT);
   draw("channels", "bar", [ink("blue", { data, categoryPercentage: 1, barPercentage: data.length > 64 ? 1 : 0.8 })], {
-    x: counter(channelRun > 1 ? `channel (the worst of each ${channelRun})` : "channel", { grid: { display: false }, bounds: "data" }),
+    x: counter(channelRun > 1 ? `channel (the worst of each ${channelRun})` : "channel", { grid: { display: false }, offset: false, min: -channelRun / 2, max: (data.length - 0.5) * channelRun }),
     y: axis(`RMS error, % of signal${isCapped ? " (capped)" : ""}`),
     interaction: { mode: "nearest", axis: "x", intersect: false },
     tooltip: { callbacks: { title: ([item]) => `channel ${item.raw.x}`, label: (item) => `SNR ${item.raw.snr.toFixed(1)} dB` } },

@@ -37,7 +37,7 @@ function showFacts(layer) {
   };
   const known = Object.entries(facts).filter(([, value]) => value !== undefined);
   byId("facts").replaceChildren(...known.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value))));
-  const sentences = [layer.evidence, layer.culprit ? layer.advice : "This layer is not a culprit."].filter(Boolean).join(" ");
+  const sentences = [layer.evidence, layer.culprit ? layer.advice : "It is not named as a culprit."].filter(Boolean).join(" ");
   byId("finding").replaceChildren(...(layer.cause ? [element("strong", {}, `${layer.cause}: `), sentences] : []));
 }
 
