@@ -52,6 +52,17 @@ def test_a_planted_fault_is_first_with_its_cause(folder, kind, tmp_path):
 
 
 @FOLDERS
+@pytest.mark.parametrize("kind", ["crushed weights", "zeroed channels", "clipped range", "coarse scale"])
+def test_causes_are_named_from_one_frame_without_the_candidates_model(folder, kind, tmp_path):
+    reference, samples = folder / "float.onnx", feeds(folder, 1)
+    fault = next(planted_faults(reference, folder / "int8.onnx", samples, seed=3, count=3, kinds=[kind]))
+    onnx.save(fault.model, tmp_path / "faulty.onnx")
+    trace = tracediff.dump(tmp_path / "faulty.onnx", samples, tmp_path / "t")
+    (tmp_path / "faulty.onnx").unlink()
+    assert leader(tracediff.compare(reference, trace))[1:] == (fault.tensor, fault.cause)
+
+
+@FOLDERS
 def test_healthy_models_are_ok(folder):
     for reference, candidate in (("float", "float"), ("int8", "int8"), ("float", "int8")):
         report = tracediff.compare(folder / f"{reference}.onnx", folder / f"{candidate}.onnx", feeds(folder))

@@ -58,7 +58,7 @@ def reorderings(expected: Array, actual: Array, channel_axis: int) -> Iterator[t
     )
     if ours.shape[1] >= 8 and len(ours) <= 4096:
         nearest = np.argmax(2 * theirs @ ours.T - np.square(ours).sum(axis=1), axis=1)
-        if len(set(nearest)) > 0.8 * len(ours):
+        if len(set(nearest)) == len(np.unique(ours, axis=0)):
             yield "with its channels in another order", expected.take(nearest, channel_axis)
     # Unrelated values of one distribution also agree once sorted, but only to about one part in their number.
     in_order = np.sort(expected, None)

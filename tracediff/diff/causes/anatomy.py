@@ -103,12 +103,8 @@ class Anatomy:
             return operand_values(self._theirs, node)
         # Their scale is applied by a later node, so `weights` fits it.
         zero_point = self._theirs.constant((*node.inputs, "", "")[3])
-        grid = Quantization(
-            np.ones(np.shape(zero_point), np.float32),
-            np.float32(0 if zero_point is None else zero_point)[...],
-            codes.dtype.name,
-            axis=0 if node.op == "ConvInteger" else -1,
-        )
+        zero = np.asarray(0 if zero_point is None else zero_point, np.float32)
+        grid = Quantization(np.ones_like(zero), zero, codes.dtype.name, 0 if node.op == "ConvInteger" else -1)
         return [(grid.dequantize(codes), grid)]
 
     def bias(self, tensor: str) -> Operand | None:
