@@ -68,7 +68,7 @@ def _steps(outcome: Outcome, width: int) -> Iterator[RenderableType]:
 
 
 def _described(step: Step) -> str:
-    place = step.tensors[0] if len(step.tensors) == 1 else counted(len(step.tensors), "layer")
+    place = ", ".join(step.tensors) if len(step.tensors) < 3 else counted(len(step.tensors), "tensor")
     return f"{step.remedy}: {place}"
 
 

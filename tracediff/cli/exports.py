@@ -1,0 +1,65 @@
+"""`--export`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from tracediff.cli.console import warn
+from tracediff.cli.flags import choice, key_value
+from tracediff.cli.reporting import check_writable
+from tracediff.errors import Notice, TracediffError
+
+if TYPE_CHECKING:
+    from tracediff.diff.report import Report
+    from tracediff.repair.exports import Decision
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    export: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TOOLCHAIN=FILE",
+            help="Settings for onnxruntime, nncf, tidl or vitis, as JSON. Repeats.",
+            rich_help_panel="Report files",
+        ),
+    ] = None
+
+    def targets(self) -> list[tuple[str, Path]]:
+        if not self.export:
+            return []
+        from tracediff.repair.exports import TOOLCHAINS
+
+        given = (key_value("--export", text) for text in self.export)
+        return [
+            (choice("--export", name, tuple(TOOLCHAINS)), Path(file).expanduser()) for name, file in given
+        ]
+
+    def check(self, protected: list[Path | None]) -> None:
+        check_outputs([path for _, path in self.targets()], protected)
+
+    def write(self, decision: "Decision") -> None:
+        from tracediff.repair.exports import export
+        from tracediff.report.files import to_json, write_text
+
+        for toolchain, path in self.targets():
+            settings, notices = export(decision, toolchain)
+            write_text(path, to_json(settings))
+            warn(notices)
+
+    def write_unverified(self, report: "Report") -> None:
+        if self.export:
+            from tracediff.repair.decisions import from_ranking
+
+            decision = from_ranking(report)
+            self.write(decision)
+            warn([Notice("unverified-export", decision.basis)])
+
+
+def check_outputs(paths: list[Path], protected: list[Path | None]) -> None:
+    for place, path in enumerate(paths):
+        check_writable(path, protected)
+        if path.resolve() in [other.resolve() for other in paths[:place]]:
+            raise TracediffError(f"{path} is named for two results. Give each its own file.")

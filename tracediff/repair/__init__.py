@@ -1,0 +1,1 @@
+"""Repair a QDQ model, prove the repair by running it, and export the decision to quantizers."""

@@ -1,0 +1,160 @@
+"""Run a model as it would be deployed, and score its results against the float model's."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tracediff.arrays import Array, Tensors, is_numeric
+from tracediff.diff.gauges import Gauge, faint_part, inner_gauges
+from tracediff.diff.match import match
+from tracediff.errors import TracediffError, some
+from tracediff.graph.model import Model
+from tracediff.metrics import channel_rows, noise, snr_db
+from tracediff.runners.options import RunOptions
+from tracediff.runners.ort import OrtTrace
+from tracediff.runners.session import Session
+
+_AMPLE_DB = 40.0  # above this, one gauge may give way to a worse one
+SLIP_DB = 0.5
+_SURE_GAIN_DB = 3.0
+_LEAST_T = 1.0  # a smaller gain must be this many standard errors
+_TIMED_RUNS = 9
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    gauges: list[Gauge]
+    energies: Array  # by sample, then gauge: signal and error
+    mean_errors: dict[str, Array]  # of each gauged tensor, by sample and channel
+
+    @cached_property
+    def by_gauge(self) -> list[float]:
+        return [snr_db(*pooled) for pooled in self.energies.sum(axis=0)]
+
+    @property
+    def snr_db(self) -> float:
+        """The worst gauge's, which is what the user is told."""
+        return min(self.by_gauge)
+
+    @property
+    def merit_db(self) -> float:
+        """All gauges' noise together, so that progress on one is not hidden by another as bad."""
+        return snr_db(1, sum(map(noise, self.by_gauge)))
+
+    @property
+    def _noises(self) -> Array:
+        """Each sample's part in the noise."""
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(self.energies[..., 1] / self.energies[..., 0].sum(axis=0)).sum(axis=1)
+
+    @property
+    def worst_samples(self) -> list[int]:
+        """All samples, the worst first."""
+        return np.argsort(-self._noises).tolist()
+
+    def is_worse_than(self, other: "Score") -> bool:
+        both = zip(self.by_gauge, other.by_gauge, strict=True)
+        return self.snr_db < other.snr_db or any(new < min(old - SLIP_DB, _AMPLE_DB) for new, old in both)
+
+    def beats(self, other: "Score", least_db: float) -> bool:
+        """Any change rounds every later value anew, so a small gain must show across the samples."""
+        gain = self.merit_db - other.merit_db
+        if gain < least_db:
+            return False
+        if gain >= _SURE_GAIN_DB or len(self.energies) < 2:
+            return True
+        saved = other._noises - self._noises
+        return bool(saved.mean() > _LEAST_T * saved.std(ddof=1) / np.sqrt(saved.size))
+
+
+class Judge:
+    """Holds the float model's results on some samples."""
+
+    def __init__(self, reference: OrtTrace, quantized: Model, options: RunOptions) -> None:
+        self._reference, self._options = reference, options
+        topology = reference.model.topology
+        if missing := [name for name in topology.outputs if name not in quantized.topology.outputs]:
+            raise TracediffError(
+                f"{quantized.path} has the outputs {some(quantized.topology.outputs)}, but the float model has "
+                f"{some(missing)}. Give the float model that it was made from."
+            )
+        unfused = OrtTrace(quantized, reference.inputs, RunOptions(opt_level="none"))
+        has_logits = inner_gauges(topology, self._taps(unfused))
+        paired = (
+            self._taps(OrtTrace(quantized, reference.inputs, options)) if has_logits else topology.outputs
+        )
+        self._logits = {gauge.tensor: gauge for gauge in inner_gauges(topology, paired)}
+        names = list(dict.fromkeys([*topology.outputs, *self._logits]))
+        read = reference.reader(names)
+        self._expected = [read(sample) for sample in range(len(reference.samples))]
+        self._expected = [{name: values[name] for name in names} for values in self._expected]
+        self.gauges: list[Gauge] = []
+        for name in topology.outputs:
+            if is_numeric(self._expected[0][name]):
+                self.gauges.append(Gauge(name, name))
+                if part := faint_part(topology, name, self._expected[0][name]):
+                    self.gauges.append(Gauge(name, f"the small values (scores?) in {name}", part))
+        self.gauges += self._logits.values()
+        if not self.gauges:
+            raise TracediffError(
+                f"No output of {quantized.path} is a tensor of numbers, so none can be scored."
+            )
+
+    @property
+    def fewest_values(self) -> int:
+        """The size of the smallest gauged tensor."""
+        return min(self._expected[0][gauge.tensor].size for gauge in self.gauges)
+
+    def score(self, model: Model) -> Score:
+        run, energies, means = self._compile(model), [], defaultdict(list)
+        topology = self._reference.model.topology
+        for sample, expected in enumerate(self._expected):
+            found = run(sample)
+            energies.append(
+                [gauge.read(expected[gauge.tensor], found[gauge.tensor]) for gauge in self.gauges]
+            )
+            for name in dict.fromkeys(gauge.tensor for gauge in self.gauges):
+                if (
+                    expected[name].dtype.kind == "f"
+                    and expected[name].size
+                    and expected[name].shape == found[name].shape
+                ):
+                    errors = channel_rows(found[name] - expected[name], topology.channel_axis(name))
+                    means[name].append(errors.mean(axis=1, dtype=float))
+        even = {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
+        return Score(self.gauges, np.array(energies), even)
+
+    def latency_ms(self, model: Model) -> float:
+        session, feed = Session(model, self._options), self._reference.inputs.feed(0, model.inputs)
+        times = []
+        for _ in range(_TIMED_RUNS):
+            start = time.perf_counter()
+            session.run(feed)
+            times.append(time.perf_counter() - start)
+        return 1000 * statistics.median(times)
+
+    def _taps(self, trace: OrtTrace) -> dict[str, str]:
+        return {pair.tensor: pair.candidate_tensor for pair in match(self._reference, trace)[0]}
+
+    def _compile(self, model: Model) -> Callable[[int], Tensors]:
+        """Outputs come from the untouched model. Logits need a trace, which keeps the deployed kernels."""
+        inputs, session = self._reference.inputs, Session(model, self._options)
+        if not self._logits:
+            return lambda sample: session.run(inputs.feed(sample, model.inputs))
+        trace = OrtTrace(model, inputs, self._options)
+        taps = {name: tap for name, tap in self._taps(trace).items() if name in self._logits}
+        if len(taps) < len(self._logits):
+            raise TracediffError(f"The runtime fused away {some(self._logits.keys() - taps.keys())}.")
+        read = trace.reader(list(taps.values()))
+
+        def run(sample: int) -> Tensors:
+            traced = read(sample)
+            logits = {name: trace.real(tap, traced[tap]) for name, tap in taps.items()}
+            return logits | session.run(inputs.feed(sample, model.inputs))
+
+        return run

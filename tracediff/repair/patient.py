@@ -1,0 +1,179 @@
+"""All that is known about the model under repair before anything is tried."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tracediff.arrays import Array
+from tracediff.diff.match import match
+from tracediff.graph.model import Model
+from tracediff.graph.quantization import QUANTIZE
+from tracediff.graph.topology import MOVES, Node
+from tracediff.memory import pieces
+from tracediff.metrics import by_channel
+from tracediff.progress import track
+from tracediff.repair import qdq
+from tracediff.repair.equalization import equalized
+from tracediff.repair.fitting import SEVEN_BIT_REACH, Conventions
+from tracediff.repair.originals import LINEAR_OPS, WEIGHTS, Stored, activation_bounds, find_originals
+from tracediff.repair.qdq import Group, Quantizer
+from tracediff.repair.ranges import Demand, Sketch
+from tracediff.runners.options import RunOptions
+from tracediff.runners.ort import OrtTrace
+
+
+class Parts(NamedTuple):
+    """What makes up one layer."""
+
+    nodes: list[Node]
+    groups: list[Group]
+
+
+class Patient:
+    def __init__(self, reference: OrtTrace, model: Model, max_memory: int | None = None) -> None:
+        """`reference` is the float model, running on the samples that the search may use."""
+        self.model, self.topology, self.float_model = model, model.topology, reference.model
+        self.reference, self._max_memory = reference, max_memory
+        pairs, _ = match(reference, OrtTrace(model, reference.inputs, RunOptions(opt_level="none")))
+        self._names = {qdq.origin(self.topology, pair.candidate_tensor): pair.tensor for pair in pairs}
+        self.originals, self._gains = equalized(
+            self.topology, find_originals(self.float_model, model, self._names)
+        )
+        self.quantizers = qdq.find_quantizers(model)
+        self.groups = qdq.group_quantizers(self.topology, self.quantizers)
+        self.rules = Conventions.of([quantizer.written for quantizer in self.quantizers])
+        self._by_result = {reader.outputs[0]: q for q in self.quantizers for reader in q.readers}
+
+    def float_name(self, tensor: str) -> str | None:
+        return self._names.get(qdq.origin(self.topology, tensor))
+
+    def label(self, part: Node | Group) -> str:
+        """The float model's name for a node's result or a group's first tensor."""
+        tensor = part.outputs[0] if isinstance(part, Node) else part[0].source
+        return self.float_name(tensor) or tensor
+
+    def is_equalized(self, tensor: str) -> bool:
+        return tensor in self._gains
+
+    def gain(self, tensor: str, values: Array) -> Array:
+        """What turns the float model's `values` for a tensor into this model's units."""
+        gain = self._gains.get(tensor)
+        axis = self.topology.channel_axis(tensor) % max(values.ndim, 1)
+        if gain is None or values.shape[axis : axis + 1] != gain.shape:
+            return np.ones((), values.dtype)
+        return gain.reshape(-1, *[1] * (values.ndim - axis - 1))
+
+    def labels(self, nodes: Iterable[Node]) -> list[str]:
+        return [self.label(node) for node in sorted(nodes, key=self.topology.place)]
+
+    def quantizer_of(self, tensor: str) -> Quantizer | None:
+        """The quantizer that `tensor` comes out of."""
+        while self.topology.op(tensor) in MOVES:
+            tensor = self.topology.producers[tensor].inputs[0]
+        return self._by_result.get(tensor)
+
+    def folded_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
+        node = self.topology.producers.get(quantizer.source)
+        return self.originals[node].bounds if node in self.originals else (-np.inf, np.inf)
+
+    def around(self, quantizers: Iterable[Quantizer]) -> set[Node]:
+        """The nodes that leave int8 if these quantizers do."""
+        sides = (qdq.writers, qdq.users)
+        return {node for q in quantizers for side in sides for node in side(self.topology, q)}
+
+    def parts_of(self, tensor: str, ends: Collection[str]) -> Parts:
+        """The nodes and quantizers of the layer that computes the float `tensor` from others in `ends`."""
+        results = [name for name, paired in self._names.items() if paired == tensor]
+        stops = {name for name, paired in self._names.items() if paired in ends} - set(results)
+        nodes, _ = self.topology.upstream(results, stops)
+        nodes = [node for node in nodes if node in self.originals]
+        made = {*results, *(name for node in nodes for name in node.outputs)}
+        groups = [g for g in self.groups if any(qdq.origin(self.topology, q.source) in made for q in g)]
+        return Parts(nodes, groups)
+
+    @cached_property
+    def layers(self) -> set[Node]:
+        """The nodes that have weights or touch a quantizer. Activations and moves count as part of these."""
+        linear = {node for node in self.originals if node.op in LINEAR_OPS}
+        return set(filter(qdq.is_layer, self.around(self.quantizers) | linear | self.with_codes))
+
+    @cached_property
+    def outside_int8(self) -> set[Node]:
+        """The layers that were in 16 bits or float to begin with."""
+        narrow = self.around(q for q in self.quantizers if q.written.dtype.endswith("int8"))
+        wide = self.around(q for q in self.quantizers if q.written.dtype.endswith("int16"))
+        unweighted = {
+            node
+            for node, original in self.originals.items()
+            if node.op in LINEAR_OPS and WEIGHTS in original.stored and not original.stored[WEIGHTS].grid
+        }
+        return self.layers - (narrow - wide - unweighted)
+
+    @cached_property
+    def with_codes(self) -> set[Node]:
+        return {node for node, o in self.originals.items() if any(held.grid for held in o.stored.values())}
+
+    @cached_property
+    def has_seven_bit_weights(self) -> bool:
+        weights = (o.stored[WEIGHTS] for o in self.originals.values() if o.axis is not None)
+        reaches = [reach for held in weights if (reach := int8_reach(held))]
+        return bool(reaches) and float(np.quantile(reaches, 0.75)) <= SEVEN_BIT_REACH
+
+    @cached_property
+    def demands(self) -> dict[Group, Demand]:
+        """For the groups whose tensors have a counterpart in the float model."""
+        sketches, _ = self._observed
+        found = {
+            group: Demand.of((sketches[q.source], self._useful_bounds(q)) for q in group)
+            for group in self.groups
+        }
+        return {group: demand for group, demand in found.items() if demand}
+
+    def mean_input(self, node: Node) -> Array | None:
+        """Of each input channel of a linear layer."""
+        means = self._observed[1].get(node.inputs[0])
+        return np.mean(means, axis=0) if means and len({mean.size for mean in means}) == 1 else None
+
+    def _useful_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
+        ends = [activation_bounds(self.model, node) for node in qdq.users(self.topology, quantizer)]
+        results = [reader.outputs[0] for reader in quantizer.readers]
+        if any(node.op == QUANTIZE for name in results for node in self.topology.consumers(name)) or (
+            not ends or set(results).intersection(self.topology.outputs)
+        ):
+            ends.append((-np.inf, np.inf))
+        low, high = self.folded_bounds(quantizer)
+        return max(low, min(end[0] for end in ends)), min(high, max(end[1] for end in ends))
+
+    @cached_property
+    def _observed(self) -> tuple[dict[str, Sketch], dict[str, list[Array]]]:
+        """One pass of the float model: each quantizer's values, and each linear layer's mean input."""
+        sketches, means = defaultdict[str, Sketch](Sketch), defaultdict[str, list[Array]](list)
+        sources = {quantizer.source for quantizer in self.quantizers}
+        axes = {
+            node.inputs[0]: 1 if node.op == "Conv" else -1 for node in self.originals if node.op in LINEAR_OPS
+        }
+        wanted = defaultdict(list)
+        for tensor in sorted(sources | axes.keys()):
+            if (name := self.float_name(tensor)) and name in self.reference.names:
+                wanted[name].append(tensor)
+        costs = {name: 4 * size for name, size in self.reference.sizes().items()}
+        for piece in pieces(list(wanted), costs, self._max_memory):
+            read = self.reference.reader(piece)
+            for sample in track(range(len(self.reference.samples)), "Calibrating"):
+                found = read(sample)
+                for name, tensor in ((name, tensor) for name in piece for tensor in wanted[name]):
+                    values = found[name] * self.gain(tensor, found[name])
+                    if tensor in sources:
+                        sketches[tensor].add(values)
+                    if tensor in axes and values.size:
+                        means[tensor].append(by_channel(values, axes[tensor]).mean(axis=(0, 2), dtype=float))
+        return sketches, means
+
+
+def int8_reach(held: Stored) -> float:
+    """The largest code of int8 weights; 0 for any other type."""
+    is_int8 = held.grid is not None and held.grid.dtype == "int8"
+    return float(np.abs(held.grid.quantize(held.values)).max(initial=0)) if held.grid and is_int8 else 0.0

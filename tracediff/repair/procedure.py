@@ -1,0 +1,146 @@
+"""A whole repair: set samples aside, search on the others, and prove the result on those."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tracediff.diff import engine
+from tracediff.diff.report import Report
+from tracediff.errors import Notice, TracediffError, counted
+from tracediff.graph.model import Model
+from tracediff.inputs.samples import Inputs
+from tracediff.repair.decisions import from_plan
+from tracediff.repair.judge import SLIP_DB, Judge, Score
+from tracediff.repair.outcome import Figures, Outcome, Step
+from tracediff.repair.patient import Patient
+from tracediff.repair.qdq import require_qdq
+from tracediff.repair.rewrite import rewritten
+from tracediff.repair.search import Search, State
+from tracediff.runners.options import RunOptions
+from tracediff.runners.ort import OrtTrace
+
+_GOOD_DB = 30.0  # without a target, no layer leaves int8 for more than this
+_ENOUGH_SAMPLES = 16
+_MOST_SEARCH_SAMPLES = 32
+_DIAGNOSED_SAMPLES = 3
+_MOST_STEPS = 30
+
+Trail = list[tuple[State, Score]]  # each model on the way, with its score on the held-out samples
+
+
+@dataclass(frozen=True)
+class Goal:
+    target_snr_db: float | None = None
+    max_float_percent: float = 10.0
+    options: RunOptions = field(default_factory=RunOptions)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_float_percent <= 100:
+            raise TracediffError(
+                f"--max-float takes a percentage from 0 to 100, but found {self.max_float_percent}."
+            )
+        if not math.isfinite(self.target_snr_db or 0):
+            raise TracediffError(f"--target-snr takes decibels, such as 30, but found {self.target_snr_db}.")
+        if self.options.runtime != "onnxruntime":
+            raise TracediffError(
+                f"fix runs models in onnxruntime only. Leave out --runtime {self.options.runtime}."
+            )
+
+
+def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: Goal) -> Outcome:
+    require_qdq(float_model, quantized)
+    searched = list(range(0, len(inputs), 2 * math.ceil(len(inputs) / 2 / _MOST_SEARCH_SAMPLES)))
+    held_out = [sample for sample in range(len(inputs)) if sample not in searched]
+    reference = OrtTrace(float_model, _subset(inputs, searched), goal.options)
+    judge = examiner = Judge(reference, quantized, goal.options)
+    if held_out:
+        examiner = Judge(
+            OrtTrace(float_model, _subset(inputs, held_out), goal.options), quantized, goal.options
+        )
+    patient = Patient(reference, quantized, goal.options.max_memory)
+    movable = int(len(patient.layers) * goal.max_float_percent / 100)
+
+    def diagnose(model: Model, score: Score) -> Report:
+        few = _subset(reference.inputs, score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
+        sides = (OrtTrace(side, few, goal.options) for side in (float_model, model))
+        return engine.run(
+            engine.Job(
+                *sides, float_model=float_model, candidate_model=model, max_memory=goal.options.max_memory
+            )
+        )
+
+    search = Search(patient, judge, diagnose)
+    trail = [(search.state, examiner.score(quantized))]
+    while len(trail) <= _MOST_STEPS:
+        snr = min(trail[-1][0].score.snr_db, trail[-1][1].snr_db)
+        is_good = snr >= (_GOOD_DB if goal.target_snr_db is None else goal.target_snr_db)
+        if (is_good and goal.target_snr_db is not None) or not (
+            state := search.step(0 if is_good else movable)
+        ):
+            break
+        trail.append((state, examiner.score(rewritten(patient, state.plan))))
+    trail, dropped = _confirmed(trail)
+
+    plan = trail[-1][0].plan
+    labels = [inputs.labels[sample] for sample in held_out]
+    return Outcome(
+        target_snr_db=goal.target_snr_db,
+        search_samples=list(reference.samples),
+        held_out_samples=labels,
+        layers=len(patient.layers),
+        movable_layers=movable,
+        before=_figures(patient, judge, *trail[0]),
+        after=_figures(patient, judge, *trail[-1]),
+        steps=[
+            Step(c.remedy, list(c.tensors), c.cause, state.score.snr_db, score.snr_db if held_out else None)
+            for state, score in trail
+            if (c := state.change)
+        ],
+        moved_to_16_bits=patient.labels(plan.in_16_bits & patient.layers),
+        moved_to_float=patient.labels(plan.in_float & patient.layers),
+        warnings=list(dict.fromkeys([*reference.info.warnings, *_sample_warnings(len(inputs)), *dropped])),
+        model=rewritten(patient, plan),
+        decision=from_plan(patient, plan, [state.change for state, _ in trail if state.change]),
+    )
+
+
+def _subset(inputs: Inputs, samples: Sequence[int]) -> Inputs:
+    return replace(
+        inputs, labels=[inputs.labels[n] for n in samples], samples=[inputs.samples[n] for n in samples]
+    )
+
+
+def _confirmed(trail: Trail) -> tuple[Trail, list[Notice]]:
+    """Undo the last steps for as long as the held-out samples say that an earlier model was better."""
+    kept = list(trail)
+    while kept[-1][1].is_worse_than(kept[0][1]) or any(
+        kept[-1][1].snr_db < score.snr_db - SLIP_DB for _, score in kept
+    ):
+        kept.pop()
+    message = (
+        f"Undid the last {counted(len(trail) - len(kept), 'step')}: a gain on the search samples was a loss on "
+        "the held-out ones. More samples would make the search surer."
+    )
+    return kept, [Notice("steps-undone", message)] if len(kept) < len(trail) else []
+
+
+def _sample_warnings(count: int) -> list[Notice]:
+    if count >= _ENOUGH_SAMPLES:
+        return []
+    problem = (
+        "none can be held out, so nothing is proven" if count < 2 else "the figures may be off by several dB"
+    )
+    message = f"Too few samples: with {count}, {problem}. Give {_ENOUGH_SAMPLES} or more."
+    return [Notice("few-samples", message)]
+
+
+def _figures(patient: Patient, judge: Judge, state: State, held_out: Score) -> Figures:
+    model = rewritten(patient, state.plan)
+    return Figures(
+        snr_db=held_out.snr_db,
+        gauges={gauge.label: snr for gauge, snr in zip(held_out.gauges, held_out.by_gauge, strict=True)},
+        search_snr_db=state.score.snr_db,
+        layers_outside_int8=len(patient.outside_int8 | state.plan.moved(patient)),
+        file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
+        latency_ms=judge.latency_ms(model),
+    )

@@ -1,0 +1,162 @@
+"""Find one step at a time: rank the layers, try remedies on the leaders, and keep what a real run confirms."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tracediff.diff.report import Layer, Report
+from tracediff.errors import TracediffError
+from tracediff.graph.model import Model
+from tracediff.graph.topology import Node
+from tracediff.metrics import noise
+from tracediff.progress import track
+from tracediff.repair import remedies
+from tracediff.repair.judge import Judge, Score
+from tracediff.repair.moves import moves
+from tracediff.repair.patient import Patient
+from tracediff.repair.plan import AND, Change, Plan, joined
+from tracediff.repair.qdq import Group
+from tracediff.repair.remedies import Remedy
+from tracediff.repair.rewrite import rewritten
+from tracediff.repair.sensitivity import rounding_noise
+
+_LEAST_GAIN_DB = 0.3
+_SUSPECTS = 3
+_WORTH_A_RUN_DB = 1.0  # gains on the changed tensor itself
+_PLAIN_DAMAGE_DB = 6.0
+_BREAKTHROUGH_DB = 3.0  # after such a gain, what failed before may have been masked
+_PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be, at least
+_PREFERENCE_SHARE = 0.1  # of the gain
+_FEW_VALUES = 100
+
+
+@dataclass(frozen=True)
+class State:
+    """A model that was run, and the change that led to it."""
+
+    plan: Plan
+    score: Score
+    change: Change | None = None
+
+
+class Search:
+    def __init__(self, patient: Patient, judge: Judge, diagnose: Callable[[Model, Score], Report]) -> None:
+        self._patient, self._judge, self._diagnose = patient, judge, diagnose
+        self._failed: set[tuple[str, tuple[str, ...]]] = set()
+        self.state = State(Plan(), judge.score(patient.model))
+        self._start = self.state.score
+        self._centred: tuple[str, ...] = ()  # layers whose bias now cancels the offset of the results
+        self._rounding_noise: dict[str, float] | None = None
+
+    def step(self, movable: int) -> State | None:
+        """The next better model, or None if nothing helps. Up to `movable` layers in all may leave int8."""
+        report = self._diagnose(rewritten(self._patient, self.state.plan), self.state.score)
+        for options in self._options(report, movable):
+            if found := self._best([change for change in options if change.plan]):
+                if found.score.merit_db > self.state.score.merit_db + _BREAKTHROUGH_DB:
+                    self._failed.clear()
+                    self._rounding_noise = None
+                if found.change and found.change.remedy == remedies.CENTRE_RESULTS:
+                    self._centred = found.change.tensors
+                self.state = found
+                return found
+        return None
+
+    def _options(self, report: Report, movable: int) -> Iterator[list[Change]]:
+        """Sets of rival changes, the least invasive first. The first set with a winner ends the step."""
+        ends = {row.tensor for row in report.rows}
+        suspects = [
+            row for row in report.rows if row.impact_snr_db is not None and row.tensor not in self._centred
+        ]
+        if any(row.cause == "kernel" for row in suspects[:_SUSPECTS]):
+            yield [self._everywhere(remedies.NARROW_WEIGHTS, 0, "kernel")]
+        for row in suspects[:_SUSPECTS]:
+            parts = self._patient.parts_of(row.tensor, ends)
+            hinted = remedies.BY_CAUSE.get(row.cause or "", ())
+            ordered = dict.fromkeys([*hinted, *remedies.FOR_ANY_LAYER])
+            yield [*(self._at(row, remedy, *parts) for remedy in ordered), *self._plain_damage()]
+        yield self._plain_damage()
+        yield [self._everywhere(remedies.NARROW_WEIGHTS, 0)]
+        yield [self._everywhere(remedies.RESTORE_WEIGHTS, _WORTH_A_RUN_DB)]
+        yield [self._everywhere(remedies.CORRECT_BIAS, 0)]
+        yield [self._everywhere(r, _WORTH_A_RUN_DB) for r in (remedies.WIDE_RANGE, remedies.TIGHT_RANGE)]
+        yield [remedies.centred_results(self._patient, self.state.plan, self.state.score.mean_errors)]
+        if movable:
+            impacts = self._impacts(suspects)
+            layers = {name: self._patient.parts_of(name, ends) for name in impacts}
+            yield from moves(self._patient, self.state.plan, layers, impacts, movable)
+
+    def _best(self, options: Sequence[Change]) -> State | None:
+        best, needed_db = None, _LEAST_GAIN_DB
+        for change in track(options, "Trying remedies"):
+            if (change.remedy, change.tensors) in self._failed:
+                continue
+            self._failed.add((change.remedy, change.tensors))
+            found = self._tried(change)
+            if (
+                found
+                and found.score.beats(self.state.score, needed_db)
+                and not found.score.is_worse_than(self._start)
+            ):
+                gain = found.score.merit_db - self.state.score.merit_db
+                best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
+        return best
+
+    def _tried(self, change: Change) -> State | None:
+        plan = self.state.plan | change.plan
+        try:
+            score = self._judge.score(rewritten(self._patient, plan))
+            # A change moves the results' offset, and must not be blamed for a correction that is now stale.
+            if self._centred and (
+                again := remedies.centred_results(self._patient, plan, score.mean_errors).plan
+            ):
+                plan |= again
+                score = self._judge.score(rewritten(self._patient, plan))
+        except TracediffError:
+            return None  # the runtime has no kernel for it, as for some operators in 16 bits
+        return State(plan, score, change)
+
+    def _prescribed(
+        self,
+        remedy: Remedy,
+        nodes: Iterable[Node],
+        groups: Iterable[Group],
+        least_db: float,
+        cause: str | None,
+    ) -> Change:
+        parts: Iterable[Node | Group] = groups if remedy.is_for_ranges else nodes
+        plans = {part: remedy.prescribe(self._patient, self.state.plan, part, least_db) for part in parts}
+        tensors = tuple(self._patient.label(part) for part, plan in plans.items() if plan)
+        return Change(remedy.name, tensors, joined(plans.values()), cause)
+
+    def _at(self, row: Layer, remedy: Remedy, nodes: list[Node], groups: list[Group]) -> Change:
+        # Damage that matters at the outputs can be slight in the tensor, so a diagnosis lowers the bar.
+        is_hinted = remedy in remedies.BY_CAUSE.get(row.cause or "", ())
+        return self._prescribed(remedy, nodes, groups, 0 if is_hinted else _WORTH_A_RUN_DB, row.cause)
+
+    def _everywhere(self, remedy: Remedy, least_db: float, cause: str | None = None) -> Change:
+        return self._prescribed(remedy, self._patient.originals, self._patient.groups, least_db, cause)
+
+    def _plain_damage(self) -> list[Change]:
+        """One severe fault hides the gain of repairing another, so they are also tried all at once."""
+        plain = (remedies.WIDE_RANGE, remedies.RESTORE_BIAS, remedies.RESTORE_WEIGHTS)
+        found = [change for remedy in plain if (change := self._everywhere(remedy, _PLAIN_DAMAGE_DB)).plan]
+        if len(found) < 2:
+            return found
+        tensors = tuple(dict.fromkeys(name for change in found for name in change.tensors))
+        plan = joined(change.plan for change in found)
+        return [*found, Change(AND.join(change.remedy for change in found), tensors, plan)]
+
+    def _impacts(self, suspects: list[Layer]) -> dict[str, float]:
+        """The noise that each layer is thought to add to the results."""
+        impacts = {row.tensor: noise(row.impact_snr_db or 0) for row in suspects}
+        if self._judge.fewest_values >= _FEW_VALUES:
+            return impacts
+        if self._rounding_noise is None:
+            samples = self.state.score.worst_samples
+            self._rounding_noise = rounding_noise(self._patient, self.state.plan, self._judge.gauges, samples)
+        beyond_rounding = {
+            row.tensor: impacts[row.tensor] for row in suspects if row.cause not in (None, "rounding")
+        }
+        return beyond_rounding | {
+            name: max(found, beyond_rounding.get(name, 0)) for name, found in self._rounding_noise.items()
+        }
