@@ -52,7 +52,7 @@ def test_a_planted_fault_is_first_with_its_cause(folder, kind, tmp_path):
 
 
 @FOLDERS
-@pytest.mark.parametrize("kind", ["crushed weights", "zeroed channels", "clipped range", "coarse scale"])
+@pytest.mark.parametrize("kind", ["zeroed channels", "clipped range", "coarse scale"])
 def test_causes_are_named_from_one_frame_without_the_candidates_model(folder, kind, tmp_path):
     reference, samples = folder / "float.onnx", feeds(folder, 1)
     fault = next(planted_faults(reference, folder / "int8.onnx", samples, seed=3, count=3, kinds=[kind]))
@@ -77,6 +77,19 @@ def test_the_broken_samples_name_their_real_culprit_not_the_worst_victim():
     assert "worst on sample #" in report.verdict.summary
     report = tracediff.compare(SEGMENTER / "float.onnx", SEGMENTER / "int8_broken.onnx", feeds(SEGMENTER))
     assert leader(report) == ("localized", "/stage1/Add_1_output_0", "coarse")
+
+
+@pytest.mark.parametrize("weighted", ["block1/depthwise", "block2/expand"])
+def test_wrong_weights_are_told_from_the_traces_alone(weighted, tmp_path):
+    model = onnx.load(CLASSIFIER / "float.onnx")
+    conv = next(node for node in model.graph.node if node.op_type == "Conv" and weighted in node.name)
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == conv.input[1])
+    values = numpy_helper.to_array(tensor)
+    tensor.CopyFrom(numpy_helper.from_array(np.rint(values / values.std()) * values.std(), tensor.name))
+    onnx.save(model, tmp_path / "faulty.onnx")
+    trace = tracediff.dump(tmp_path / "faulty.onnx", feeds(CLASSIFIER, 1), tmp_path / "t")
+    (tmp_path / "faulty.onnx").unlink()
+    assert leader(tracediff.compare(CLASSIFIER / "float.onnx", trace))[1:] == (conv.output[0], "weights")
 
 
 def test_own_error_and_impact_agree_with_numpy(tmp_path):
@@ -167,12 +180,13 @@ def test_a_concat_that_rounds_every_score_to_zero_is_caught(tmp_path):
     assert "100% of which become zero" in report.rows[0].evidence
 
 
-def test_a_saturated_softmax_is_judged_by_its_input(tmp_path):
+@pytest.mark.parametrize("logits", ["b = Add(a, bias)", "other = Sum(a, bias)"])
+def test_a_saturated_softmax_is_judged_by_what_comes_before_it(tmp_path, logits):
     bias = np.float32([12] + [0] * 15)
     report = compare_graphs(
         tmp_path,
         "a = MatMul(x, u) b = Add(a, bias) y = Softmax(b)",
-        "a = MatMul(x, bad_u) b = Add(a, bias) y = Softmax(b)",
+        f"a = MatMul(x, bad_u) {logits} y = Softmax({logits.split()[0]})",
         bias=bias,
         bad_u=np.rint(W["u"] * 1.5) / np.float32(1.5),
     )

@@ -91,6 +91,11 @@ def _logits(topology: Topology, paired: Container[str]) -> dict[str, Gauge]:
         if squash and tensor in paired:
             limit = _SIGMOID_FLAT if squash == "Sigmoid" else None
             gauges[tensor] = Gauge(tensor, f"the input of the final {squash}", limit=limit)
+        elif squash and squash != "Sigmoid":  # what comes before a Sigmoid could be far out in its flat part
+            before = set(topology.upstream([tensor], paired)[1]) - set(topology.inputs)
+            gauges |= {
+                name: Gauge(name, f"{name}, just before the final {squash},") for name in sorted(before)
+            }
     return gauges
 
 
