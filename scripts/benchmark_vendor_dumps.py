@@ -66,7 +66,7 @@ def main() -> None:
                 is_misleading = not is_first and report.verdict.status == "localized"
                 for group in (name, "all"):
                     tallies[form, group].update(faults=1, first=int(is_first), misleading=int(is_misleading))
-                found = f"{top.tensor}, {top.cause}, {report.verdict.status}; {len(report.layers)} of {len(layers)} paired"
+                found = f"{top.tensor}, {top.cause}, {report.verdict.status}; {len(report.layers)} paired"
                 print(
                     f"{'ok  ' if is_first else 'MISS'} {name}, {form}: {fault.kind} at {fault.tensor}: {found}",
                     flush=True,

@@ -40,6 +40,7 @@ def layers_of(float_model: Path, quantized: onnx.ModelProto, feed: dict[str, np.
     wanted = [tensor for tensors in taps.values() for tensor in tensors]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     values = dict(zip(wanted, session.run(wanted, feed), strict=True))

@@ -49,11 +49,6 @@ def open_source(
     if model is None:
         return bare(found)
     trace = placed(found, model_reference(load_model(model), inputs, [found], options))
-    if not trace.names:
-        raise TracediffError(
-            f"No tensor of {found.folder.path} fits {model}. The dump has {some(trace.info.unplaced)}. "
-            "Check that it comes from this model, or pair them with --map."
-        )
     trace.info.topology = trace.reference.topology
     return trace
 
@@ -135,6 +130,13 @@ def placed(dump: Dump, reference: Reference) -> PlacedTrace:
     trace = PlacedTrace(dump, reference)
     if dump.folder.options.write_map:
         write_map(dump.folder.options.write_map, trace.map_rows())
+    if not trace.names:
+        raise TracediffError(
+            f"No tensors could be paired. The reference has {some(reference.shapes, 3)}; {dump.folder.path} has "
+            f"{some((f'{name} ({reason})' for name, reason in trace.info.unplaced.items()), 2)}. "
+            + " ".join([*(notice.message for notice in dump.folder.warnings), ""])
+            + "Check that the dump comes from this model and these inputs, or pair them with --map."
+        )
     return trace
 
 

@@ -1,5 +1,6 @@
 """Sort a dump's entries by what their names claim."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -27,6 +28,7 @@ class Claims:
 def claims_of(dump: Dump, reference: Reference, fitter: Fitter) -> Claims:
     claims = Claims()
     for entry in dump.entries.values():
+        _check_shape(entry, fitter)
         if entry.refusal:
             claims.refused[entry] = entry.refusal
         elif meant := reference.names.meant_by(entry):
@@ -54,6 +56,14 @@ def _claim(claims: Claims, entry: Entry, meant: dict[str, int], reference: Refer
         return
     claims.named[fits[0].tensor].append(entry)
     claims.confirmation_db += fitter.note(fits[0], reference.probes.get(fits[0].tensor))
+
+
+def _check_shape(entry: Entry, fitter: Fitter) -> None:
+    if entry.refusal or not (entry.shape and "shape" in entry.mapped):
+        return
+    if all(array.size != math.prod(entry.shape) for array in fitter.arrays(entry)):
+        mismatch = size_mismatch(entry, fitter.arrays(entry), "the map's shape", entry.shape)
+        raise TracediffError(f"Cannot read {entry.file.path} ({mismatch}). Correct the row's shape or dtype.")
 
 
 def _check_map(entry: Entry, reference: Reference, fitter: Fitter) -> None:

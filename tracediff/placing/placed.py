@@ -36,7 +36,7 @@ class PlacedTrace(Trace):
         info.unplaced = dump.incomplete | {entry.name: reason for entry, reason in self._unplaced.items()}
         for name, fit in self._fits.items():
             info.aliases[name] = Alias(fit.entry.name, fit.matched_by)
-            if fit.entry.codes or fit.reading.scale:
+            if fit.entry.codes or fit.entry.scale:
                 stored = fit.entry.file.read([fit.reading.dtype])[0]
                 if quantization := quantization_of(fit.entry, fit.reading, stored):
                     info.quantizations[name] = quantization

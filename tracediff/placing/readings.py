@@ -56,6 +56,9 @@ def readings(entry: Entry, arrays: list[Array], shape: Shape, dtype: np.dtype) -
             continue
         if dtype.kind != "f" and array.dtype.kind == "f" and len(arrays) > 1 and _is_implausible(array):
             continue
+        is_wide = array.dtype.kind == "i" and array.dtype.itemsize > 2 and entry.file.is_raw
+        if dtype.kind == "f" and is_wide and array.dtype.name != entry.dtypes[0]:
+            continue  # the bits of a float rise with its value, so this reading would look plausible
         needs_scale = dtype.kind == "f" and array.dtype.kind in "iu" and entry.scale is None
         for order in _orders(entry, stated_shape(entry, array), shape):
             reading = Reading(array.dtype.name, order, needs_scale, entry.scale, entry.zero_point or 0.0)

@@ -7,35 +7,60 @@ import numpy as np
 
 from tracediff.arrays import Array
 from tracediff.graph.quantization import Quantization
+from tracediff.metrics import energy
 from tracediff.placing.probes import Probe
 from tracediff.placing.readings import Reading
 from tracediff.traces.vendors.dump import Entry
 from tracediff.traces.vendors.stored import CODES
 
 _KEPT = 0.7  # of the values, in a fit; the rest may be the layer's fault
+_RECTIFIED = 0.1  # so many exact zeros, and nothing below them, come from a Relu
+_FEW_LEVELS = 32
 _OFF_GRID = 0.05  # of a step
 
 
 def fitted(reading: Reading, codes: Array, expected: Array) -> Reading:
     """The scale that turns `codes` into `expected`, as little swayed as may be by a fault in the layer."""
-    x, y = codes.astype(np.float64), expected.astype(np.float64)
+    all_x, all_y = x, y = codes.astype(np.float64), expected.astype(np.float64)
     # Clipped values sit at the extremes, and dead ones at the most common code.
     levels, counts = np.unique(x, return_counts=True)
+    commonest = levels[counts.argmax()]
     inner = (x > levels[0]) & (x < levels[-1])
-    for chosen in (inner & (x != levels[counts.argmax()]), inner):
+    for chosen in (inner & (x != commonest), inner):
         if chosen.sum() >= 16 and np.ptp(x[chosen]) > 1:
             x, y = x[chosen], y[chosen]
             break
-    scale, zero_point, error = _line(x - reading.zero_point, y, has_offset=False)
-    free = _line(x - reading.zero_point, y, has_offset=True)
-    if x.size > 2 and free[0] > 0 and free[2] < error / 2:
-        zero_point = round(free[1])
-        scale = _line(x - reading.zero_point - zero_point, y, has_offset=False)[0]
-    zero_point += reading.zero_point
+    zero_point = reading.zero_point
+    scale, _, error = _line(x - zero_point, y, has_offset=False)
+    free_scale, free_zero_point, free_error = _line(x, y, has_offset=True)
+    if (all_y == 0).mean() > _RECTIFIED and all_y.min() == 0 and commonest == levels[0]:
+        zero_point = commonest
+    elif x.size > 2 and free_scale > 0 and free_error < error / 2:
+        zero_point = round(free_zero_point)
+    scale = _line(x - zero_point, y, has_offset=False)[0]
     if not scale > 0:  # unrelated values: give them the expected size
-        spread = np.square(codes - np.float64(zero_point)).mean()
-        scale = math.sqrt(np.square(expected, dtype=np.float64).mean() / spread) if spread else 1.0
+        scale = math.sqrt(energy(all_y) / (energy(all_x - zero_point) or math.inf))
+    elif levels.size <= _FEW_LEVELS:
+        scale, zero_point = _best_rounding(
+            all_x, all_y, scale, [zero_point, round(free_zero_point), commonest]
+        )
     return replace(reading, scale=scale or 1.0, zero_point=float(zero_point))
+
+
+def _best_rounding(
+    codes: Array, expected: Array, scale: float, zero_points: list[float]
+) -> tuple[float, float]:
+    """A line through a few wide steps has the wrong slope, so seek the grid that rounds to just these codes."""
+    scales = scale * np.geomspace(0.5, 2, 281)
+    rounded = np.rint(expected / scales[:, np.newaxis])
+    hits = {zero: (rounded == codes - zero).mean(axis=1) for zero in zero_points}
+    zero_point = max(hits, key=lambda zero: hits[zero].max())
+    best = hits[zero_point] == hits[zero_point].max()
+    return (
+        (float(np.median(scales[best])), zero_point)
+        if hits[zero_point].max() > _KEPT
+        else (scale, zero_points[0])
+    )
 
 
 def is_power_of_two(scale: float) -> bool:

@@ -23,7 +23,9 @@ _GOOD_DB = 12.0  # enough to pair by value alone
 _HINTED_DB = 6.0  # enough with a hint from the name, or for an output
 _MUCH_DB = 6.0
 _TIE_DB = 1.0
+_ENTRIES_TRIED = 16
 _DOUBTS_KEPT = 3
+_NODES_DOUBTED = 8
 
 Targets = dict[str, Probe]
 
@@ -67,17 +69,24 @@ class Walk:
             return {tensor: known}
         tensors = [tensor, *self._reference.followers(tensor)]
         targets = self._expected(tensors, self.placed)
-        if (score := likeness(targets.get(tensor))) < _SURE_DB:
-            nodes, sources = self._topology.upstream([tensor], self.placed)
-            earlier = [*sources, *(name for node in nodes[-8:] for name in node.outputs if name != tensor)]
-            for doubt in (doubt for name in earlier for doubt in self._doubts.get(name, ())):
-                if doubt.entry in self._claims.free or doubt.tensor in self.placed:
-                    trial = self._expected(tensors, ChainMap({doubt.tensor: doubt}, self.placed))
-                    better = likeness(trial.get(tensor), doubt.entry)
-                    if better >= max(score, 2 * self._chance(trial.get(tensor))) + _GOOD_DB:
-                        targets, score = trial, better
-                        self._adopt(doubt)
+        if (score := likeness(targets.get(tensor))) >= _SURE_DB:
+            return targets
+        needed = max(score, 2 * self._chance(targets.get(tensor))) + _GOOD_DB
+        chosen = None
+        for doubt in self._doubts_before(tensor):
+            trial = self._expected(tensors, ChainMap({doubt.tensor: doubt}, self.placed))
+            if (better := likeness(trial.get(tensor), doubt.entry)) >= needed:
+                chosen, targets, needed = doubt, trial, better + _TIE_DB
+        if chosen:
+            self._adopt(chosen)
         return targets
+
+    def _doubts_before(self, tensor: str) -> list[Fit]:
+        """In the tensor's layer and its inputs, the nearest first."""
+        nodes, sources = self._topology.upstream([tensor], self.placed)
+        inner = [name for node in nodes[-_NODES_DOUBTED:] for name in node.outputs if name != tensor]
+        doubts = (doubt for name in reversed([*sources, *inner]) for doubt in self._doubts.get(name, ()))
+        return [doubt for doubt in doubts if doubt.entry in self._claims.free or doubt.tensor in self.placed]
 
     @staticmethod
     def _chance(target: Probe | None) -> float:
@@ -131,12 +140,12 @@ class Walk:
             replace(f, matched_by="mangled-name") if tensor in self._claims.free[f.entry] else f for f in fits
         ]
         hinted = [fit for fit in fits if fit.matched_by != "value"]
-        alike = [fit for fit in fits[:8] if fit.agreement_db(target) >= self._chance(target) and target]
-        alike = [fit for fit in alike if not self._fits_elsewhere(fit, targets)]
+        homeless = [fit for fit in fits[:_ENTRIES_TRIED] if target and not self._fits_elsewhere(fit, targets)]
+        alike = [fit for fit in homeless if fit.agreement_db(target) >= self._chance(target)]
         if alike:
             score = alike[0].agreement_db(target)
             close = [fit for fit in alike if fit.agreement_db(target) > score - CLEAR_DB]
-            best = next((fit for fit in close if fit in hinted), close[0])
+            best = min(close, key=lambda fit: (fit not in hinted, -fit.entry.stage))
             is_clear = best in hinted or all(best.likeness_db(fit.probe) >= _SURE_DB for fit in close)
             is_expected = best in hinted or tensor in self._topology.outputs
             if is_clear and score >= (_HINTED_DB if is_expected else _GOOD_DB):
@@ -144,7 +153,7 @@ class Walk:
         inputs = [fit for fit in fits if fit.entry.is_input and self._fitter.is_credible(fit)]
         if tensor in self._topology.inputs and len(inputs) == 1:
             return replace(inputs[0], matched_by="structure")
-        self._doubts[tensor] = [self._scaled(fit, target) for fit in [*hinted, *alike][:_DOUBTS_KEPT]]
+        self._doubts[tensor] = [self._scaled(fit, target) for fit in [*hinted, *homeless][:_DOUBTS_KEPT]]
         return None
 
     def _best_follower(self, entry: Entry, tensor: str, targets: Targets) -> tuple[str, float]:
@@ -160,12 +169,12 @@ class Walk:
         return max((fit.agreement_db(target) for fit in self._fitter.fits(entry, tensor)), default=0.0)
 
     def _fits_elsewhere(self, fit: Fit, targets: Targets) -> bool:
-        tensor, score = fit.tensor, fit.agreement_db(targets[fit.tensor])
+        tensor, score = fit.tensor, max(_HINTED_DB, fit.agreement_db(targets[fit.tensor]))
         follower, later = self._best_follower(fit.entry, tensor, targets)
         # A toolchain dumps the end of a fused group, so a tie goes to the later tensor.
         is_open = follower not in self._claims.named and follower != tensor
         is_end = self._topology.op(follower) not in MOVES or follower in self._topology.outputs
-        if later > score + (-_TIE_DB if is_open and is_end else _TIE_DB):
+        if later > score + (-CLEAR_DB if is_open and is_end else _TIE_DB):
             return True
         for other, probe in self._reference.probes.items():
             if other in targets or self._reference.size(other) != self._reference.size(tensor):

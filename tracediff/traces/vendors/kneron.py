@@ -2,7 +2,7 @@
 
 import re
 
-from tracediff.errors import TracediffError, some
+from tracediff.errors import Notice, some
 from tracediff.traces.vendors.dump import Entry, Folder
 from tracediff.traces.vendors.stored import Stored
 
@@ -18,16 +18,18 @@ def read(folder: Folder) -> list[Entry]:
     for path in folder.files:
         if found := _FILE.fullmatch(path.name):
             layers.setdefault((folder.relative(path.parent), found[1]), {})[found[2]] = Stored(path)
-    # Only a fixed-point run writes integers, so these are two runs of a sample, not two samples.
+    # Only a fixed-point run writes integers, so a copy of it with none is the float run, not another sample.
     fixed = {sample for (sample, _), files in layers.items() if "fx" in files}
-    if fixed and (floating := {sample for sample, _ in layers} - fixed):
-        raise TracediffError(
-            f"{folder.path} holds both a float run ({some(sorted(floating), 2)}) and a fixed-point run "
-            f"({some(sorted(fixed), 2)}). Give the folder of one of them."
+    quantized = {name for sample, name in layers if sample in fixed}
+    if floating := {sample for sample, name in layers if name in quantized} - fixed:
+        message = (
+            f"Only the fixed-point run in {folder.path.name} was read, and not {some(sorted(floating))}."
         )
+        folder.warnings.append(Notice("float-run", message))
     return [
         Entry(name, files["fl"], sample, codes=files.get("fx"))
         if "fl" in files
         else Entry(name, files["fx"], sample, dtypes=("int32",))
         for (sample, name), files in layers.items()
+        if sample not in floating
     ]

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import zip_longest
@@ -135,6 +136,11 @@ def mapped(folder: Folder, entries: list[Entry], rows: list[Row]) -> list[Entry]
             found = _unread(folder, label)
             entries = entries + found
         changes[found[0].key] = row
+    uses = Counter(row["tensor"] for row in changes.values() if row.get("tensor", LEFT_OUT) != LEFT_OUT)
+    if repeated := [tensor for tensor, count in uses.items() if count > 1]:
+        raise TracediffError(
+            f"The map gives several files for {some(repeated)}. Keep one; further samples go in subfolders."
+        )
     return [_corrected(entry, changes[entry.key]) if entry.key in changes else entry for entry in entries]
 
 

@@ -50,7 +50,7 @@ _TRACE_FILE = re.compile(r"(^|/)sample_\d{4,}/(untouched/)?\d{4,}_[^/]*$")
 
 
 def is_dump_file(path: Path) -> bool:
-    return path.suffix.lower() in (".json", ".npz")
+    return path.suffix.lower() in (".json", ".npz", ".npy", ".txt", ".bin", ".raw")
 
 
 def read_dump(path: Path, options: DumpOptions) -> Dump:

@@ -27,7 +27,9 @@ def read(folder: Folder) -> list[Entry]:
         for stem in [stem for stem in names | files if stem in files]:
             name = names.get(stem, stem)
             stems = stripped(name, _CONVERTED)
-            is_read_next = bool(stems) and any(e.name == stems[0] and e.sample == sample for e in entries)
+            is_read_next = name.endswith(("_int8", "_int16")) and any(
+                e.name == stems[0] and e.sample == sample for e in entries
+            )
             stage = 1 if is_read_next else -len(stems)
             guesses = stripped(name, _ADDED)
             entries.append(

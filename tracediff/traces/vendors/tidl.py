@@ -78,6 +78,8 @@ def read(folder: Folder) -> list[Entry]:
                 entry = replace(entry, refusal="its id is not in layer_info.txt: left by an earlier run?")
             elif name:
                 entry = _with_name_hints(entry, data_id, names[subgraph])
+            else:
+                entry = replace(entry, is_input=data_id == 0)
             if is_unlisted or number or (len(paths) > 1 and entry.codes is None and _is_stale(paths)):
                 leftovers.append(paths[0].name)
             entries.append(entry)
