@@ -5,9 +5,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from tracediff.graph.quantization import Quantization
 from tracediff.repair.originals import Stored
 from tracediff.repair.patient import Parts, Patient
 from tracediff.repair.plan import Change, Plan, joined
+from tracediff.repair.qdq import Quantizer
 
 _ROOM_IN_16_BITS = 2.0  # one of the eight more bits guards against inputs that were not seen
 _BATCH_SHARE = 0.5  # of the impact that the budget can remove
@@ -41,7 +43,7 @@ def moves(
 
 def to_16_bits(patient: Patient, plan: Plan, parts: Parts) -> Plan:
     """Widen the results. The weights keep their bits."""
-    grids = {}
+    grids: dict[Quantizer, Quantization] = {}
     for group in parts.groups:
         demand, now = patient.demands.get(group), plan.grid(group[0])
         if demand and now and now.dtype.endswith("int8"):

@@ -162,9 +162,10 @@ class Patient:
         costs = {name: 4 * size for name, size in self.reference.sizes().items()}
         for piece in pieces(list(wanted), costs, self._max_memory):
             read = self.reference.reader(piece)
+            uses = [(name, tensor) for name in piece for tensor in wanted[name]]
             for sample in track(range(len(self.reference.samples)), "Calibrating"):
                 found = read(sample)
-                for name, tensor in ((name, tensor) for name in piece for tensor in wanted[name]):
+                for name, tensor in uses:
                     values = found[name] * self.gain(tensor, found[name])
                     if tensor in sources:
                         sketches[tensor].add(values)

@@ -62,12 +62,8 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: Goal) -> 
 
     def diagnose(model: Model, score: Score) -> Report:
         few = _subset(reference.inputs, score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
-        sides = (OrtTrace(side, few, goal.options) for side in (float_model, model))
-        return engine.run(
-            engine.Job(
-                *sides, float_model=float_model, candidate_model=model, max_memory=goal.options.max_memory
-            )
-        )
+        ours, theirs = (OrtTrace(side, few, goal.options) for side in (float_model, model))
+        return engine.run(engine.Job(ours, theirs, float_model, model, max_memory=goal.options.max_memory))
 
     search = Search(patient, judge, diagnose)
     trail = [(search.state, examiner.score(quantized))]

@@ -108,7 +108,7 @@ def origin(topology: Topology, tensor: str) -> str:
 def writers(topology: Topology, quantizer: Quantizer) -> Iterator[Node]:
     """The node whose result is quantized, and those that a runtime would fuse with it."""
     node = topology.producers.get(quantizer.source)
-    while node and node.op not in CONVERSIONS:
+    while node and node.op not in CONVERSIONS and topology.operands(node):
         yield node
         node = topology.producers.get(node.inputs[0]) if node.op in {*MOVES, *ACTIVATIONS} else None
 

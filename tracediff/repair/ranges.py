@@ -66,8 +66,8 @@ class Demand:
         return cls(np.concatenate(values), np.concatenate(counts), min(lows), max(highs)) if values else None
 
     def error(self, written: Quantization, read: Quantization | None = None) -> float:
-        held = (read or written).dequantize(written.quantize(self.values))
-        return float(np.square(held - self.values, dtype=np.float64) @ self.counts)
+        errors = (read or written).dequantize(written.quantize(self.values)) - self.values
+        return float(np.einsum("i,i,i", errors, errors, self.counts))
 
     def wide(self, dtype: str, rules: Conventions, room: float = 1.0) -> Quantization:
         """Clips nothing."""

@@ -18,9 +18,12 @@ from tracediff.repair.plan import Change, Plan, Slot
 from tracediff.repair.qdq import Group, is_same
 from tracediff.repair.rewrite import opset
 
+PLAIN_DAMAGE_DB = 6.0  # a tensor that a remedy improves by this much was damaged, not just rounded
+
 _FIRST_PER_CHANNEL_OPSET = 13
 _REQUANTIZED = ("int8", "uint8", "int16", "uint16")
-_WRONG_BIAS_DB = 30.0
+_EXACT_DB = 60.0
+_LOST_BIAS_DB = 12.0  # quantizers correct biases on purpose, but by less than this
 _LEAST_CENTRING_SAMPLES = 6
 
 
@@ -89,7 +92,7 @@ def _restore_weights(patient: Patient, plan: Plan, node: Node, least_db: float) 
         if new := _requantized(patient, node, place, now, was_narrowed):
             operands[node, place] = new
             before, after = (snr_between(exact, rounded(held.values, held.grid)) for held in (now, new))
-            helps |= place != BIAS and after > before + least_db and before < 2 * _WRONG_BIAS_DB
+            helps |= place != BIAS and after > before + least_db and before < _EXACT_DB
     return Plan(operands=operands if helps else {})
 
 
@@ -109,7 +112,7 @@ def _restore_bias(patient: Patient, plan: Plan, node: Node, least_db: float) -> 
         return Plan()
     now = plan.operand(patient, node, BIAS)
     new = _requantized(patient, node, BIAS, now, False)
-    is_wrong = snr_between(exact, now.values) < _WRONG_BIAS_DB - 3 * least_db
+    is_wrong = snr_between(exact, now.values) < (_LOST_BIAS_DB if least_db >= PLAIN_DAMAGE_DB else _EXACT_DB)
     return Plan(operands={(node, BIAS): new} if new and is_wrong else {})
 
 

@@ -15,14 +15,13 @@ from tracediff.repair.moves import moves
 from tracediff.repair.patient import Patient
 from tracediff.repair.plan import AND, Change, Plan, joined
 from tracediff.repair.qdq import Group
-from tracediff.repair.remedies import Remedy
+from tracediff.repair.remedies import PLAIN_DAMAGE_DB, Remedy
 from tracediff.repair.rewrite import rewritten
 from tracediff.repair.sensitivity import rounding_noise
 
 _LEAST_GAIN_DB = 0.3
 _SUSPECTS = 3
-_WORTH_A_RUN_DB = 1.0  # gains on the changed tensor itself
-_PLAIN_DAMAGE_DB = 6.0
+_WORTH_A_RUN_DB = 1.0  # a gain on the changed tensor itself
 _BREAKTHROUGH_DB = 3.0  # after such a gain, what failed before may have been masked
 _PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be, at least
 _PREFERENCE_SHARE = 0.1  # of the gain
@@ -69,16 +68,20 @@ class Search:
         ]
         if any(row.cause == "kernel" for row in suspects[:_SUSPECTS]):
             yield [self._everywhere(remedies.NARROW_WEIGHTS, 0, "kernel")]
+        plain = self._plain_damage()
         for row in suspects[:_SUSPECTS]:
             parts = self._patient.parts_of(row.tensor, ends)
             hinted = remedies.BY_CAUSE.get(row.cause or "", ())
             ordered = dict.fromkeys([*hinted, *remedies.FOR_ANY_LAYER])
-            yield [*(self._at(row, remedy, *parts) for remedy in ordered), *self._plain_damage()]
-        yield self._plain_damage()
+            yield [*(self._at(row, remedy, *parts) for remedy in ordered), *plain]
+        yield plain
         yield [self._everywhere(remedies.NARROW_WEIGHTS, 0)]
         yield [self._everywhere(remedies.RESTORE_WEIGHTS, _WORTH_A_RUN_DB)]
         yield [self._everywhere(remedies.CORRECT_BIAS, 0)]
-        yield [self._everywhere(r, _WORTH_A_RUN_DB) for r in (remedies.WIDE_RANGE, remedies.TIGHT_RANGE)]
+        yield [
+            self._everywhere(remedies.WIDE_RANGE, _WORTH_A_RUN_DB),
+            self._everywhere(remedies.TIGHT_RANGE, 0),
+        ]
         yield [remedies.centred_results(self._patient, self.state.plan, self.state.score.mean_errors)]
         if movable:
             impacts = self._impacts(suspects)
@@ -86,18 +89,17 @@ class Search:
             yield from moves(self._patient, self.state.plan, layers, impacts, movable)
 
     def _best(self, options: Sequence[Change]) -> State | None:
-        best, needed_db = None, _LEAST_GAIN_DB
+        best, needed_db, now = None, _LEAST_GAIN_DB, self.state.score
         for change in track(options, "Trying remedies"):
-            if (change.remedy, change.tensors) in self._failed:
-                continue
-            self._failed.add((change.remedy, change.tensors))
-            found = self._tried(change)
+            key = (change.remedy, change.tensors)
+            found = None if key in self._failed else self._tried(change)
             if (
-                found
-                and found.score.beats(self.state.score, needed_db)
-                and not found.score.is_worse_than(self._start)
+                not found
+                or not found.score.beats(now, _LEAST_GAIN_DB)
+                or found.score.is_worse_than(self._start)
             ):
-                gain = found.score.merit_db - self.state.score.merit_db
+                self._failed.add(key)
+            elif (gain := found.score.merit_db - now.merit_db) >= needed_db:
                 best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
         return best
 
@@ -139,7 +141,7 @@ class Search:
     def _plain_damage(self) -> list[Change]:
         """One severe fault hides the gain of repairing another, so they are also tried all at once."""
         plain = (remedies.WIDE_RANGE, remedies.RESTORE_BIAS, remedies.RESTORE_WEIGHTS)
-        found = [change for remedy in plain if (change := self._everywhere(remedy, _PLAIN_DAMAGE_DB)).plan]
+        found = [change for remedy in plain if (change := self._everywhere(remedy, PLAIN_DAMAGE_DB)).plan]
         if len(found) < 2:
             return found
         tensors = tuple(dict.fromkeys(name for change in found for name in change.tensors))

@@ -1,0 +1,417 @@
+"""`fix` through the command line. Results are scored with plain onnxruntime, on samples that it never saw."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from faults import QUANTIZATION_KINDS, planted_faults
+from onnx import numpy_helper
+from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+from support import (
+    CLASSIFIER,
+    VENDOR_SAMPLES,
+    feeds,
+    naive_snr,
+    needs_vendor_samples,
+    plain_outputs,
+    write_model,
+)
+
+NETWORK = """
+net (float[1,4,8,8] x) => (float[1,8,8,8] y) {
+    [first] a = Conv <pads = [1,1,1,1]> (x, w1, b1)
+    [relu] r = Relu (a)
+    [second] c = Conv (r, w2, b2)
+    [clip] k = Clip (c, low, high)
+    [pool] p = MaxPool <kernel_shape = [1,1]> (k)
+    [third] y = Conv (p, w3, b3)
+}
+"""
+
+
+class Reader(CalibrationDataReader):
+    def __init__(self, samples):
+        self.samples = iter(samples)
+
+    def get_next(self):
+        return next(self.samples, None)
+
+
+def network_weights():
+    random = np.random.default_rng(0)
+    shapes = {"w1": (8, 4, 3, 3), "w2": (8, 8, 1, 1), "w3": (8, 8, 1, 1), "b1": 8, "b2": 8, "b3": 8}
+    weights = {name: np.float32(random.normal(0, 0.4, shape)) for name, shape in shapes.items()}
+    return weights | {"low": np.float32(0), "high": np.float32(6)}
+
+
+class Case:
+    """A small float model with inputs, and ways to quantize and repair it."""
+
+    def __init__(self, folder, cli):
+        self.folder, self.cli = folder, cli
+        self.float = write_model(folder / "float.onnx", NETWORK, 17, **network_weights())
+        self.fixed = folder / "fixed.onnx"
+        samples = np.float32(np.random.default_rng(1).normal(size=(32, 1, 4, 8, 8)))
+        self.given, self.unseen = ([{"x": x} for x in part] for part in (samples[:16], samples[16:]))
+        (folder / "inputs").mkdir()
+        for number, feed in enumerate(self.given):
+            np.save(folder / f"inputs/{number}.npy", feed["x"])
+
+    def quantized(self, name="int8.onnx", source=None, ranges=None, **settings):
+        overrides = {
+            tensor: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
+            for tensor, (low, high) in (ranges or {}).items()
+        }
+        usual = {
+            "activation_type": QuantType.QUInt8,
+            "per_channel": True,
+            "reduce_range": True,
+            "extra_options": {"TensorQuantOverrides": overrides},
+        }
+        quantize_static(source or self.float, self.folder / name, Reader(self.given), **usual | settings)
+        return self.folder / name
+
+    def fix(self, model, *flags):
+        report = self.folder / "fix.json"
+        result = self.cli(
+            "fix", self.float, model, "-i", self.folder / "inputs", "-o", self.fixed, "--json", report, *flags
+        )
+        result.report = json.loads(report.read_text()) if report.exists() else None
+        return result
+
+    def snr(self, model):
+        return naive_snr(plain_outputs(self.float, self.unseen)[0], plain_outputs(model, self.unseen)[0])
+
+
+@pytest.fixture
+def case(tmp_path, cli):
+    return Case(tmp_path, cli)
+
+
+def conversions(path):
+    """Each QuantizeLinear and DequantizeLinear, with its scale and zero point."""
+    graph = onnx.load(path).graph
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    return [
+        SimpleNamespace(node=node, scale=stored[node.input[1]], zero_point=stored[node.input[2]])
+        for node in graph.node
+        if node.op_type.endswith("uantizeLinear")
+    ]
+
+
+def activation_types(path):
+    return [
+        str(found.zero_point.dtype) for found in conversions(path) if found.node.op_type == "QuantizeLinear"
+    ]
+
+
+def edited(path, change):
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        values = numpy_helper.to_array(tensor)
+        tensor.CopyFrom(
+            numpy_helper.from_array(np.asarray(change(tensor.name, values), values.dtype), tensor.name)
+        )
+    onnx.save(model, path)
+    return path
+
+
+def test_the_broken_classifier_comes_back_and_the_report_is_held_out(cli, tmp_path):
+    models = CLASSIFIER / "float.onnx", CLASSIFIER / "int8_broken.onnx"
+    before = [path.read_bytes() for path in models]
+    flags = ["--preprocess", "imagenet", "--target-snr", 33, "--json", tmp_path / "fix.json"]
+    result = cli("fix", *models, "-i", CLASSIFIER / "images", "-o", tmp_path / "fixed.onnx", *flags)
+    report = json.loads((tmp_path / "fix.json").read_text())
+    held_out = feeds(CLASSIFIER, 32)[1::2]
+    expected, found = (plain_outputs(path, held_out)[0] for path in (models[0], tmp_path / "fixed.onnx"))
+    assert result.status == 0
+    assert report["after"]["snr_db"] == pytest.approx(naive_snr(expected, found), abs=0.1)
+    assert not set(report["search_samples"]) & set(report["held_out_samples"])
+    assert report["steps"][0]["tensors"] == ["/block3/depthwise/act/Clip_output_0"]
+    assert all(word in result.prose for word in ("held-out", "clipping", "file size", "latency"))
+    assert [path.read_bytes() for path in models] == before
+    onnx.checker.check_model(tmp_path / "fixed.onnx", full_check=True)
+
+
+@pytest.mark.parametrize("kind", QUANTIZATION_KINDS)
+@pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QUInt16])
+def test_planted_faults_are_undone_in_integers(case, kind, activations):
+    healthy = case.quantized(activation_type=activations)
+    (fault,) = planted_faults(case.float, healthy, case.given, 3, 1, [kind])
+    onnx.save(fault.model, case.folder / "faulty.onnx")
+    assert case.fix(case.folder / "faulty.onnx", "--max-float", 0).status == 0
+    assert case.snr(case.fixed) > case.snr(healthy) - 2
+    assert activation_types(case.fixed) == activation_types(healthy)
+
+
+def test_two_faults_that_hide_each_other_are_both_undone(case):
+    healthy = case.snr(case.quantized())
+    case.fix(case.quantized(ranges={"x": (-3000, 3000), "r": (0, 9000)}))
+    assert case.snr(case.fixed) > healthy - 2
+
+
+def test_quantizers_around_a_pool_change_together_and_biases_follow(case):
+    case.fix(case.quantized(ranges={"k": (0, 0.5)}))
+    by_input = {found.node.input[0]: found for found in conversions(case.fixed)}
+    by_output = {found.node.output[0]: found for found in conversions(case.fixed)}
+    assert by_input["k"].scale == by_input["p"].scale == pytest.approx(6 / 255, rel=0.1)
+    for node in onnx.load(case.fixed).graph.node:
+        if node.op_type == "Conv":
+            source, weights, bias = (by_output[name].scale for name in node.input)
+            assert bias == pytest.approx(source * weights)
+
+
+def test_symmetric_powers_of_two_stay_so(case):
+    model = case.quantized(
+        activation_type=QuantType.QInt8, per_channel=False, extra_options={"ActivationSymmetric": True}
+    )
+    scales = {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(model).graph.initializer}
+
+    def power_of_two(name):
+        if name[0] == "b":
+            return power_of_two({"1": "x_scale", "2": "r_scale", "3": "k_scale"}[name[1]]) * power_of_two(
+                f"w{name[1]}_scale"
+            )
+        return 2 ** np.ceil(np.log2(scales[name])) / (16 if name == "x_scale" else 1)
+
+    edited(
+        model,
+        lambda name, values: (
+            np.reshape(power_of_two(name), values.shape) if name.endswith("scale") else values
+        ),
+    )
+    case.fix(model, "--max-float", 0)
+    assert case.snr(case.fixed) > 20
+    for found in conversions(case.fixed):
+        assert (np.frexp(found.scale)[0] == 0.5).all() and found.scale.size == 1
+        assert not found.zero_point.any()
+
+
+def test_an_equalized_model_keeps_its_gains(case):
+    weights, gain = network_weights(), np.float32([0.4, 2, 1, 0.5, 1.6, 2.2, 0.7, 1.3])
+    weights |= {
+        "w1": weights["w1"] * gain[:, None, None, None],
+        "b1": weights["b1"] * gain,
+        "w2": weights["w2"] / gain[None, :, None, None],
+    }
+    source = write_model(case.folder / "equalized.onnx", NETWORK, 17, **weights)
+    healthy = case.snr(case.quantized(source=source))
+    faulty = case.quantized(source=source, ranges={"r": (0, 1)})
+    case.fix(edited(faulty, lambda name, values: 0 * values if name == "b1_quantized" else values))
+    assert case.snr(case.fixed) > healthy - 2
+
+
+def test_a_gain_that_nothing_undoes_is_a_fault(case):
+    healthy = case.snr(case.quantized())
+    case.fix(edited(case.quantized(), lambda name, values: 2 * values if name == "w1_scale" else values))
+    assert case.snr(case.fixed) > healthy - 2
+
+
+def test_layers_in_float_get_their_relu_and_clip_back(case):
+    result = case.fix(case.quantized(), "--target-snr", 100, "--max-float", 100)
+    assert result.status == 0
+    assert case.snr(case.fixed) > 100
+    assert sorted(
+        node.op_type for node in onnx.load(case.fixed).graph.node if node.op_type in ("Relu", "Clip")
+    ) == [
+        "Clip",
+        "Relu",
+    ]
+    onnx.checker.check_model(case.fixed, full_check=True)
+
+
+def test_a_missed_target_still_writes_the_best_model_within_the_budget(case):
+    model = case.quantized(ranges={"r": (0, 1)})
+    result = case.fix(model, "--target-snr", 100, "--max-float", 50)
+    assert result.status == 1
+    assert "asks for 100 dB" in result.prose
+    assert result.report["missed_target"]
+    assert result.report["after"]["layers_outside_int8"] <= 2
+    assert case.snr(case.fixed) > case.snr(model) + 10
+
+
+def test_16_bits_are_chosen_where_they_do_as_well_as_float(case):
+    """One wide input channel is barely used, so no 8-bit range suits the input."""
+    weights, reach = network_weights(), np.float32([60, 1, 1, 1])[:, None, None]
+    weights["w1"][:, 0] = 0
+    write_model(case.float, NETWORK, 17, **weights)
+    for number, feed in enumerate([*case.given, *case.unseen]):
+        feed["x"] = feed["x"] * reach
+        if number < len(case.given):
+            np.save(case.folder / f"inputs/{number}.npy", feed["x"])
+    result = case.fix(
+        case.quantized(), "--target-snr", 28, "--max-float", 25, "--export", f"tidl={case.folder}/tidl.json"
+    )
+    assert (result.status, result.report["moved_to_float"]) == (0, [])
+    assert activation_types(case.fixed).count("uint16") == 1
+    assert case.snr(case.fixed) > 28
+    assert (
+        json.loads((case.folder / "tidl.json").read_text())[
+            "advanced_options:output_feature_16bit_names_list"
+        ]
+        == "x"
+    )
+
+
+def test_a_model_that_meets_the_target_is_written_unchanged(case):
+    model = case.quantized()
+    result = case.fix(model, "--target-snr", 20)
+    assert (result.status, result.report["steps"]) == (0, [])
+    assert onnx.load(case.fixed) == onnx.load(model)
+
+
+def test_a_gain_that_the_held_out_samples_deny_is_undone(case):
+    model = case.quantized()
+    for number in range(0, 16, 2):  # the search samples are faint, so a narrow range suits them alone
+        np.save(case.folder / f"inputs/{number}.npy", case.given[number]["x"] / 50)
+    result = case.fix(model, "--max-float", 0)
+    assert "steps-undone" in result.err
+    assert case.snr(case.fixed) > case.snr(model) - 0.5
+
+
+@pytest.mark.parametrize(("count", "words"), [(1, "nothing is proven"), (4, "off by several dB")])
+def test_too_few_samples_are_called_so(case, count, words):
+    for number in range(count, 16):
+        (case.folder / f"inputs/{number}.npy").unlink()
+    result = case.fix(case.quantized(ranges={"r": (0, 1)}))
+    assert result.status == 0
+    assert words in result.prose
+    assert len(result.report["held_out_samples"]) == count // 2
+
+
+def test_external_weights_are_shared_and_metadata_is_kept(case):
+    path = case.quantized(ranges={"y": (-1, 1)})
+    model = onnx.load(path)
+    model.metadata_props.add(key="names", value="cat, dog")
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    onnx.save(model, path, save_as_external_data=True, location="weights.data", size_threshold=90)
+    before = (case.folder / "weights.data").read_bytes()
+    case.fix(path, "--target-snr", 25)
+    assert case.snr(case.fixed) > 25
+    assert [file.read_bytes() for file in case.folder.glob("*.data")] == [before]
+    assert b"weights.data" in case.fixed.read_bytes()
+    assert onnx.load(case.fixed).metadata_props == model.metadata_props
+
+
+def test_a_saturated_softmax_does_not_hide_a_fault(case):
+    weights = network_weights()
+    weights["b3"][0] = 60
+    write_model(
+        case.float,
+        NETWORK.replace("y = Conv (p, w3, b3)", "z = Conv (p, w3, b3)\ny = Softmax <axis = 1> (z)"),
+        17,
+        **weights,
+    )
+    model = case.quantized(ranges={"z": (0, 20)}, op_types_to_quantize=["Conv"])
+    result = case.fix(model, "--target-snr", 30)
+    assert case.snr(model) > 60
+    assert result.report["before"]["snr_db"] < 10 and result.report["after"]["snr_db"] > 30
+
+
+def test_what_is_not_a_float_and_a_qdq_model_is_refused(case):
+    qdq, operators = case.quantized(), case.quantized("operators.onnx", quant_format=QuantFormat.QOperator)
+    for models, words in (
+        ((case.float, operators), "QDQ models only, but"),
+        ((case.float, case.float), "has no DequantizeLinear"),
+        ((qdq, case.float), "Give the float model first"),
+        ((CLASSIFIER / "float.onnx", qdq), "was made from"),
+    ):
+        result = case.cli("fix", *models, "--random", 2, "-o", case.fixed)
+        assert (result.status, words in result.prose, case.fixed.exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--max-float", "101"], "from 0 to 100"),
+        (["--target-snr", "nan"], "takes decibels"),
+        (["--export", "tensorrt=x.json"], "onnxruntime, nncf, tidl, vitis"),
+        (["--export", "nncf"], "NAME=VALUE"),
+        (["--export", "nncf=fixed.onnx"], "two results"),
+        (["-o", "int8.onnx"], "own inputs"),
+        (["--json", "inputs/0.npy"], "own inputs"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(case, monkeypatch, flags, words):
+    monkeypatch.chdir(case.folder)
+    result = case.fix(case.quantized(), *flags)
+    assert (result.status, words in result.prose, case.fixed.exists()) == (2, True, False)
+
+
+def onnxruntime_settings(path):
+    """As docs/fix.md loads them."""
+    settings = json.loads(path.read_text(), parse_float=np.float32)
+    del settings["note"]
+    for (override,) in settings["extra_options"]["TensorQuantOverrides"].values():
+        if "quant_type" in override:
+            override["quant_type"] = QuantType[override["quant_type"]]
+    return settings
+
+
+@pytest.mark.parametrize("flags", [["--max-float", 0], ["--target-snr", 45, "--max-float", 75]])
+def test_quantize_static_gains_from_the_exported_settings(case, flags):
+    case.given = [{"x": feed["x"] / 4} for feed in case.given]  # calibration that clips real inputs
+    model = case.quantized()
+    case.fix(model, "--export", f"onnxruntime={case.folder}/ort.json", *flags)
+    again = case.quantized("again.onnx", **onnxruntime_settings(case.folder / "ort.json"))
+    assert case.snr(again) > case.snr(model) + 10
+    assert case.snr(again) > case.snr(case.fixed) - 3
+
+
+def test_compare_exports_unverified_lists_under_each_toolchains_names(case):
+    model = case.quantized(ranges={"r": (0, 1)})
+    toolchains = ("onnxruntime", "nncf", "tidl", "vitis")
+    flags = [
+        word for name in toolchains for word in ("--export", f"{name.upper()}={case.folder / name}.json")
+    ]
+    result = case.cli("compare", case.float, model, "-i", case.folder / "inputs", *flags)
+    found = {name: json.loads((case.folder / f"{name}.json").read_text()) for name in toolchains}
+    nodes = ["first", "relu", "second", "clip"]
+    assert "Unverified" in result.err and all("Unverified" in settings["note"] for settings in found.values())
+    assert found["nncf"]["ignored_scope"]["names"] == found["vitis"]["nodes_to_exclude"] == nodes
+    assert found["tidl"]["deny_list:layer_name"] == ",".join(nodes)
+    assert found["tidl"]["advanced_options:output_feature_16bit_names_list"] == "r"
+    excluded = found["onnxruntime"]["nodes_to_exclude"]
+    assert case.snr(case.quantized("again.onnx", ranges={"r": (0, 1)}, nodes_to_exclude=excluded)) > 30
+
+
+def test_unnamed_nodes_are_exported_as_each_toolchain_knows_them(case):
+    model = case.quantized(ranges={"r": (0, 1)})
+    unnamed = onnx.load(case.float)
+    unnamed.graph.node[0].name = ""
+    onnx.save(unnamed, case.float)
+    flags = [
+        word
+        for name in ("nncf", "tidl", "vitis")
+        for word in ("--export", f"{name}={case.folder / name}.json")
+    ]
+    result = case.cli("compare", case.float, model, "-i", case.folder / "inputs", *flags)
+    assert '"Conv_nncf_0"' in (case.folder / "nncf.json").read_text()
+    assert '"a,relu' in (case.folder / "tidl.json").read_text()
+    assert "" not in json.loads((case.folder / "vitis.json").read_text())["nodes_to_exclude"]
+    assert "Name the float model's nodes" in result.prose
+
+
+@needs_vendor_samples
+@pytest.mark.parametrize("name", ["ort_u8s8.onnx", "nncf_qdq.onnx", "quark/model.onnx"])
+def test_real_quantizers_models_go_back_to_float_whole(name):
+    """Folded BatchNorms, activations and equalization all have to be undone rightly for this."""
+    from tracediff.graph.model import load_model
+    from tracediff.inputs.samples import find_inputs
+    from tracediff.repair.moves import to_float
+    from tracediff.repair.patient import Parts, Patient
+    from tracediff.repair.plan import Plan
+    from tracediff.repair.rewrite import rewritten
+    from tracediff.runners.options import RunOptions
+    from tracediff.runners.ort import OrtTrace
+
+    folder = VENDOR_SAMPLES / "mobilenet"
+    inputs = find_inputs(folder / "inputs/00.npy")
+    reference = OrtTrace(load_model(folder / "float.onnx"), inputs, RunOptions())
+    patient = Patient(reference, load_model(folder / name))
+    model = rewritten(patient, to_float(patient, Plan(), Parts(list(patient.originals), patient.groups)))
+    logits = (trace.read("linear_1.tmp_1") for trace in (reference, OrtTrace(model, inputs, RunOptions())))
+    assert naive_snr(*logits) > (25 if "quark" in name else 60)  # equalization's gains are only estimated
