@@ -5,7 +5,7 @@ Every graph has the weight `k`, and the tensor `hit` is the first to depend on i
 
 import json
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -243,6 +243,26 @@ def test_an_odd_model_is_dumped_compared_and_exposed(cli, tmp_path, name):
     assert cli("expose", model, "-o", tmp_path / "exposed.onnx").status == 0
     exposed = ort.InferenceSession(tmp_path / "exposed.onnx")
     assert exposed.run(["y"], case.feed)[0] == pytest.approx(trace.read("y"), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, case in CASES.items()
+        if "Exp(hit)" in case.graph and case.k_type is np.float32 and case.opset == 21
+    ],
+)
+def test_an_odd_model_is_traced_through_the_runtimes_fused_graph_once_quantized(tmp_path, name):
+    case, codes = CASES[name], "half = Constant<value_float=0.5>() z = Constant<value=int8{0}>()"
+    quantizer = f"{codes} q = QuantizeLinear(hit, half, z) d = DequantizeLinear(q, half, z) y = Exp(d)"
+    quantized = saved(
+        replace(case, graph=case.graph.replace("y = Exp(hit)", quantizer)), 1, tmp_path / "q.onnx"
+    )
+    trace = tracediff.dump(quantized, [case.feed], tmp_path / "t")
+    np.testing.assert_allclose(np.exp(trace.read("q") * 0.5), trace.read("y"), rtol=1e-5)
+    report = tracediff.compare(saved(case, 1, tmp_path / "m.onnx"), trace)
+    assert (report.layers.tensor[0], report.layers.candidate_tensor[0], report.warnings) == ("hit", "q", [])
 
 
 @pytest.mark.parametrize("name", ["If", "Loop", "Scan"])

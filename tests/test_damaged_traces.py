@@ -88,6 +88,8 @@ def test_a_trace_moved_with_its_model_is_still_replayed(tmp_path):
         (lambda t: (t / "manifest.json").unlink(), ""),
         (lambda t: edit_entry(t, shape=[2**20, 2**20]), "1048576x1048576"),
         (lambda t: edit_entry(t, dtype="object"), "should hold object"),
+        (lambda t: edit_entry(t, file="a" * 5000), "is missing"),
+        (lambda t: edit_entry(t, file="\ud800"), "points outside"),
         (lambda t: edit_entry(t, file="../model.onnx"), "points outside"),
         (lambda t: edit_entry(t, file=str(t.parent / "model.onnx")), "points outside"),
         (lambda t: edit_entry(t, file="link.npy").symlink_to(t.parent / "model.onnx"), "points outside"),

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -170,6 +172,7 @@ def test_a_bad_later_sample_leaves_the_earlier_trace_as_it_was(chain, tmp_path):
         (". -i x.npy", ["is a folder"]),
         ("cut.onnx -i x.npy", ["not an ONNX model, or is truncated", "bytes"]),
         ("x.npy -i x.npy", ["not an ONNX model", "NUMPY"]),
+        ("latin.onnx -i x.npy", ["is damaged", "not UTF-8"]),
         ("empty.onnx -i x.npy", ["0 bytes"]),
         ("odd.onnx -i x.npy", ["could not load", "Frobnicate"]),
         ("chain.onnx", ["-i", "--random"]),
@@ -192,6 +195,7 @@ def test_bad_input_says_what_was_expected_and_found(cli, chain, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     Path("cut.onnx").write_bytes(chain.read_bytes()[:50])
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-2])
+    Path("latin.onnx").write_bytes(chain.read_bytes().replace(b"Neg", b"N\xe9g"))
     Path("empty.onnx").touch()
     write_model("odd.onnx", CHAIN.replace("Neg", "Frobnicate"))
     np.save("tall.npy", X.T)
@@ -215,3 +219,21 @@ def test_a_comparison_in_pieces_gives_the_same_report():
     whole, pieces = (tracediff.compare(*sides, options=RunOptions(max_memory=m)) for m in (None, 1_500_000))
     assert pieces.verdict == whole.verdict
     assert pieces.layers.to_csv(float_format="%.3f") == whole.layers.to_csv(float_format="%.3f")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_dump_in_pieces_never_holds_all_the_tensors(tmp_path):
+    steps = " ".join(f"t{place + 1} = Neg(t{place})" for place in range(40))
+    model = write_model(tmp_path / "m.onnx", f"g (float[N] t0) => (float[N] t40) {{ {steps} }}")
+    code = """if True:
+        import re, sys, numpy as np, tracediff
+        def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        options = tracediff.RunOptions(max_memory=30_000_000)
+        before = peak()
+        tracediff.dump(sys.argv[1], {"t0": np.ones(1_000_000, np.float32)}, sys.argv[2], options=options)
+        print(peak() - before)"""
+    result = subprocess.run(
+        [sys.executable, "-c", code, model, tmp_path / "t"], capture_output=True, check=True
+    )
+    shutil.rmtree(tmp_path / "t")
+    assert int(result.stdout) < 41 * 4_000_000 * 0.75

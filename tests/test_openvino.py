@@ -29,7 +29,7 @@ def save_ir(model, path):
 
 def with_quantizer(source, tensor, low, high, path):
     """The model as an IR, with an unnamed FakeQuantize after `tensor`, as NNCF places it."""
-    model = ov.convert_model(source)
+    model = ov.Core().read_model(source) if source.suffix == ".xml" else ov.convert_model(source)
     (port,) = [p for op in model.get_ops() for p in op.outputs() if tensor in p.get_names()]
     readers = port.get_target_inputs()
     quantizer = ops.fake_quantize(port, *[np.float32(bound) for bound in (low, high, low, high)], 256)
@@ -85,6 +85,22 @@ def test_a_qdq_model_is_diagnosed_in_openvino(tmp_path, as_ir):
     exact = ov.Core().compile_model(FLOAT, "CPU", dict(IN_F32.provider_options))
     expected = naive_snr(*([run(feed)[0] for feed in samples] for run in (exact, plain)))
     assert report.outputs[0].snr_db == pytest.approx(expected, abs=0.1)
+
+
+def test_tapping_an_integer_matmul_does_not_disturb_the_bias_before_its_quantizer(tmp_path):
+    random = np.random.default_rng(0)
+    graph = """g (float[N,M,32] x) => (float[N,M,32] y) {
+        w = DequantizeLinear(codes, step) m = MatMul(x, w) b = Add(m, bias) y = MatMul(b, w) }"""
+    weights = {
+        "codes": random.integers(-8, 8, (32, 32), np.int8),
+        "bias": np.float32(random.normal(0, 5, 32)),
+    }
+    model = ir = write_model(tmp_path / "m.onnx", graph, 17, step=np.float32(1 / 8), **weights)
+    for tensor, step in {"x": 1 / 32, "b": 1 / 4}.items():
+        ir = with_quantizer(ir, tensor, -128 * step, 127 * step, tmp_path / f"{tensor}.xml")
+    sample = {"x": np.float32(random.normal(size=(1, 8, 32)))}
+    report = tracediff.compare(model, ir, sample, fast=True, options=IN_F32)
+    assert report.layers.set_index("tensor").snr_db["b"] > 30
 
 
 def test_dump_records_the_device_its_precision_and_the_untouched_check(cli, tmp_path):
@@ -163,6 +179,16 @@ def test_tensors_with_batchnorm_folded_in_are_not_blamed():
     rescaled = layers[layers.tensor.str.fullmatch(r"depthwise_conv2d_\d+\.tmp_0")]
     assert list(rescaled.cause) == ["rescaled"] * 11
     assert rescaled["rank"].min() > 10
+
+
+@needs_vendor_samples
+def test_a_saturating_kernel_is_told_from_bad_weights():
+    folder = VENDOR_SAMPLES / "tiny/openvino"
+    sides = (folder / "model.onnx", folder / "nncf_int8.xml")
+    report = tracediff.compare(*sides, folder / "input.npy", options=IN_F32)
+    if report.outputs[0].snr_db > 15:
+        pytest.skip("this CPU does not saturate")
+    assert tuple(report.layers.iloc[0][["tensor", "cause"]]) == ("logits", "kernel")
 
 
 @needs_vendor_samples

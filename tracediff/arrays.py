@@ -71,7 +71,11 @@ def load_npz(path: Path) -> Tensors:
 def inside(folder: Path, relative: str) -> Path:
     """A file named by a manifest or a map, refused if it lies outside `folder`."""
     path = folder / relative
-    if "\0" in relative or not path.resolve().is_relative_to(folder.resolve()):
+    try:
+        is_inside = path.resolve().is_relative_to(folder.resolve())
+    except (ValueError, OSError, RuntimeError):  # no possible file name, or a loop of symlinks
+        is_inside = False
+    if not is_inside:
         raise TracediffError(
             f"{relative!r} points outside {folder}. Only files inside that folder are read; "
             "move the file there, or ask for the folder again."

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -9,6 +11,7 @@ from tracediff.errors import TracediffError
 
 _SHARE_OF_FREE = 0.5
 _SURELY_FITS = 1 << 28  # bytes
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _UNITS = "kmgt"
 
 
@@ -35,7 +38,7 @@ def check_fits_memory(size: int, label: object) -> None:
 
 def pieces(names: Sequence[str], costs: Mapping[str, int], max_memory: int | None) -> list[list[str]]:
     """Runs of `names`, each within the budget in bytes. A tensor is never split."""
-    budget = max_memory or psutil.virtual_memory().available * _SHARE_OF_FREE
+    budget = max_memory or _available() * _SHARE_OF_FREE
     runs: list[list[str]] = [[]]
     used = 0
     for name in names:
@@ -46,3 +49,11 @@ def pieces(names: Sequence[str], costs: Mapping[str, int], max_memory: int | Non
         runs[-1].append(name)
         used += cost
     return runs
+
+
+def _available() -> int:
+    """In a container, the machine's free memory can be far more than this process may use."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no such limit
+        return min(available, int(_CONTAINER_LIMIT.read_text()))
+    return available

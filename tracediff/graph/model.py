@@ -126,6 +126,7 @@ def load_model(path: Path) -> Model:
             f"{path} is not an ONNX model, or is truncated: it has {path.stat().st_size:,} bytes and "
             f"starts with {start!r}. Export or copy the model again."
         )
+    _check_intact(proto.graph, path)
     sort_nodes(proto.graph)
     return Model(proto, path, _resolve_weights(proto.graph, path))
 
@@ -168,6 +169,22 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
         raise TracediffError("The model's graph has a cycle, so it cannot run. Export it again.")
     graph.ClearField("node")
     graph.node.extend(ordered)
+
+
+def _check_intact(graph: onnx.GraphProto, path: Path) -> None:
+    """Protobuf parses many damaged files, and gives bytes for a name that is not UTF-8."""
+    texts: list[object] = [
+        graph.name,
+        *(value.name for value in [*graph.input, *graph.output, *graph.initializer]),
+    ]
+    texts += [text for node in graph.node for text in (node.name, node.op_type, *node.input, *node.output)]
+    kinds = {value.type.tensor_type.elem_type for value in graph.input} | {
+        t.data_type for t in graph.initializer
+    }
+    found = [f"the name {text!r}, which is not UTF-8" for text in texts if isinstance(text, bytes)]
+    found += [f"the unknown type {kind}" for kind in kinds.difference(onnx.TensorProto.DataType.values())]
+    if found:
+        raise TracediffError(f"{path} is damaged: it holds {found[0]}. Export or copy the model again.")
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:

@@ -60,7 +60,9 @@ def kept_apart(model: Model, tensors: Collection[str]) -> Model:
     """A model in which nothing fuses across `tensors`, as if they were exposed, but which does not keep them."""
     if not tensors:
         return model
-    readers = [helper.make_node("Size", [name], [f"{name}::tracediff_size"]) for name in tensors]
+    # onnxruntime starts from the last node that nothing reads. In this order, each tensor is soon let go.
+    latest_first = sorted(tensors, key=lambda name: -model.topology.activations.get(name, 0))
+    readers = [helper.make_node("Size", [name], [f"{name}::tracediff_size"]) for name in latest_first]
     outputs = [*model.topology.outputs, *(node.output[0] for node in readers)]
     return rebuilt(model, [*model.proto.graph.node, *readers], outputs)
 

@@ -58,7 +58,7 @@ def _tap_fused_graph(model: Model, options: RunOptions) -> Taps:
         before = _fused(before, replace(options, opt_level="basic"))
     actual = quantizations(after)
 
-    names = {name: name for name in after.topology.activations}
+    names = {name: name for name in [*model.topology.inputs, *after.topology.activations]}
     nodes = {node.name: node for node in before.topology.nodes}
     for name, quantization in actual.items():
         producer = after.topology.producers.get(name)

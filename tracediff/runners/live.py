@@ -28,6 +28,7 @@ class LiveTrace(Trace):
         super().__init__(names, inputs.labels, info)
         self.specs, self.inputs = specs, inputs
         self.outputs = list(info.topology.outputs if info.topology else ())
+        self._first_outputs: list[Tensors] = []
         if statistics := normalisation(inputs.preprocessing):
             mean, std = map(list, statistics)
             info.preprocessing = asdict(inputs.preprocessing) | {"mean": mean, "std": std}
@@ -52,6 +53,15 @@ class LiveTrace(Trace):
 
         return read
 
+    def will_read(self, names: Sequence[str]) -> None:
+        """The untouched model runs first and is let go, so that two sessions' weights never share the memory."""
+        super().will_read(names)
+        if not self._first_outputs:
+            run = self.compile(None)
+            self._first_outputs = [
+                run(self.feed(sample)) for sample in range(len(self.samples))[:CHECKED_SAMPLES]
+            ]
+
     @cached_property
     def _untouched(self) -> Run:
         return self.compile(None)
@@ -59,9 +69,9 @@ class LiveTrace(Trace):
     def untouched_outputs(self, sample: int, traced: Tensors) -> Tensors:
         worst = SNR_LIMIT_DB if self.info.observer_snr_db is None else self.info.observer_snr_db
         if sample >= CHECKED_SAMPLES and worst >= AGREEMENT_DB:
-            self.__dict__.pop("_untouched", None)  # its weights are no longer worth their memory
             return {}
-        outputs = self._untouched(self.feed(sample))
+        is_known = sample < len(self._first_outputs)
+        outputs = self._first_outputs[sample] if is_known else self._untouched(self.feed(sample))
         worst = min([worst, *(_agreement_db(value, traced[name]) for name, value in outputs.items())])
         self.info.observer_snr_db = worst
         if worst >= AGREEMENT_DB:

@@ -61,7 +61,7 @@ class OpenVinoTrace(LiveTrace):
                 self._core.add_extension(str(library))
             self._model = self._core.read_model(path)
         graph = _onnx_graph(self._model, source) if source else read_graph(self._model)
-        topology = graph.topology
+        self._topology = topology = graph.topology
         self._taps = {name: f"tracediff_tap_{number}" for number, name in enumerate(graph.ports)}
         for name, port in graph.ports.items():
             # A Result has names of its own, which take the place of its input's in a clone.
@@ -88,7 +88,7 @@ class OpenVinoTrace(LiveTrace):
 
     def compile(self, names: Sequence[str] | None) -> Run:
         wanted = [*self.outputs, *(names or ())]
-        compiled = self._compiled(names or ())
+        compiled = self._compiled(self._with_biases(names or ()))
         ports = {name: port for port in compiled.outputs for name in port.get_names()}
         fed = [spec.name for spec in self.specs if spec.name in self._taps]
 
@@ -128,6 +128,12 @@ class OpenVinoTrace(LiveTrace):
             layer = self._core.compile_model(self._openvino.Model([target], parameters), "CPU", _IN_FLOAT)
             return [layer([feed[source] for source in sources.values()])[0] for feed in feeds]
         return None
+
+    def _with_biases(self, names: Sequence[str]) -> list[str]:
+        """The CPU device miscomputes the bias between a tapped MatMul and a quantizer, unless that is tapped too."""
+        readers = (node for name in names for node in self._topology.consumers(name))
+        sums = [node.outputs[0] for node in readers if node.op.endswith("Add")]
+        return [*names, *filter(self._taps.__contains__, sums)]
 
     def _compiled(self, names: Sequence[str]) -> Any:
         model = self._model.clone()

@@ -1,6 +1,7 @@
 """Read a trace that `dump` saved."""
 
 import math
+import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +46,7 @@ class SavedTrace(Trace):
 
     def _load(self, name: str, stored: StoredFile) -> Any:
         path = inside(self.info.path, stored.file)
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 (never raises)
             raise TracediffError(f"{path} is missing from the trace. Dump or copy the trace again.")
         value = list(load_npz(path).values()) if stored.dtype == SEQUENCE else _load_array(path, stored)
         if name in self.info.quantizations:
