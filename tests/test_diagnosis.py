@@ -123,6 +123,20 @@ def test_a_layer_that_clips_only_wild_inputs_does_not_outrank_their_source(tmp_p
     assert report.to_dict()["run"]["culprits"] == ["r"]
 
 
+def test_a_layer_that_only_rounds_clipped_values_is_not_blamed_for_the_clipping(tmp_path):
+    rounded = "t = Neg(a) q = QuantizeLinear(t, s, z) b = DequantizeLinear(q, s, z)"
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) b = Neg(a) y = MatMul(b, w)",
+        f"m = MatMul(x, u) a = Clip(m, low, high) {rounded} y = MatMul(b, w)",
+        low=np.float32(-0.507),
+        high=np.float32(0.507),
+        s=np.float32(0.02),
+        z=np.uint8(128),
+    )
+    assert report.layers.set_index("tensor").impact_snr_db["b"] > 35
+
+
 def test_clipping_before_a_saturating_activation_is_not_blamed(tmp_path):
     report = compare_graphs(
         tmp_path,

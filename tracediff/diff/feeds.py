@@ -105,11 +105,13 @@ def _inferred(bench: Bench, survey: Survey, name: str, sample: int) -> Mistake |
     layer = first_layer(bench, name) if bench.model else None
     if not (bench.model and layer in survey.layers and layer):
         return None
+    if survey.layers[layer].accumulated.snr_db > _SOUND_LAYER_DB + 5:
+        return None
     view, feed = bench.view(layer, sample), bench.feed(sample)
     picture = picture_in(feed[name]) if is_numeric(feed[name]) and feed[name].dtype.kind == "f" else None
     if view is None or picture is None or not np.isfinite(view.actual).all():
         return None
-    if snr_between(view.reference, view.actual) > _SOUND_LAYER_DB + 5:
+    if layer in bench.rescaled:
         return None
     probe = FirstLayer(bench, bench.model, name, layer, view, feed)
     right, caveat = _right_statistics(bench, picture)

@@ -1,26 +1,21 @@
-"""The second pass: add one layer's own error to an exact float run, and read the outputs."""
+"""The second pass: measure the impact of the layers that look worst, until the outputs' error is explained."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tracediff.arrays import Array, Tensors
 from tracediff.diff.bench import Bench, View
 from tracediff.diff.gauges import Readings, pooled, worst
+from tracediff.diff.injection import Injector
 from tracediff.diff.survey import Survey
-from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.surgery import error_name, injected
-from tracediff.metrics import SNR_LIMIT_DB, energies, noise, snr_db
+from tracediff.metrics import SNR_LIMIT_DB, noise, snr_db
 from tracediff.progress import track
-from tracediff.runners.options import RunOptions
-from tracediff.runners.session import Session
 
-BUDGET = 40  # layers, each measured once, on the worst sample
+BUDGET = 32  # layers, each measured once, on the worst sample
 LEADING = 8  # the shortlist's first length, and how many of it are measured again on the other samples
 _ACCOUNTED = 0.8  # of the outputs' error
 _WILD_INPUT_DB = 6.0
-_MASK = 1e30  # values beyond this are attention masks, not signal
 
 
 @dataclass
@@ -39,7 +34,7 @@ def measure_impacts(bench: Bench, model: Model, survey: Survey, samples: list[in
     impacts = Impacts()
     if not order or not survey.gauges:
         return Impacts(is_exhaustive=True)
-    injector = _Injector(bench, model, survey, order[:BUDGET])
+    injector = Injector(bench, model, survey, order[:BUDGET])
     to_explain = min(1.0, noise(worst(survey.readings[samples[0]])[1]))
     explained = 0.0
     for done, name in enumerate(track(order[:BUDGET], "Measuring impact")):
@@ -99,53 +94,3 @@ def _shortlist(bench: Bench, survey: Survey) -> list[str]:
         novelty[name] = size[name] * min(1.0, size[name] / noise(inherited_snr_db(bench, survey, name)))
     rankings = [sorted(scores, key=scores.__getitem__, reverse=True) for scores in (novelty, size)]
     return list(dict.fromkeys(name for turn in zip(*rankings, strict=True) for name in turn))
-
-
-class _Injector:
-    def __init__(self, bench: Bench, model: Model, survey: Survey, tensors: list[str]) -> None:
-        self._bench, self._gauges = bench, survey.gauges
-        inner = {name: survey.layers[name].dtype for name in tensors if name in model.topology.producers}
-        outputs = list(dict.fromkeys(gauge.tensor for gauge in survey.gauges))
-        self._session = Session(injected(model, inner, outputs), RunOptions())
-        self._no_errors = {error_name(name): np.zeros((), dtype) for name, dtype in inner.items()}
-        self._exact: dict[int, Tensors] = {}
-
-    def read(self, tensor: str, sample: int) -> Readings | None:
-        view = self._bench.view(tensor, sample)
-        if view is None or view.expected is None:
-            return None
-        feed = self._bench.feed(sample) | self._no_errors
-        error = _error_on_exact_inputs(view, view.expected)
-        change = {tensor: feed[tensor] + error} if tensor in feed else {error_name(tensor): error}
-        if sample not in self._exact:
-            self._exact[sample] = self._session.run(feed)
-        try:
-            exact, damaged = self._exact[sample], self._session.run(feed | change)
-        except TracediffError:
-            return None  # the error drove an index or a shape out of range
-        return {gauge: gauge.read(exact[gauge.tensor], damaged[gauge.tensor]) for gauge in self._gauges}
-
-
-def _error_on_exact_inputs(view: View, expected: Array) -> Array:
-    """The own error that the layer would have made without the error that it inherited.
-
-    Values pinned at an end of the range are clipped again from the reference's. Otherwise a layer would be
-    blamed for clipping wild inputs, or for clipping values that the next activation discards anyway.
-    """
-    reference, actual = view.reference, view.actual.astype(view.reference.dtype, copy=False)
-    with np.errstate(all="ignore"):
-        error = np.where(actual == expected, 0, actual - expected)
-        low, high = actual.min(), actual.max()
-        if not np.isfinite([low, high]).all():
-            return error
-        clipped = []
-        for end, beyond in ((low, expected < low), (high, expected > high)):
-            pinned = beyond & (actual == end)
-            clipped.append(low < high and np.count_nonzero(pinned) > max(1, 0.5 * np.count_nonzero(beyond)))
-            error[pinned] *= not clipped[-1]
-        swelling = energies(expected, expected)[0] / (energies(reference, reference)[0] or np.inf)
-        if swelling > 2:
-            error /= np.sqrt(swelling, dtype=np.float64).astype(error.dtype)
-        error += reference.clip(low if clipped[0] else -np.inf, high if clipped[1] else np.inf) - reference
-        error[(reference < -_MASK) & (actual < -1e3)] = 0
-    return error
