@@ -88,23 +88,23 @@ def _error_on_exact_inputs(view: View, expected: Array) -> Array:
         low, high = actual.min(), actual.max()
         if not np.isfinite([low, high]).all():
             return error
-        limits = [-np.inf, np.inf]
-        for side, (end, beyond) in enumerate(((low, expected < low), (high, expected > high))):
-            pinned = beyond & (actual == end)
-            if low < high and _is_clipping(error, pinned, beyond):
-                limits[side], error[pinned] = end, 0
+        floor, ceiling = (expected < low) & (actual == low), (expected > high) & (actual == high)
+        elsewhere = _mean_square(error[~(floor | ceiling)])
+        # Rounding also leaves values just beyond the extremes, as in a layer that reads clipped ones.
+        clips_low, clips_high = (
+            low < high and np.count_nonzero(end) > 1 and _mean_square(error[end]) > 9 * elsewhere
+            for end in (floor, ceiling)
+        )
+        error[(floor & clips_low) | (ceiling & clips_high)] = 0
         swelling = energy(expected) / (energy(reference) or np.inf)
         if 2 < swelling < np.inf:
             error /= swelling**0.5
-        error += np.nan_to_num(reference.clip(*limits) - reference)
+        error += np.nan_to_num(
+            reference.clip(low if clips_low else -np.inf, high if clips_high else np.inf) - reference
+        )
         error[(reference < -_MASK) & (actual < -1e3)] = 0
     return error
 
 
-def _is_clipping(error: Array, pinned: Array, beyond: Array) -> bool:
-    """Rounding also leaves values just beyond the extremes, as in a layer that reads clipped ones."""
-    count = np.count_nonzero(pinned)
-    if count <= max(1, np.count_nonzero(beyond) / 2):
-        return False
-    at_end = energy(error[pinned])
-    return bool(at_end / count > 9 * (energy(error) - at_end) / max(1, np.count_nonzero(error) - count))
+def _mean_square(errors: Array) -> float:
+    return energy(errors) / (int(np.count_nonzero(errors)) or 1)
