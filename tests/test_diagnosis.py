@@ -269,10 +269,23 @@ def test_ranges_that_are_wrong_everywhere_point_to_the_calibration_data(tmp_path
     reference = write_model(tmp_path / "f.onnx", f"g (float[64,16] x) => (float[64,16] y) {{ {body} }}", **W)
     calibration = [{"x": feed["x"] * np.float32(factor)} for feed in X]
     candidate = quantized(reference, tmp_path / "q.onnx", calibration, activation_type=QuantType.QUInt8)
-    verdict = tracediff.compare(reference, candidate, X).verdict
-    assert verdict.status == "diffuse"
-    assert words in verdict.summary
-    assert "calibration data does not look like these inputs" in verdict.summary
+    trace = tracediff.dump(candidate, X, tmp_path / "t", options=tracediff.RunOptions(opt_level="none"))
+    floats_only = tmp_path / "floats"
+    floats_only.mkdir()
+    for name in filter(lambda name: name.endswith("_DequantizeLinear_Output") or name == "y", trace.names):
+        np.save(floats_only / f"{name.removesuffix('_DequantizeLinear_Output')}.npy", trace.read(name))
+    for source in (candidate, floats_only):
+        verdict = tracediff.compare(reference, source, X[:1]).verdict
+        assert verdict.status == "diffuse"
+        assert words in verdict.summary
+        assert "calibration data does not look like these inputs" in verdict.summary
+
+
+def test_one_bad_sample_among_good_ones_is_named(tmp_path):
+    samples = [*X * 200, {"x": np.where(np.eye(64, 16) > 0, np.float32(9), X[0]["x"])}]
+    limits = {"low": np.float32(-5), "high": np.float32(5)}
+    report = compare_graphs(tmp_path, "y = Neg(x)", "t = Neg(x) y = Clip(t, low, high)", samples, **limits)
+    assert (report.verdict.status, "sample #400 reads only" in report.verdict.summary) == ("ok", True)
 
 
 def test_loss_that_is_spread_out_names_no_culprit(tmp_path):

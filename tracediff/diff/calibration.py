@@ -2,38 +2,30 @@
 
 import numpy as np
 
-from tracediff.diff.bench import Bench
-from tracediff.diff.grid import grid_of
+from tracediff.arrays import Array
+from tracediff.diff.bench import Bench, View
+from tracediff.diff.grid import Grid, grid_of
+from tracediff.metrics import energy
 
 _WIDESPREAD = 0.4  # of the quantized layers
 _LEAST_LAYERS = 4
-_CLIPPED = 0.02  # of the signal's energy
-_SLIVER = 1 / 6
+_LEAST_VALUES = 64
+_SAMPLED = 20_000
+_SLIVER = 1 / 6  # of the levels
 
 
 def calibration_mismatch(bench: Bench, sample: int) -> str | None:
     """A sentence, if the reference's values overrun or barely enter the ranges of many layers."""
     quantized = clipped = slivers = 0
     for name in bench.pairs:
-        view = bench.view(name, sample)
-        if (
-            view is None
-            or name in bench.rescaled
-            or view.reference.dtype.kind != "f"
-            or view.reference.size < 64
-        ):
+        view = None if name in bench.rescaled else bench.view(name, sample)
+        if view is None or view.reference.dtype.kind != "f" or view.reference.size < _LEAST_VALUES:
             continue
-        stride = view.reference.size // 20_000 | 1
-        ours, theirs = view.reference.ravel()[::stride].astype(np.float64), view.candidate.ravel()[::stride]
-        grid = grid_of(theirs, bench.declared(name))
-        if not grid.step or not np.isfinite(ours).all() or np.ptp(ours) == 0:
-            continue
-        quantized += 1
-        clipped += np.sum((ours - ours.clip(grid.low, grid.high)) ** 2) > _CLIPPED * np.sum(ours**2) and (
-            grid.is_declared or np.isin(theirs[theirs != 0], [grid.low, grid.high]).mean() > 0.005
-        )
-        levels = (grid.levels if grid.is_declared else None) or 256
-        slivers += np.ptp(view.reference) / grid.step < _SLIVER * levels
+        grid, span = grid_of(_thinned(view.candidate), bench.declared(name)), np.ptp(view.reference)
+        if grid.step and 0 < span < np.inf:
+            quantized += 1
+            clipped += _clips(view, grid)
+            slivers += span / grid.step < _SLIVER * ((grid.is_declared and grid.levels) or 256)
     for count, symptom in ((clipped, "clip"), (slivers, "use only a sliver of their range")):
         if count >= max(_LEAST_LAYERS, _WIDESPREAD * quantized):
             return (
@@ -41,3 +33,16 @@ def calibration_mismatch(bench: Bench, sample: int) -> str | None:
                 "these inputs: calibrate again on real samples, with the same preprocessing."
             )
     return None
+
+
+def _clips(view: View, grid: Grid) -> bool:
+    """A range that is only the extremes seen also shrinks after a fault, so there the replay must overrun it."""
+    values, least = (view.reference, 0.02) if grid.is_declared else (view.expected, 0.002)
+    if values is None:
+        return False
+    values, margin = _thinned(values), grid.step or 0
+    return energy(values - values.clip(grid.low - margin, grid.high + margin)) > least * energy(values)
+
+
+def _thinned(values: Array) -> Array:
+    return values.ravel()[:: values.size // _SAMPLED | 1]

@@ -20,6 +20,8 @@ from tracediff.metrics import SNR_LIMIT_DB
 
 _SURELY_OK_DB = 30.0
 _OK_DB = 25.0  # unless one fault causes most of the error
+_POOR_SAMPLE_DB = 20.0
+_NEGLIGIBLE_DB = 60.0
 _LEAST_AGREEMENT = 0.9
 _MOST = 0.5  # of the outputs' error
 _NOTABLE = 0.15
@@ -143,7 +145,12 @@ def _fine(case: _Case) -> Verdict | None:
         )
         return Verdict("inconclusive", f"{summary} If results are wrong, look after the last paired tensor.")
     samples = counted(len(case.bench.reference.samples), "sample")
-    how = "its outputs are identical" if snr >= SNR_LIMIT_DB else f"at worst, {case.state}"
+    how = "its outputs are identical" if snr >= SNR_LIMIT_DB else case.state
+    sample = case.ranking.samples[0]
+    if (lowest := worst(survey.readings[sample])[1]) < _POOR_SAMPLE_DB:
+        how += f", but sample {case.bench.reference.samples[sample]} reads only {lowest:.1f} dB"
+    elif case.culprits and snr < _NEGLIGIBLE_DB:
+        how += f", and most of that error starts at {case.culprits[0]}"
     return Verdict(
         "ok",
         f"The candidate agrees with the reference on these inputs ({samples}): {how}. "
