@@ -142,7 +142,7 @@ def main() -> None:
     nncf.set_log_level(logging.ERROR)
     onnxruntime.set_default_logger_severity(3)
     print(
-        "| Model | Method | SNR | Conv, Gemm and MatMul outside int8 | 8-bit activations | Time |\n|---|---|---|---|---|---|"
+        "| Model | Method | SNR | Linear layers outside int8 | 8-bit activations | Time |\n|---|---|---|---|---|---|"
     )
     for name in arguments.models:
         measure(name, arguments.gain)

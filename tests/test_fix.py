@@ -82,7 +82,8 @@ class Case:
         return result
 
     def snr(self, model):
-        return naive_snr(plain_outputs(self.float, self.unseen)[0], plain_outputs(model, self.unseen)[0])
+        with np.errstate(divide="ignore"):  # a model that is back in float can be exact
+            return naive_snr(*(plain_outputs(path, self.unseen)[0] for path in (self.float, model)))
 
 
 @pytest.fixture
@@ -415,3 +416,21 @@ def test_real_quantizers_models_go_back_to_float_whole(name):
     model = rewritten(patient, to_float(patient, Plan(), Parts(list(patient.originals), patient.groups)))
     logits = (trace.read("linear_1.tmp_1") for trace in (reference, OrtTrace(model, inputs, RunOptions())))
     assert naive_snr(*logits) > (25 if "quark" in name else 60)  # equalization's gains are only estimated
+
+
+def test_a_detectors_scores_are_not_left_to_drown_among_its_boxes(case):
+    detector = """
+    net (float[1,4,8,8] x) => (float[1,16,8,8] y) {
+        a = Conv (x, w)
+        boxes = Mul (a, size)
+        c = Conv (x, v)
+        scores = Sigmoid (c)
+        y = Concat <axis = 1> (boxes, scores)
+    }
+    """
+    w, v = np.float32(np.random.default_rng(2).normal(size=(2, 8, 4, 1, 1)))
+    write_model(case.float, detector, 17, w=w, v=v, size=np.float32(300))
+    result = case.fix(case.quantized(), "--max-float", 20)
+    expected, found = (plain_outputs(m, case.unseen)[0].reshape(16, 16, 64) for m in (case.float, case.fixed))
+    assert result.report["before"]["snr_db"] < 3
+    assert naive_snr(expected[:, 8:], found[:, 8:]) > 25

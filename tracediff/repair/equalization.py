@@ -11,7 +11,8 @@ import numpy as np
 
 from tracediff.arrays import Array
 from tracediff.graph.topology import Node, Topology
-from tracediff.metrics import channel_rows, snr_between
+from tracediff.metrics import channel_rows
+from tracediff.repair.fitting import fit_db
 from tracediff.repair.originals import BIAS, WEIGHTS, Original
 from tracediff.repair.qdq import ACTIVATIONS, CONVERSIONS
 
@@ -30,7 +31,7 @@ def equalized(topology: Topology, originals: Mapping[Node, Original]) -> Equaliz
         if node in layers or not _is_linear(original):
             continue
         scaled, gain = _with_fitted_gain(original)
-        if _fit_db(scaled) > _fit_db(original) + _CLEAR_DB and (
+        if _weights_db(scaled) > _weights_db(original) + _CLEAR_DB and (
             rest := _undone(topology, originals, node, gain)
         ):
             layers |= {node: scaled} | rest[0]
@@ -50,7 +51,9 @@ def _undone(
         if original and _is_linear(original) and (spread := original.per_input(gain)) is not None:
             undoing = replace(original, exact={**original.exact, WEIGHTS: original.exact[WEIGHTS] / spread})
             scaled, passed = _with_fitted_gain(undoing)
-            if _fit_db(undoing) > max(_fit_db(scaled) - _CLEAR_DB, _fit_db(original) + _SLIGHT_DB):
+            if _weights_db(undoing) > max(
+                _weights_db(scaled) - _CLEAR_DB, _weights_db(original) + _SLIGHT_DB
+            ):
                 layers[reader] = undoing
                 continue
             layers[reader] = scaled
@@ -67,8 +70,8 @@ def _is_linear(original: Original) -> bool:
     return original.axis is not None and WEIGHTS in original.exact
 
 
-def _fit_db(original: Original) -> float:
-    return snr_between(original.stored[WEIGHTS].values, original.exact[WEIGHTS])
+def _weights_db(original: Original) -> float:
+    return fit_db(original.stored[WEIGHTS].values, original.exact[WEIGHTS])
 
 
 def _with_fitted_gain(original: Original) -> tuple[Original, Array]:

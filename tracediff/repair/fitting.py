@@ -6,7 +6,7 @@ import numpy as np
 
 from tracediff.arrays import Array
 from tracediff.graph.quantization import Quantization
-from tracediff.metrics import channel_rows, energy
+from tracediff.metrics import channel_rows, energy, snr_db
 from tracediff.repair.qdq import is_usual
 
 # The widest codes at which two products with uint8 values still fit a 16-bit sum.
@@ -64,6 +64,10 @@ def covering(
 
 def rounded(values: Array, grid: Quantization | None) -> Array:
     return values if grid is None else grid.dequantize(grid.quantize(values))
+
+
+def fit_db(exact: Array, held: Array) -> float:
+    return snr_db(energy(exact), energy(held - exact))
 
 
 def weight_grid(

@@ -100,6 +100,9 @@ class Judge:
                 if part := faint_part(topology, name, self._expected[0][name]):
                     self.gauges.append(Gauge(name, f"the small values (scores?) in {name}", part))
         self.gauges += self._logits.values()
+        # One flipped label would outweigh any gain, so labels count only where there are no real values.
+        real = [gauge for gauge in self.gauges if self._expected[0][gauge.tensor].dtype.kind == "f"]
+        self.gauges = real or self.gauges
         if not self.gauges:
             raise TracediffError(
                 f"No output of {quantized.path} is a tensor of numbers, so none can be scored."

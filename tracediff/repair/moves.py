@@ -71,7 +71,8 @@ def _with_twins(patient: Patient, parts: Parts) -> Parts:
     """A tensor and its multiple, as in a HardSwish, are rounded alike. Sparing only one of them gains nothing."""
     groups = list(parts.groups)
     for node in patient.around(q for group in parts.groups for q in group):
-        if node.op in ("Mul", "Div") and len(patient.topology.operands(node)) == 1:
+        factors = patient.originals[node].stored.values()
+        if node.op in ("Mul", "Div") and any(factor.values.size == 1 for factor in factors):
             groups += [
                 group for group in patient.groups if group not in groups and node in patient.around(group)
             ]

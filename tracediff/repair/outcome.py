@@ -8,6 +8,7 @@ from tracediff.graph.model import Model
 from tracediff.repair.exports import Decision
 
 SCHEMA = 1
+GOOD_DB = 30.0  # without a target, no layer leaves int8 for more than this
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tracediff.graph.model import Model
 from tracediff.inputs.samples import Inputs
 from tracediff.repair.decisions import from_plan
 from tracediff.repair.judge import SLIP_DB, Judge, Score
-from tracediff.repair.outcome import Figures, Outcome, Step
+from tracediff.repair.outcome import GOOD_DB, Figures, Outcome, Step
 from tracediff.repair.patient import Patient
 from tracediff.repair.qdq import require_qdq
 from tracediff.repair.rewrite import rewritten
@@ -19,7 +19,6 @@ from tracediff.repair.search import Search, State
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort import OrtTrace
 
-_GOOD_DB = 30.0  # without a target, no layer leaves int8 for more than this
 _ENOUGH_SAMPLES = 16
 _MOST_SEARCH_SAMPLES = 32
 _DIAGNOSED_SAMPLES = 3
@@ -69,7 +68,7 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: Goal) -> 
     trail = [(search.state, examiner.score(quantized))]
     while len(trail) <= _MOST_STEPS:
         snr = min(trail[-1][0].score.snr_db, trail[-1][1].snr_db)
-        is_good = snr >= (_GOOD_DB if goal.target_snr_db is None else goal.target_snr_db)
+        is_good = snr >= (GOOD_DB if goal.target_snr_db is None else goal.target_snr_db)
         if (is_good and goal.target_snr_db is not None) or not (
             state := search.step(0 if is_good else movable)
         ):

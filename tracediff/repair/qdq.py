@@ -90,10 +90,10 @@ def group_quantizers(topology: Topology, quantizers: list[Quantizer]) -> list[Gr
         if node is None or node.op not in _SAME_VALUES | _SOME_VALUES | {DEQUANTIZE}:
             continue
         sources = node.outputs if node.op == DEQUANTIZE else node.inputs
-        for earlier in filter(None, map(by_result.get, sources)):
-            if node.op in _SAME_VALUES or is_same(earlier.written, later.written):
-                joined = list(dict.fromkeys([*groups[earlier], *groups[later]]))
-                groups |= dict.fromkeys(joined, joined)
+        earlier = list(filter(None, map(by_result.get, sources)))
+        if node.op in _SAME_VALUES or all(is_same(q.written, later.written) for q in earlier):
+            joined = list(dict.fromkeys(member for q in (*earlier, later) for member in groups[q]))
+            groups |= dict.fromkeys(joined, joined)
     ordered = (sorted(group, key=lambda q: topology.place(q.writer)) for group in groups.values())
     return list(dict.fromkeys(map(tuple, ordered)))
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tracediff.errors import counted, some
 from tracediff.memory import size_text
-from tracediff.repair.outcome import Outcome, Step
+from tracediff.repair.outcome import GOOD_DB, Outcome, Step
 from tracediff.report.columns import Columns, table
 from tracediff.report.terminal import paragraphs
 from tracediff.report.text import decibels, printable
@@ -25,11 +25,15 @@ def render(outcome: Outcome, output: Path, width: int) -> RenderableType:
 
 
 def shortfall(outcome: Outcome) -> str:
+    found = f"The best model found reads {outcome.after.snr_db:.1f} dB"
+    return f"{found}, and --target-snr asks for {outcome.target_snr_db:g} dB. {_way_on(outcome)}"
+
+
+def _way_on(outcome: Outcome) -> str:
     moved = len(outcome.moved_to_16_bits) + len(outcome.moved_to_float)
     return (
-        f"The best model found reads {outcome.after.snr_db:.1f} dB, and --target-snr asks for "
-        f"{outcome.target_snr_db:g} dB. It moves {moved} of the {counted(outcome.movable_layers, 'layer')} that "
-        "--max-float allows. Allow more, or run compare on it to see what is left."
+        f"--max-float lets {outcome.movable_layers} of {counted(outcome.layers, 'layer')} leave int8, and {moved} "
+        "did. Allow more, or run compare on the new model to see what is left."
     )
 
 
@@ -44,6 +48,8 @@ def _headline(outcome: Outcome, output: Path) -> Text:
         label = ("UNCHANGED: ", "bold")
         reason = "which meets the target" if is_met else "and no remedy gave a sure gain"
         summary = f"The model reads {before:.1f} dB on {samples}, {reason}. Wrote it as it is to {output}."
+    if outcome.target_snr_db is None and after < GOOD_DB:
+        summary += f" Below {GOOD_DB:g} dB, results may still differ from float. {_way_on(outcome)}"
     return Text.assemble(label, printable(summary))
 
 
