@@ -73,6 +73,13 @@ def test_garbage_from_one_layer_on_stays_paired_in_the_prevailing_layout(healthy
         np.testing.assert_array_equal(trace.read(layer.name), layer.real)
 
 
+def test_one_spoilt_file_does_not_spoil_the_scales_fitted_after_it(healthy, tmp_path):
+    layers = [*healthy[:4], replace(healthy[4], codes=healthy[4].codes[:, ::-1]), *healthy[5:]]
+    trace = tracediff.open_trace(write_tidl(tmp_path / "dump", layers, floats=False), FLOAT)
+    for layer in healthy[5:]:
+        np.testing.assert_allclose(trace.read(layer.name), layer.real, atol=0.05 * np.abs(layer.real).max())
+
+
 def test_a_layer_that_really_wrote_the_wrong_layout_is_not_excused(tmp_path):
     weights = np.float32(np.random.default_rng(0).normal(size=(4, 4, 1, 1)))
     graph = "m (float[1,4,6,5] x) => (float[1,4,6,5] y) { a = Tanh(x)\n y = Conv(a, w) }"
@@ -231,7 +238,7 @@ def mapped(tmp_path, cli):
 @pytest.mark.parametrize(
     "text",
     [
-        "file,tensor,dtype,shape,layout,scale,zero_point\nout.dat,y,uint8,1x3x4x2,NHWC,0.125,128\n",
+        "file,tensor,dtype,shape,layout,scale,zero_point,note\nout.dat,y,uint8,1x3x4x2,NHWC,0.125,128,mine\n",
         "\ufeffMy map\r\n\r\nFile;Tensor;Layout;Scale;Zero Point;DType\r\n"
         ".\\out.dat; y ;nhwc;0,125;128;UINT8\r\n;;;;;\r\n",
         'tensor\tfile\tshape\tscale\tzero_point\ny\tout.dat\t"[1, 3, 4, 2]"\t1.25e-1\t128.0',
@@ -266,7 +273,7 @@ def test_a_wrong_map_is_refused_with_its_cause(mapped, row, complaint):
 def test_any_tensor_name_survives_a_map(tmp_path_factory, name):
     path = tmp_path_factory.mktemp("map") / "map.csv"
     write_map(path, [{"file": "a.bin", "tensor": name}])
-    assert read_map(path) == [{"file": "a.bin", "tensor": name}]
+    assert read_map(path, []) == [{"file": "a.bin", "tensor": name}]
 
 
 @given(st.text('ab01x.,;"\n\r -\0', max_size=40))
@@ -274,6 +281,6 @@ def test_any_map_is_read_or_refused_with_a_message(tmp_path_factory, text):
     path = tmp_path_factory.mktemp("map") / "map.csv"
     path.write_text(",".join(COLUMNS) + "\n" + text)
     try:
-        assert all("file" in row for row in read_map(path))
+        assert all("file" in row for row in read_map(path, []))
     except tracediff.TracediffError as error:
         assert str(path) in str(error)

@@ -63,12 +63,15 @@ class Fitter:
         is_clear = best.likeness_db(target) >= fits[0].likeness_db(target) + target.chance_db
         return best if is_clear else fits[0]
 
+    def has_usual_type(self, fit: Fit) -> bool:
+        return not (fit.entry.file.is_raw and self._types) or self._types[_type(fit.reading.dtype)] > 0
+
     def is_credible(self, fit: Fit) -> bool:
         """A truncated file of floats has the size of a whole file of narrower numbers."""
-        entry, kind = fit.entry, _type(fit.reading.dtype)
         is_integer = self._reference.dtypes[fit.tensor].kind != "f"
-        is_usual = not entry.file.is_raw or kind == _type(entry.dtypes[0]) or self._types[kind] > 0
-        return is_usual or is_integer or not self._types
+        return (
+            is_integer or self.has_usual_type(fit) or _type(fit.reading.dtype) == _type(fit.entry.dtypes[0])
+        )
 
     def note(self, fit: Fit, target: Probe | None) -> float:
         """Learn the dump's habits from a fit that the values confirm. Gives its likeness, if they do."""

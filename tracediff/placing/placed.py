@@ -20,7 +20,7 @@ from tracediff.traces.vendors.dump import Dump
 from tracediff.traces.vendors.mapping import LEFT_OUT, Row, file_label
 
 _SAME_INPUT_DB = 45.0
-_NO_MATCH = "no tensor of the reference has its name, and none clearly has its size and values"
+_NO_MATCH = "no match by name, and no clear one by size and value"
 
 
 class PlacedTrace(Trace):
@@ -112,6 +112,14 @@ class PlacedTrace(Trace):
                 "size-mismatch",
                 f"Left out, because the size in {dump} is not that of the tensor named: {some(misfits, 3)}. "
                 "Check that the dump is whole, and comes from this model and input size.",
+            )
+        strays = [entry.name for entry, reason in self._unplaced.items() if reason == _NO_MATCH]
+        if strays and 2 * sum(fit.matched_by == "value" for fit in fits) > len(fits):
+            yield Notice(
+                "paired-by-value",
+                f"The names in {dump} are no help, and {counted(len(strays), 'file')} could not be paired by value: "
+                f"{some(strays, 3)}. If one is a broken layer, the blame falls on a later one. Name them with "
+                "--write-map and --map.",
             )
         if turned := self._unusually_ordered():
             yield Notice(

@@ -16,6 +16,7 @@ from tracediff.traces.vendors.stored import CODES
 _KEPT = 0.7  # of the values, in a fit; the rest may be the layer's fault
 _RECTIFIED = 0.1  # so many exact zeros, and nothing below them, come from a Relu
 _FEW_LEVELS = 32
+_LOOSE = 0.1  # of the energy, left unexplained
 _OFF_GRID = 0.05  # of a step
 
 
@@ -27,7 +28,7 @@ def fitted(reading: Reading, codes: Array, expected: Array) -> Reading:
     commonest = levels[counts.argmax()]
     inner = (x > levels[0]) & (x < levels[-1])
     for chosen in (inner & (x != commonest), inner):
-        if chosen.sum() >= 16 and np.ptp(x[chosen]) > 1:
+        if chosen.sum() >= 4 and np.ptp(x[chosen]) > 1:
             x, y = x[chosen], y[chosen]
             break
     zero_point = reading.zero_point
@@ -37,8 +38,9 @@ def fitted(reading: Reading, codes: Array, expected: Array) -> Reading:
         zero_point = commonest
     elif x.size > 2 and free_scale > 0 and free_error < error / 2:
         zero_point = round(free_zero_point)
-    scale = _line(x - zero_point, y, has_offset=False)[0]
-    if not scale > 0:  # unrelated values: give them the expected size
+    scale, _, error = _line(x - zero_point, y, has_offset=False)
+    # A line through loosely related values is too flat, so give those the expected size.
+    if not scale > 0 or (levels.size > _FEW_LEVELS and error > _LOOSE * energy(y) / y.size):
         scale = math.sqrt(energy(all_y) / (energy(all_x - zero_point) or math.inf))
     elif levels.size <= _FEW_LEVELS:
         scale, zero_point = _best_rounding(

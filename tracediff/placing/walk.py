@@ -8,6 +8,7 @@ import math
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 from tracediff.graph.topology import MOVES
 from tracediff.placing.claims import CLEAR_DB, Claims
@@ -69,9 +70,10 @@ class Walk:
             return {tensor: known}
         tensors = [tensor, *self._reference.followers(tensor)]
         targets = self._expected(tensors, self.placed)
-        if (score := likeness(targets.get(tensor))) >= _SURE_DB:
+        score = likeness(targets.get(tensor))
+        if score >= _SURE_DB:
             return targets
-        needed = max(score, 2 * self._chance(targets.get(tensor))) + _GOOD_DB
+        needed = max(score + _MUCH_DB, _GOOD_DB + 2 * self._chance(targets.get(tensor)))
         chosen = None
         for doubt in self._doubts_before(tensor):
             trial = self._expected(tensors, ChainMap({doubt.tensor: doubt}, self.placed))
@@ -79,6 +81,8 @@ class Walk:
                 chosen, targets, needed = doubt, trial, better + _TIE_DB
         if chosen:
             self._adopt(chosen)
+        elif likeness(known) > score + _MUCH_DB:  # a file before this one is not what the layer read
+            return self._expected(tensors, {})
         return targets
 
     def _doubts_before(self, tensor: str) -> list[Fit]:
@@ -153,7 +157,8 @@ class Walk:
         inputs = [fit for fit in fits if fit.entry.is_input and self._fitter.is_credible(fit)]
         if tensor in self._topology.inputs and len(inputs) == 1:
             return replace(inputs[0], matched_by="structure")
-        self._doubts[tensor] = [self._scaled(fit, target) for fit in [*hinted, *homeless][:_DOUBTS_KEPT]]
+        doubts = filter(self._fitter.has_usual_type, [*hinted, *homeless])
+        self._doubts[tensor] = [self._scaled(fit, target) for fit in islice(doubts, _DOUBTS_KEPT)]
         return None
 
     def _best_follower(self, entry: Entry, tensor: str, targets: Targets) -> tuple[str, float]:

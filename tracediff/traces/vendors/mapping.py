@@ -7,12 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from tracediff.arrays import Shape, inside
-from tracediff.errors import TracediffError, some
+from tracediff.errors import Notice, TracediffError, some
 from tracediff.staging import staged
 from tracediff.traces.vendors.dump import Entry, Folder
 from tracediff.traces.vendors.stored import ANY_TYPE, Stored, read_text
@@ -41,7 +42,7 @@ def write_map(path: Path, rows: Iterable[Row]) -> None:
             )
 
 
-def read_map(path: Path) -> list[Row]:
+def read_map(path: Path, warnings: list[Notice]) -> list[Row]:
     """The rows, each with only the cells that are filled in."""
     if not path.is_file():
         raise TracediffError(f"--map {path} is not a file. Write a first one with --write-map.")
@@ -56,6 +57,7 @@ def read_map(path: Path) -> list[Row]:
         for start, line in enumerate(lines):
             header = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in line]
             if "file" in header and len(header) > 1:
+                _check_header(path, header, warnings)
                 return _rows(path, header, dict(enumerate(lines[start + 1 :], start + 2)), separator)
     raise TracediffError(
         f"{path} should have a header with the columns {', '.join(COLUMNS)} (file, and any of the others), "
@@ -63,15 +65,27 @@ def read_map(path: Path) -> list[Row]:
     )
 
 
-def _rows(path: Path, header: list[str], lines: Mapping[int, list[str]], separator: str) -> list[Row]:
-    named = list(filter(None, header))
-    if wrong := [name for name in named if name not in COLUMNS or named.count(name) > 1]:
+def _check_header(path: Path, header: list[str], warnings: list[Notice]) -> None:
+    others = [name for name in header if name and name not in COLUMNS]
+    wrong = [name for name in others if get_close_matches(name, COLUMNS)]
+    if wrong := wrong + [name for name in COLUMNS if header.count(name) > 1]:
         raise TracediffError(
-            f"{path} has unknown or repeated columns: {some(wrong)}. Use {', '.join(COLUMNS)}."
+            f"{path} has misspelt or repeated columns: {some(wrong)}. Use {', '.join(COLUMNS)}."
         )
+    if others:
+        warnings.append(
+            Notice(
+                "unused-columns", f"In {path.name}, only {', '.join(COLUMNS)} are read: not {some(others)}."
+            )
+        )
+
+
+def _rows(path: Path, header: list[str], lines: Mapping[int, list[str]], separator: str) -> list[Row]:
     rows: dict[str, Row] = {}
     for number, line in lines.items():
-        cells = {column: cell for column, cell in zip_longest(header, line) if cell}
+        cells = {
+            column: cell for column, cell in zip_longest(header, line) if cell and column in (*COLUMNS, None)
+        }
         try:
             if cells and not ("file" in cells and cells.keys() <= set(COLUMNS)):
                 raise ValueError(

@@ -68,7 +68,7 @@ def read_dump(path: Path, options: DumpOptions) -> Dump:
         raise TracediffError(f"Unknown --source-kind {kind!r}. Choose from {', '.join(READERS)}.")
     entries = READERS[kind].read(folder)
     if options.map:
-        rows = read_map(options.map)
+        rows = read_map(options.map, folder.warnings)
         if not options.is_borrowed or all(files_named(folder, row["file"]) for row in rows):
             entries = mapped(folder, entries, rows)
     if not entries:
