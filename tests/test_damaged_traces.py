@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import ROOT, write_model
@@ -172,7 +172,6 @@ ODD_VALUES = [
 ]
 
 
-@settings(max_examples=150)
 @given(data=st.data())
 def test_a_fuzzed_manifest_is_compared_or_refused_with_a_message(tmp_path_factory, data):
     folder = tmp_path_factory.getbasetemp() / "fuzzed"

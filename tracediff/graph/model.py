@@ -173,10 +173,8 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
 
 def _check_intact(graph: onnx.GraphProto, path: Path) -> None:
     """Protobuf parses many damaged files, and gives bytes for a name that is not UTF-8."""
-    texts: list[object] = [
-        graph.name,
-        *(value.name for value in [*graph.input, *graph.output, *graph.initializer]),
-    ]
+    texts: list[object] = [graph.name, *(tensor.name for tensor in graph.initializer)]
+    texts += [value.name for value in [*graph.input, *graph.output]]
     texts += [text for node in graph.node for text in (node.name, node.op_type, *node.input, *node.output)]
     kinds = {value.type.tensor_type.elem_type for value in graph.input} | {
         t.data_type for t in graph.initializer
