@@ -78,10 +78,8 @@ class Search:
         yield [self._everywhere(remedies.NARROW_WEIGHTS, 0)]
         yield [self._everywhere(remedies.RESTORE_WEIGHTS, _WORTH_A_RUN_DB)]
         yield [self._everywhere(remedies.CORRECT_BIAS, 0)]
-        yield [
-            self._everywhere(remedies.WIDE_RANGE, _WORTH_A_RUN_DB),
-            self._everywhere(remedies.TIGHT_RANGE, 0),
-        ]
+        # With a lower bar, ranges shrink to fit the search samples, and clip the others.
+        yield [self._everywhere(r, _WORTH_A_RUN_DB) for r in (remedies.WIDE_RANGE, remedies.TIGHT_RANGE)]
         yield [remedies.centred_results(self._patient, self.state.plan, self.state.score.mean_errors)]
         if movable:
             impacts = self._impacts(suspects)
