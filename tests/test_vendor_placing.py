@@ -284,3 +284,10 @@ def test_any_map_is_read_or_refused_with_a_message(tmp_path_factory, text):
         assert all("file" in row for row in read_map(path, []))
     except tracediff.TracediffError as error:
         assert str(path) in str(error)
+
+
+def test_a_suspect_that_a_fitted_scale_could_have_made_is_not_called_the_culprit(healthy, tmp_path):
+    *sound, last = healthy
+    spoiled = [*sound, replace(last, real=np.roll(last.real, 1), codes=np.roll(last.codes, 1))]
+    verdict = tracediff.compare(FLOAT, write_tidl(tmp_path / "dump", spoiled, floats=False), FEED).verdict
+    assert (verdict.status, "fitted-scale" in verdict.summary) == ("inconclusive", True)

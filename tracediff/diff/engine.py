@@ -38,6 +38,7 @@ class Job:
     exhibit: Sequence[str] = ()  # tensors to keep the values of, besides the leading suspects
 
 
+@np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
 def run(job: Job) -> Report:
     bench, unmatched = _prepare(job)
     for name in preprocessed_inputs(bench):

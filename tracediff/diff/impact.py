@@ -1,5 +1,6 @@
 """The second pass: measure the impact of the layers that look worst, until the outputs' error is explained."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,7 +53,7 @@ def measure_impacts(bench: Bench, model: Model, survey: Survey, samples: list[in
                 impacts.readings[name][sample] = reading
             kept = impacts.views.setdefault(name, [])
             if sum(view.reference.size for view in kept) < 1 << 18 and (view := bench.view(name, sample)):
-                kept.append(view)
+                kept.append(deepcopy(view))  # the original would keep its session's whole arena alive
     return impacts
 
 

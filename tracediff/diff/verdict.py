@@ -197,6 +197,21 @@ def _wrong_calibration(case: _Case) -> Verdict | None:
     )
 
 
+def _guessed_pairs(case: _Case) -> Verdict | None:
+    """A fitted scale hides a fault until a later layer, and a badly broken tensor cannot be paired by value."""
+    guesses = [
+        n.code for n in case.bench.candidate.info.warnings if n.code in ("fitted-scale", "paired-by-value")
+    ]
+    first = case.culprits[0] if case.culprits and guesses else None
+    if first is None or case.ranking.findings[first].cause in ("clipping", "coarse", "overflow"):
+        return None
+    return Verdict(
+        "inconclusive",
+        f"The candidate differs: {case.state}. The error shows first at {first}, but the dump's names or scales had "
+        f"to be guessed (see {some(guesses)}), so it may start a few layers earlier. Give them with --map.",
+    )
+
+
 def _localized(case: _Case) -> Verdict | None:
     if not case.culprits:
         return None
@@ -256,6 +271,7 @@ _RULES = (
     _no_replay,
     _too_few_pairs,
     _wrong_calibration,
+    _guessed_pairs,
     _localized,
     _spread,
 )

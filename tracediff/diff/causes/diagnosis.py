@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from tracediff.diff.causes import experiments, levels, patterns
 from tracediff.diff.causes.finding import Finding
 from tracediff.diff.causes.regression import fitted_weights
@@ -32,5 +30,4 @@ _TESTS: tuple[Callable[[Specimen], Finding | None], ...] = (
 
 
 def diagnose(layer: Specimen) -> Finding:
-    with np.errstate(all="ignore"):
-        return next(found for test in _TESTS if (found := test(layer)))
+    return next(found for test in _TESTS if (found := test(layer)))

@@ -9,9 +9,9 @@ from tracediff.diff.causes.specimen import NEARLY_ALL, Specimen
 from tracediff.graph.topology import Node
 from tracediff.metrics import energy
 
-_CHANNELS = 12  # those with most error stand for the rest
+_CHANNELS = 6  # those with most error stand for the rest
 _MOST_WEIGHTS = 600  # for one channel
-_MOST_POSITIONS = 4000
+_MOST_POSITIONS = 3000
 
 
 def fitted_weights(layer: Specimen) -> Finding | None:
@@ -46,7 +46,9 @@ def fitted_weights(layer: Specimen) -> Finding | None:
 def _unexplained(error: Array, operands: Array) -> float:
     """The energy that a least-squares fit leaves, corrected for the numbers that it was free to choose."""
     design = np.column_stack([operands, np.ones(len(error))])
-    left = error - design @ np.linalg.lstsq(design, error)[0]
+    gram = design.T @ design
+    ridge = 1e-9 * np.trace(gram) * np.eye(len(gram))  # inputs that never vary would make it singular
+    left = error - design @ np.linalg.solve(gram + ridge, design.T @ error)
     return energy(left) * len(error) / (len(error) - design.shape[1])
 
 
