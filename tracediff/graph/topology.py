@@ -7,6 +7,8 @@ from functools import cached_property
 
 # Operators that only move values around.
 MOVES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+# Operators that multiply their first input by a weight, their second.
+LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _CHANNELS_FIRST = {"Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNormalization"}
