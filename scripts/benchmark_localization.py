@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(real_models.MODELS))
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--count", type=int, default=12, help="faults to try for each model and bit width")
+    parser.add_argument("--count", type=int, default=10, help="faults to try for each model and bit width")
     parser.add_argument("--no-peer", action="store_true", help="leave out qdq_loss_debug")
     arguments = parser.parse_args()
     logging.disable(logging.ERROR)  # qdq_loss_debug logs every weight that it cannot pair

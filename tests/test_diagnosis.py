@@ -374,3 +374,60 @@ def test_saturation_in_a_real_mobilenet():
     assert_saturation_is_claimed_only_where_it_happens(
         folder / "float.onnx", folder / "ort_u8s8.onnx", samples
     )
+
+
+def write_pair(tmp_path, signature, reference, candidate, **weights):
+    return [
+        write_model(tmp_path / name, f"g (float[64,16] x) => ({signature}) {{ {body} }}", **W | weights)
+        for name, body in (("reference.onnx", reference), ("candidate.onnx", candidate))
+    ]
+
+
+def test_a_few_flipped_labels_do_not_condemn_a_healthy_model(tmp_path):
+    body = "a = MatMul(x, {}) y = ArgMax<axis = 1>(a)"
+    near = W["u"] + np.float32(RANDOM.standard_normal((16, 16)) * 0.007)
+    samples = [{"x": np.float32(RANDOM.standard_normal((64, 16)))} for _ in range(8)]
+    models = write_pair(tmp_path, "int64[64,1] y", body.format("u"), body.format("near"), near=near)
+    report = tracediff.compare(*models, samples)
+    assert (report.verdict.status, report.outputs[0].argmax_agreement < 1) == ("ok", True)
+
+
+def test_an_output_whose_shape_differs_in_some_samples_gets_no_figures(tmp_path):
+    body = "m = Greater(x, {}) f = Reshape(m, flat) y = Compress(x, f)"
+    limits = {"two": np.float32(2), "more": np.float32(2.5), "flat": np.int64([-1])}
+    models = write_pair(tmp_path, "float[?] y", body.format("two"), body.format("more"), **limits)
+    report = tracediff.compare(*models, [{"x": np.full((64, 16), 3, np.float32)}, *X])
+    assert (report.outputs[0].snr_db, report.verdict.status) == (None, "inconclusive")
+
+
+def test_a_suspect_may_be_empty_in_some_samples(tmp_path):
+    body = "m = Greater(x, two) f = Reshape(m, flat) c = Compress(x, f) a = Mul(c, {}) y = Neg(a)"
+    models = write_pair(
+        tmp_path,
+        "float[?] y",
+        body.format("two"),
+        body.format("k"),
+        two=np.float32(1),
+        k=np.float32(3),
+        flat=[-1],
+    )
+    assert leader(tracediff.compare(*models, [*X, {"x": X[0]["x"] * 0}])) == ("localized", "a", "gain")
+
+
+def test_a_mask_made_finite_is_neither_an_overflow_nor_blamed(tmp_path):
+    masked = np.arange(16) > 12
+    report = compare_graphs(
+        tmp_path,
+        "a = Add(x, infinite) s = Softmax(a) y = MatMul(s, u)",
+        "a = Add(x, finite) s = Softmax(a) y = MatMul(s, bad_u)",
+        infinite=np.float32(np.where(masked, -np.inf, 0)),
+        finite=np.float32(masked * -100),
+        bad_u=np.rint(W["u"] * 4) / 4,
+    )
+    assert leader(report) == ("localized", "y", "weights")
+    assert "overflow" not in set(report.layers.cause)
+
+
+def test_a_tensor_of_nothing_but_nan_has_no_mae(tmp_path):
+    report = compare_graphs(tmp_path, "y = Neg(x)", "y = Mul(x, k)", k=np.float32(np.nan))
+    assert (report.rows[0].mae, report.rows[0].snr_db, report.rows[0].non_finite) == (None, -200, 2048)

@@ -157,3 +157,16 @@ def test_wrong_units_and_bgr_built_into_an_openvino_model(cli, folder, tmp_path)
     assert result.out.startswith("INPUT")
     for words in ("255", "BGR", "mean 123.675, 116.28, 103.53 and scale 58.395, 57.12, 57.375"):
         assert words in result.prose
+
+
+def test_a_candidate_that_was_fed_zeros_is_told_so(tmp_path):
+    candidate = dumped(CLASSIFIER, "int8.onnx", [np.zeros((3, 64, 64))], tmp_path / "t")
+    assert_named(
+        tracediff.compare(CLASSIFIER / "float.onnx", candidate, feeds(CLASSIFIER, 1)), ["it is all 0"]
+    )
+
+
+def test_an_input_that_the_candidate_preprocesses_cannot_be_shown_as_a_layer(cli, tmp_path):
+    models = CLASSIFIER / "float.onnx", with_preprocessing(tmp_path / "m.onnx", MEAN, STD)
+    result = cli("compare", *models, *IMAGE, "--candidate-preprocess", "raw", "--layer", "image")
+    assert (result.status, "not a paired tensor" in result.err) == (2, True)

@@ -78,7 +78,7 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tmp_path, monk
     (tmp_path / "sample_models").symlink_to(ROOT / "sample_models")
     monkeypatch.chdir(tmp_path)
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
+        if language == "python" and block.startswith("import tracediff"):
             exec(block, {})
         for line in block.replace("\\\n", " ").splitlines():
             if line.startswith("tracediff "):

@@ -14,6 +14,7 @@ from tracediff.graph.quantization import Quantization
 from tracediff.graph.shapes import non_tensors
 from tracediff.graph.topology import Node, Topology
 from tracediff.memory import pieces
+from tracediff.runners.options import RunOptions
 from tracediff.traces.trace import Trace
 
 _NOT_CUT = ("Sequence", "SplitToSequence", "Optional", "String", "ZipMap")
@@ -41,10 +42,12 @@ class Bench:
         pairs: list[Pair],
         model: Model | None,
         max_memory: int | None,
+        custom_ops: Sequence[str],
     ) -> None:
         self.reference, self.candidate, self.model = reference, candidate, model
         self.pairs = {pair.tensor: pair for pair in pairs}
         self.topology = (model.topology if model else reference.info.topology) or Topology((), (), ())
+        self.options = RunOptions(custom_ops=custom_ops)  # for all that is made from the float model
         self.rescaled: frozenset[str] = frozenset()
         self.preprocesses_itself = False  # said of the candidate
         self.warnings: list[Notice] = []
@@ -81,6 +84,10 @@ class Bench:
         self.pieces[self._piece_of[name]].remove(name)
         self.preprocesses_itself = True
         self._piece = self._frame = None
+
+    def channel_axis(self, tensor: str, values: Array) -> int:
+        """Without a graph, four axes are taken to be NCHW."""
+        return self.topology.channel_axis(tensor) if self.topology.nodes or values.ndim != 4 else 1
 
     def declared(self, tensor: str) -> Quantization | None:
         return self.candidate.info.quantizations.get(self.pairs[tensor].candidate_tensor)
@@ -214,5 +221,5 @@ class Frame:
                 candidate[pair.tensor] = both[1]
         if piece.replay is None:
             tensors = [name for name in piece.tensors if name in bench.cuts and is_numeric(reference[name])]
-            piece.replay = Replay(model, tensors, bench.sources, reference)
+            piece.replay = Replay(model, tensors, bench.sources, reference, bench.options)
         return piece.replay.run(reference, candidate, bench.rescaled)

@@ -17,7 +17,7 @@ from tracediff.graph.model import Model
 from tracediff.metrics import SNR_LIMIT_DB, noise, snr_db
 
 _CONFIRMED_SAMPLES = 4
-_ALWAYS_FAULTS = {"overflow", "kernel", "dead", "layout", "input"}
+_ALWAYS_FAULTS = {"overflow", "kernel", "dead", "layout"}
 _FLOAT_NOISE_DB = 100.0
 
 

@@ -20,7 +20,7 @@ from tracediff.diff.survey import Survey, survey
 from tracediff.diff.verdict import decide
 from tracediff.errors import Notice, TracediffError, counted, some
 from tracediff.graph.model import Model
-from tracediff.metrics import snr_db
+from tracediff.metrics import ErrorSums, snr_db
 from tracediff.traces.trace import Trace
 from tracediff.version import __version__
 
@@ -36,21 +36,17 @@ class Job:
     fast: bool = False
     max_memory: int | None = None
     exhibit: Sequence[str] = ()  # tensors to keep the values of, besides the leading suspects
+    custom_ops: Sequence[str] = ()  # libraries that the models need
 
 
 @np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
 def run(job: Job) -> Report:
     bench, unmatched = _prepare(job)
-    for name in preprocessed_inputs(bench):
-        bench.unpair(name)
-        unmatched.append(
-            Unmatched(name, "reference", "the candidate takes it raw, and preprocesses it itself")
-        )
     if bench.model:
         bench.rescaled = find_rescaled(bench)
     totals = survey(bench)
     if not totals.layers:
-        raise TracediffError(_nothing_comparable(job, totals))
+        raise TracediffError(_nothing_comparable(totals))
     if job.fast:
         ranking = by_snr(totals)
     elif bench.model:
@@ -93,35 +89,47 @@ def _prepare(job: Job) -> tuple[Bench, list[Unmatched]]:
             f"{len(candidate.samples)}. Give both the same inputs."
         )
     pairs, unmatched = match(reference, candidate)
-    inputs = reference.info.topology.inputs if reference.info.topology else ()
-    has_layers = not reference.info.topology or any(node for node in reference.info.topology.nodes)
-    if not any(pair.tensor not in inputs or not has_layers for pair in pairs):
+    topology = reference.info.topology
+    inputs = topology.inputs if topology and topology.nodes else ()
+    if all(pair.tensor in inputs for pair in pairs):
         raise TracediffError(
             f"No tensors could be paired. The reference has {some(n for n in reference.names if n not in inputs)}; "
             f"the candidate has {some([*candidate.names, *candidate.info.unplaced])}. "
             "Check that both come from one model; for a vendor's dump, pair them with --map."
         )
-    paired = [pair.tensor for pair in pairs]
+    model = None if job.fast else job.float_model
+    bench = Bench(reference, candidate, pairs, model, job.max_memory, job.custom_ops)
+    for name in preprocessed_inputs(bench):
+        bench.unpair(name)
+        unmatched.append(Unmatched(name, "reference", "the candidate takes it raw, and preprocesses it"))
     for name in job.exhibit:
-        if name not in paired:
-            nearest = some(get_close_matches(name, paired, 3) or paired)
+        if name not in bench.pairs:
+            nearest = some(get_close_matches(name, bench.pairs, 3) or bench.pairs)
             raise TracediffError(f"{name!r} is not a paired tensor. The nearest are {nearest}.")
-    return Bench(
-        reference, candidate, pairs, None if job.fast else job.float_model, job.max_memory
-    ), unmatched
+    return bench, unmatched
 
 
-def _nothing_comparable(job: Job, totals: Survey) -> str:
+def _nothing_comparable(totals: Survey) -> str:
     found = some(f"{name} is {shapes}" for name, shapes in totals.misshapen.items())
     return f"No paired tensors hold numbers of the same shape ({found}). Give both sides the same inputs."
 
 
 def _output(name: str, totals: Survey) -> Output:
-    if name not in totals.outputs:
-        return Output(name)
+    if name not in totals.outputs or name in totals.misshapen:
+        return Output(name)  # figures for only the samples that fit would flatter it
     found = totals.outputs[name]
     agreement = found.same_class / found.positions if found.positions else None
-    return Output(name, found.sums.cosine, found.sums.mae, found.sums.snr_db, agreement)
+    cosine, mae, _ = _finite_metrics(found.sums)
+    return Output(name, cosine, mae, found.sums.snr_db, agreement)
+
+
+def _finite_metrics(sums: ErrorSums) -> tuple[float, float, float] | tuple[None, None, None]:
+    """Cosine, MAE and largest error, which need at least one value that is not NaN or infinite."""
+    return (
+        (None, None, None)
+        if sums.non_finite and not sums.count
+        else (sums.cosine, sums.mae, sums.max_abs_error)
+    )
 
 
 def _row(rank: int, name: str, bench: Bench, totals: Survey, ranking: Ranking) -> Layer:
@@ -129,16 +137,17 @@ def _row(rank: int, name: str, bench: Bench, totals: Survey, ranking: Ranking) -
     sums = totals.outputs[name].sums if name in totals.outputs else layer.accumulated
     node, alias = bench.topology.producers.get(name), bench.candidate.info.aliases.get(pair.candidate_tensor)
     channel, channel_snr_db = sums.worst_channel() or (None, None)
+    cosine, mae, max_abs_error = _finite_metrics(sums)
     return Layer(
         rank=rank,
         tensor=name,
         node=node.name if node else None,
         op=node.op if node else "Input" if name in bench.topology.inputs else None,
         shape=list(layer.shape),
-        cosine=sums.cosine,
-        mae=sums.mae,
+        cosine=cosine,
+        mae=mae,
         snr_db=sums.snr_db,
-        max_abs_error=sums.max_abs_error,
+        max_abs_error=max_abs_error,
         non_finite=sums.non_finite,
         worst_channel=channel,
         worst_channel_snr_db=channel_snr_db,
@@ -164,7 +173,7 @@ def _warnings(job: Job, bench: Bench, totals: Survey, ranking: Ranking) -> list[
     reference, candidate = job.reference, job.candidate
     notices = [*input_differences(reference, candidate), *setting_differences(reference.info, candidate.info)]
     if bench.preprocesses_itself:
-        notices.clear()  # inputs and preprocessing are meant to differ
+        notices = [n for n in notices if n.code not in ("different-inputs", "different-preprocessing")]
     if totals.misshapen:
         first = bench.in_graph_order(totals.misshapen)[0]
         message = (
@@ -197,6 +206,6 @@ def _exhibits(job: Job, bench: Bench, totals: Survey, ranking: Ranking) -> Exhib
             sums = totals.layers[name].accumulated
             channels = np.array(list(map(snr_db, sums.channel_signal, sums.channel_error)))
             grid = grid_of(view.candidate, bench.declared(name))
-            exhibits.layers[name] = Exhibit(view, grid, bench.topology.channel_axis(name), channels)
+            exhibits.layers[name] = Exhibit(view, grid, bench.channel_axis(name, view.reference), channels)
     exhibits.outputs.update(totals.worst_outputs)
     return exhibits

@@ -65,8 +65,8 @@ def _seen(bench: Bench, name: str, sample: int) -> Mistake | None:
         return None
     first, second = picture_in(ours), picture_in(theirs)
     advice = "Give both sides the same samples, in the same order."
-    if first is None or second is None:
-        problem = "it holds other values"
+    if first is None or second is None or theirs.min() == theirs.max():
+        problem = f"it is all {theirs.min():g}" if theirs.min() == theirs.max() else "it holds other values"
     elif relation := relate(first, second):
         right, caveat = _right_statistics(bench, first)
         explained = explain(relation, right, bench.candidate.info.kind)
@@ -95,7 +95,7 @@ def _before_quantization(bench: Bench, name: str, sample: int, seen: Array) -> A
 
 def _is_only_quantized(ours: Array, theirs: Array) -> bool:
     """Whether rounding and clipping the reference's input gives the candidate's."""
-    if ours.dtype.kind != "f":
+    if ours.dtype.kind != "f" or np.ptp(theirs) == 0:
         return False
     return energy(theirs - grid_of(theirs).snap(ours)) <= 0.01 * energy(theirs - theirs.mean())
 

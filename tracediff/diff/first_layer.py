@@ -6,11 +6,11 @@ from tracediff.arrays import Array, Tensors
 from tracediff.diff.bench import Bench, View
 from tracediff.graph.model import Model
 from tracediff.graph.surgery import extracted
+from tracediff.graph.topology import LINEAR_OPS
 from tracediff.inputs.mistakes import Statistics, known_mistakes
 from tracediff.inputs.preprocess import image_channel_axis
 from tracediff.inputs.relation import Arrangement, Relation, arrangements, preset_statistics, simplest
 from tracediff.metrics import channel_rows, energy, snr_db
-from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
 
 _SAMPLED = 20_000
@@ -31,7 +31,7 @@ def first_layer(bench: Bench, source: str) -> str | None:
     for name in bench.pairs:
         if reached.intersection(bench.sources[name]):
             nodes = bench.nodes(name)
-            if any(node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul") for node in nodes):
+            if any(node.op in LINEAR_OPS for node in nodes):
                 return name
             reached.add(name)
     return None
@@ -43,7 +43,7 @@ class FirstLayer:
     def __init__(
         self, bench: Bench, model: Model, source: str, tensor: str, view: View, feed: Tensors
     ) -> None:
-        self._session = Session(extracted(model, [tensor], {}), RunOptions())
+        self._session = Session(extracted(model, [tensor], {}), bench.options)
         self._source, self._tensor, self._feed = source, tensor, feed
         self._stride = view.actual.size // _SAMPLED | 1
         self._observed = view.actual.ravel()[:: self._stride].astype(np.float64)

@@ -13,7 +13,8 @@ from tracediff.arrays import Array
 from tracediff.graph.topology import MOVES, Topology
 from tracediff.metrics import channel_rows, energies, snr_db
 
-_SQUASHING = {"Softmax", "LogSoftmax", "Sigmoid", "ArgMax"}
+_SQUASHING = {"Softmax", "LogSoftmax", "Sigmoid"}
+_CHOOSING = {"ArgMax", "TopK"}
 _SIGMOID_FLAT = 4.0  # beyond this, an error in the input barely reaches the result
 _FAINT = 0.05  # of the loudest slice's RMS
 _LEAST_FAINT_SHARE = 0.1
@@ -70,7 +71,7 @@ def pooled(readings: list[Readings]) -> Readings:
 
 def inner_gauges(topology: Topology, paired: Container[str]) -> list[Gauge]:
     """Gauges besides the outputs: final logits, and the last paired tensors before an output that is missing."""
-    gauges = _logits(topology, paired)
+    gauges = {g.tensor: g for output in topology.outputs for g in _logits(topology, paired, output)}
     missing = [name for name in topology.outputs if name not in paired]
     for name in topology.upstream(missing, paired)[1]:
         if name not in topology.inputs and name not in topology.outputs:
@@ -78,25 +79,31 @@ def inner_gauges(topology: Topology, paired: Container[str]) -> list[Gauge]:
     return list(gauges.values())
 
 
-def _logits(topology: Topology, paired: Container[str]) -> dict[str, Gauge]:
-    """Gauges on the input of each final Softmax, Sigmoid or ArgMax."""
-    gauges = {}
-    for output in topology.outputs:
-        tensor, squash = output, None
-        while topology.op(tensor) in MOVES | _SQUASHING | {"Cast"}:
-            node = topology.producers[tensor]
-            tensor, squash = node.inputs[0], node.op if node.op in _SQUASHING else squash
-            if squash and squash != "ArgMax" and tensor in paired:
-                break
-        if squash and tensor in paired:
-            limit = _SIGMOID_FLAT if squash == "Sigmoid" else None
-            gauges[tensor] = Gauge(tensor, f"the input of the final {squash}", limit=limit)
-        elif squash and squash != "Sigmoid":  # what comes before a Sigmoid could be far out in its flat part
-            before = set(topology.upstream([tensor], paired)[1]) - set(topology.inputs)
-            gauges |= {
-                name: Gauge(name, f"{name}, just before the final {squash},") for name in sorted(before)
-            }
+def output_gauges(topology: Topology, paired: Container[str], output: str, values: Array) -> list[Gauge]:
+    """One flipped label would outweigh all else, so labels count only if what chose them is not gauged."""
+    if values.dtype.kind != "f" and _logits(topology, paired, output):
+        return []
+    gauges = [Gauge(output, f"the output {output}")]
+    if part := faint_part(topology, output, values):
+        gauges.append(Gauge(output, f"the small values (scores?) in {output}", part))
     return gauges
+
+
+def _logits(topology: Topology, paired: Container[str], output: str) -> list[Gauge]:
+    """Gauges on the input of the Softmax, Sigmoid, ArgMax or TopK that gives `output`."""
+    tensor, squash = output, None
+    while topology.op(tensor) in MOVES | _SQUASHING | _CHOOSING | {"Cast"}:
+        node = topology.producers[tensor]
+        tensor, squash = node.inputs[0], node.op if node.op in _SQUASHING | _CHOOSING else squash
+        if squash in _SQUASHING and tensor in paired:
+            break
+    if squash and tensor in paired:
+        limit = _SIGMOID_FLAT if squash == "Sigmoid" else None
+        return [Gauge(tensor, f"the input of the final {squash}", limit=limit)]
+    if squash in (None, "Sigmoid"):  # what comes before a Sigmoid could be far out in its flat part
+        return []
+    before = set(topology.upstream([tensor], paired)[1]) - set(topology.inputs)
+    return [Gauge(name, f"{name}, just before the final {squash},") for name in sorted(before)]
 
 
 def faint_part(topology: Topology, tensor: str, values: Array) -> Part | None:

@@ -31,7 +31,7 @@ class Grid:
 
 
 def grid_of(values: Array, declared: Quantization | None = None) -> Grid:
-    if declared and declared.step and declared.limits:
+    if declared and declared.step and declared.limits and np.isfinite(declared.limits).all():
         return Grid(declared.step, *declared.limits, is_declared=True)
     finite = values[np.isfinite(values)]
     if not finite.size:

@@ -12,11 +12,11 @@ from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.surgery import error_name, extracted, injected
 from tracediff.metrics import energy
-from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
 
 _STAGES = 6  # the model is run in this many parts, so that those before a suspect need not run again
 _MASK = 1e30  # values beyond this are attention masks, not signal
+_STILL_MASKED = -20.0  # as good as a mask, to a Softmax
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Injector:
                 )
                 own = {name: dtype for name, dtype in points.items() if stage_of[name] == stage}
                 self._stages.insert(
-                    0, _Stage(Session(injected(part, own, outputs), RunOptions()), frozenset(own))
+                    0, _Stage(Session(injected(part, own, outputs), bench.options), frozenset(own))
                 )
                 needed.update(part.topology.inputs)
 
@@ -59,7 +59,7 @@ class Injector:
             self._exact = (sample, self._run(self._bench.feed(sample) | self._no_errors, 0))
         exact, error = self._exact[1], _error_on_exact_inputs(view, view.expected)
         if tensor in self._bench.topology.inputs:
-            change, first = {tensor: exact[tensor] + error}, 0
+            change, first = {tensor: np.asarray(exact[tensor] + error)}, 0
         else:
             holders = (place for place, stage in enumerate(self._stages) if tensor in stage.suspects)
             change, first = {error_name(tensor): error}, next(holders, len(self._stages))
@@ -83,11 +83,11 @@ def _error_on_exact_inputs(view: View, expected: Array) -> Array:
     inputs, or for clipping values that the next activation discards anyway.
     """
     reference, actual = view.reference, view.actual.astype(view.reference.dtype, copy=False)
-    with np.errstate(all="ignore"):
-        error = np.where(actual == expected, 0, actual - expected)
-        low, high = actual.min(), actual.max()
-        if not np.isfinite([low, high]).all():
-            return error
+    error = np.where(actual == expected, 0, actual - expected)
+    low, high = actual.min(initial=np.inf), actual.max(initial=-np.inf)
+    masked = (reference < -_MASK) & (actual < _STILL_MASKED)
+    if np.isfinite([low, high]).all():
+        error[masked] = 0
         floor, ceiling = (expected < low) & (actual == low), (expected > high) & (actual == high)
         elsewhere = _mean_square(error[~(floor | ceiling)])
         # Rounding also leaves values just beyond the extremes, as in a layer that reads clipped ones.
@@ -99,10 +99,9 @@ def _error_on_exact_inputs(view: View, expected: Array) -> Array:
         swelling = energy(expected) / (energy(reference) or np.inf)
         if 2 < swelling < np.inf:
             error /= swelling**0.5
-        error += np.nan_to_num(
-            reference.clip(low if clips_low else -np.inf, high if clips_high else np.inf) - reference
-        )
-        error[(reference < -_MASK) & (actual < -1e3)] = 0
+        clipped = reference.clip(low if clips_low else -np.inf, high if clips_high else np.inf)
+        error += np.nan_to_num(clipped - reference)
+    error[masked] = 0
     return error
 
 

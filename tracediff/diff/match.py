@@ -27,6 +27,7 @@ class Pair:
     reference_tensor: str  # what is read on each side
     candidate_tensor: str
     matched_by: str
+    candidate_label: str  # for an output, the name under which the untouched candidate returns it
 
 
 class Signals:
@@ -91,7 +92,7 @@ def match(reference: Trace, candidate: Trace) -> tuple[list[Pair], list[Unmatche
                 side.info.aliases.get(tap) for side, tap in ((candidate, other_tap), (reference, own_tap))
             ]
             how = next((alias.matched_by for alias in aliases if alias), how)
-            pairs.append(Pair(tensor, own_tap, other_tap, how))
+            pairs.append(Pair(tensor, own_tap, other_tap, how, theirs.label(partner)))
         elif not own_tap:
             unmatched.append(
                 Unmatched(tensor, "reference", reference.info.untraced.get(signal, "not traced"))

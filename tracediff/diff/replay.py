@@ -20,16 +20,19 @@ class Replay:
     """Replays `tensors`. Each one's `sources` are the paired tensors and inputs that its layer reads."""
 
     def __init__(
-        self, model: Model, tensors: Sequence[str], sources: dict[str, list[str]], like: Tensors
+        self,
+        model: Model,
+        tensors: Sequence[str],
+        sources: dict[str, list[str]],
+        like: Tensors,
+        options: RunOptions,
     ) -> None:
         self._topology, self._sources = model.topology, sources
         self._tensors = [name for name in tensors if name in model.topology.producers]
         read = {source for name in self._tensors for source in sources[name]}
         self._types = {name: like[name].dtype for name in read if name in model.topology.producers}
         self._types |= {name: like[name].dtype for name in self._tensors}
-        self._session = (
-            Session(cut(model, self._types, self._tensors), RunOptions()) if self._tensors else None
-        )
+        self._session = Session(cut(model, self._types, self._tensors), options) if self._tensors else None
 
     def run(
         self, reference: Tensors, candidate: Tensors, rescaled: Collection[str]

@@ -36,10 +36,10 @@ class Layer:
     node: str | None
     op: str | None
     shape: list[int]
-    cosine: float
-    mae: float
+    cosine: float | None
+    mae: float | None
     snr_db: float
-    max_abs_error: float
+    max_abs_error: float | None
     non_finite: int
     worst_channel: int | None
     worst_channel_snr_db: float | None
@@ -81,11 +81,11 @@ class Report:
         """One row for each layer, in rank order."""
         import pandas as pd
 
-        measured = {column: float for column in COLUMNS if column.endswith("_db")}
+        measured = {c: float for c in COLUMNS if c.endswith("_db") or c in ("cosine", "mae", "max_abs_error")}
         return pd.DataFrame(map(asdict, self.rows), columns=list(COLUMNS)).astype(measured)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` writes."""
+        """The fields of the JSON report."""
         return {
             "schema": SCHEMA,
             "verdict": asdict(self.verdict),

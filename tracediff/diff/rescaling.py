@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tracediff.diff.bench import Bench
 from tracediff.diff.replay import without_gain
+from tracediff.graph.topology import LINEAR_OPS
 from tracediff.metrics import by_channel, energies, snr_db
 
 _SUSPICIOUS_DB = 30.0
@@ -43,7 +44,7 @@ def find_rescaled(bench: Bench) -> frozenset[str]:
     # The model was equalized, so milder gains are worth a trial of their own.
     mild: set[str] = set()
     for name in probe.untestable:
-        is_weighted = any(node.op in ("Conv", "Gemm", "MatMul") for node in bench.nodes(name))
+        is_weighted = any(node.op in LINEAR_OPS for node in bench.nodes(name))
         if is_weighted and not (undone | mild).intersection([name, *bench.sources[name]]):
             mild.add(name)
     bench.rescaled = undone | mild

@@ -11,7 +11,7 @@ import numpy as np
 from tracediff.arrays import Array, Shape, is_numeric, shape_text
 from tracediff.diff.align import aligned
 from tracediff.diff.bench import Bench, Frame
-from tracediff.diff.gauges import Gauge, Part, faint_part, inner_gauges
+from tracediff.diff.gauges import Gauge, Part, faint_part, inner_gauges, output_gauges
 from tracediff.metrics import ErrorSums, argmax_matches, energies, measure, snr_db
 from tracediff.progress import track
 
@@ -72,10 +72,8 @@ def _add_frame(
     deployed = _deployed(bench, frame, outputs) if outputs else {}
     for name, (ours, theirs) in deployed.items():
         if name not in result.outputs:
-            result.gauges.append(Gauge(name, f"the output {name}"))
-            if part := result.layers[name].faint:
-                result.gauges.append(Gauge(name, f"the small values (scores?) in {name}", part))
-        totals, axis = result.outputs.setdefault(name, OutputTotals()), _class_axis(bench, name, ours)
+            result.gauges += output_gauges(bench.topology, bench.cuts, name, ours)
+        totals, axis = result.outputs.setdefault(name, OutputTotals()), bench.channel_axis(name, ours)
         sums = measure(ours, theirs, axis)
         totals.sums += sums
         if sums.snr_db < totals.lowest_snr_db:
@@ -103,7 +101,7 @@ def _add_layer(result: Survey, bench: Bench, frame: Frame, tensor: str) -> None:
         faint = faint_part(bench.topology, tensor, view.reference)
         result.layers[tensor] = Totals(view.reference.shape, view.reference.dtype, faint=faint)
     totals = result.layers[tensor]
-    totals.accumulated += measure(view.reference, view.candidate, _class_axis(bench, tensor, view.reference))
+    totals.accumulated += measure(view.reference, view.candidate, bench.channel_axis(tensor, view.reference))
     if view.expected is None:
         return
     own = np.array(energies(view.expected, view.actual))
@@ -122,15 +120,14 @@ def _deployed(bench: Bench, frame: Frame, outputs: list[str]) -> dict[str, tuple
     for name in outputs:
         if both := frame.both(name):
             first = bench.reference.real(name, ours[name]) if name in ours else both[0]
-            second = aligned(theirs[name], first.shape, bench.orders[name]) if name in theirs else both[1]
+            second: Array | None = both[1]
+            if (output := bench.pairs[name].candidate_label) in theirs:
+                second = aligned(
+                    bench.candidate.real(output, theirs[output]), first.shape, bench.orders[name]
+                )
             if second is not None and second.shape == first.shape:
                 deployed[name] = (first, second)
     return deployed
-
-
-def _class_axis(bench: Bench, tensor: str, values: Array) -> int:
-    """Without a graph, four axes are taken to be NCHW."""
-    return bench.topology.channel_axis(tensor) if bench.topology.nodes or values.ndim != 4 else 1
 
 
 def _is_finite(values: Array) -> bool:

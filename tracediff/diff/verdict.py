@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from tracediff.diff.bench import Bench
 from tracediff.diff.blame import Ranking
 from tracediff.diff.calibration import calibration_mismatch
-from tracediff.diff.causes.anatomy import WEIGHTED_OPS
 from tracediff.diff.causes.finding import ADVICE, MEANING, SPREAD_ADVICE
 from tracediff.diff.feeds import Mistake
 from tracediff.diff.gauges import pooled, worst
 from tracediff.diff.report import Verdict
 from tracediff.diff.survey import Survey
 from tracediff.errors import counted, some
+from tracediff.graph.topology import LINEAR_OPS
 from tracediff.metrics import SNR_LIMIT_DB
 
 _SURELY_OK_DB = 30.0
@@ -177,7 +177,7 @@ def _no_replay(case: _Case) -> Verdict | None:
 def _too_few_pairs(case: _Case) -> Verdict | None:
     first = case.ranking.order[0]
     nodes = case.bench.nodes(first)
-    if sum(node.op in WEIGHTED_OPS - {"Gather"} for node in nodes) <= _LONGEST_LAYER:
+    if sum(node.op in LINEAR_OPS for node in nodes) <= _LONGEST_LAYER:
         return None
     return Verdict(
         "inconclusive",

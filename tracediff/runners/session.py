@@ -1,7 +1,7 @@
 """An onnxruntime session that takes and returns plain numpy arrays, and fails with clear messages."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,9 +51,9 @@ class Session:
         if self._narrow:
             self._session = create_session(self._widened(model), options)
 
-    def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> Tensors:
+    def run(self, feed: Mapping[str, Any]) -> Tensors:
         """Extra entries in `feed` are ignored."""
-        names = list(self._outputs if outputs is None else outputs)
+        names = list(self._outputs)
         given = {
             actual: feed[name].astype(np.float32) if name in self._narrow else feed[name]
             for name, actual in self._inputs.items()

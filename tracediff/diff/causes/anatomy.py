@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,16 +16,14 @@ from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.quantization import Quantization, float_op, operand_values, quantizations
 from tracediff.graph.surgery import extracted, rebuilt
-from tracediff.graph.topology import Node
+from tracediff.graph.topology import LINEAR_OPS, Node
 from tracediff.metrics import measure
-from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
 
-WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"}
+_WEIGHTED_OPS = LINEAR_OPS | {"Gather"}
 # Where an integer operator takes its weights and their zero point.
 _INTEGER_WEIGHTS = dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (3, 5))
 _INTEGER_WEIGHTS |= dict.fromkeys(("MatMulInteger", "ConvInteger"), (1, 3))
-_UNFUSED = RunOptions(opt_level="none")
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class Operand:
 class Anatomy:
     def __init__(self, bench: Bench, float_model: Model, candidate_model: Model) -> None:
         self._bench, self._ours, self._theirs = bench, float_model, candidate_model
+        self._unfused = replace(bench.options, opt_level="none")
         self._taps = {pair.candidate_tensor for pair in bench.pairs.values()}
 
     @cached_property
@@ -64,7 +63,7 @@ class Anatomy:
                 return None  # the runtime merged two quantizers, so these codes are not the model's
         types = {name: views[0].stored[name].dtype for name in sources}
         try:
-            session = Session(_without_saturation(extracted(self._theirs, [target], types)), _UNFUSED)
+            session = Session(_without_saturation(extracted(self._theirs, [target], types)), self._unfused)
             results = [trace.real(target, session.run(view.stored)[target]) for view in views]
         except TracediffError:
             return None  # an operator or a type that only the deployed provider has
@@ -78,7 +77,7 @@ class Anatomy:
         ours, theirs = self.nodes(tensor)
         stored = [found for node in theirs for found in self._operands(node) if found[0].ndim > 1]
         is_folded = _count(ours, "BatchNormalization") > _count(theirs, "BatchNormalization")
-        for node in (node for node in ours if node.op in WEIGHTED_OPS):
+        for node in (node for node in ours if node.op in _WEIGHTED_OPS):
             name = node.inputs[0 if node.op == "Gather" else 1]
             original = self._ours.constant(name)
             if original is None:
@@ -96,7 +95,7 @@ class Anatomy:
         return None
 
     def _operands(self, node: Node) -> list[tuple[Array, Quantization | None]]:
-        if float_op(node.op) not in WEIGHTED_OPS:
+        if float_op(node.op) not in _WEIGHTED_OPS:
             return []
         codes = self._theirs.constant(node.inputs[1]) if node.op.endswith("Integer") else None
         if codes is None:
@@ -110,7 +109,7 @@ class Anatomy:
     def bias(self, tensor: str) -> Operand | None:
         """A Conv's or a Gemm's bias. Where the candidate has none, it is zero."""
         ours, theirs = self.nodes(tensor)
-        name = next((node.inputs[2] for node in ours if node.op in WEIGHTED_OPS and node.inputs[2:]), "")
+        name = next((node.inputs[2] for node in ours if node.op in _WEIGHTED_OPS and node.inputs[2:]), "")
         original = self._ours.constant(name)
         if original is None:
             return None
@@ -125,7 +124,7 @@ class Anatomy:
         layer = extracted(self._ours, [tensor], {name: values.dtype for name, values in feeds[0].items()})
         weights = [numpy_helper.from_array(operand.stored, operand.name) for operand in swapped]
         nodes = [node for node in layer.proto.graph.node if node.output[0] not in {w.name for w in weights}]
-        session = Session(rebuilt(layer, nodes, [tensor], weights=weights), _UNFUSED)
+        session = Session(rebuilt(layer, nodes, [tensor], weights=weights), self._unfused)
         return [session.run(feed)[tensor] for feed in feeds]
 
     def changed_attribute(self, tensor: str, surely: bool) -> str | None:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from tracediff.arrays import is_numeric
 from tracediff.diff.causes.finding import Finding, finding
 from tracediff.diff.causes.specimen import MOST, POOR_DB, Specimen
 from tracediff.diff.replay import without_gain
+from tracediff.graph.topology import LINEAR_OPS
 from tracediff.metrics import channel_rows, snr_between
 
 
@@ -24,7 +26,7 @@ def kernel(layer: Specimen) -> Finding | None:
     evidence = f"The layer reads {before:.1f} dB as deployed, but {after:.1f} dB when its nodes run unfused"
     weights = layer.weights
     is_int8 = weights and weights.grid and weights.grid.dtype == "int8"
-    if layer.can_saturate and (is_int8 if layer.anatomy else {"Conv", "Gemm", "MatMul"} & set(layer.ops)):
+    if layer.can_saturate and (is_int8 if layer.anatomy else LINEAR_OPS & set(layer.ops)):
         evidence += ": on x86 without VNNI, uint8 x int8 products saturate a 16-bit sum."
         return finding("kernel", evidence, "saturation")
     return finding("kernel", evidence + ".")
@@ -84,7 +86,11 @@ def stored_bias(layer: Specimen) -> Finding | None:
 def dynamic_input(layer: Specimen) -> Finding | None:
     """Dynamic quantization rounds what a layer reads, to 256 levels between its extremes."""
     theirs = layer.anatomy.nodes(layer.tensor)[1] if layer.anatomy else []
-    given = {name: values for name, values in layer.views[0].inputs.items() if values.dtype.kind == "f"}
+    given = {
+        name: values
+        for name, values in layer.views[0].inputs.items()
+        if is_numeric(values) and values.dtype.kind == "f"
+    }
     if len(given) != 1 or not any(node.op == "DynamicQuantizeLinear" for node in theirs):
         return None
     ((name, values),) = given.items()

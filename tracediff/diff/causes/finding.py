@@ -16,7 +16,6 @@ MEANING = {
     "kernel": "the runtime's kernel does not compute what the model specifies",
     "saturation": "integer saturation in the runtime's kernels",
     "layout": "the values are in another order",
-    "input": "it was given other inputs",
     "unexplained": "the result differs from float for a reason that tracediff cannot name",
 }
 
@@ -38,7 +37,7 @@ ADVICE = {
     "kernel": "Lower the optimization level or keep the layer in float, and send --bundle to the vendor.",
     "saturation": "Quantize again with reduce_range=True, or with uint8 weights (NNCF: overflow_fix=ENABLE).",
     "layout": "Check for a missing or extra Transpose (NCHW against NHWC) at this layer.",
-    "input": "Give both sides the same samples with the same preprocessing.",
+    "mask": "Leave the mask and its Add in float, or use a finite mask value such as -100.",
     "attribute": "Restore the attribute, or export the model with a setting that the toolchain supports.",
     "lost relu": "Keep the Relu, or quantize this tensor with a range that starts at zero.",
     "unexplained weights": "Suspect its weights first: try per-channel or 16-bit weights for this layer.",

@@ -11,7 +11,7 @@ _FEW_LEVELS = 40
 
 
 def overflow(layer: Specimen) -> Finding | None:
-    broken = ~np.isfinite(layer.error) & ~(np.isnan(layer.actual) & np.isnan(layer.expected))
+    broken = ~np.isfinite(layer.actual) & ~np.isfinite(layer.error) & ~np.isnan(layer.expected)
     if broken.any():
         largest = np.abs(layer.expected[np.isfinite(layer.expected)]).max(initial=0)
         return finding(
@@ -19,10 +19,12 @@ def overflow(layer: Specimen) -> Finding | None:
             f"{broken.sum():,} of {broken.size:,} values turn NaN or infinite here, from finite inputs; "
             f"in float they reach {largest:.4g}.",
         )
-    if not np.isfinite(layer.expected).all():  # both sides agree on these, as on a mask of -inf
-        usable = np.isfinite(layer.expected)
-        layer.expected, layer.actual = np.where(usable, layer.expected, 0), np.where(usable, layer.actual, 0)
-        layer.error = layer.actual - layer.expected
+    if (cut := np.isinf(layer.expected) & np.isfinite(layer.actual)).any():
+        evidence = (
+            f"{cut.sum():,} values that are infinite in float, as in a mask, read {layer.actual[cut][0]:.4g}."
+        )
+        return finding("clipping", evidence, "mask")
+    layer.keep_finite()
     step = layer.grid.step
     for span in (256 * step, 65536 * step) if step else ():
         turns = np.rint(layer.error / span)

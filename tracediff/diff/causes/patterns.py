@@ -4,10 +4,10 @@ import numpy as np
 
 from tracediff.arrays import Array
 from tracediff.diff.align import reorderings
-from tracediff.diff.causes.anatomy import WEIGHTED_OPS
 from tracediff.diff.causes.finding import Finding, finding
 from tracediff.diff.causes.specimen import MOST, NEARLY_ALL, Specimen
 from tracediff.errors import counted
+from tracediff.graph.topology import LINEAR_OPS
 from tracediff.metrics import energy, snr_between, snr_db
 
 
@@ -71,7 +71,7 @@ def gain_or_offset(layer: Specimen) -> Finding | None:
             "gain", f"Every value is {overall:.3g} times float's: {by_overall:.0%} of this layer's error."
         )
     # Rounded weights also shift channels, so a layer that has any must be explained almost wholly.
-    needed = NEARLY_ALL if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights else MOST
+    needed = NEARLY_ALL if LINEAR_OPS.intersection(layer.ops) and not layer.weights else MOST
     if by_offset < needed and by_gain < NEARLY_ALL:
         return None
     cause, values, best = ("offset", offsets, by_offset) if by_offset >= by_gain else ("gain", gains, by_gain)
@@ -91,7 +91,7 @@ def unexplained(layer: Specimen) -> Finding:
             evidence = f"{negative.mean():.0%} of the values are negative, although the layer ends in a Relu."
             return finding("unexplained", evidence, "lost relu")
     advice = None
-    if WEIGHTED_OPS.intersection(layer.ops) and not layer.weights:
+    if LINEAR_OPS.intersection(layer.ops) and not layer.weights:
         advice = "possible saturation" if layer.can_saturate and not layer.anatomy else "unexplained weights"
     evidence = f"The layer reads {snr:.1f} dB, and no step, range, offset or gain accounts for that."
     return finding("unexplained", evidence, advice)

@@ -58,6 +58,12 @@ class Specimen:
         with np.errstate(invalid="ignore"):
             return np.where(self.actual == self.expected, 0, self.actual - self.expected)
 
+    def keep_finite(self) -> None:
+        """Zero the places where float itself is NaN or infinite, as in a mask, so that sums can be taken."""
+        usable = np.isfinite(self.expected)
+        self.expected, self.actual = np.where(usable, self.expected, 0), np.where(usable, self.actual, 0)
+        self.error = self.actual - self.expected
+
     @cached_property
     def grid(self) -> Grid:
         return grid_of(self.actual, self.declared)
