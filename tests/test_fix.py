@@ -1,6 +1,7 @@
 """`fix` through the command line. Results are scored with plain onnxruntime, on samples that it never saw."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,8 @@ from support import (
     plain_outputs,
     write_model,
 )
+
+from tracediff.runners import session
 
 NETWORK = """
 net (float[1,4,8,8] x) => (float[1,8,8,8] y) {
@@ -229,7 +232,7 @@ def test_a_missed_target_still_writes_the_best_model_within_the_budget(case):
     assert result.status == 1
     assert "asks for 100 dB" in result.prose
     assert result.report["missed_target"]
-    assert result.report["after"]["layers_outside_int8"] <= 2
+    assert result.report["after"]["layer_count_outside_int8"] <= 2
     assert case.snr(case.fixed) > case.snr(model) + 10
 
 
@@ -412,7 +415,7 @@ def test_real_quantizers_models_go_back_to_float_whole(name):
     folder = VENDOR_SAMPLES / "mobilenet"
     inputs = find_inputs(folder / "inputs/00.npy")
     reference = OrtTrace(load_model(folder / "float.onnx"), inputs, RunOptions())
-    patient = Patient(reference, load_model(folder / name))
+    patient = Patient(reference, load_model(folder / name), RunOptions())
     model = rewritten(patient, to_float(patient, Plan(), Parts(list(patient.originals), patient.groups)))
     logits = (trace.read("linear_1.tmp_1") for trace in (reference, OrtTrace(model, inputs, RunOptions())))
     assert naive_snr(*logits) > (25 if "quark" in name else 60)  # equalization's gains are only estimated
@@ -434,3 +437,28 @@ def test_a_detectors_scores_are_not_left_to_drown_among_its_boxes(case):
     expected, found = (plain_outputs(m, case.unseen)[0].reshape(16, 16, 64) for m in (case.float, case.fixed))
     assert result.report["before"]["snr_db"] < 3
     assert naive_snr(expected[:, 8:], found[:, 8:]) > 25
+
+
+def test_the_json_has_these_fields(case):
+    report = case.fix(case.quantized(ranges={"r": (0, 0.5)}), "--target-snr", 20).report
+    parts = report, report["after"], report["after"]["gauges"][0], report["steps"][0]
+    assert [" ".join(part) for part in parts] == [
+        "schema target_snr_db missed_target search_samples held_out_samples layer_count movable_layer_count "
+        "moved_to_16_bits moved_to_float before after steps warnings",
+        "snr_db search_snr_db layer_count_outside_int8 file_bytes latency_ms gauges",
+        "tensor description snr_db",
+        "remedy tensors cause search_snr_db held_out_snr_db",
+    ]
+
+
+def test_every_session_gets_the_custom_operators(case, monkeypatch):
+    model, libraries, create = case.quantized(), [], session.create_session
+
+    def recording(model, options, *more):
+        libraries.append(list(options.custom_ops))
+        return create(model, replace(options, custom_ops=()), *more)
+
+    monkeypatch.setattr(session, "create_session", recording)
+    monkeypatch.setattr("tracediff.repair.search._FEW_VALUES", 10**6)  # so that rounding is measured too
+    case.fix(model, "--custom-ops", "mine.so", "--target-snr", 90, "--max-float", 40)
+    assert {tuple(names) for names in libraries} == {("mine.so",)}

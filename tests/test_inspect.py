@@ -204,3 +204,32 @@ def test_a_real_rknn_snapshot_shows_its_normalisation(inspect):
     for flags in ([], ["--model", folder / "float.onnx"]):
         result = inspect(folder / "rknn/snapshot", *flags)
         assert (result.input["tensor"], result.input["fits"][0], result.found) == ("x", "tensorflow", [])
+
+
+def test_flags_for_a_dump_are_not_ignored_in_silence(inspect, cli, tmp_path):
+    model, trace = CLASSIFIER / "float.onnx", tmp_path / "trace"
+    tracediff.dump(model, feeds(CLASSIFIER, 1), trace)
+    for source in ([trace], [model, "--random", 1]):
+        assert "unused-model" in inspect(*source, "--model", model).err
+        result = cli("inspect", *source, "--source-kind", "tidl")
+        assert (result.status, "Leave them out" in result.prose) == (2, True)
+
+
+def test_one_file_of_a_dump_is_enough(inspect, tmp_path):
+    folder = kneron_dump(tmp_path, x=np.linspace(-8, 3, 192), y=np.zeros(4))
+    rows = inspect(folder / "layer_output_x_fl.txt").rows
+    assert {name: (row["min"], row["max"]) for name, row in rows.items()} == {"x": (-8, 3)}
+
+
+def test_the_json_has_these_fields(inspect, tmp_path):
+    tracediff.dump(CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1), tmp_path / "trace")
+    result = inspect(tmp_path / "trace", "-i", min((CLASSIFIER / "images").iterdir()))
+    document = json.loads((tmp_path / "seen.json").read_text())
+    assert [
+        " ".join(part) for part in (document, result.rows["image"], result.input, result.input["applied"])
+    ] == [
+        "schema sample_count tensors inputs findings warnings",
+        "tensor shape dtype min max step levels zero_share nan_share infinite_share",
+        "tensor values scale radix fits notes applied",
+        "image mean std preset bgr layout resize is_rough",
+    ]

@@ -5,14 +5,17 @@ import json
 import re
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from report_support import AWKWARD_NAMES, faulty_chain, made_report
+from support import write_model
 
 from tracediff.diff.report import COLUMNS
 from tracediff.errors import Notice, TracediffError
@@ -174,7 +177,7 @@ def test_no_file_is_written_over_an_input_or_another_report(cli, tmp_path):
     assert "own inputs" in cli("show", path, "--csv", path).prose
     result = cli("show", path, "--csv", tmp_path / "out", "--markdown", tmp_path / "out")
     assert result.status == 2
-    assert "--csv and --markdown both name" in result.prose
+    assert "two results" in result.prose
 
 
 def test_folders_leave_warnings_and_tensor_names_stay(tmp_path):
@@ -210,3 +213,20 @@ def test_settings_name_no_folder():
     report = made_report(["a"])
     report.run["candidate"]["runtime"] = {"provider_options": {"cache": "/data/jane/cache"}}
     assert "jane" not in to_json(shareable(report).to_dict())
+
+
+@pytest.mark.parametrize("scale", [np.nan, np.inf])
+def test_every_file_is_written_for_a_scale_that_is_not_finite(cli, tmp_path, scale):
+    graph = "g (float[1,4,8,8] x) => (float[1,4,8,8] y) {{ a = Tanh (x)\n{} }}"
+    converted = "q = QuantizeLinear (a, scale, zero)\nd = DequantizeLinear (q, scale, zero)\ny = Neg (d)"
+    models = (
+        write_model(tmp_path / "float.onnx", graph.format("y = Neg (a)")),
+        write_model(
+            tmp_path / "int8.onnx", graph.format(converted), scale=np.float32(scale), zero=np.uint8(9)
+        ),
+    )
+    files = {f"--{kind}": tmp_path / kind for kind in ("html", "bundle", "json", "csv", "markdown")}
+    result = cli("compare", *models, "--random", 1, "--layer", "a", *chain(*files.items()))
+    assert (result.status, "cosine -, MAE -, largest error -." in result.prose) == (0, True)
+    assert all(path.stat().st_size for path in files.values())
+    assert cli("show", files["--json"]).status == 0

@@ -142,3 +142,14 @@ def test_one_bad_pixel_of_a_large_depth_map_stays_visible():
 @pytest.mark.parametrize("shape", [(1, 1000), (1, 1000, 1, 1), (1, 84, 8400), (7,)])
 def test_scores_and_boxes_are_not_pictured(shape):
     assert output_pictures(np.ones(shape), np.zeros(shape), 1) == []
+
+
+@pytest.mark.parametrize(("column", "clicks"), [("cosine", 1), ("MAE", 2)])
+def test_a_layer_with_no_finite_value_sorts_as_the_worst_and_opens(opened, column, clicks):
+    report = made_report(["first", "void", "last"])
+    report.rows[1] = replace(report.rows[1], cosine=None, mae=None, max_abs_error=None)
+    page = opened(report)
+    page.get_by_role("button", name=column).click(click_count=clicks)
+    assert names(page) == ["void", "last", "first"]
+    page.locator("#layers tbody tr").first.click()
+    assert "cosine" not in page.inner_text("#facts")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from report_support import AWKWARD_NAMES, broken_sample, faulty_chain, made_report
 from rich.cells import cell_len
 from rich.console import Console
-from support import CLASSIFIER
+from support import CLASSIFIER, SEGMENTER, feeds, plain_outputs
 
 from tracediff.diff.report import Verdict
 from tracediff.report.files import to_json
@@ -134,3 +134,20 @@ def test_every_view_copes_with_odd_shapes_and_values(cli, tmp_path, shape, fault
     assert result.status == 0
     assert "Layer b" in result.out
     assert "report.html" in result.out
+
+
+@pytest.mark.parametrize("sort", ["cosine", "mae"])
+def test_a_layer_with_no_finite_value_sorts_as_the_worst_in_a_saved_report(cli, tmp_path, sort):
+    document = made_report(["first", "void", "last"]).to_dict()
+    document["layers"][1] |= dict.fromkeys(["cosine", "mae", "max_abs_error"])
+    (tmp_path / "report.json").write_text(to_json(document))
+    result = cli("show", tmp_path / "report.json", "--sort", sort, "--markdown", tmp_path / "report.md")
+    assert table_lines(result.out)[2].split()[1:5] == ["void", "Conv", "-", "-"]
+
+
+def test_a_mask_gets_its_share_of_changed_pixels_in_words(cli):
+    models = SEGMENTER / "float.onnx", SEGMENTER / "int8_broken.onnx"
+    ours, theirs = (plain_outputs(model, feeds(SEGMENTER, 1))[0].reshape(5, -1).argmax(0) for model in models)
+    prose = cli("compare", *broken_sample(SEGMENTER), "--fast").prose
+    assert f"{np.mean(ours != theirs):.1%} of its pixels changed class" in prose
+    assert "pixels" not in cli("compare", *broken_sample(CLASSIFIER), "--fast").prose

@@ -291,3 +291,39 @@ def test_a_suspect_that_a_fitted_scale_could_have_made_is_not_called_the_culprit
     spoiled = [*sound, replace(last, real=np.roll(last.real, 1), codes=np.roll(last.codes, 1))]
     verdict = tracediff.compare(FLOAT, write_tidl(tmp_path / "dump", spoiled, floats=False), FEED).verdict
     assert (verdict.status, "fitted-scale" in verdict.summary) == ("inconclusive", True)
+
+
+@pytest.fixture
+def two_frames(tmp_path):
+    """A model that keeps its positive values, and a dump with one too few in some tensors of frame 1."""
+    graph = """g (float[1,32] x) => (float[n] kept) {
+        a = Tanh (x)
+        flat = Squeeze (a)
+        chosen = Greater (flat, zero)
+        kept = Compress (flat, chosen)
+    }"""
+    model = write_model(tmp_path / "float.onnx", graph, zero=np.float32(0))
+    first = np.float32(np.random.default_rng(0).normal(size=(1, 32)))
+
+    def compare(shortened, shift):
+        frames = [first, first[:, ::-1] + np.float32(shift)]
+        for number, x in enumerate(frames):
+            (folder := tmp_path / f"dump/frame{number}").mkdir(parents=True)
+            for name, values in {"a": np.tanh(x).ravel(), "kept": np.tanh(x[x > 0])}.items():
+                values[: -1 if number and name == shortened else None].tofile(folder / f"{name}.bin")
+        return tracediff.compare(model, tmp_path / "dump", [{"x": x} for x in frames])
+
+    return compare
+
+
+@pytest.mark.parametrize("shift", [0, 1], ids=["float's count stays", "float's count varies"])
+def test_another_count_of_detections_in_a_later_frame_is_a_finding(two_frames, shift):
+    report = two_frames("kept", shift)
+    assert report.verdict.status != "ok"
+    assert "kept" in report.verdict.summary
+    assert report.outputs[0].snr_db is None
+
+
+def test_a_later_frame_with_a_truncated_file_of_a_fixed_size_is_refused(two_frames):
+    with pytest.raises(tracediff.TracediffError, match=r"a\.bin .* Copy it again"):
+        two_frames("a", 0)

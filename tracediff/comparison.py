@@ -11,13 +11,13 @@ from tracediff.errors import Notice, TracediffError, some
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.graph.quantization import is_quantized
 from tracediff.inputs.preprocess import Preprocessing
-from tracediff.inputs.samples import Inputs
+from tracediff.inputs.samples import NO_INPUTS, Inputs
 from tracediff.placing.bare import BareTrace
 from tracediff.placing.placed import PlacedTrace
 from tracediff.placing.reference import Reference
 from tracediff.runners.options import RunOptions, is_ir
 from tracediff.sources import (
-    NO_INPUTS,
+    NO_DUMP,
     Source,
     dumped_inputs,
     inputs_of,
@@ -60,9 +60,8 @@ def run_comparison(request: Request) -> Report:
 
     def run(trace: Trace, exhibit: Sequence[str] = ()) -> Report:
         models = (None, None) if request.fast else (float_model, model_of(trace))
-        return engine.run(
-            engine.Job(reference, trace, *models, request.fast, request.options.max_memory, exhibit)
-        )
+        memory, libraries = request.options.max_memory, request.options.custom_ops
+        return engine.run(engine.Job(reference, trace, *models, request.fast, memory, exhibit, libraries))
 
     report = run(candidate, request.exhibit)
     return against_baseline(report, run(baseline[0])) if baseline else report
@@ -83,10 +82,7 @@ def _recognise(request: Request) -> list[Side]:
     ]
     given = request.dump_options
     if not dumps and given != DumpOptions():
-        raise TracediffError(
-            "--source-kind, --layer-info, --map and --write-map describe a vendor's dump, but each source here is a "
-            "model or a trace. Leave them out."
-        )
+        raise TracediffError(NO_DUMP)
     described = 1 if 1 in dumps else min(dumps, default=None)
     borrowed = DumpOptions(layer_info=given.layer_info, map=given.map, is_borrowed=True)
     return [recognised(source, given if n == described else borrowed) for n, source in enumerate(sources)]
@@ -132,7 +128,7 @@ def _open(
         return _open_against_dump(request, sides, inputs)
     has_dumps = len(traces) < len(sides)
     model = _float_model(request, first) if has_dumps or not request.fast else None
-    return _placed(sides, Reference(first, model, request.options.max_memory)) if has_dumps else traces, model
+    return _placed(sides, Reference(first, model, request.options)) if has_dumps else traces, model
 
 
 def _open_against_dump(
@@ -152,7 +148,7 @@ def _open_against_dump(
         reference.info.warnings.append(Notice("no-replay", message))
         return opened, None
     if traces:
-        return _placed(sides, Reference(traces[0], None, request.options.max_memory)), None
+        return _placed(sides, Reference(traces[0], None, request.options)), None
     # Scales can be fitted only to real values, so the dump with most of those lends the names.
     anchor = min(map(BareTrace, dumps), key=lambda trace: len(trace.unscaled))
     if not anchor.dump.is_ordered:
@@ -162,7 +158,7 @@ def _open_against_dump(
         )
         anchor.info.warnings.append(Notice("no-graph-order", message))
     anchored = [anchor if side is anchor.dump else side for side in sides]
-    return _placed(anchored, Reference(anchor, None, request.options.max_memory)), None
+    return _placed(anchored, Reference(anchor, None, request.options)), None
 
 
 def _placed(sides: list[Trace | Dump], reference: Reference) -> list[Trace]:

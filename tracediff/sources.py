@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from tracediff.errors import Notice, TracediffError, counted, some
+from tracediff.graph.mapped import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
-from tracediff.inputs.samples import Inputs, PathLike
+from tracediff.inputs.samples import NO_INPUTS, Inputs, PathLike
 from tracediff.placing.bare import BareTrace
 from tracediff.placing.claims import claims_of
 from tracediff.placing.feeds import blank_inputs, own_inputs
@@ -27,7 +28,10 @@ from tracediff.traces.vendors.readers import is_dump_file, read_dump
 
 Source = PathLike | Trace
 
-NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 4."
+NO_DUMP = (
+    "--source-kind, --layer-info, --map and --write-map describe a vendor's dump, but each source here is a "
+    "model or a trace. Leave them out."
+)
 
 
 def open_source(
@@ -38,13 +42,18 @@ def open_source(
     dump_options: DumpOptions | None = None,
 ) -> Trace:
     """A model, a saved trace, or a dump, which takes its names and shapes from the float `model` if given."""
-    options = options or RunOptions()
-    found = recognised(source, dump_options or DumpOptions())
+    options, dump_options = options or RunOptions(), dump_options or DumpOptions()
+    found = recognised(source, dump_options)
+    if not isinstance(found, Dump) and dump_options != DumpOptions():
+        raise TracediffError(NO_DUMP)
     if isinstance(found, Path):
         if inputs is None:
             raise TracediffError(NO_INPUTS)
-        return run_model(found, inputs, options)
+        found = run_model(found, inputs, options)
     if isinstance(found, Trace):
+        if model:
+            message = f"Only a vendor's dump takes its names from a model, so {model.name} was not used."
+            found.info.warnings.append(Notice("unused-model", message))
         return found
     if model is None:
         return bare(found)
@@ -73,7 +82,7 @@ def run_model(path: Path, inputs: Inputs, options: RunOptions) -> LiveTrace:
         from tracediff.runners.openvino import OpenVinoTrace
 
         return OpenVinoTrace(path, _with_saved_feeds(inputs), options)
-    return OrtTrace(load_model(path), _with_saved_feeds(inputs), options)
+    return OrtTrace(load_mapped(path), _with_saved_feeds(inputs), options)
 
 
 def _with_saved_feeds(inputs: Inputs) -> Inputs:
@@ -103,7 +112,7 @@ def model_reference(
     """The float model, run on `inputs`, or on a dump's own, or else only for its shapes."""
     inputs = _with_saved_feeds(inputs) if inputs else dumped_inputs(model, dumps, options)
     trace = OrtTrace(model, inputs or blank_inputs(model), RunOptions(custom_ops=options.custom_ops))
-    return Reference(trace, model, options.max_memory, has_values=inputs is not None)
+    return Reference(trace, model, options, has_values=inputs is not None)
 
 
 def dumped_inputs(model: Model, dumps: Sequence[Dump], options: RunOptions) -> Inputs | None:
@@ -168,4 +177,4 @@ def model_of(trace: Trace) -> Model | None:
         )
         trace.info.warnings.append(Notice("model-changed", message))
         return None
-    return load_model(path)
+    return load_mapped(path)

@@ -14,6 +14,7 @@ from tracediff.errors import TracediffError
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """A hidden path to write to, which takes the place of `target` only if the block succeeds."""
+    refuse_special_file(target)
     target = target.resolve()
     partial = target.with_name(f".{target.name}.partial-{os.getpid()}")
     try:
@@ -27,6 +28,14 @@ def staged(target: Path) -> Iterator[Path]:
         ) from error
     finally:
         _remove(partial)
+
+
+def refuse_special_file(target: Path) -> None:
+    """Renaming a file into its place would destroy it."""
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise TracediffError(
+            f"Cannot write {target}: it is a device, a pipe or a socket. Name a regular file."
+        )
 
 
 def _swap(partial: Path, target: Path) -> None:

@@ -9,9 +9,11 @@ import numpy as np
 
 from tracediff.arrays import Array
 from tracediff.checks.ranges import preset_text
+from tracediff.diff.first_layer import picture_in
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.preprocess import Channels, image_channel_axis, load_pixels
+from tracediff.inputs.preprocess import Channels, load_pixels
 from tracediff.inputs.relation import AS_IS, Relation, distance, preset_of, relate
+from tracediff.records import picked
 
 _CLOSE_DB = 25.0
 _RESIZES = ("stretch", "crop", "letterbox")
@@ -32,6 +34,9 @@ class Applied:
     layout: str
     resize: str
     is_rough: bool  # the pictures agree only loosely, or only once blurred
+
+    def to_dict(self) -> dict[str, object]:
+        return picked(self, "image", "mean", "std", "preset", "bgr", "layout", "resize", "is_rough")
 
 
 def find_applied(image: Path, values: Array) -> Applied | None:
@@ -126,8 +131,8 @@ def _listed(values: Array) -> str:
 
 def _pictures(image: Path, values: Array) -> Iterator[Array]:
     """`values` as channels x height x width. Without a shape, every likely one, nearest the image's first."""
-    if axis := image_channel_axis(values.shape):
-        yield np.moveaxis(values.reshape(-1, *values.shape[-3:])[0], axis, 0)
+    if (picture := picture_in(values)) is not None:
+        yield picture
         return
     values = values.squeeze()
     if values.ndim == 2:

@@ -9,11 +9,11 @@ from tracediff.checks.findings import Checkup, Finding
 from tracediff.checks.operands import CONVERTERS, Operand, maker, operands, output_grid, stored_codes
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import Quantization, float_op, is_quantized, stored_value
-from tracediff.graph.topology import Node
+from tracediff.graph.quantization import Quantization, float_op, is_quantized, radix, stored_value
+from tracediff.graph.topology import LINEAR_OPS, Node
 
 _KINDS = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization"), "weighted"),
+    **dict.fromkeys((*LINEAR_OPS, "BatchNormalization"), "weighted"),
     **dict.fromkeys(("Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"), "aligned"),
     **dict.fromkeys(("Pad", "Slice"), "cut or padded"),
     "Add": "add",
@@ -126,7 +126,7 @@ def _problem(role: str, grid: Quantization | None) -> str | None:
     if np.unique(grid.scale).size != 1:
         return f"the scale of its {role} is per channel"
     scale = float(grid.scale.flat[0])
-    if not 0 < scale < math.inf or abs(math.log2(scale) - round(math.log2(scale))) > 1e-5:
+    if radix(scale, tolerance=1e-5) is None:
         return f"the scale of its {role}, {scale:.6g}, is not a power of two"
     return None
 

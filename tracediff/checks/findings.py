@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tracediff.errors import Notice
+from tracediff.records import picked
 
 ERROR, WARNING = "error", "warning"  # it will surely fail; it may cost accuracy
 NOT_CHECKED = "not-checked"
@@ -17,8 +18,8 @@ class Finding:
     evidence: str  # this layer's numbers
     advice: str  # what it means and what to change, the same for every repeat
 
-    def to_dict(self) -> dict[str, str | None]:
-        fields = {name: getattr(self, name) for name in ("code", "severity", "node", "tensor")}
+    def to_dict(self) -> dict[str, object]:
+        fields = picked(self, "code", "severity", "node", "tensor")
         return fields | {"message": f"{self.evidence} {self.advice}"}
 
 

@@ -11,9 +11,8 @@ from tracediff.checks.findings import ERROR, WARNING, Finding
 from tracediff.checks.operands import CONVERTERS, Operand, maker, operands, output_grid, stored_codes
 from tracediff.graph.model import Model
 from tracediff.graph.quantization import float_op
-from tracediff.graph.topology import MOVES, Node
+from tracediff.graph.topology import LINEAR_OPS, MOVES, Node
 
-_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _UNEVEN_CHANNELS = 2  # widest over narrowest; below this, one scale costs less than a bit
 _UNEVEN_PARTS, _FEW_LEVELS = 10, 32
 _MASK_LIKE, _SMALLEST_MASK = (
@@ -65,7 +64,7 @@ def _unfolded_batch_norm(model: Model, node: Node) -> str | None:
     source = maker(model, node.inputs[0])
     if source and source.op == "Add" and len(model.topology.operands(source)) == 1:  # a bias
         source = maker(model, model.topology.operands(source)[0])
-    if source is None or float_op(source.op) not in _LINEAR or len(_readers(model, source)) != 1:
+    if source is None or float_op(source.op) not in LINEAR_OPS or len(_readers(model, source)) != 1:
         return None
     is_rounded = output_grid(model, source) is not None
     return f"It follows the {source.op} {source.name or source.outputs[0]}" + (
@@ -222,7 +221,7 @@ HAZARDS = (
     ),
     Hazard(
         "bias-limit",
-        (*_LINEAR, "Add"),
+        (*LINEAR_OPS, "Add"),
         _bias_at_limit,
         "The bias was probably clipped, because the input's scale times the weights' is tiny, and the sum can "
         "overflow. Give those channels a larger weight scale, or keep this layer in float.",
@@ -243,7 +242,7 @@ HAZARDS = (
     ),
     Hazard(
         "dropped-relu",
-        (*_LINEAR, "Add", "Mul", "BatchNormalization"),
+        (*LINEAR_OPS, "Add", "Mul", "BatchNormalization"),
         _dropped_relu,
         "Quantizers drop a Relu where the range starts at zero. This range does not, so if the float model has "
         "a Relu here, negative values now pass. Keep the Relu, or quantize with an asymmetric range.",

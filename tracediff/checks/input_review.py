@@ -10,8 +10,9 @@ from pathlib import Path
 from tracediff.checks.applied import Applied, describe_applied, find_applied
 from tracediff.checks.ranges import fitting_presets, verdict_on_range
 from tracediff.checks.tally import Tally
-from tracediff.graph.quantization import QUANTIZE, Quantization
+from tracediff.graph.quantization import QUANTIZE, Quantization, radix
 from tracediff.inputs.preprocess import image_channel_axis
+from tracediff.records import picked
 from tracediff.traces.trace import Trace
 
 _NAMED_AS_INPUT = re.compile(r"x$|((.*[/_])?input|data|image|img|pixel)s?(?![a-z])(?!.*out)", re.IGNORECASE)
@@ -29,6 +30,10 @@ class InputReview:
     fits: list[str] | None  # presets; None if the input is no picture
     applied: Applied | None
     notes: list[str]
+
+    def to_dict(self) -> dict[str, object]:
+        found = picked(self, "tensor", "values", "scale", "radix", "fits", "notes")
+        return found | {"applied": self.applied and self.applied.to_dict()}
 
 
 def input_names(trace: Trace, tallies: dict[str, Tally], originals: Sequence[Path]) -> list[str]:
@@ -62,7 +67,7 @@ def review_input(trace: Trace, name: str, found: Tally, originals: Sequence[Path
     if grid and scale:
         zero_point = f" and zero point {grid.zero_point.flat[0]:g}" if grid.zero_point.any() else ""
         notes.append(f"Its {grid.dtype} codes have {_scale_text(scale)}{zero_point}.")
-    elif step and not (are_codes or is_integer) and _radix(step) is not None:
+    elif step and not (are_codes or is_integer) and radix(step) is not None:
         scale = step
         notes.append(f"The values lie on a grid, as codes with {_scale_text(step)} would.")
     fits, applied = None, None
@@ -74,7 +79,7 @@ def review_input(trace: Trace, name: str, found: Tally, originals: Sequence[Path
             notes += verdict_on_range(found.low, found.high, fitting, are_codes)[: 1 if applied else None]
         notes += describe_applied(applied, are_codes) if applied else _not_applied(trace, originals)
     kind = "codes" if are_codes or is_integer else "real"
-    return InputReview(name, kind, scale, _radix(scale) if scale else None, fits, applied, notes)
+    return InputReview(name, kind, scale, radix(scale) if scale else None, fits, applied, notes)
 
 
 def _could_be_picture(trace: Trace, found: Tally) -> bool:
@@ -103,13 +108,8 @@ def _kind_of_values(found: Tally, is_integer: bool, are_codes: bool, is_scaled: 
     return f"It holds {'integers' if is_integer else 'real numbers'} {span}."
 
 
-def _radix(scale: float) -> int | None:
-    bits = -math.log2(scale)
-    return round(bits) if abs(bits - round(bits)) < 1e-3 else None
-
-
 def _scale_text(scale: float) -> str:
-    return f"scale {scale:.6g}" + ("" if _radix(scale) is None else f" (radix {_radix(scale)})")
+    return f"scale {scale:.6g}" + ("" if radix(scale) is None else f" (radix {radix(scale)})")
 
 
 def _applied(trace: Trace, name: str, originals: Sequence[Path]) -> Applied | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from tracediff.checks.applied import agrees
@@ -14,6 +14,7 @@ from tracediff.errors import Notice, TracediffError, counted, some
 from tracediff.graph.quantization import DEQUANTIZE
 from tracediff.inputs.preprocess import IMAGE_SUFFIXES, normalisation
 from tracediff.inputs.samples import Inputs
+from tracediff.records import picked
 from tracediff.runners.options import RunOptions
 from tracediff.sources import is_model, open_source
 from tracediff.traces.trace import Trace
@@ -35,17 +36,28 @@ class TensorRow:
     nan_share: float
     infinite_share: float
 
+    def to_dict(self) -> dict[str, object]:
+        figures = picked(self, "tensor", "shape", "dtype", "min", "max", "step", "levels")
+        return figures | picked(self, "zero_share", "nan_share", "infinite_share")
+
 
 @dataclass(frozen=True)
 class Inspection:
-    samples: int
+    sample_count: int
     tensors: list[TensorRow]
     inputs: list[InputReview]
     findings: list[Finding]
     warnings: list[Notice]
 
     def to_dict(self) -> dict[str, object]:
-        return {"schema": 1} | asdict(self) | {"findings": [finding.to_dict() for finding in self.findings]}
+        return {
+            "schema": 1,
+            "sample_count": self.sample_count,
+            "tensors": [row.to_dict() for row in self.tensors],
+            "inputs": [review.to_dict() for review in self.inputs],
+            "findings": [finding.to_dict() for finding in self.findings],
+            "warnings": [picked(notice, "code", "message") for notice in self.warnings],
+        }
 
 
 def inspect_source(

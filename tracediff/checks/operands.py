@@ -9,7 +9,7 @@ import numpy as np
 from tracediff.arrays import Array
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import DEQUANTIZE, QUANTIZE, Quantization, parameters
+from tracediff.graph.quantization import DEQUANTIZE, QUANTIZE, Quantization, input_places, parameters
 from tracediff.graph.topology import MOVES, Node
 
 FIX_NEURON = "FixNeuron"  # Vitis AI's Q/DQ pair in one node
@@ -17,16 +17,6 @@ _VARIANTS = ("", "Vitis", "Extended")
 QUANTIZERS = frozenset({FIX_NEURON, *(prefix + QUANTIZE for prefix in _VARIANTS)})
 DEQUANTIZERS = frozenset({FIX_NEURON, *(prefix + DEQUANTIZE for prefix in _VARIANTS)})
 CONVERTERS = QUANTIZERS | DEQUANTIZERS
-
-# For integer operators: the places of the operands that a scale follows, of the output's scale, and of the bias.
-_BINARY, _UNARY = ((0, 3), 6, None), ((0,), 3, None)
-_LAYOUTS: dict[str, tuple[tuple[int, ...], int, int | None]] = {
-    "QLinearConv": ((0, 3), 6, 8),
-    "QLinearConvTranspose": ((0, 3), 6, 8),
-    "QGemm": ((0, 3), 7, 6),
-    "QLinearWhere": ((1, 4), 7, None),
-    **{f"QLinear{op}": _BINARY for op in ("MatMul", "Add", "Mul")},
-}
 
 
 @dataclass(frozen=True)
@@ -37,36 +27,32 @@ class Operand:
 
 def operands(model: Model, node: Node) -> list[Operand]:
     """The inputs that the node has as a float operator, in that order."""
-    if not _is_integer_operator(node):
+    if (places := input_places(node)) is None:
         return [_dequantized(model, name) for name in node.inputs if name]
-    places, _, bias_at = _layout(node)
-    found = [Operand(node.inputs[at], parameters(model, node, at + 1)) for at in places]
-    if bias_at and any(node.inputs[bias_at : bias_at + 1]):
+    found = [Operand(node.inputs[at], parameters(model, node, at + 1)) for at in places.operands]
+    if places.bias and any(node.inputs[places.bias : places.bias + 1]):
         grids = [operand.grid for operand in found if operand.grid]
         scale = grids[0].scale.max() * grids[1].scale if len(grids) == 2 else None
         grid = None if scale is None else Quantization(scale, np.zeros(()), "int32", axis=0)
-        found.append(Operand(node.inputs[bias_at], grid))
+        found.append(Operand(node.inputs[places.bias], grid))
     return found
 
 
 def output_grid(model: Model, node: Node, through: Container[str] = ()) -> Quantization | None:
     """How the node's result is quantized, at once or after operators of the kinds in `through`."""
-    while not _is_integer_operator(node):
+    while (places := input_places(node)) is None:
         readers = model.topology.consumers(node.outputs[0])
         if quantizer := next((reader for reader in readers if reader.op in QUANTIZERS), None):
             return _grid(model, quantizer)
         if len(readers) != 1 or readers[0].op not in through:
             return None
         node = readers[0]
-    return parameters(model, node, _layout(node)[1])
+    return parameters(model, node, places.output_scale)
 
 
 def maker(model: Model, tensor: str, through: Container[str] = CONVERTERS) -> Node | None:
     """The node that computed `tensor`, looking past operators of the kinds in `through`."""
-    node = model.topology.producers.get(tensor)
-    while node and node.op in through and node.inputs:
-        node = model.topology.producers.get(node.inputs[0])
-    return node
+    return model.topology.producers.get(model.topology.origin(tensor, through))
 
 
 def stored_codes(model: Model, operand: Operand) -> Array | None:
@@ -76,16 +62,6 @@ def stored_codes(model: Model, operand: Operand) -> Array | None:
         return model.constant(operand.tensor)
     real, grid = model.constant(node.inputs[0]), _grid(model, node)
     return None if real is None or grid is None else grid.quantize(real)
-
-
-def _is_integer_operator(node: Node) -> bool:
-    return node.op.startswith("QLinear") or node.op == "QGemm"
-
-
-def _layout(node: Node) -> tuple[tuple[int, ...], int, int | None]:
-    if node.op == "QLinearConcat":
-        return tuple(range(2, len(node.inputs), 3)), 0, None
-    return _LAYOUTS.get(node.op, _UNARY)
 
 
 def _dequantized(model: Model, tensor: str) -> Operand:

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from tracediff.cli.console import show, showing_progress, warn
 from tracediff.cli.flags import InputFlags, RunFlags, choice
-from tracediff.cli.reporting import check_writable
+from tracediff.cli.outputs import check_outputs
 
 
 def check(
@@ -26,10 +26,10 @@ def check(
     from tracediff.report.files import to_json, write_text
 
     target = None if target is None else choice("--for", target, ("dpu", "fp16"))
-    if json:
-        check_writable(json, [file])
+    samples = inputs.found()
+    check_outputs([json], [file], samples)
     with showing_progress():
-        checkup = check_file(file, target, inputs.found(), run.options())
+        checkup = check_file(file, target, samples, run.options())
     warn(checkup.warnings)
     show(render_checkup(checkup))
     if json:

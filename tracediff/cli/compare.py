@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 from tracediff.cli.console import complain, showing_progress
 from tracediff.cli.exports import ExportFlags
 from tracediff.cli.flags import InputFlags, RunFlags
+from tracediff.cli.outputs import check_outputs
 from tracediff.cli.reporting import FileFlags, TableFlags
 from tracediff.cli.vendor_flags import VendorFlags
 
@@ -55,8 +56,11 @@ def compare(
         baseline=baseline,
         dump_options=vendor.options(),
     )
-    for flags in (files, exports, vendor):
-        flags.check(protected=[reference, candidate, model, baseline, vendor.map])
+    check_outputs(
+        [*files.paths(), *exports.paths(), vendor.write_map],
+        [reference, candidate, model, baseline, *vendor.sources()],
+        request.inputs,
+    )
     with showing_progress():
         report = run_comparison(request)
     table.print(report, layer)

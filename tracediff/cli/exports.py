@@ -8,8 +8,7 @@ from typer import Option
 
 from tracediff.cli.console import warn
 from tracediff.cli.flags import choice, key_value
-from tracediff.cli.reporting import check_writable
-from tracediff.errors import Notice, TracediffError
+from tracediff.errors import Notice
 
 if TYPE_CHECKING:
     from tracediff.diff.report import Report
@@ -37,8 +36,8 @@ class ExportFlags:
             (choice("--export", name, tuple(TOOLCHAINS)), Path(file).expanduser()) for name, file in given
         ]
 
-    def check(self, protected: list[Path | None]) -> None:
-        check_outputs([path for _, path in self.targets()], protected)
+    def paths(self) -> list[Path]:
+        return [path for _, path in self.targets()]
 
     def write(self, decision: "Decision") -> None:
         from tracediff.repair.exports import export
@@ -56,10 +55,3 @@ class ExportFlags:
             decision = from_ranking(report)
             self.write(decision)
             warn([Notice("unverified-export", decision.basis)])
-
-
-def check_outputs(paths: list[Path], protected: list[Path | None]) -> None:
-    for place, path in enumerate(paths):
-        check_writable(path, protected)
-        if path.resolve() in [other.resolve() for other in paths[:place]]:
-            raise TracediffError(f"{path} is named for two results. Give each its own file.")

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from tracediff.cli.console import complain, show, showing_progress, table_width, warn
-from tracediff.cli.exports import ExportFlags, check_outputs
+from tracediff.cli.exports import ExportFlags
 from tracediff.cli.flags import InputFlags, RunFlags
+from tracediff.cli.outputs import check_outputs
 
 
 def fix(
@@ -35,14 +36,9 @@ def fix(
     from tracediff.report.repair import render, shortfall
 
     goal, samples = Goal(target_snr, max_float, run.options()), inputs.required()
-    models = load_model(float_model), load_model(quantized)
-    sample_files = [part for parts in samples.samples for part in parts.values() if isinstance(part, Path)]
-    check_outputs(
-        [output, *filter(None, [json]), *(path for _, path in exports.targets())],
-        protected=[*sample_files, *(file for model in models for file in [model.path, *model.weight_files])],
-    )
+    check_outputs([output, json, *exports.paths()], [float_model, quantized], samples)
     with showing_progress():
-        outcome = repair(*models, samples, goal)
+        outcome = repair(load_model(float_model), load_model(quantized), samples, goal)
     warn([*outcome.warnings, *save_model(outcome.model, output)])
     show(render(outcome, output, table_width()))
     if json:

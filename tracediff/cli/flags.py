@@ -78,9 +78,11 @@ class InputFlags:
         return find_inputs(self.inputs, self.preprocessing()) if self.inputs else None
 
     def required(self) -> "Inputs":
+        from tracediff.inputs.samples import NO_INPUTS
+
         if inputs := self.found():
             return inputs
-        raise TracediffError("A model needs inputs to run. Give samples with -i, or try --random 4.")
+        raise TracediffError(NO_INPUTS)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from tracediff.cli.console import show, showing_progress, table_width, warn
 from tracediff.cli.flags import InputFlags, RunFlags
-from tracediff.cli.reporting import check_writable
+from tracediff.cli.outputs import check_outputs
 from tracediff.cli.vendor_flags import VendorFlags
 
 
@@ -29,11 +29,10 @@ def inspect(
     from tracediff.report.files import to_json, write_text
     from tracediff.report.inspection import render_inspection
 
-    vendor.check(protected=[source, model])
-    if json:
-        check_writable(json, [source, model])
+    samples = inputs.found()
+    check_outputs([json, vendor.write_map], [source, model, *vendor.sources()], samples)
     with showing_progress():
-        inspection = inspect_source(source, model, inputs.found(), run.options(), vendor.options())
+        inspection = inspect_source(source, model, samples, run.options(), vendor.options())
     warn(inspection.warnings)
     show(render_inspection(inspection, table_width()))
     if json:

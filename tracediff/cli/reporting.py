@@ -1,7 +1,6 @@
 """The flags that say how a report is shown and saved."""
 
 import functools
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from typer import Option
 
 from tracediff.cli.console import say, show, table_width, warn
 from tracediff.cli.flags import choice
-from tracediff.errors import TracediffError
 from tracediff.report.text import SORTS, printable
 
 if TYPE_CHECKING:
@@ -49,13 +47,8 @@ class TextFileFlags:
     csv: Annotated[Path | None, _file(help="Every layer, for a spreadsheet.")] = None
     markdown: Annotated[Path | None, _file(help="A summary to paste into a ticket.")] = None
 
-    def check(self, protected: list[Path | None]) -> None:
-        flags: dict[Path, str] = {}
-        for flag, path in vars(self).items():
-            if path:
-                check_writable(path, protected)
-                if (other := flags.setdefault(path.resolve(), flag)) != flag:
-                    raise TracediffError(f"--{other} and --{flag} both name {path}. Give each its own file.")
+    def paths(self) -> list[Path | None]:
+        return list(vars(self).values())
 
     def write(self, report: "Report") -> None:
         from tracediff.report.files import to_csv, write_text
@@ -103,13 +96,3 @@ def _write_bundle(path: Path, report: "Report") -> None:
     for member in bundle.members:
         show(indented(f"{member.name}: {member.description}"))
     show(Text(printable(" ".join(bundle.notes))))
-
-
-def check_writable(path: Path, protected: list[Path | None]) -> None:
-    """Fail before the long work, not after it."""
-    if path.exists() and any(other and other.exists() and path.samefile(other) for other in protected):
-        raise TracediffError(f"{path} is one of the command's own inputs. Choose another file to write.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        found = "it is a folder" if path.is_dir() else f"{folder} is not a writable folder"
-        raise TracediffError(f"Cannot write {path}: {found}. Choose another file.")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from tracediff.cli.outputs import check_outputs
 from tracediff.cli.reporting import TableFlags, TextFileFlags
 
 
@@ -16,7 +17,7 @@ def show(
     """Show a saved report again, as a table, CSV or Markdown, without running anything."""
     from tracediff.report.saved import load_report
 
-    files.check(protected=[report])
+    check_outputs(files.paths(), [report])
     saved = load_report(report)
     table.print(saved)
     files.write(saved)

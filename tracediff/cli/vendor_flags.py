@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tracediff.cli.reporting import check_writable
-
 if TYPE_CHECKING:
     from tracediff.traces.vendors.dump import DumpOptions
 
@@ -31,9 +29,8 @@ class VendorFlags:
         Path | None, _dump(metavar="FILE.csv", help="Write the best guess of that map, to correct.")
     ] = None
 
-    def check(self, protected: list[Path | None]) -> None:
-        if self.write_map:
-            check_writable(self.write_map, [*protected, self.map, *(self.layer_info or ())])
+    def sources(self) -> list[Path | None]:
+        return [self.map, *(self.layer_info or ())]
 
     def options(self) -> "DumpOptions":
         from tracediff.traces.vendors.dump import DumpOptions

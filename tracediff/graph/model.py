@@ -72,8 +72,7 @@ class Model:
 
     def constant(self, name: str) -> Array | None:
         """The value of a stored tensor, or None if `name` is computed."""
-        while self.topology.op(name) == "Identity":
-            name = self.topology.producers[name].inputs[0]
+        name = self.topology.origin(name, {"Identity"})
         if name not in self.stored:
             return None
         tensor = self.stored[name]

@@ -1,6 +1,9 @@
 """Read a model's scales and zero points."""
 
+import math
+import re
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -10,17 +13,27 @@ from tracediff.graph.model import Model
 from tracediff.graph.topology import MOVES, Node, Topology
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+CONVERSIONS = (QUANTIZE, DEQUANTIZE)
 
-# Where an operator that writes integers takes their scale; the zero point follows it.
-_OUTPUT_SCALE = {QUANTIZE: 1, "QLinearConcat": 0, "QGemm": 7, "QLinearWhere": 7}
-_OUTPUT_SCALE |= {f"QLinear{op}": 6 for op in ("Conv", "ConvTranspose", "MatMul", "Add", "Mul")}
-_OUTPUT_SCALE |= {
-    f"QLinear{op}": 3
-    for op in ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "ReduceMean")
+
+class Places(NamedTuple):
+    """Where a QOperator node takes its inputs. A scale follows each operand, and a zero point each scale."""
+
+    operands: tuple[int, ...]
+    output_scale: int
+    bias: int | None = None
+
+
+_UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "ReduceMean")
+_PLACES = {
+    **{f"QLinear{op}": Places((0,), 3) for op in _UNARY},
+    **{f"QLinear{op}": Places((0, 3), 6) for op in ("MatMul", "Add", "Mul")},
+    **{f"QLinear{op}": Places((0, 3), 6, bias=8) for op in ("Conv", "ConvTranspose")},
+    "QGemm": Places((0, 3), 7, bias=6),
+    "QLinearWhere": Places((1, 4), 7),
 }
+_INTEGER_OP = re.compile("QLinear|QGemm|QAttention|Integer|DynamicQuantize|NBits")
 _KEEPS_SCALE = MOVES | {"MaxPool", "Resize", "Slice", "Split", "Gather", "Pad", "Relu", "Clip", "Expand"}
-_QUANTIZED_OPS = {*_OUTPUT_SCALE, DEQUANTIZE, "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
-_QUANTIZED_OPS |= {"MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +71,7 @@ class Quantization:
     @property
     def code_range(self) -> tuple[int, int] | None:
         """The lowest and highest code. Float8 has no evenly spaced codes."""
-        sign, _, bits = self.dtype.partition("int")
-        if not bits.isdigit():
-            return None
-        levels = 2 ** int(bits)
-        return (0, levels - 1) if sign else (-levels // 2, levels // 2 - 1)
+        return code_range(self.dtype) if re.fullmatch(r"u?int\d+", self.dtype) else None
 
     @property
     def step(self) -> float | None:
@@ -78,8 +87,34 @@ class Quantization:
         return low, high
 
 
+def code_range(dtype: str) -> tuple[int, int]:
+    """The lowest and highest code of an integer type of any width."""
+    unsigned, _, bits = dtype.partition("int")
+    levels = 2 ** int(bits)
+    return (0, levels - 1) if unsigned else (-levels // 2, levels // 2 - 1)
+
+
+def radix(scale: float, tolerance: float = 1e-3) -> int | None:
+    """The number of fractional bits, if `scale` is within `tolerance` bits of a power of two."""
+    if not 0 < scale < math.inf:
+        return None
+    bits = -math.log2(scale)
+    return round(bits) if abs(bits - round(bits)) < tolerance else None
+
+
 def is_quantized(topology: Topology) -> bool:
-    return any(node.op in _QUANTIZED_OPS for node in topology.nodes)
+    return any(node.op in CONVERSIONS or is_integer_op(node.op) for node in topology.nodes)
+
+
+def is_integer_op(op: str) -> bool:
+    return bool(_INTEGER_OP.search(op))
+
+
+def input_places(node: Node) -> Places | None:
+    """None, unless the node reads and writes codes."""
+    if node.op == "QLinearConcat":
+        return Places(tuple(range(2, len(node.inputs), 3)), 0)
+    return _PLACES.get(node.op)
 
 
 def float_op(op: str) -> str:
@@ -114,14 +149,16 @@ def quantizations(model: Model) -> dict[str, Quantization]:
     found: dict[str, Quantization] = {}
     for node in topology.nodes:
         written = None
-        if node.op in _OUTPUT_SCALE:
-            written = parameters(model, node, _OUTPUT_SCALE[node.op])
+        if node.op == QUANTIZE:
+            written = parameters(model, node)
+        elif places := input_places(node):
+            written = parameters(model, node, places.output_scale)
         elif node.op in _KEEPS_SCALE:
             written = found.get(node.inputs[0])
         if written:
             found |= {name: written for name in node.outputs if name in topology.activations}
     for node in reversed(topology.nodes):
-        if node.op == DEQUANTIZE or (node.op in _OUTPUT_SCALE and node.op != QUANTIZE):
+        if node.op == DEQUANTIZE or input_places(node):
             for place, name in enumerate(node.inputs):
                 if name in topology.activations and (read := parameters(model, node, place + 1)):
                     found[name] = replace(read, dtype=found.get(name, read).dtype)
@@ -131,7 +168,7 @@ def quantizations(model: Model) -> dict[str, Quantization]:
 def stored_value(model: Model, name: str) -> tuple[Array, Quantization | None] | None:
     """The real values of a weight or bias, whether it is stored as floats, as codes, or behind Q/DQ."""
     node = model.topology.producers.get(name)
-    if node and node.op in (QUANTIZE, DEQUANTIZE, "Cast"):
+    if node and node.op in (*CONVERSIONS, "Cast"):
         source, grid = stored_value(model, node.inputs[0]), parameters(model, node)
         if source is None or grid is None:
             return source if node.op == "Cast" else None
@@ -142,11 +179,13 @@ def stored_value(model: Model, name: str) -> tuple[Array, Quantization | None] |
 
 def operand_values(model: Model, node: Node) -> list[tuple[Array, Quantization | None]]:
     """The real values of a node's stored weights and bias, in order, for float and integer operators."""
-    if node.op not in _OUTPUT_SCALE:
+    if node.op == QUANTIZE:
+        return []
+    if (places := input_places(node)) is None:
         found = (stored_value(model, name) for name in node.inputs)
         return [value for value in found if value]
     values: list[tuple[Array, Quantization | None]] = []
-    for place in (0, 3)[: _OUTPUT_SCALE[node.op] // 3]:
+    for place in places.operands:
         codes, grid = model.constant(node.inputs[place]), parameters(model, node, place + 1)
         if codes is not None and grid:
             rows_are_outputs = node.op == "QLinearConv" or model.attributes(node).get("transB")

@@ -50,6 +50,12 @@ class Topology:
         """The operator that produces `tensor`."""
         return self.producers[tensor].op if tensor in self.producers else None
 
+    def origin(self, tensor: str, through: Container[str], stops: Container[str] = ()) -> str:
+        """What `tensor` was before the operators of the kinds in `through` that led straight to it."""
+        while (node := self.producers.get(tensor)) and node.op in through and tensor not in stops:
+            tensor = node.inputs[0]
+        return tensor
+
     @cached_property
     def activations(self) -> dict[str, int]:
         """The tensors that are not constants, each with its place in graph order."""

@@ -18,6 +18,8 @@ from tracediff.inputs.preprocess import IMAGE_SUFFIXES, Preprocessing, unit_warn
 PathLike = str | os.PathLike[str]
 Given = PathLike | Mapping[str, Any] | Sequence[PathLike | Mapping[str, Any]]
 
+NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 4."
+
 
 @dataclass(frozen=True)
 class Seed:

@@ -68,6 +68,8 @@ class PlacedTrace(Trace):
         size = arrays[0].size if arrays else -1
         if sample and (size != math.prod(shape) or self.reference.has_open_shapes):
             shape = self.reference.shape_in(name, sample)
+        if arrays and size != math.prod(shape) and self.reference.is_sized_by_values(name, sample):
+            return fit.reading.real(arrays[0].ravel())  # the comparison reports the other shape
         if size != math.prod(shape) or len(shape) != len(fit.reading.order):
             raise TracediffError(
                 f"Cannot use {entry.file.path} ({size_mismatch(entry, arrays, name, shape)}). Copy it again."

@@ -9,7 +9,7 @@ import numpy as np
 from tracediff.arrays import Array, Shape, Tensors, is_numeric
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import DEQUANTIZE, QUANTIZE
+from tracediff.graph.quantization import CONVERSIONS
 from tracediff.graph.surgery import extracted
 from tracediff.graph.topology import Topology
 from tracediff.memory import pieces
@@ -22,16 +22,17 @@ from tracediff.traces.trace import Trace
 _LONGEST_REPLAY = 64  # nodes; so far from the last placed tensor, the reference's own values are as good
 _LONGEST_FUSION = 5  # nodes, as in a decomposed GELU
 _UNFUSED = ("Conv", "MatMul", "Gemm")
+_SIZED_BY_VALUES = {"NonMaxSuppression", "NonZero", "Unique", "Compress", "If", "Loop"}
 
 
 class Reference:
     def __init__(
-        self, trace: Trace, model: Model | None, max_memory: int | None = None, has_values: bool = True
+        self, trace: Trace, model: Model | None, options: RunOptions, has_values: bool = True
     ) -> None:
         """Without `has_values`, the trace ran on made-up inputs, and only its shapes count."""
         self.trace, self.model, self.has_values = trace, model, has_values
         self.topology = (model.topology if model else trace.info.topology) or Topology((), (), ())
-        self._max_memory = max_memory
+        self._options = options
         self._taps = self._activations()
         self.shapes: dict[str, Shape] = {}  # in graph order
         self.dtypes: dict[str, np.dtype] = {}
@@ -43,18 +44,14 @@ class Reference:
         """The traced tensor that holds each value. A quantized trace holds it under a quantizer's name."""
         if not self.topology.nodes:
             return {name: name for name in self.trace.names}
-        taps = {}
-        for tap in filter(set(self.trace.names).__contains__, self.topology.activations):
-            name = tap
-            while self.topology.op(name) in (QUANTIZE, DEQUANTIZE) and name not in self.topology.outputs:
-                name = self.topology.producers[name].inputs[0]
-            taps[name] = tap
-        return taps
+        topology = self.topology
+        taps = filter(set(self.trace.names).__contains__, topology.activations)
+        return {topology.origin(tap, CONVERSIONS, stops=topology.outputs): tap for tap in taps}
 
     def _visit(self, sample: int, visitor: Callable[[str, Array], None]) -> None:
         sizes = self.trace.sizes()
         costs = {name: 8 * sizes.get(tap, 0) for name, tap in self._taps.items()}
-        for piece in pieces(list(self._taps), costs, self._max_memory):
+        for piece in pieces(list(self._taps), costs, self._options.max_memory):
             values = self.trace.reader([self._taps[name] for name in piece])(sample)
             for name in piece:
                 if is_numeric(value := values[self._taps[name]]):
@@ -80,6 +77,12 @@ class Reference:
                 sample % len(self.trace.samples), lambda name, value: shapes.update({name: value.shape})
             )
         return self._later_shapes[sample].get(tensor, self.shapes[tensor])
+
+    def is_sized_by_values(self, tensor: str, sample: int) -> bool:
+        """Like a detector's boxes, whose number the candidate may get wrong."""
+        if self.shape_in(tensor, sample) != self.shapes[tensor] and not self.has_open_shapes:
+            return True
+        return any(node.op in _SIZED_BY_VALUES for node in self.topology.upstream([tensor], ())[0])
 
     @cached_property
     def names(self) -> Names:
@@ -118,7 +121,8 @@ class Reference:
         fed = {name: values(name) for name in cuts}
         try:
             part = extracted(self.model, computed, {name: value.dtype for name, value in fed.items()})
-            results = Session(part, RunOptions(opt_level="none")).run(self._feed | fed)
+            unfused = RunOptions(opt_level="none", custom_ops=self._options.custom_ops)
+            results = Session(part, unfused).run(self._feed | fed)
         except TracediffError:
             return fallback  # the dump's values drove an index or a shape out of range
         return fallback | {

@@ -65,10 +65,6 @@ def _best_rounding(
     )
 
 
-def is_power_of_two(scale: float) -> bool:
-    return abs(math.log2(scale) - round(math.log2(scale))) < 0.02
-
-
 def _line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
     """Scale, zero point and mean squared error of y = (x - zero point) * scale, over the values that fit best."""
     kept = np.ones(x.size, bool)

@@ -10,13 +10,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 
+from tracediff.graph.quantization import radix
 from tracediff.graph.topology import MOVES
 from tracediff.placing.claims import CLEAR_DB, Claims
 from tracediff.placing.fits import Fit, Fitter
 from tracediff.placing.probes import Probe
 from tracediff.placing.readings import size_mismatch
 from tracediff.placing.reference import Reference
-from tracediff.placing.scales import fitted, is_power_of_two
+from tracediff.placing.scales import fitted
 from tracediff.traces.vendors.dump import Entry
 
 _SURE_DB = 30.0  # needs no second look
@@ -202,7 +203,7 @@ class Walk:
         reading = fitted(fit.reading, fit.probe.values, target.values)
         scale = reading.scale or 1.0
         if learns and fit.likeness_db(target) >= _GOOD_DB + _MUCH_DB:
-            self._powers_of_two += 1 if is_power_of_two(scale) else -1
+            self._powers_of_two += -1 if radix(scale, tolerance=0.02) is None else 1
         if self._powers_of_two >= 3:  # then any other gain is a fault, not a scale
             reading = replace(reading, scale=2.0 ** round(math.log2(scale)))
         return replace(fit, reading=reading, probe=Probe(reading.real(fit.probe.values)))

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from tracediff.diff.report import Layer, Report
 from tracediff.errors import TracediffError
+from tracediff.graph.quantization import CONVERSIONS
 from tracediff.graph.topology import Node, Topology
 from tracediff.repair import remedies
 from tracediff.repair.exports import Decision
 from tracediff.repair.patient import Patient
 from tracediff.repair.plan import AND, Change, Plan
-from tracediff.repair.qdq import CONVERSIONS
 
 _LISTED_SHARE = 0.1  # of the layers, where the loss is spread out
 _ABOUT_THE_RESULT = {"clipping", "coarse", "rounding", None}

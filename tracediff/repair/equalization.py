@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from tracediff.arrays import Array
+from tracediff.graph.quantization import CONVERSIONS
 from tracediff.graph.topology import Node, Topology
-from tracediff.metrics import channel_rows
-from tracediff.repair.fitting import fit_db
+from tracediff.metrics import channel_rows, snr_between
 from tracediff.repair.originals import BIAS, WEIGHTS, Original
-from tracediff.repair.qdq import ACTIVATIONS, CONVERSIONS
+from tracediff.repair.qdq import ACTIVATIONS
 
 _PASSES_GAIN = {*CONVERSIONS, *ACTIVATIONS, "LeakyRelu", "PRelu", "Pad", "Flatten", "Reshape", "Identity"}
 _PASSES_GAIN |= {"MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean"}
@@ -71,7 +71,7 @@ def _is_linear(original: Original) -> bool:
 
 
 def _weights_db(original: Original) -> float:
-    return fit_db(original.stored[WEIGHTS].values, original.exact[WEIGHTS])
+    return snr_between(original.stored[WEIGHTS].values, original.exact[WEIGHTS])
 
 
 def _with_fitted_gain(original: Original) -> tuple[Original, Array]:

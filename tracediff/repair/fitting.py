@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracediff.arrays import Array
-from tracediff.graph.quantization import Quantization
-from tracediff.metrics import channel_rows, energy, snr_db
+from tracediff.graph.quantization import Quantization, code_range
+from tracediff.metrics import channel_rows, energy
 from tracediff.repair.qdq import is_usual
 
 # The widest codes at which two products with uint8 values still fit a 16-bit sum.
@@ -32,10 +32,6 @@ class Conventions:
 
     def widened(self) -> "Conventions":
         return replace(self, centred=frozenset(dtype.replace("8", "16") for dtype in self.centred))
-
-
-def code_range(dtype: str) -> tuple[int, int]:
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
 def is_centred(grid: Quantization) -> bool:
@@ -64,10 +60,6 @@ def covering(
 
 def rounded(values: Array, grid: Quantization | None) -> Array:
     return values if grid is None else grid.dequantize(grid.quantize(values))
-
-
-def fit_db(exact: Array, held: Array) -> float:
-    return snr_db(energy(exact), energy(held - exact))
 
 
 def weight_grid(

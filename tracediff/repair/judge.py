@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.arrays import Array, Tensors, is_numeric
-from tracediff.diff.gauges import Gauge, faint_part, inner_gauges
+from tracediff.diff.gauges import Gauge, inner_gauges, output_gauges
 from tracediff.diff.match import match
 from tracediff.errors import TracediffError, some
 from tracediff.graph.model import Model
@@ -83,7 +83,9 @@ class Judge:
                 f"{quantized.path} has the outputs {some(quantized.topology.outputs)}, but the float model has "
                 f"{some(missing)}. Give the float model that it was made from."
             )
-        unfused = OrtTrace(quantized, reference.inputs, RunOptions(opt_level="none"))
+        unfused = OrtTrace(
+            quantized, reference.inputs, RunOptions(opt_level="none", custom_ops=options.custom_ops)
+        )
         has_logits = inner_gauges(topology, self._taps(unfused))
         paired = (
             self._taps(OrtTrace(quantized, reference.inputs, options)) if has_logits else topology.outputs
@@ -96,9 +98,7 @@ class Judge:
         self.gauges: list[Gauge] = []
         for name in topology.outputs:
             if is_numeric(self._expected[0][name]):
-                self.gauges.append(Gauge(name, name))
-                if part := faint_part(topology, name, self._expected[0][name]):
-                    self.gauges.append(Gauge(name, f"the small values (scores?) in {name}", part))
+                self.gauges += output_gauges(topology, paired, name, self._expected[0][name])
         self.gauges += self._logits.values()
         # One flipped label would outweigh any gain, so labels count only where there are no real values.
         real = [gauge for gauge in self.gauges if self._expected[0][gauge.tensor].dtype.kind == "f"]

@@ -10,15 +10,14 @@ import numpy as np
 
 from tracediff.arrays import Array
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import Quantization, stored_value
+from tracediff.graph.quantization import CONVERSIONS, Quantization, stored_value
 from tracediff.graph.surgery import extracted
-from tracediff.graph.topology import Node
-from tracediff.repair.qdq import ACTIVATIONS, CONVERSIONS
+from tracediff.graph.topology import LINEAR_OPS, Node
+from tracediff.repair.qdq import ACTIVATIONS
 from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
 
 WEIGHTS, BIAS = 1, 2  # places among a node's inputs
-LINEAR_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 _FOLDED = {*ACTIVATIONS, "BatchNormalization", "Add", "Mul", "Identity", "Dropout"}
 

@@ -1,10 +1,11 @@
 """What a repair did, gained and cost. docs/fix.md describes each field."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from tracediff.errors import Notice
 from tracediff.graph.model import Model
+from tracediff.records import picked
 from tracediff.repair.exports import Decision
 
 SCHEMA = 1
@@ -21,15 +22,28 @@ class Step:
 
 
 @dataclass(frozen=True)
+class GaugeFigure:
+    tensor: str
+    description: str
+    snr_db: float
+
+
+@dataclass(frozen=True)
 class Figures:
     """One model. SNRs are on the held-out samples if there are any, except for `search_snr_db`."""
 
     snr_db: float  # of the worst gauge
-    gauges: dict[str, float]
+    gauges: list[GaugeFigure]
     search_snr_db: float
-    layers_outside_int8: int
+    layer_count_outside_int8: int
     file_bytes: int
     latency_ms: float
+
+    def to_dict(self) -> dict[str, object]:
+        return {
+            **picked(self, "snr_db", "search_snr_db", "layer_count_outside_int8", "file_bytes", "latency_ms"),
+            "gauges": [picked(gauge, "tensor", "description", "snr_db") for gauge in self.gauges],
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +51,8 @@ class Outcome:
     target_snr_db: float | None
     search_samples: list[str]
     held_out_samples: list[str]
-    layers: int
-    movable_layers: int
+    layer_count: int
+    movable_layer_count: int
     before: Figures
     after: Figures
     steps: list[Step]
@@ -54,11 +68,15 @@ class Outcome:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
-        plain = {name: value for name, value in vars(self).items() if name not in ("model", "decision")}
-        nested = {
-            "before": asdict(self.before),
-            "after": asdict(self.after),
-            "steps": [asdict(step) for step in self.steps],
-            "warnings": [asdict(notice) for notice in self.warnings],
+        return {
+            "schema": SCHEMA,
+            **picked(self, "target_snr_db", "missed_target", "search_samples", "held_out_samples"),
+            **picked(self, "layer_count", "movable_layer_count", "moved_to_16_bits", "moved_to_float"),
+            "before": self.before.to_dict(),
+            "after": self.after.to_dict(),
+            "steps": [
+                picked(step, "remedy", "tensors", "cause", "search_snr_db", "held_out_snr_db")
+                for step in self.steps
+            ],
+            "warnings": [picked(notice, "code", "message") for notice in self.warnings],
         }
-        return {"schema": SCHEMA, "missed_target": self.missed_target} | plain | nested

@@ -10,15 +10,15 @@ import numpy as np
 from tracediff.arrays import Array
 from tracediff.diff.match import match
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import QUANTIZE
-from tracediff.graph.topology import MOVES, Node
+from tracediff.graph.quantization import CONVERSIONS, QUANTIZE
+from tracediff.graph.topology import LINEAR_OPS, MOVES, Node
 from tracediff.memory import pieces
 from tracediff.metrics import by_channel
 from tracediff.progress import track
 from tracediff.repair import qdq
 from tracediff.repair.equalization import equalized
 from tracediff.repair.fitting import SEVEN_BIT_REACH, Conventions
-from tracediff.repair.originals import LINEAR_OPS, WEIGHTS, Stored, activation_bounds, find_originals
+from tracediff.repair.originals import WEIGHTS, Stored, activation_bounds, find_originals
 from tracediff.repair.qdq import Group, Quantizer
 from tracediff.repair.ranges import Demand, Sketch
 from tracediff.runners.options import RunOptions
@@ -33,12 +33,13 @@ class Parts(NamedTuple):
 
 
 class Patient:
-    def __init__(self, reference: OrtTrace, model: Model, max_memory: int | None = None) -> None:
+    def __init__(self, reference: OrtTrace, model: Model, options: RunOptions) -> None:
         """`reference` is the float model, running on the samples that the search may use."""
         self.model, self.topology, self.float_model = model, model.topology, reference.model
-        self.reference, self._max_memory = reference, max_memory
-        pairs, _ = match(reference, OrtTrace(model, reference.inputs, RunOptions(opt_level="none")))
-        self._names = {qdq.origin(self.topology, pair.candidate_tensor): pair.tensor for pair in pairs}
+        self.reference, self.options = reference, options
+        unfused = RunOptions(opt_level="none", custom_ops=options.custom_ops)
+        pairs, _ = match(reference, OrtTrace(model, reference.inputs, unfused))
+        self._names = {self._origin(pair.candidate_tensor): pair.tensor for pair in pairs}
         self.originals, self._gains = equalized(
             self.topology, find_originals(self.float_model, model, self._names)
         )
@@ -47,8 +48,11 @@ class Patient:
         self.rules = Conventions.of([quantizer.written for quantizer in self.quantizers])
         self._by_result = {reader.outputs[0]: q for q in self.quantizers for reader in q.readers}
 
+    def _origin(self, tensor: str) -> str:
+        return self.topology.origin(tensor, CONVERSIONS)
+
     def float_name(self, tensor: str) -> str | None:
-        return self._names.get(qdq.origin(self.topology, tensor))
+        return self._names.get(self._origin(tensor))
 
     def label(self, part: Node | Group) -> str:
         """The float model's name for a node's result or a group's first tensor."""
@@ -71,9 +75,7 @@ class Patient:
 
     def quantizer_of(self, tensor: str) -> Quantizer | None:
         """The quantizer that `tensor` comes out of."""
-        while self.topology.op(tensor) in MOVES:
-            tensor = self.topology.producers[tensor].inputs[0]
-        return self._by_result.get(tensor)
+        return self._by_result.get(self.topology.origin(tensor, MOVES))
 
     def folded_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
         node = self.topology.producers.get(quantizer.source)
@@ -91,7 +93,7 @@ class Patient:
         nodes, _ = self.topology.upstream(results, stops)
         nodes = [node for node in nodes if node in self.originals]
         made = {*results, *(name for node in nodes for name in node.outputs)}
-        groups = [g for g in self.groups if any(qdq.origin(self.topology, q.source) in made for q in g)]
+        groups = [g for g in self.groups if any(self._origin(q.source) in made for q in g)]
         return Parts(nodes, groups)
 
     @cached_property
@@ -160,7 +162,7 @@ class Patient:
             if (name := self.float_name(tensor)) and name in self.reference.names:
                 wanted[name].append(tensor)
         costs = {name: 4 * size for name, size in self.reference.sizes().items()}
-        for piece in pieces(list(wanted), costs, self._max_memory):
+        for piece in pieces(list(wanted), costs, self.options.max_memory):
             read = self.reference.reader(piece)
             uses = [(name, tensor) for name in piece for tensor in wanted[name]]
             for sample in track(range(len(self.reference.samples)), "Calibrating"):

@@ -11,7 +11,7 @@ from tracediff.graph.model import Model
 from tracediff.inputs.samples import Inputs
 from tracediff.repair.decisions import from_plan
 from tracediff.repair.judge import SLIP_DB, Judge, Score
-from tracediff.repair.outcome import GOOD_DB, Figures, Outcome, Step
+from tracediff.repair.outcome import GOOD_DB, Figures, GaugeFigure, Outcome, Step
 from tracediff.repair.patient import Patient
 from tracediff.repair.qdq import require_qdq
 from tracediff.repair.rewrite import rewritten
@@ -56,13 +56,21 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: Goal) -> 
         examiner = Judge(
             OrtTrace(float_model, _subset(inputs, held_out), goal.options), quantized, goal.options
         )
-    patient = Patient(reference, quantized, goal.options.max_memory)
+    patient = Patient(reference, quantized, goal.options)
     movable = int(len(patient.layers) * goal.max_float_percent / 100)
 
     def diagnose(model: Model, score: Score) -> Report:
         few = _subset(reference.inputs, score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
         ours, theirs = (OrtTrace(side, few, goal.options) for side in (float_model, model))
-        return engine.run(engine.Job(ours, theirs, float_model, model, max_memory=goal.options.max_memory))
+        job = engine.Job(
+            ours,
+            theirs,
+            float_model,
+            model,
+            max_memory=goal.options.max_memory,
+            custom_ops=goal.options.custom_ops,
+        )
+        return engine.run(job)
 
     search = Search(patient, judge, diagnose)
     trail = [(search.state, examiner.score(quantized))]
@@ -82,8 +90,8 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: Goal) -> 
         target_snr_db=goal.target_snr_db,
         search_samples=list(reference.samples),
         held_out_samples=labels,
-        layers=len(patient.layers),
-        movable_layers=movable,
+        layer_count=len(patient.layers),
+        movable_layer_count=movable,
         before=_figures(patient, judge, *trail[0]),
         after=_figures(patient, judge, *trail[-1]),
         steps=[
@@ -133,9 +141,12 @@ def _figures(patient: Patient, judge: Judge, state: State, held_out: Score) -> F
     model = rewritten(patient, state.plan)
     return Figures(
         snr_db=held_out.snr_db,
-        gauges={gauge.label: snr for gauge, snr in zip(held_out.gauges, held_out.by_gauge, strict=True)},
+        gauges=[
+            GaugeFigure(gauge.tensor, gauge.label.rstrip(","), snr)
+            for gauge, snr in zip(held_out.gauges, held_out.by_gauge, strict=True)
+        ],
         search_snr_db=state.score.snr_db,
-        layers_outside_int8=len(patient.outside_int8 | state.plan.moved(patient)),
+        layer_count_outside_int8=len(patient.outside_int8 | state.plan.moved(patient)),
         file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
         latency_ms=judge.latency_ms(model),
     )

@@ -7,15 +7,21 @@ import numpy as np
 
 from tracediff.errors import TracediffError, some
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import DEQUANTIZE, QUANTIZE, Quantization, is_quantized, parameters
+from tracediff.graph.quantization import (
+    CONVERSIONS,
+    DEQUANTIZE,
+    QUANTIZE,
+    Quantization,
+    is_integer_op,
+    is_quantized,
+    parameters,
+)
 from tracediff.graph.topology import MOVES, Node, Topology
 
-CONVERSIONS = (QUANTIZE, DEQUANTIZE)
 ACTIVATIONS = ("Relu", "Clip")
 
 _SAME_VALUES = MOVES | {"MaxPool"}
 _SOME_VALUES = {"Resize", "Slice", "Split", "Gather", "Pad", "Expand", "Concat", "AveragePool", *ACTIVATIONS}
-_INTEGER_OPS = ("QLinear", "QGemm", "QAttention", "Integer", "DynamicQuantize", "NBits")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +47,7 @@ def require_qdq(float_model: Model, quantized: Model) -> None:
             f"{float_model.path} is quantized. Give the float model first, and the quantized model second."
         )
     ops = dict.fromkeys(node.op for node in quantized.topology.nodes)
-    integer_ops = [op for op in ops if any(word in op for word in _INTEGER_OPS)]
+    integer_ops = list(filter(is_integer_op, ops))
     if integer_ops or DEQUANTIZE not in ops:
         found = f"has integer operators ({some(integer_ops, 3)})" if integer_ops else f"has no {DEQUANTIZE}"
         raise TracediffError(
@@ -96,13 +102,6 @@ def group_quantizers(topology: Topology, quantizers: list[Quantizer]) -> list[Gr
             groups |= dict.fromkeys(joined, joined)
     ordered = (sorted(group, key=lambda q: topology.place(q.writer)) for group in groups.values())
     return list(dict.fromkeys(map(tuple, ordered)))
-
-
-def origin(topology: Topology, tensor: str) -> str:
-    """The tensor that holds the same value before any conversion."""
-    while topology.op(tensor) in CONVERSIONS:
-        tensor = topology.producers[tensor].inputs[0]
-    return tensor
 
 
 def writers(topology: Topology, quantizer: Quantizer) -> Iterator[Node]:

@@ -10,8 +10,8 @@ import numpy as np
 from tracediff.arrays import Array
 from tracediff.graph.quantization import Quantization
 from tracediff.graph.topology import Node
-from tracediff.metrics import channel_rows, energy, noise
-from tracediff.repair.fitting import SEVEN_BIT_REACH, fit_db, rounded, weight_grid
+from tracediff.metrics import channel_rows, energy, noise, snr_between
+from tracediff.repair.fitting import SEVEN_BIT_REACH, rounded, weight_grid
 from tracediff.repair.originals import BIAS, WEIGHTS, Stored
 from tracediff.repair.patient import Patient, int8_reach
 from tracediff.repair.plan import Change, Plan, Slot
@@ -91,7 +91,7 @@ def _restore_weights(patient: Patient, plan: Plan, node: Node, least_db: float) 
         was_narrowed = (node, place) in plan.operands and 0 < int8_reach(now) <= SEVEN_BIT_REACH
         if new := _requantized(patient, node, place, now, was_narrowed):
             operands[node, place] = new
-            before, after = (fit_db(exact, rounded(held.values, held.grid)) for held in (now, new))
+            before, after = (snr_between(exact, rounded(held.values, held.grid)) for held in (now, new))
             helps |= place != BIAS and after > before + least_db and before < _EXACT_DB
     return Plan(operands=operands if helps else {})
 
@@ -112,7 +112,7 @@ def _restore_bias(patient: Patient, plan: Plan, node: Node, least_db: float) -> 
         return Plan()
     now = plan.operand(patient, node, BIAS)
     new = _requantized(patient, node, BIAS, now, False)
-    is_wrong = fit_db(exact, now.values) < (_LOST_BIAS_DB if least_db >= PLAIN_DAMAGE_DB else _EXACT_DB)
+    is_wrong = snr_between(exact, now.values) < (_LOST_BIAS_DB if least_db >= PLAIN_DAMAGE_DB else _EXACT_DB)
     return Plan(operands={(node, BIAS): new} if new and is_wrong else {})
 
 

@@ -35,7 +35,7 @@ def rounding_noise(patient: Patient, plan: Plan, gauges: list[Gauge], samples: l
         if name in grids and name in computed
     }
     model = injected(patient.float_model, {name: zero.dtype for name, zero in zeros.items()}, outputs)
-    session = Session(model, RunOptions())
+    session = Session(model, RunOptions(custom_ops=patient.options.custom_ops))
     sums = defaultdict[str, np.ndarray](lambda: np.zeros((len(gauges), 2)))
 
     def total(name: str) -> float:

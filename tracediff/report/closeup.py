@@ -13,7 +13,7 @@ from tracediff.diff.report import Layer, Report
 from tracediff.report import figures
 from tracediff.report.columns import Columns, indented, table
 from tracediff.report.terminal import paragraphs
-from tracediff.report.text import decibels, printable
+from tracediff.report.text import decibels, number, printable
 
 _BINS = 16
 _WORST = 5
@@ -52,7 +52,8 @@ def _heading(report: Report, row: Layer) -> Iterator[RenderableType]:
     }
     measured = ", ".join(f"{name} {decibels(snr)} dB" for name, snr in readings.items() if snr is not None)
     yield indented(
-        f"{measured}; cosine {row.cosine:.4f}, MAE {row.mae:.3g}, largest error {row.max_abs_error:.3g}."
+        f"{measured}; cosine {number(row.cosine, '.4f')}, MAE {number(row.mae, '.3g')}, "
+        f"largest error {number(row.max_abs_error, '.3g')}."
     )
     if row.cause:
         yield indented(f"Cause: {row.cause}. {row.evidence or ''}")

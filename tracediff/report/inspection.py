@@ -28,7 +28,7 @@ def render_inspection(inspection: Inspection, width: int) -> RenderableType:
     if any(row.infinite_share for row in rows):
         columns["inf"] = [_share(row.infinite_share) for row in rows]
     parts: list[RenderableType] = [
-        Text(f"{counted(len(rows), 'tensor')} over {counted(inspection.samples, 'sample')}", "bold"),
+        Text(f"{counted(len(rows), 'tensor')} over {counted(inspection.sample_count, 'sample')}", "bold"),
         table(columns, "tensor", width),
     ]
     for review in inspection.inputs:

@@ -32,8 +32,8 @@ def shortfall(outcome: Outcome) -> str:
 def _way_on(outcome: Outcome) -> str:
     moved = len(outcome.moved_to_16_bits) + len(outcome.moved_to_float)
     return (
-        f"--max-float lets {outcome.movable_layers} of {counted(outcome.layers, 'layer')} leave int8, and {moved} "
-        "did. Allow more, or run compare on the new model to see what is left."
+        f"--max-float lets {outcome.movable_layer_count} of {counted(outcome.layer_count, 'layer')} leave int8, "
+        f"and {moved} did. Allow more, or run compare on the new model to see what is left."
     )
 
 
@@ -79,12 +79,12 @@ def _described(step: Step) -> str:
 
 
 def _before_and_after(outcome: Outcome) -> Columns:
-    rows = [f"SNR of {label}" for label in outcome.before.gauges]
-    columns: Columns = {"": [*rows, f"layers outside int8, of {outcome.layers}", "file size", "latency"]}
+    rows = [f"SNR of {gauge.description}" for gauge in outcome.before.gauges]
+    columns: Columns = {"": [*rows, f"layers outside int8, of {outcome.layer_count}", "file size", "latency"]}
     for header, figures in (("before", outcome.before), ("after", outcome.after)):
         columns[header] = [
-            *(f"{snr:.1f} dB" for snr in figures.gauges.values()),
-            str(figures.layers_outside_int8),
+            *(f"{gauge.snr_db:.1f} dB" for gauge in figures.gauges),
+            str(figures.layer_count_outside_int8),
             size_text(figures.file_bytes),
             f"{figures.latency_ms:.2f} ms",
         ]

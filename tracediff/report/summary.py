@@ -1,5 +1,6 @@
 """What the terminal, Markdown and HTML all say about a report, as plain text."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from tracediff.errors import counted, some
 from tracediff.report.text import LEGEND, RANKED_BY, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
+_SMALLEST_MASK = 8  # pixels a side
 
 
 def ranked_by(report: Report) -> str:
@@ -20,8 +22,8 @@ def sorted_rows(report: Report, sort: str) -> list[Layer]:
     keys: dict[str, Callable[[Layer], float]] = {
         "blame": lambda row: row.rank,
         "snr": lambda row: row.snr_db,
-        "cosine": lambda row: row.cosine,
-        "mae": lambda row: -row.mae,
+        "cosine": lambda row: -math.inf if row.cosine is None else row.cosine,
+        "mae": lambda row: -math.inf if row.mae is None else -row.mae,
         "graph": lambda row: places.get(row.tensor, row.rank),
     }
     return sorted(report.rows, key=keys[sort])
@@ -36,6 +38,27 @@ def output_columns(report: Report) -> dict[str, Sequence[str]]:
         "SNR dB": [decibels(output.snr_db) for output in outputs],
         "same argmax": [number(output.argmax_agreement, ".1%") for output in outputs],
     }
+
+
+def changed_pixels(report: Report) -> str:
+    """For the worst output shaped like a mask. A picture or a detector's head has that shape too."""
+    masks = {row.tensor for row in report.rows if _is_like_a_mask(row)}
+    changed = {
+        output.tensor: 1 - output.argmax_agreement
+        for output in report.outputs
+        if output.tensor in masks and output.argmax_agreement is not None
+    }
+    if not changed:
+        return ""
+    name = max(changed, key=changed.__getitem__)
+    share = "under 0.1%" if 0 < changed[name] < 0.001 else f"{changed[name]:.1%}"
+    return f"If {name} is a mask, {share} of its pixels changed class."
+
+
+def _is_like_a_mask(row: Layer) -> bool:
+    """Labels have no axis for the classes."""
+    least_axes = 3 if row.op in ("ArgMax", "Cast") else 4
+    return len(row.shape) >= least_axes and sorted(row.shape)[-2] >= _SMALLEST_MASK
 
 
 def layer_columns(rows: Sequence[Layer]) -> dict[str, Sequence[str]]:

@@ -20,7 +20,7 @@ def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> Re
     label = (f"{printable(status.upper())}: ", f"bold {_COLOURS.get(status, 'yellow')}")
     return paragraphs(
         [Text.assemble(label, printable(report.verdict.summary))],
-        [table(summary.output_columns(report), "output", width, optional=["MAE"])] if report.outputs else [],
+        _outputs(report, width),
         _layers(report, width, sort, top),
         _findings(report),
         _left_out(report),
@@ -34,6 +34,13 @@ def paragraphs(*sections: Iterable[RenderableType]) -> Group:
         if lines := list(section):
             parts += ["", *lines]
     return Group(*parts[1:])
+
+
+def _outputs(report: Report, width: int) -> Iterator[RenderableType]:
+    if report.outputs:
+        yield table(summary.output_columns(report), "output", width, optional=["MAE"])
+    if line := summary.changed_pixels(report):
+        yield Text(printable(line))
 
 
 def _layers(report: Report, width: int, sort: str, top: int) -> Iterator[RenderableType]:

@@ -15,6 +15,7 @@ const FIELDS = {
   "#": "rank", tensor: "tensor", op: "op", cosine: "cosine", MAE: "mae", SNR: "snr_db",
   baseline: "baseline_snr_db", own: "own_snr_db", impact: "impact_snr_db", cause: "cause",
 };
+const WORST = { cosine: -Infinity, mae: Infinity }; // for a layer with no finite value
 let chosen = layers[0];
 
 function opener(layer, label) {
@@ -30,8 +31,8 @@ function showFacts(layer) {
     "own SNR": decibels(layer.own_snr_db),
     impact: decibels(layer.impact_snr_db),
     baseline: decibels(layer.baseline_snr_db),
-    cosine: layer.cosine.toFixed(4),
-    "largest error": brief(layer.max_abs_error),
+    cosine: layer.cosine?.toFixed(4),
+    "largest error": layer.max_abs_error === undefined ? undefined : brief(layer.max_abs_error),
     "NaN or infinite": layer.non_finite || undefined,
     "worst channel": layer.worst_channel === undefined ? undefined : `${layer.worst_channel} (${decibels(layer.worst_channel_snr_db)})`,
   };
@@ -84,11 +85,12 @@ function sortBy(header) {
   const sign = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
   const collator = new Intl.Collator(undefined, { numeric: true });
   const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
-  const measured = layers.filter((layer) => field in layer).sort((a, b) => sign * compare(a[field], b[field]));
+  const key = (layer) => layer[field] ?? WORST[field];
+  const measured = layers.filter((layer) => key(layer) !== undefined).sort((a, b) => sign * compare(key(a), key(b)));
   for (const other of headers) other.removeAttribute("aria-sort");
   header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
   body.replaceChildren();
-  body.append(...[...measured, ...layers.filter((layer) => !(field in layer))].map((layer) => layer.row));
+  body.append(...[...measured, ...layers.filter((layer) => key(layer) === undefined)].map((layer) => layer.row));
 }
 
 function filter() {

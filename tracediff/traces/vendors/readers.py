@@ -45,7 +45,6 @@ READERS = {
     "qualcomm": Reader(qualcomm.recognises, qualcomm.read),
     "generic": Reader(generic.recognises, generic.read),
 }
-_OTHER_NAMES = {"quark": "vitis", "qnn": "qualcomm", "snpe": "qualcomm"}
 _TRACE_FILE = re.compile(r"(^|/)sample_\d{4,}/(untouched/)?\d{4,}_[^/]*$")
 
 
@@ -63,7 +62,7 @@ def read_dump(path: Path, options: DumpOptions) -> Dump:
     folder = Folder(path, options)
     _refuse_unfinished_trace(folder)
     recognised = (name for name, reader in READERS.items() if reader.recognises(folder))
-    kind = _OTHER_NAMES.get(options.kind or "", options.kind) or next(recognised, "generic")
+    kind = options.kind or next(recognised, "generic")
     if kind not in READERS:
         raise TracediffError(f"Unknown --source-kind {kind!r}. Choose from {', '.join(READERS)}.")
     entries = READERS[kind].read(folder)
