@@ -23,6 +23,7 @@ import tracediff
 RANDOM = np.random.default_rng(0)
 X = [{"x": np.float32(RANDOM.standard_normal((64, 16)))} for _ in range(2)]
 W = {name: np.float32(RANDOM.standard_normal((16, 16)) / 4) for name in ("u", "v", "w")}
+WITH_RELU = "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)"
 FOLDERS = pytest.mark.parametrize("folder", [CLASSIFIER, SEGMENTER], ids=lambda folder: folder.name)
 
 
@@ -113,7 +114,7 @@ def test_own_error_and_impact_agree_with_numpy(tmp_path):
 def test_a_layer_that_clips_only_wild_inputs_does_not_outrank_their_source(tmp_path):
     report = compare_graphs(
         tmp_path,
-        "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)",
+        WITH_RELU,
         "a = MatMul(x, u) p = Relu(a) r = Mul(p, k) t = MatMul(r, v) b = Clip(t, low, high) y = MatMul(b, w)",
         k=np.float32(50),
         low=np.float32(-5),
@@ -157,7 +158,7 @@ def test_a_gain_is_blamed_only_if_nothing_undoes_it(tmp_path, is_undone):
     gain = np.float32(RANDOM.uniform(0.2, 5, 16))
     report = compare_graphs(
         tmp_path,
-        "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)",
+        WITH_RELU,
         "a = MatMul(x, gained) r = Relu(a) b = MatMul(r, after) y = MatMul(b, w)",
         gained=W["u"] * gain,
         after=W["v"] / gain[:, None] if is_undone else W["v"],
@@ -171,7 +172,7 @@ def test_a_fault_between_rescaled_layers_is_still_found(tmp_path):
     gain = np.float32(RANDOM.uniform(0.2, 5, 16))
     report = compare_graphs(
         tmp_path,
-        "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)",
+        WITH_RELU,
         "a = MatMul(x, gained) r = Relu(a) b = MatMul(r, after) y = MatMul(b, w)",
         gained=W["u"] * gain,
         after=np.rint(W["v"] * 3) / 3 / gain[:, None],
@@ -431,3 +432,26 @@ def test_a_mask_made_finite_is_neither_an_overflow_nor_blamed(tmp_path):
 def test_a_tensor_of_nothing_but_nan_has_no_mae(tmp_path):
     report = compare_graphs(tmp_path, "y = Neg(x)", "y = Mul(x, k)", k=np.float32(np.nan))
     assert (report.rows[0].mae, report.rows[0].snr_db, report.rows[0].non_finite) == (None, -200, 2048)
+
+
+@pytest.mark.parametrize(
+    ("zero_point", "cause", "words"), [(128, "unexplained", "Relu."), (200, "offset", "shifted")]
+)
+def test_a_folded_relu_that_no_longer_works_is_told(tmp_path, zero_point, cause, words):
+    folded = """r = MatMul(x, u) q = QuantizeLinear(r, s, z) d = DequantizeLinear(q, s, z)
+        b = MatMul(d, v) y = MatMul(b, w)"""
+    report = compare_graphs(tmp_path, WITH_RELU, folded, s=np.float32(0.035), z=np.uint8(zero_point))
+    assert leader(report) == ("localized", "r", cause)
+    assert words in report.rows[0].evidence
+
+
+def test_a_wrong_bias_in_an_integer_operator_is_an_offset(tmp_path):
+    options = {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator}
+    path = quantized(CLASSIFIER / "float.onnx", tmp_path / "q.onnx", feeds(CLASSIFIER), **options)
+    model = onnx.load(path)
+    gemm = next(node for node in model.graph.node if node.op_type == "QGemm")
+    bias = next(tensor for tensor in model.graph.initializer if tensor.name == gemm.input[6])
+    bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) * 20, bias.name))
+    onnx.save(model, path)
+    report = tracediff.compare(CLASSIFIER / "float.onnx", path, feeds(CLASSIFIER, 1))
+    assert leader(report) == ("localized", "logits", "offset")

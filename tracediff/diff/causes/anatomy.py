@@ -14,7 +14,7 @@ from tracediff.diff.bench import Bench, View
 from tracediff.diff.replay import without_gain
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import Quantization, float_op, operand_values, quantizations
+from tracediff.graph.quantization import Quantization, float_op, input_places, operand_values, quantizations
 from tracediff.graph.surgery import extracted, rebuilt
 from tracediff.graph.topology import LINEAR_OPS, Node
 from tracediff.metrics import measure
@@ -117,6 +117,13 @@ class Anatomy:
             found for node in theirs for found in self._operands(node) if found[0].shape == original.shape
         )
         values, grid = next(stored, (np.zeros_like(original), None))
+        for node in theirs:
+            if (places := input_places(node)) and places.bias:
+                codes, first, second = (
+                    self._theirs.constant((*node.inputs, "")[i]) for i in (places.bias, 1, 4)
+                )
+                if codes is not None and first is not None and codes.shape == original.shape:
+                    values = codes * first * second  # the input's scale and the weights'
         return Operand(name, original, values.astype(original.dtype), grid, 0)
 
     def run_float(self, tensor: str, feeds: list[Tensors], swapped: Sequence[Operand] = ()) -> list[Array]:

@@ -20,6 +20,7 @@ _TESTS: tuple[Callable[[Specimen], Finding | None], ...] = (
     experiments.stored_weights,
     experiments.stored_bias,
     experiments.dynamic_input,
+    patterns.lost_relu,
     fitted_weights,
     patterns.gain_or_offset,
     patterns.dead_channels,

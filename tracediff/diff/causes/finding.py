@@ -39,6 +39,7 @@ ADVICE = {
     "layout": "Check for a missing or extra Transpose (NCHW against NHWC) at this layer.",
     "mask": "Leave the mask and its Add in float, or use a finite mask value such as -100.",
     "attribute": "Restore the attribute, or export the model with a setting that the toolchain supports.",
+    "shifted range": "Check the zero point: after a Relu, the range should start at zero.",
     "lost relu": "Keep the Relu, or quantize this tensor with a range that starts at zero.",
     "unexplained weights": "Suspect its weights first: try per-channel or 16-bit weights for this layer.",
     "possible saturation": "On x86 without VNNI 8-bit weights can saturate: try 7 bits (reduce_range, overflow_fix).",

@@ -8,7 +8,7 @@ from tracediff.diff.causes.finding import Finding, finding
 from tracediff.diff.causes.specimen import MOST, NEARLY_ALL, Specimen
 from tracediff.errors import counted
 from tracediff.graph.topology import LINEAR_OPS
-from tracediff.metrics import energy, snr_between, snr_db
+from tracediff.metrics import energy, snr_between
 
 
 def layout(layer: Specimen) -> Finding | None:
@@ -82,15 +82,25 @@ def gain_or_offset(layer: Specimen) -> Finding | None:
     )
 
 
-def unexplained(layer: Specimen) -> Finding:
-    snr = snr_db(energy(layer.expected), energy(layer.error))
+def lost_relu(layer: Specimen) -> Finding | None:
+    """A quantizer stands in for a Relu only while its range starts at zero."""
     negative = layer.actual < -(layer.grid.step or 0)
-    if layer.ops[-1:] in (["Relu"], ["Clip"]) and layer.expected.min() >= 0:
-        share = energy(layer.error[negative]) / energy(layer.error)
-        if share > MOST:
-            evidence = f"{negative.mean():.0%} of the values are negative, although the layer ends in a Relu."
-            return finding("unexplained", evidence, "lost relu")
-    advice = None
+    if layer.ops[-1:] not in (["Relu"], ["Clip"]) or layer.expected.min() < 0 or not negative.any():
+        return None
+    leaked, clipped = (
+        part / energy(layer.error) for part in (energy(layer.error[negative]), layer.energies[0])
+    )
+    evidence = f"{negative.mean():.0%} of the values are negative, although the layer ends in a Relu"
+    if leaked + clipped < MOST:
+        return None
+    if clipped < 0.001:
+        return finding("unexplained", f"{evidence}.", "lost relu")
+    shifted = f"the range {layer.grid.low:.3g} to {layer.grid.high:.3g} is shifted"
+    return finding("offset", f"{evidence}, and the largest are clipped: {shifted}.", "shifted range")
+
+
+def unexplained(layer: Specimen) -> Finding:
+    snr, advice = snr_between(layer.expected, layer.actual), None
     if LINEAR_OPS.intersection(layer.ops) and not layer.weights:
         advice = "possible saturation" if layer.can_saturate and not layer.anatomy else "unexplained weights"
     evidence = f"The layer reads {snr:.1f} dB, and no step, range, offset or gain accounts for that."
