@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -42,6 +43,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_pairs_and_reports_the_untouched_outputs(folder, form, tmp_path):
     reference, candidate, samples = folder / "float.onnx", tmp_path / "q.onnx", feeds(folder, 4)
+    if form == "4 bit weights" and onnxruntime.__version__.startswith("1.23"):
+        pytest.skip("this onnxruntime's own quantizer cannot write 4-bit weights with onnx 1.19")
     FORMS[form](reference, candidate, samples)
     report = tracediff.compare(reference, candidate, samples)
     oracle = naive_snr(plain_outputs(reference, samples)[0], plain_outputs(candidate, samples)[0])

@@ -49,12 +49,13 @@ def warn(notices: Iterable[Notice]) -> None:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         line = bar.add_task("Loading", total=None)
         token = progress.listener.set(
             lambda task, done, total: bar.update(line, description=task, completed=done, total=total)

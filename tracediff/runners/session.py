@@ -65,6 +65,8 @@ class Session:
                 f"onnxruntime could not run {self._path} on these inputs: {_brief(error)}"
             ) from error
         results = dict(zip(names, values, strict=True))
+        # For an input that is also an output, onnxruntime 1.23 returns a view that outlives its memory.
+        results |= {name: given[name] for name in names if name in given}
         for name in self._narrow.keys() & results.keys():
             if "INT" in TensorProto.DataType.Name(self._narrow[name]):
                 results[name] = results[name].astype(np.int8)
