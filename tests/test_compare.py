@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -104,6 +106,23 @@ def test_fail_under_sets_the_exit_status_and_the_files_are_still_written(cli, tm
     )
     assert (result.status, "asks for 20 dB" in result.err) == (1, True)
     assert len(json.loads((tmp_path / "r.json").read_text())["layers"]) == 36
+
+
+def test_files_are_written_although_the_reader_of_the_table_has_left(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "tracediff",
+        "compare",
+        FLOAT,
+        BROKEN,
+        *IMAGE,
+        "--csv",
+        tmp_path / "r.csv",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert (process.returncode, len(pd.read_csv(tmp_path / "r.csv"))) == (0, 36)
 
 
 def test_random_inputs_are_said_to_prove_little(cli):

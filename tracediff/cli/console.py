@@ -15,6 +15,12 @@ from tracediff.report.text import printable
 _PIPED_WIDTH = 100_000  # a table in a file or a pipe has room for every name
 
 
+class _Results(Console):
+    def on_broken_pipe(self) -> None:
+        """After `| head` has left, the command still has its files to write and its status to give."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def table_width() -> int:
     console = Console()
     return console.width if console.is_terminal or "COLUMNS" in os.environ else _PIPED_WIDTH
@@ -22,7 +28,7 @@ def table_width() -> int:
 
 def show(renderable: RenderableType) -> None:
     """Prose wraps at the terminal's width, or at 80 columns in a pipe; tables keep the width they need."""
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = _Results(highlight=False, markup=False, emoji=False)
     for part in getattr(renderable, "renderables", [renderable]):
         is_table = hasattr(part, "columns")
         lines = console.render_lines(
@@ -35,7 +41,7 @@ def show(renderable: RenderableType) -> None:
 
 
 def say(message: str) -> None:
-    Console(soft_wrap=True).print(Text(printable(message)))
+    _Results(soft_wrap=True).print(Text(printable(message)))
 
 
 def complain(label: str, colour: str, message: str) -> None:
