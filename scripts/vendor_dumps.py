@@ -1,11 +1,14 @@
 """Write a QDQ model's tensors as each toolchain would dump them, going by its source or documents.
 
-This uses onnx and onnxruntime alone, so that the tests and benchmarks do not lean on the code that they judge.
+Run it to try tracediff on a vendor's files without the vendor's tools. The tests and benchmarks import it, so it
+uses onnx and onnxruntime alone, and does not lean on the code that they judge.
 """
 
+import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -114,3 +117,26 @@ def write_anonymous(folder: Path, layers: Sequence[Layer]) -> Path:
     for number, layer in zip(np.random.default_rng(0).permutation(len(layers)), layers, strict=True):
         channels_last(layer.real if layer.codes is None else layer.codes).tofile(folder / f"blob{number}.bin")
     return folder
+
+
+FORMS: dict[str, Callable[..., Path]] = {
+    "tidl": partial(write_tidl, subgraphs=[f"subgraph_{number}" for number in range(3)]),
+    "kneron": write_kneron,
+    "tidl-codes": partial(write_tidl, floats=False),
+    "anonymous": write_anonymous,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("float_model", "qdq_model", "folder"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--feed", required=True, help="one sample, as an .npz keyed by input name")
+    parser.add_argument("--form", choices=FORMS, default="tidl")
+    given = parser.parse_args()
+    layers = layers_of(given.float_model, onnx.load(given.qdq_model), dict(np.load(given.feed)))
+    print(FORMS[given.form](given.folder, layers))
+
+
+if __name__ == "__main__":
+    main()

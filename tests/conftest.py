@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -19,6 +20,12 @@ class Result:
     def prose(self):
         """Both streams with line breaks undone."""
         return " ".join(f"{self.out} {self.err}".split())
+
+
+@pytest.fixture
+def random():
+    """A seeded generator of the test's own, so that its data do not depend on which tests ran before."""
+    return np.random.default_rng(1)
 
 
 @pytest.fixture

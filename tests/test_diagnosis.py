@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import pytest
-from faults import KINDS, planted_faults
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from quantizing import quantized
@@ -19,10 +18,11 @@ from support import (
 )
 
 import tracediff
+from scripts.benchmarks.helpers.faults import KINDS, planted_faults
 
-RANDOM = np.random.default_rng(0)
-X = [{"x": np.float32(RANDOM.standard_normal((64, 16)))} for _ in range(2)]
-W = {name: np.float32(RANDOM.standard_normal((16, 16)) / 4) for name in ("u", "v", "w")}
+_NORMAL = np.float32(np.random.default_rng(0).standard_normal((176, 16)))
+X = [{"x": x} for x in np.split(_NORMAL[:128], 2)]
+W = dict(zip("uvw", np.split(_NORMAL[128:] / 4, 3), strict=True))
 WITH_RELU = "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)"
 FOLDERS = pytest.mark.parametrize("folder", [CLASSIFIER, SEGMENTER], ids=lambda folder: folder.name)
 
@@ -93,8 +93,8 @@ def test_wrong_weights_are_told_from_the_traces_alone(weighted, tmp_path):
     assert leader(tracediff.compare(CLASSIFIER / "float.onnx", trace))[1:] == (conv.output[0], "weights")
 
 
-def test_own_error_and_impact_agree_with_numpy(tmp_path):
-    spoiled = {name: np.float32(W[name] + RANDOM.standard_normal((16, 16)) * 0.03) for name in "uv"}
+def test_own_error_and_impact_agree_with_numpy(tmp_path, random):
+    spoiled = {name: np.float32(W[name] + random.standard_normal((16, 16)) * 0.03) for name in "uv"}
     report = compare_graphs(
         tmp_path,
         "a = MatMul(x, u) b = MatMul(a, v) y = MatMul(b, w)",
@@ -154,8 +154,8 @@ def test_clipping_before_a_saturating_activation_is_not_blamed(tmp_path):
 
 
 @pytest.mark.parametrize("is_undone", [True, False])
-def test_a_gain_is_blamed_only_if_nothing_undoes_it(tmp_path, is_undone):
-    gain = np.float32(RANDOM.uniform(0.2, 5, 16))
+def test_a_gain_is_blamed_only_if_nothing_undoes_it(tmp_path, is_undone, random):
+    gain = np.float32(random.uniform(0.2, 5, 16))
     report = compare_graphs(
         tmp_path,
         WITH_RELU,
@@ -168,8 +168,8 @@ def test_a_gain_is_blamed_only_if_nothing_undoes_it(tmp_path, is_undone):
     assert (report.verdict.status, causes["a"]) == expected
 
 
-def test_a_fault_between_rescaled_layers_is_still_found(tmp_path):
-    gain = np.float32(RANDOM.uniform(0.2, 5, 16))
+def test_a_fault_between_rescaled_layers_is_still_found(tmp_path, random):
+    gain = np.float32(random.uniform(0.2, 5, 16))
     report = compare_graphs(
         tmp_path,
         WITH_RELU,
@@ -237,7 +237,7 @@ def test_causes_are_told_from_the_values_alone(tmp_path, change, cause, words):
     assert words in report.rows[0].evidence
 
 
-def test_other_values_of_the_same_distribution_are_not_called_a_layout_fault(tmp_path):
+def test_other_values_of_the_same_distribution_are_not_called_a_layout_fault(tmp_path, random):
     graph = "g (float[9000,16] x) => (float[9000,16] y) { a = MatMul(x, u) q = QuantizeLinear(a, s, z) %s }"
     graph %= "y = DequantizeLinear(q, s, z)"
     rotation = np.float32(np.linalg.qr(W["u"])[0])
@@ -245,7 +245,7 @@ def test_other_values_of_the_same_distribution_are_not_called_a_layout_fault(tmp
         tmp_path / "f.onnx", "g (float[9000,16] x) => (float[9000,16] y) { y = Identity(x) }"
     )
     candidate = write_model(tmp_path / "q.onnx", graph, u=rotation, s=np.float32(0.04), z=np.uint8(128))
-    report = tracediff.compare(reference, candidate, [{"x": np.float32(RANDOM.standard_normal((9000, 16)))}])
+    report = tracediff.compare(reference, candidate, [{"x": np.float32(random.standard_normal((9000, 16)))}])
     assert leader(report) == ("localized", "y", "unexplained")
 
 
@@ -327,18 +327,18 @@ def assert_saturation_is_claimed_only_where_it_happens(reference, candidate, sam
     assert "kernel" not in set(unfused.layers.cause)
 
 
-def saturation_prone(tmp_path):
+def saturation_prone(tmp_path, random):
     graph = "g (float[64,16] x) => (float[64,16] y) { a = MatMul(x, u) y = MatMul(a, v) }"
     reference = write_model(
-        tmp_path / "f.onnx", graph, u=np.float32(RANDOM.uniform(0.9, 1, (16, 16))), v=W["v"]
+        tmp_path / "f.onnx", graph, u=np.float32(random.uniform(0.9, 1, (16, 16))), v=W["v"]
     )
-    samples = [{"x": np.float32(RANDOM.uniform(0.8, 1, (64, 16)))} for _ in range(2)]
+    samples = [{"x": np.float32(random.uniform(0.8, 1, (64, 16)))} for _ in range(2)]
     return reference, samples
 
 
 @pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QInt8])
-def test_integer_saturation_is_told_from_quantization_loss(tmp_path, activations):
-    reference, samples = saturation_prone(tmp_path)
+def test_integer_saturation_is_told_from_quantization_loss(tmp_path, activations, random):
+    reference, samples = saturation_prone(tmp_path, random)
     candidate = quantized(
         reference, tmp_path / "q.onnx", samples, activation_type=activations, reduce_range=False
     )
@@ -346,8 +346,8 @@ def test_integer_saturation_is_told_from_quantization_loss(tmp_path, activations
 
 
 @pytest.mark.parametrize("form", ["qoperator", "dynamic"])
-def test_saturation_is_found_in_operators_that_are_integer_even_unfused(tmp_path, form):
-    reference, samples = saturation_prone(tmp_path)
+def test_saturation_is_found_in_operators_that_are_integer_even_unfused(tmp_path, form, random):
+    reference, samples = saturation_prone(tmp_path, random)
     candidate = tmp_path / "q.onnx"
     if form == "dynamic":
         quantize_dynamic(onnx.load(reference), candidate)
@@ -384,10 +384,10 @@ def write_pair(tmp_path, signature, reference, candidate, **weights):
     ]
 
 
-def test_a_few_flipped_labels_do_not_condemn_a_healthy_model(tmp_path):
+def test_a_few_flipped_labels_do_not_condemn_a_healthy_model(tmp_path, random):
     body = "a = MatMul(x, {}) y = ArgMax<axis = 1>(a)"
-    near = W["u"] + np.float32(RANDOM.standard_normal((16, 16)) * 0.007)
-    samples = [{"x": np.float32(RANDOM.standard_normal((64, 16)))} for _ in range(8)]
+    near = W["u"] + np.float32(random.standard_normal((16, 16)) * 0.007)
+    samples = [{"x": np.float32(random.standard_normal((64, 16)))} for _ in range(8)]
     models = write_pair(tmp_path, "int64[64,1] y", body.format("u"), body.format("near"), near=near)
     report = tracediff.compare(*models, samples)
     assert (report.verdict.status, report.outputs[0].argmax_agreement < 1) == ("ok", True)

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from faults import QUANTIZATION_KINDS, planted_faults
 from onnx import numpy_helper
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
 from support import (
@@ -20,6 +19,7 @@ from support import (
     write_model,
 )
 
+from scripts.benchmarks.helpers.faults import QUANTIZATION_KINDS, planted_faults
 from tracediff.runners import session
 
 NETWORK = """

@@ -13,9 +13,9 @@ from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs, writ
 
 import tracediff
 
-RANDOM = np.random.default_rng(0)
-X = [{"x": np.float32(RANDOM.standard_normal((4, 32)))} for _ in range(2)]
-W = np.float32(RANDOM.standard_normal((32, 32)) / 6)
+_NORMAL = np.random.default_rng(0).standard_normal((40, 32))
+X = [{"x": np.float32(x)} for x in np.split(_NORMAL[:8], 2)]
+W = np.float32(_NORMAL[8:] / 6)
 FLOAT = "g (float[4,32] x) => (float[4,32] y) { a = MatMul(x, w) r = Relu(a) y = MatMul(r, w) }"
 
 
@@ -95,8 +95,8 @@ def test_a_folded_relu_is_compared_after_the_quantizer_whichever_name_survives(t
 
 @pytest.mark.parametrize(("attributes", "shape"), [("axis = 1", (32,)), ("axis = 1, block_size = 8", (4, 4))])
 @pytest.mark.parametrize(("kind", "most"), [(onnx.TensorProto.INT4, 7), (onnx.TensorProto.INT16, 32767)])
-def test_per_channel_and_blocked_activations_are_dequantized(tmp_path, attributes, shape, kind, most):
-    scale = np.float32(RANDOM.uniform(2, 4, shape) / most)
+def test_per_channel_and_blocked_activations_are_dequantized(tmp_path, attributes, shape, kind, most, random):
+    scale = np.float32(random.uniform(2, 4, shape) / most)
     zero = np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(kind))
     graph = f"""g (float[4,32] x) => (float[4,32] y) {{ a = MatMul(x, w) r = Relu(a)
         q = QuantizeLinear<{attributes}>(r, s, z) d = DequantizeLinear<{attributes}>(q, s, z) y = MatMul(d, w) }}"""

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-import real_models
 from support import VENDOR_SAMPLES, naive_snr, needs_vendor_samples, plain_outputs
 
 import tracediff
+from scripts.benchmarks.helpers import real_models
 from tracediff.runners.session import ort
 
 

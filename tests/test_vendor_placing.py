@@ -10,9 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs, write_model
-from vendor_dumps import channels_last, layers_of, underscored, write_anonymous, write_kneron, write_tidl
 
 import tracediff
+from scripts.vendor_dumps import (
+    channels_last,
+    layers_of,
+    underscored,
+    write_anonymous,
+    write_kneron,
+    write_tidl,
+)
 from tracediff.traces.vendors.mapping import COLUMNS, read_map, write_map
 
 FLOAT, FEED = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1)

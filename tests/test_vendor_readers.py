@@ -14,7 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CLASSIFIER, VENDOR_SAMPLES, feeds, naive_snr, needs_vendor_samples, write_model
-from vendor_dumps import (
+
+import tracediff
+from scripts.vendor_dumps import (
     Layer,
     channels_last,
     tidl_name,
@@ -23,8 +25,6 @@ from vendor_dumps import (
     write_text,
     write_tidl,
 )
-
-import tracediff
 from tracediff.runners.session import ort
 from tracediff.traces.vendors.tidl import parse_name
 from tracediff.traces.vendors.tidl_layers import parse_layer_info

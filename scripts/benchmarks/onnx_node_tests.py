@@ -1,7 +1,7 @@
 """Run ONNX's own operator tests through `dump`.
 
 Wherever plain onnxruntime gives a test's expected outputs, the trace must hold what onnxruntime gave.
-Usage: python scripts/check_onnx_node_tests.py [PART_OF_A_NAME]
+Usage: python -m scripts.benchmarks.onnx_node_tests [PART_OF_A_NAME]
 """
 
 import sys

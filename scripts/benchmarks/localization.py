@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import real_models
-from faults import KINDS, Fault, Feed, planted_faults
-from peers import qdq_errors
 
 import tracediff
+from scripts.benchmarks.helpers import real_models
+from scripts.benchmarks.helpers.faults import KINDS, Fault, Feed, planted_faults
+from scripts.benchmarks.helpers.peers import qdq_errors
 
 SAMPLES = 4
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import real_models
-from faults import Feed, first_output, snr_db
 
+from scripts.benchmarks.helpers import real_models
+from scripts.benchmarks.helpers.faults import Feed, first_output, snr_db
 from tracediff.graph.model import load_model
 from tracediff.inputs.samples import find_inputs
 from tracediff.repair.procedure import Goal, repair

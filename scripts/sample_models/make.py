@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from sample_making import drawing, networks
-from sample_making.exporting import export
-from sample_making.quantizing import Fault, quantize, run
 
-SAMPLE_MODELS = Path(__file__).resolve().parent.parent / "sample_models"
+from scripts.sample_models import drawing, networks
+from scripts.sample_models.exporting import export
+from scripts.sample_models.quantizing import Fault, quantize, run
+
+SAMPLE_MODELS = Path(__file__).resolve().parents[2] / "sample_models"
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import real_models
-from faults import QUANTIZATION_KINDS, Fault, Feed, first_output, planted_faults, snr_db
 
+from scripts.benchmarks.helpers import real_models
+from scripts.benchmarks.helpers.faults import (
+    QUANTIZATION_KINDS,
+    Fault,
+    Feed,
+    first_output,
+    planted_faults,
+    snr_db,
+)
 from tracediff import Preprocessing
 from tracediff.graph.model import load_model
 from tracediff.inputs.samples import find_inputs
@@ -22,7 +29,7 @@ from tracediff.repair.procedure import Goal, repair
 
 GIVEN = 20
 TOLERANCE_DB = 2.0
-SAMPLE_MODELS = Path(__file__).parent.parent / "sample_models"
+SAMPLE_MODELS = Path(__file__).parents[2] / "sample_models"
 
 
 def subject(name: str) -> tuple[Path, Path, list[Feed]]:

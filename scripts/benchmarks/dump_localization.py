@@ -6,25 +6,17 @@ Seed 0 is for development. The documented figures use the default, which is not.
 import argparse
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import real_models
-from faults import Feed, planted_faults
 from PIL import Image
-from vendor_dumps import layers_of, write_anonymous, write_kneron, write_tidl
 
 import tracediff
+from scripts.benchmarks.helpers import real_models
+from scripts.benchmarks.helpers.faults import Feed, planted_faults
+from scripts.vendor_dumps import FORMS, layers_of
 
-SAMPLE_MODELS = Path(__file__).parent.parent / "sample_models"
-FORMS: dict[str, Callable[..., Path]] = {
-    "tidl": partial(write_tidl, subgraphs=[f"subgraph_{number}" for number in range(3)]),
-    "kneron": write_kneron,
-    "tidl-codes": partial(write_tidl, floats=False),
-    "anonymous": write_anonymous,
-}
+SAMPLE_MODELS = Path(__file__).parents[2] / "sample_models"
 
 
 def prepared(name: str) -> tuple[Path, Path, Feed]:

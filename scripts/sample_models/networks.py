@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sample_making.drawing import CLASSIFIER_CLASSES, SEGMENTER_CLASSES, SIZE, normalise
+from scripts.sample_models.drawing import CLASSIFIER_CLASSES, SEGMENTER_CLASSES, SIZE, normalise
 
 BATCH = 32
 

@@ -18,7 +18,7 @@ Cost = tuple[float, float]  # seconds and GB
 
 SAMPLES = 16
 TRACEDIFF = [sys.executable, "-m", "tracediff"]
-PEERS = [sys.executable, Path(__file__).with_name("peers.py")]
+PEERS = [sys.executable, Path(__file__).parent / "helpers/peers.py"]
 
 
 def cost(command: Command, repeats: int) -> Cost:
@@ -48,10 +48,8 @@ def table(title: str, commands: dict[str, Command], base: str, repeats: int) -> 
 
 def prepared(name: str) -> tuple[Path, Path]:
     """In a process of its own, because a child's peak memory starts at its parent's."""
-    code = f"import real_models; print(real_models.quantized({name!r}, 'qdq'))"
-    path = Path(
-        subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent, text=True).strip()
-    )
+    code = f"from scripts.benchmarks.helpers.real_models import quantized; print(quantized({name!r}, 'qdq'))"
+    path = Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip())
     return path.with_name("float.onnx"), path
 
 
