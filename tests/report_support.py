@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tracediff
-from tracediff.diff.report import Layer, Output, Report, Verdict
+from tracediff.diff.result import Layer, Output, Report, Verdict
 
 AWKWARD_NAMES = [
     "=1+1",

@@ -22,7 +22,7 @@ from support import ROOT, write_model
 
 import tracediff
 from tracediff import TracediffError
-from tracediff.arrays import read_npy
+from tracediff.support.arrays import read_npy
 from tracediff.traces import writer
 
 FIXTURE = ROOT / "tests/trace_format_1"

@@ -216,9 +216,9 @@ def test_a_dump_in_pieces_holds_the_same_bits(tmp_path, name):
 
 def test_a_comparison_in_pieces_gives_the_same_report():
     sides = (CLASSIFIER / "float.onnx", CLASSIFIER / "int8_broken.onnx", feeds(CLASSIFIER, 2))
-    whole, pieces = (tracediff.compare(*sides, options=RunOptions(max_memory=m)) for m in (None, 1_500_000))
-    assert pieces.verdict == whole.verdict
-    assert pieces.layers.to_csv(float_format="%.3f") == whole.layers.to_csv(float_format="%.3f")
+    whole, chunks = (tracediff.compare(*sides, options=RunOptions(max_memory=m)) for m in (None, 1_500_000))
+    assert chunks.verdict == whole.verdict
+    assert chunks.layers.to_csv(float_format="%.3f") == whole.layers.to_csv(float_format="%.3f")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -405,18 +405,20 @@ def test_real_quantizers_models_go_back_to_float_whole(name):
     """Folded BatchNorms, activations and equalization all have to be undone rightly for this."""
     from tracediff.graph.model import load_model
     from tracediff.inputs.samples import find_inputs
-    from tracediff.repair.moves import to_float
-    from tracediff.repair.patient import Parts, Patient
+    from tracediff.repair.analysis import LayerParts, QdqAnalysis
+    from tracediff.repair.apply_plan import apply_plan
+    from tracediff.repair.mixed_precision import to_float
     from tracediff.repair.plan import Plan
-    from tracediff.repair.rewrite import rewritten
     from tracediff.runners.options import RunOptions
     from tracediff.runners.ort import OrtTrace
 
     folder = VENDOR_SAMPLES / "mobilenet"
     inputs = find_inputs(folder / "inputs/00.npy")
     reference = OrtTrace(load_model(folder / "float.onnx"), inputs, RunOptions())
-    patient = Patient(reference, load_model(folder / name), RunOptions())
-    model = rewritten(patient, to_float(patient, Plan(), Parts(list(patient.originals), patient.groups)))
+    analysis = QdqAnalysis(reference, load_model(folder / name), RunOptions())
+    model = apply_plan(
+        analysis, to_float(analysis, Plan(), LayerParts(list(analysis.counterparts), analysis.groups))
+    )
     logits = (trace.read("linear_1.tmp_1") for trace in (reference, OrtTrace(model, inputs, RunOptions())))
     assert naive_snr(*logits) > (25 if "quark" in name else 60)  # equalization's gains are only estimated
 

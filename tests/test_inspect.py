@@ -8,7 +8,7 @@ from PIL import Image
 from support import CLASSIFIER, ROOT, SEGMENTER, VENDOR_SAMPLES, feeds, needs_vendor_samples, write_model
 
 import tracediff
-from tracediff.checks.tally import Tally
+from tracediff.traces.statistics import TensorStats
 
 RAMP = ROOT / "sample_models/ramp.png"
 PICTURE, OTHER_PICTURE = sorted((SEGMENTER / "images").iterdir())[:2]
@@ -65,7 +65,7 @@ def test_the_figures_are_those_of_all_samples_together(inspect, tmp_path):
 
 @given(st.lists(st.lists(st.floats(width=32), max_size=8), min_size=1, max_size=4))
 def test_a_tally_of_any_values_agrees_with_numpy(samples):
-    tally, whole = Tally((), "float32"), np.float32([value for sample in samples for value in sample])
+    tally, whole = TensorStats((), "float32"), np.float32([value for sample in samples for value in sample])
     for sample in samples:
         tally.add(np.float32(sample))
     finite = whole[np.isfinite(whole)]

@@ -2,7 +2,7 @@ import numpy as np
 from support import plain_outputs, write_model
 
 import tracediff
-from tracediff.graph.mapped import load_mapped
+from tracediff.graph.mapped_weights import load_mapped
 
 
 def test_weights_left_in_the_file_read_and_run_the_same(tmp_path):

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracediff.diff.grid import recover_step
-from tracediff.metrics import ErrorSums, argmax_matches, energies, measure
+from tracediff.numerics.levels import recover_step
+from tracediff.numerics.metrics import ErrorSums, argmax_matches, energies, measure
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 17, 40]), min_size=1, max_size=3).map(tuple) | st.sampled_from(
     [(1, 3, 300, 300), (70_000, 2), (1, 600, 700)]

@@ -17,14 +17,14 @@ from markdown_it import MarkdownIt
 from report_support import AWKWARD_NAMES, faulty_chain, made_report
 from support import write_model
 
-from tracediff.diff.report import COLUMNS
-from tracediff.errors import Notice, TracediffError
-from tracediff.report.files import to_csv, to_json
-from tracediff.report.markdown import to_markdown
-from tracediff.report.privacy import shareable, without_folders
-from tracediff.report.saved import load_report
-from tracediff.report.terminal import render
-from tracediff.report.text import printable
+from tracediff.diff.result import COLUMNS
+from tracediff.errors import TracediffError, WarningRecord
+from tracediff.render.csv_json import to_csv, to_json
+from tracediff.render.markdown import to_markdown
+from tracediff.render.privacy import remove_folders, without_folders
+from tracediff.render.saved_report import load_report
+from tracediff.render.terminal import render
+from tracediff.render.text import printable
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 OWN_TAGS = {"h2", "h3", "p", "table", "thead", "tbody", "tr", "th", "td", "code", "ul", "li", "strong"}
@@ -63,7 +63,7 @@ def test_no_name_starts_a_formula_under_any_separator(name, separator):
 
 @given(markup_names)
 def test_a_name_stays_text_in_rendered_markdown(name):
-    page = MARKDOWN.render(to_markdown(made_report([name], warnings=[Notice("code", name)])))
+    page = MARKDOWN.render(to_markdown(made_report([name], warnings=[WarningRecord("code", name)])))
     assert set(re.findall(r"<(\w+)", page)) <= OWN_TAGS
     text = [html.unescape(re.sub(r"<[^>]*>", "", line)) for line in page.splitlines()]
     assert text.count(printable(name)) == 2  # a cell in each table
@@ -71,7 +71,9 @@ def test_a_name_stays_text_in_rendered_markdown(name):
 
 
 def test_markdown_stays_short_for_a_large_model():
-    report = made_report([f"t{n}" for n in range(2000)], warnings=[Notice("w", str(n)) for n in range(99)])
+    report = made_report(
+        [f"t{n}" for n in range(2000)], warnings=[WarningRecord("w", str(n)) for n in range(99)]
+    )
     assert len(to_markdown(report).splitlines()) < 60
 
 
@@ -169,7 +171,7 @@ def test_a_report_with_any_value_replaced_is_refused_or_renders(tmp_path_factory
     except TracediffError as error:
         assert "report" in str(error)
     else:
-        assert all([render(report, 80), to_csv(report), to_markdown(shareable(report))])
+        assert all([render(report, 80), to_csv(report), to_markdown(remove_folders(report))])
 
 
 def test_no_file_is_written_over_an_input_or_another_report(cli, tmp_path):
@@ -206,13 +208,13 @@ def test_folders_leave_warnings_and_tensor_names_stay(tmp_path):
 def test_the_recorded_command_names_no_home(tmp_path, monkeypatch, typed, kept):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Path, "home", lambda: tmp_path / "jane")
-    assert shareable(made_report(["/block/Conv"]), [typed]).run["command"] == f"tracediff {kept}"
+    assert remove_folders(made_report(["/block/Conv"]), [typed]).run["command"] == f"tracediff {kept}"
 
 
 def test_settings_name_no_folder():
     report = made_report(["a"])
     report.run["candidate"]["runtime"] = {"provider_options": {"cache": "/data/jane/cache"}}
-    assert "jane" not in to_json(shareable(report).to_dict())
+    assert "jane" not in to_json(remove_folders(report).to_dict())
 
 
 @pytest.mark.parametrize("scale", [np.nan, np.inf])

@@ -10,8 +10,8 @@ from report_support import AWKWARD_NAMES, compared, faulty_chain, made_report
 from support import SEGMENTER, feeds
 
 import tracediff
-from tracediff.report.page import to_html
-from tracediff.report.pictures import output_pictures
+from tracediff.render.html import to_html
+from tracediff.render.pictures import output_pictures
 
 CULPRIT = "/stage1/Add_1_output_0"
 

@@ -10,9 +10,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from support import CLASSIFIER, SEGMENTER, feeds, plain_outputs
 
-from tracediff.diff.report import Verdict
-from tracediff.report.files import to_json
-from tracediff.report.terminal import render
+from tracediff.diff.result import Verdict
+from tracediff.render.csv_json import to_json
+from tracediff.render.terminal import render
 
 CULPRIT = "/block3/depthwise/act/Clip_output_0"
 LONG = "/resnet/encoder/stages.0/layers.0/shortcut/convolution/Conv_output_0"

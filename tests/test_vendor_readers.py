@@ -25,9 +25,9 @@ from scripts.vendor_dumps import (
     write_text,
     write_tidl,
 )
+from tracediff.dumps.readers.tidl import parse_name
+from tracediff.dumps.readers.tidl_layer_info import parse_layer_info
 from tracediff.runners.session import ort
-from tracediff.traces.vendors.tidl import parse_name
-from tracediff.traces.vendors.tidl_layers import parse_layer_info
 
 GRAPH = """
 net (float[1,3,10,12] x) => (float[1,20] "191") {
@@ -172,7 +172,7 @@ def rknn(folder, net):
     (folder / "map_name_to_file.txt").write_text("\n".join(["layer_name  file_name", "-----", *rows]))
 
 
-def encoded(values):
+def encode_text(values):
     stream = io.BytesIO()
     np.save(stream, values)
     return {"array": base64.b64encode(stream.getvalue()).decode(), "polygraphy_class": "ndarray"}
@@ -180,7 +180,7 @@ def encoded(values):
 
 def polygraphy(folder, net, runners=("trt-runner-N0",)):
     iterations = [
-        {"outputs": {x.name: {"values": encoded(x.real)} for x in layers}} for layers in net.samples
+        {"outputs": {x.name: {"values": encode_text(x.real)} for x in layers}} for layers in net.samples
     ]
     folder.mkdir()
     (folder / "outputs.json").write_text(json.dumps({"lst": [[name, iterations] for name in runners]}))
@@ -402,7 +402,7 @@ def test_polygraphy_runners_are_chosen_by_name_and_its_inputs_can_be_fed(net, tm
     polygraphy(tmp_path / "run", net, runners=("onnxrt-runner-N0", "trt-runner-N0"))
     outputs = tmp_path / "run/outputs.json"
     assert "onnxrt-runner-N0, trt-runner-N0" in cli("compare", net.path, outputs).prose
-    (tmp_path / "inputs.json").write_text(json.dumps([{"x": encoded(feed["x"])} for feed in net.feeds]))
+    (tmp_path / "inputs.json").write_text(json.dumps([{"x": encode_text(feed["x"])} for feed in net.feeds]))
     report = tracediff.compare(net.path, f"{outputs}#trt", tmp_path / "inputs.json")
     assert (report.verdict.status, report.run["samples"]) == ("ok", 2)
 

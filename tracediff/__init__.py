@@ -11,8 +11,8 @@ from tracediff.version import __version__
 
 if TYPE_CHECKING:
     from tracediff.api import compare, dump, open_trace
-    from tracediff.diff.report import Report
-    from tracediff.inputs.preprocess import Preprocessing
+    from tracediff.diff.result import Report
+    from tracediff.inputs.images import Preprocessing
     from tracediff.runners.options import RunOptions
     from tracediff.traces.trace import Trace
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tracediff.comparison import Request, run_comparison
-from tracediff.diff.report import Report
-from tracediff.inputs.preprocess import Preprocessing
+from tracediff.diff.result import Report
+from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, PathLike, find_inputs
 from tracediff.runners.options import RunOptions
 from tracediff.sources import Source, open_stored, run_model
 from tracediff.traces.trace import Trace
-from tracediff.traces.writer import check_target, save, selected
+from tracediff.traces.writer import check_target, save, select_names
 
 
 def dump(
@@ -30,7 +30,7 @@ def dump(
     check_target(folder, force)
     trace = run_model(Path(model), _found(inputs, preprocessing), options)
     ends = [spec.name for spec in trace.specs] + trace.outputs
-    names = selected(trace.names, _patterns(include), _patterns(exclude), kept=ends)
+    names = select_names(trace.names, _patterns(include), _patterns(exclude), kept=ends)
     trace.info.untraced |= dict.fromkeys(set(trace.names) - set(names), "left out by --include or --exclude")
     save(trace, names, folder, format, options.max_memory)
     return open_stored(folder)

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tracediff.diff import engine
 from tracediff.diff.baseline import against_baseline
-from tracediff.diff.report import Report
-from tracediff.errors import Notice, TracediffError, some
+from tracediff.diff.result import Report
+from tracediff.diff.run import Job, compare_traces
+from tracediff.dumps.entries import Dump, DumpOptions
+from tracediff.dumps.matched_trace import MatchedDump
+from tracediff.dumps.raw_trace import RawDump
+from tracediff.dumps.reference import DumpReference
+from tracediff.errors import TracediffError, WarningRecord, first_few
 from tracediff.graph.model import Model, file_sha256, load_model
-from tracediff.graph.quantization import is_quantized
-from tracediff.inputs.preprocess import Preprocessing
+from tracediff.graph.quantized import is_quantized
+from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import NO_INPUTS, Inputs
-from tracediff.placing.bare import BareTrace
-from tracediff.placing.placed import PlacedTrace
-from tracediff.placing.reference import Reference
 from tracediff.runners.options import RunOptions, is_ir
 from tracediff.sources import (
     NO_DUMP,
@@ -22,15 +23,14 @@ from tracediff.sources import (
     dumped_inputs,
     inputs_of,
     is_model,
+    match_dump,
     model_of,
     model_reference,
-    placed,
     recognised,
     run_model,
 )
 from tracediff.traces.manifest import is_trace
 from tracediff.traces.trace import Trace
-from tracediff.traces.vendors.dump import Dump, DumpOptions
 
 Side = Path | Trace | Dump
 
@@ -44,32 +44,34 @@ class Request:
     options: RunOptions = field(default_factory=RunOptions)
     candidate_preprocessing: Preprocessing | None = None
     fast: bool = False
-    exhibit: Sequence[str] = ()
+    snapshot: Sequence[str] = ()
     baseline: Source | None = None
     dump_options: DumpOptions = field(default_factory=DumpOptions)
 
 
 def run_comparison(request: Request) -> Report:
-    if isinstance(request.reference, PlacedTrace) and (known := request.reference.reference.model):
+    if isinstance(request.reference, MatchedDump) and (known := request.reference.reference.model):
         request = replace(request, model=request.model or known.path)
     sides = _recognise(request)
     inputs = _inputs(request, sides)
     (reference, candidate, *baseline), float_model = _open(request, _run(request, sides, inputs), inputs)
     if request.inputs and not any(isinstance(side, Path) for side in sides) and not _used(reference):
-        reference.info.warnings.append(Notice("unused-inputs", "Both sides are traces, so -i was not used."))
+        reference.info.warnings.append(
+            WarningRecord("unused-inputs", "Both sides are traces, so -i was not used.")
+        )
 
-    def run(trace: Trace, exhibit: Sequence[str] = ()) -> Report:
+    def run(trace: Trace, snapshot: Sequence[str] = ()) -> Report:
         models = (None, None) if request.fast else (float_model, model_of(trace))
         memory, libraries = request.options.max_memory, request.options.custom_ops
-        return engine.run(engine.Job(reference, trace, *models, request.fast, memory, exhibit, libraries))
+        return compare_traces(Job(reference, trace, *models, request.fast, memory, snapshot, libraries))
 
-    report = run(candidate, request.exhibit)
+    report = run(candidate, request.snapshot)
     return against_baseline(report, run(baseline[0])) if baseline else report
 
 
 def _used(reference: Trace) -> bool:
     """Whether a stored reference was placed with the help of the inputs."""
-    return isinstance(reference, PlacedTrace) and reference.reference.model is not None
+    return isinstance(reference, MatchedDump) and reference.reference.model is not None
 
 
 def _recognise(request: Request) -> list[Side]:
@@ -128,7 +130,7 @@ def _open(
         return _open_against_dump(request, sides, inputs)
     has_dumps = len(traces) < len(sides)
     model = _float_model(request, first) if has_dumps or not request.fast else None
-    return _placed(sides, Reference(first, model, request.options)) if has_dumps else traces, model
+    return _placed(sides, DumpReference(first, model, request.options)) if has_dumps else traces, model
 
 
 def _open_against_dump(
@@ -140,29 +142,29 @@ def _open_against_dump(
     if model:
         opened = _placed(sides, model_reference(model, inputs, dumps, request.options))
         reference = opened[0]
-        assert isinstance(reference, PlacedTrace)
+        assert isinstance(reference, MatchedDump)
         reference.stand_for_model()
         if set(model.topology.inputs) <= set(reference.names):
             return opened, model
         message = "Neither dump holds the model's inputs, so it could not be replayed. Give them with -i."
-        reference.info.warnings.append(Notice("no-replay", message))
+        reference.info.warnings.append(WarningRecord("no-replay", message))
         return opened, None
     if traces:
-        return _placed(sides, Reference(traces[0], None, request.options)), None
+        return _placed(sides, DumpReference(traces[0], None, request.options)), None
     # Scales can be fitted only to real values, so the dump with most of those lends the names.
-    anchor = min(map(BareTrace, dumps), key=lambda trace: len(trace.unscaled))
+    anchor = min(map(RawDump, dumps), key=lambda trace: len(trace.unscaled))
     if not anchor.dump.is_ordered:
         message = (
             "These dumps do not record the order of their layers, so the first to differ is unknown. "
             "Name the float model with --model."
         )
-        anchor.info.warnings.append(Notice("no-graph-order", message))
+        anchor.info.warnings.append(WarningRecord("no-graph-order", message))
     anchored = [anchor if side is anchor.dump else side for side in sides]
-    return _placed(anchored, Reference(anchor, None, request.options)), None
+    return _placed(anchored, DumpReference(anchor, None, request.options)), None
 
 
-def _placed(sides: list[Trace | Dump], reference: Reference) -> list[Trace]:
-    return [placed(side, reference) if isinstance(side, Dump) else side for side in sides]
+def _placed(sides: list[Trace | Dump], reference: DumpReference) -> list[Trace]:
+    return [match_dump(side, reference) if isinstance(side, Dump) else side for side in sides]
 
 
 def _float_model(request: Request, reference: Trace) -> Model | None:
@@ -176,13 +178,13 @@ def _float_model(request: Request, reference: Trace) -> Model | None:
             n in known for n in reference.names
         ):
             raise TracediffError(
-                f"--model {request.model} has tensors such as {some(known, 3)}, but the reference has "
-                f"{some(reference.names, 3)}. Name the float model that the reference was made from."
+                f"--model {request.model} has tensors such as {first_few(known, 3)}, but the reference has "
+                f"{first_few(reference.names, 3)}. Name the float model that the reference was made from."
             )
         is_other = reference.info.model_sha256 not in (None, file_sha256(request.model))
         if is_other and reference.info.topology and not is_quantized(reference.info.topology):
             message = (
                 f"{request.model.name} is not the file that the reference was made from; its hash differs."
             )
-            reference.info.warnings.append(Notice("model-changed", message))
+            reference.info.warnings.append(WarningRecord("model-changed", message))
     return model

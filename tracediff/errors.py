@@ -9,19 +9,19 @@ class TracediffError(Exception):
 
 
 @dataclass(frozen=True)
-class Notice:
+class WarningRecord:
     """A warning: `code` is stable, `message` is prose."""
 
     code: str
     message: str
 
 
-def some(names: Iterable[object], limit: int = 5) -> str:
+def first_few(names: Iterable[object], limit: int = 5) -> str:
     """The first few of `names`, for a message."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more if listed else "none"
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")

@@ -5,26 +5,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tracediff.errors import Notice, TracediffError, counted, some
-from tracediff.graph.mapped import load_mapped
+from tracediff.dumps.decoder import Decoder
+from tracediff.dumps.dumped_inputs import list_dumped_inputs, make_blank_inputs
+from tracediff.dumps.entries import Dump, DumpOptions
+from tracediff.dumps.map_csv import write_map
+from tracediff.dumps.matched_trace import MatchedDump
+from tracediff.dumps.pair_by_name import match_by_name
+from tracediff.dumps.raw_trace import RawDump
+from tracediff.dumps.readers.polygraphy import load_iterations
+from tracediff.dumps.readers.table import is_dump_file, read_dump
+from tracediff.dumps.reference import DumpReference
+from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.samples import NO_INPUTS, Inputs, PathLike
-from tracediff.placing.bare import BareTrace
-from tracediff.placing.claims import claims_of
-from tracediff.placing.feeds import blank_inputs, own_inputs
-from tracediff.placing.fits import Fitter
-from tracediff.placing.placed import PlacedTrace
-from tracediff.placing.reference import Reference
 from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import RunOptions, is_ir
 from tracediff.runners.ort import OrtTrace
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
 from tracediff.traces.trace import Trace
-from tracediff.traces.vendors.dump import Dump, DumpOptions
-from tracediff.traces.vendors.mapping import write_map
-from tracediff.traces.vendors.polygraphy import load_iterations
-from tracediff.traces.vendors.readers import is_dump_file, read_dump
 
 Source = PathLike | Trace
 
@@ -53,11 +53,11 @@ def open_source(
     if isinstance(found, Trace):
         if model:
             message = f"Only a vendor's dump takes its names from a model, so {model.name} was not used."
-            found.info.warnings.append(Notice("unused-model", message))
+            found.info.warnings.append(WarningRecord("unused-model", message))
         return found
     if model is None:
         return bare(found)
-    trace = placed(found, model_reference(load_model(model), inputs, [found], options))
+    trace = match_dump(found, model_reference(load_model(model), inputs, [found], options))
     trace.info.topology = trace.reference.topology
     return trace
 
@@ -65,7 +65,7 @@ def open_source(
 def recognised(source: Source, dump_options: DumpOptions) -> Path | Trace | Dump:
     """A model's path, a trace that needs no running, or a dump that is still to be placed."""
     if isinstance(source, Trace):
-        return source.dump if isinstance(source, BareTrace | PlacedTrace) else source
+        return source.dump if isinstance(source, RawDump | MatchedDump) else source
     path = Path(source)
     if is_model(path):
         return path
@@ -93,7 +93,9 @@ def _with_saved_feeds(inputs: Inputs) -> Inputs:
         return inputs
     feeds = {f"{path.name}#{n}": feed for path in files for n, feed in enumerate(load_iterations(path))}
     if not feeds:
-        raise TracediffError(f"Found no samples in {some(files)}. Save them with Polygraphy's --save-inputs.")
+        raise TracediffError(
+            f"Found no samples in {first_few(files)}. Save them with Polygraphy's --save-inputs."
+        )
     return replace(inputs, labels=list(feeds), samples=[{None: feed.copy} for feed in feeds.values()])
 
 
@@ -108,11 +110,11 @@ def open_stored(source: Source, model: Path | None = None) -> Trace:
 
 def model_reference(
     model: Model, inputs: Inputs | None, dumps: Sequence[Dump], options: RunOptions
-) -> Reference:
+) -> DumpReference:
     """The float model, run on `inputs`, or on a dump's own, or else only for its shapes."""
     inputs = _with_saved_feeds(inputs) if inputs else dumped_inputs(model, dumps, options)
-    trace = OrtTrace(model, inputs or blank_inputs(model), RunOptions(custom_ops=options.custom_ops))
-    return Reference(trace, model, options, has_values=inputs is not None)
+    trace = OrtTrace(model, inputs or make_blank_inputs(model), RunOptions(custom_ops=options.custom_ops))
+    return DumpReference(trace, model, options, has_values=inputs is not None)
 
 
 def dumped_inputs(model: Model, dumps: Sequence[Dump], options: RunOptions) -> Inputs | None:
@@ -120,37 +122,38 @@ def dumped_inputs(model: Model, dumps: Sequence[Dump], options: RunOptions) -> I
 
     def confirmation_db(dump: Dump, inputs: Inputs) -> float:
         reference = model_reference(model, inputs, [], options)
-        return claims_of(dump, reference, Fitter(reference)).confirmation_db
+        return match_by_name(dump, reference, Decoder(reference)).confirmation_db
 
     for dump in dumps:
-        if ways := own_inputs(dump, model):
+        if ways := list_dumped_inputs(dump, model):
             return max(ways, key=partial(confirmation_db, dump)) if len(ways) > 1 else ways[0]
     return None
 
 
-def placed(dump: Dump, reference: Reference) -> PlacedTrace:
+def match_dump(dump: Dump, reference: DumpReference) -> MatchedDump:
     given = reference.trace.samples
     if reference.has_values and len(given) != len(dump.samples):
         raise TracediffError(
-            f"The dump {dump.folder.path} holds {counted(len(dump.samples), 'sample')} ({some(dump.samples, 3)}), "
-            f"but it is compared on {counted(len(given), 'sample')} ({some(given, 3)}). "
+            f"The dump {dump.folder.path} holds {pluralize(len(dump.samples), 'sample')} "
+            f"({first_few(dump.samples, 3)}), "
+            f"but it is compared on {pluralize(len(given), 'sample')} ({first_few(given, 3)}). "
             "Give just the inputs that the dump was made from, in the same order."
         )
-    trace = PlacedTrace(dump, reference)
+    trace = MatchedDump(dump, reference)
     if dump.folder.options.write_map:
         write_map(dump.folder.options.write_map, trace.map_rows())
     if not trace.names:
         raise TracediffError(
-            f"No tensors could be paired. The reference has {some(reference.shapes, 3)}; {dump.folder.path} has "
-            f"{some((f'{name} ({reason})' for name, reason in trace.info.unplaced.items()), 2)}. "
+            f"No tensors could be paired. The reference has {first_few(reference.shapes, 3)}; {dump.folder.path} has "
+            f"{first_few((f'{name} ({reason})' for name, reason in trace.info.unplaced.items()), 2)}. "
             + " ".join([*(notice.message for notice in dump.folder.warnings), ""])
             + "Check that the dump comes from this model and these inputs, or pair them with --map."
         )
     return trace
 
 
-def bare(dump: Dump) -> BareTrace:
-    trace = BareTrace(dump)
+def bare(dump: Dump) -> RawDump:
+    trace = RawDump(dump)
     if dump.folder.options.write_map:
         write_map(dump.folder.options.write_map, trace.map_rows())
     return trace
@@ -175,6 +178,6 @@ def model_of(trace: Trace) -> Model | None:
         message = (
             f"{path.name} has changed since the trace {trace.info.path.name} was made, so it was not used."
         )
-        trace.info.warnings.append(Notice("model-changed", message))
+        trace.info.warnings.append(WarningRecord("model-changed", message))
         return None
     return load_mapped(path)

@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=16, help="faults to try for each model")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
     arguments = parser.parse_args()
-    tallies: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    statistics: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for place, name in enumerate(arguments.models):
         float_model, healthy, feed = prepared(name)
         for fault in planted_faults(
@@ -57,14 +57,16 @@ def main() -> None:
                 is_first = top.tensor == fault.tensor
                 is_misleading = not is_first and report.verdict.status == "localized"
                 for group in (name, "all"):
-                    tallies[form, group].update(faults=1, first=int(is_first), misleading=int(is_misleading))
+                    statistics[form, group].update(
+                        faults=1, first=int(is_first), misleading=int(is_misleading)
+                    )
                 found = f"{top.tensor}, {top.cause}, {report.verdict.status}; {len(report.layers)} paired"
                 print(
                     f"{'ok  ' if is_first else 'MISS'} {name}, {form}: {fault.kind} at {fault.tensor}: {found}",
                     flush=True,
                 )
     print("\n| Dump | Model | Faults | First | Another layer named |\n|---|---|---|---|---|")
-    for (form, group), tally in sorted(tallies.items()):
+    for (form, group), tally in sorted(statistics.items()):
         print(f"| {form} | {group} | {tally['faults']} | {tally['first']} | {tally['misleading']} |")
 
 

@@ -98,7 +98,7 @@ def main() -> None:
     if not (folder / "faulty.onnx").exists():
         export(folder)
         plant_fault(folder)
-    model, inputs, exposed = folder / "float.onnx", folder / "inputs", folder / "exposed.onnx"
+    model, inputs, expose_tensors = folder / "float.onnx", folder / "inputs", folder / "exposed.onnx"
     weights = (folder / "weights.data").stat().st_size
     print(f"Weights: {weights / GB:.2f} GB\n{'':18} {'peak memory':>12} {'not mapped':>12} {'written':>12}")
     measure("plain onnxruntime", ["-c", PLAIN_RUN, model, inputs / "0.npz"])
@@ -107,7 +107,7 @@ def main() -> None:
         commands = {
             "dump": ["dump", model, "-i", inputs, "-o", f"{scratch}/trace"],
             "compare": ["compare", model, folder / "faulty.onnx", "-i", inputs, "--json", report],
-            "expose": ["expose", model, "-o", exposed],
+            "expose": ["expose", model, "-o", expose_tensors],
             "check": ["check", model],
         }
         for label, command in commands.items():
@@ -117,7 +117,7 @@ def main() -> None:
             ):
                 sys.exit(f"{label} seems to have copied the weights")
         first = json.loads(report.read_text())["layers"][0]
-    exposed.unlink()
+    expose_tensors.unlink()
     print(f"First by blame: {first['tensor']} ({first['cause']})")
     if first["tensor"] != FAULTY:
         sys.exit(f"The fault is in {FAULTY}")

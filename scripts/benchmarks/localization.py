@@ -81,16 +81,16 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true", help="leave out qdq_loss_debug")
     arguments = parser.parse_args()
     logging.disable(logging.ERROR)  # qdq_loss_debug logs every weight that it cannot pair
-    tallies: dict[str, Counter[str]] = defaultdict(Counter, {kind: Counter() for kind in KINDS})
+    statistics: dict[str, Counter[str]] = defaultdict(Counter, {kind: Counter() for kind in KINDS})
     for label, float_model, fault, feeds in jobs(arguments.models, arguments.seed, arguments.count):
         hits, line = score(float_model, fault, feeds, not arguments.no_peer)
         print(f"{label}: {line}", flush=True)
         for group in (fault.kind, label):
-            tallies[group].update({"faults": 1} | {key: int(hit) for key, hit in hits.items()})
-    tallies["all"] = sum((tallies[kind] for kind in KINDS), Counter())
+            statistics[group].update({"faults": 1} | {key: int(hit) for key, hit in hits.items()})
+    statistics["all"] = sum((statistics[kind] for kind in KINDS), Counter())
     columns = ["faults", *hits]
     print(f"\n| | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
-    for group, tally in tallies.items():
+    for group, tally in statistics.items():
         print(f"| {group} | {' | '.join(str(tally[column]) for column in columns)} |")
 
 

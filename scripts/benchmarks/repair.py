@@ -25,7 +25,7 @@ from scripts.benchmarks.helpers.faults import (
 from tracediff import Preprocessing
 from tracediff.graph.model import load_model
 from tracediff.inputs.samples import find_inputs
-from tracediff.repair.procedure import Goal, repair
+from tracediff.repair.run import RepairOptions, repair
 
 GIVEN = 20
 TOLERANCE_DB = 2.0
@@ -55,7 +55,7 @@ def repaired(float_model: Path, fault: Fault, feeds: list[Feed]) -> tuple[onnx.M
     with tempfile.TemporaryDirectory() as scratch:
         faulty = Path(scratch) / "faulty.onnx"
         onnx.save(fault.model, faulty)
-        goal = Goal(fault.healthy_snr_db, max_float_percent=0)
+        goal = RepairOptions(fault.healthy_snr_db, max_float_percent=0)
         outcome = repair(load_model(float_model), load_model(faulty), find_inputs(feeds), goal)
     return outcome.model.proto, [step.remedy for step in outcome.steps]
 

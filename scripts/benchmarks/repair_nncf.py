@@ -20,7 +20,7 @@ from scripts.benchmarks.helpers import real_models
 from scripts.benchmarks.helpers.faults import Feed, first_output, snr_db
 from tracediff.graph.model import load_model
 from tracediff.inputs.samples import find_inputs
-from tracediff.repair.procedure import Goal, repair
+from tracediff.repair.run import RepairOptions, repair
 
 os.environ["NNCF_CI"] = "1"  # no telemetry
 
@@ -97,7 +97,7 @@ def by_fix(
         for proto, path in zip((model, quantized), paths, strict=True):
             onnx.save(proto, path)
         return repair(
-            *map(load_model, paths), find_inputs(feeds), Goal(target_db, MOST_FLOAT_PERCENT)
+            *map(load_model, paths), find_inputs(feeds), RepairOptions(target_db, MOST_FLOAT_PERCENT)
         ).model.proto
 
 

@@ -1,1 +1,1 @@
-"""What one model or one trace shows by itself."""
+"""The `check` command: hazards that one model shows by itself."""

@@ -9,9 +9,9 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-from tracediff.checks.dpu import VITIS, FixedLayer, check_layers, not_checked
-from tracediff.checks.findings import Checkup, Finding
-from tracediff.errors import Notice, TracediffError, counted, some
+from tracediff.checks.dpu_rules import VITIS, FixedLayer, check_layers, not_checked
+from tracediff.checks.result import CheckResult, Finding
+from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
 
 # The few fields of caffe.proto that matter here. The library passes over the others.
 _SCHEMA = """
@@ -46,7 +46,7 @@ class CaffeLayer:
     top: str | None = None
 
 
-def check_caffemodel(path: Path) -> Checkup:
+def check_caffemodel(path: Path) -> CheckResult:
     try:
         layers = _layers(_net_class().FromString(path.read_bytes()))
     except DecodeError:
@@ -59,20 +59,20 @@ def check_caffemodel(path: Path) -> Checkup:
     return _check(path, layers)
 
 
-def check_prototxt(path: Path) -> Checkup:
+def check_prototxt(path: Path) -> CheckResult:
     return _check(path, _read_prototxt(path))
 
 
-def check_fix_info(path: Path) -> Checkup:
+def check_fix_info(path: Path) -> CheckResult:
     layers, notices = _read_fix_info(path)
     if prototxt := next((p for p in path.parent.iterdir() if p.name.lower() == "deploy.prototxt"), None):
         typed = {layer.name: layer for layer in _read_prototxt(prototxt)}
         layers = [replace(typed.get(layer.name, layer), positions=layer.positions) for layer in layers]
-    checkup = _check(path, layers)
-    scope = checkup.scope
+    result = _check(path, layers)
+    scope = result.scope
     if untyped := sum(layer.type is None for layer in layers):
         where = (
-            f"{prototxt.name} lacks {counted(untyped, 'layer')}"
+            f"{prototxt.name} lacks {pluralize(untyped, 'layer')}"
             if prototxt
             else "There is no deploy.prototxt"
         )
@@ -80,13 +80,13 @@ def check_fix_info(path: Path) -> Checkup:
             f" {where} to give types, so lines with four positions were taken for layers with weights, and the"
             " rest were left out."
         )
-    return replace(checkup, scope=scope, warnings=notices)
+    return replace(result, scope=scope, warnings=notices)
 
 
-def _check(path: Path, layers: list[CaffeLayer]) -> Checkup:
+def _check(path: Path, layers: list[CaffeLayer]) -> CheckResult:
     if not any(layer.positions for layer in layers):
         raise TracediffError(
-            f"{path} has {counted(len(layers), 'layer')} but no fixed-point positions. Give the "
+            f"{path} has {pluralize(len(layers), 'layer')} but no fixed-point positions. Give the "
             "deploy.caffemodel or quantize_info.txt that the quantizer wrote."
         )
     found = list(map(_fixed, layers))
@@ -107,7 +107,7 @@ def _fixed(layer: CaffeLayer) -> FixedLayer | Finding | None:
             layer.name, layer.top, "weighted", (data, *stored), output, doubt=doubt, is_guess=looks_like_join
         )
     if is_weighted:
-        reason = f"this {layer.type} has {counted(len(positions), 'position')} instead of 4"
+        reason = f"this {layer.type} has {pluralize(len(positions), 'position')} instead of 4"
         return not_checked(layer.name, layer.top, reason, "It may be meant to run on the CPU.")
     if kind in _KINDS and len(positions) >= (2 if kind == "pooling" else 3):
         return FixedLayer(layer.name, layer.top, _KINDS[kind], positions[:-1], positions[-1])
@@ -147,7 +147,7 @@ def _text(path: Path) -> str:
         raise TracediffError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
 
 
-def _read_fix_info(path: Path) -> tuple[list[CaffeLayer], list[Notice]]:
+def _read_fix_info(path: Path) -> tuple[list[CaffeLayer], list[WarningRecord]]:
     """Each line is an index, a name, then pairs of bits and position."""
     layers, passed_over = [], []
     for number, line in enumerate(_text(path).replace("\N{MINUS SIGN}", "-").split("\n"), start=1):
@@ -171,5 +171,5 @@ def _read_fix_info(path: Path) -> tuple[list[CaffeLayer], list[Notice]]:
             f"{path} has no line like '1 conv1 8 -1 8 3 8 13 8 5'. Give the quantizer's quantize_info.txt or "
             "fix_info.txt, deploy.caffemodel, or an ONNX model."
         )
-    message = f"These lines of {path.name} describe no layer, and were passed over: {some(passed_over)}."
-    return layers, [Notice("skipped-lines", message)] if passed_over else []
+    message = f"These lines of {path.name} describe no layer, and were passed over: {first_few(passed_over)}."
+    return layers, [WarningRecord("skipped-lines", message)] if passed_over else []

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from tracediff.checks.dpu import QUARK, VITIS, FixedLayer, check_layers, not_checked
-from tracediff.checks.findings import Checkup, Finding
+from tracediff.checks.dpu_rules import QUARK, VITIS, FixedLayer, check_layers, not_checked
 from tracediff.checks.operands import CONVERTERS, Operand, maker, operands, output_grid, stored_codes
+from tracediff.checks.result import CheckResult, Finding
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import Quantization, float_op, is_quantized, radix, stored_value
+from tracediff.graph.quantized import QuantParams, float_op, is_quantized, radix, stored_value
 from tracediff.graph.topology import LINEAR_OPS, Node
 
 _KINDS = {
@@ -34,7 +34,7 @@ _ESTIMATED = (
 )
 
 
-def check_onnx(model: Model) -> Checkup:
+def check_onnx(model: Model) -> CheckResult:
     topology = model.topology
     if not (is_quantized(topology) or any(node.op in CONVERTERS for node in topology.nodes)):
         raise TracediffError(
@@ -120,7 +120,7 @@ def _fused_arithmetic(model: Model, node: Node) -> set[str]:
     return {reader.op for reader in readers if reader.op == op and _constants(model, reader)}
 
 
-def _problem(role: str, grid: Quantization | None) -> str | None:
+def _problem(role: str, grid: QuantParams | None) -> str | None:
     if grid is None:
         return f"the model holds no scale for its {role}"
     if np.unique(grid.scale).size != 1:
@@ -131,10 +131,10 @@ def _problem(role: str, grid: Quantization | None) -> str | None:
     return None
 
 
-def _batch_norm_grid(model: Model, node: Node) -> Quantization | None:
+def _batch_norm_grid(model: Model, node: Node) -> QuantParams | None:
     stored = [value[0] for name in node.inputs[1:] if (value := stored_value(model, name))]
     if len(stored) != 4:
         return None
     epsilon = np.array(model.attributes(node).get("epsilon", 1e-5))
     gain = np.abs(stored[0] / np.sqrt(stored[3] + epsilon)).max()
-    return Quantization(np.array(2.0 ** np.ceil(np.log2(gain / 128))), np.zeros(()), "int8")
+    return QuantParams(np.array(2.0 ** np.ceil(np.log2(gain / 128))), np.zeros(()), "int8")

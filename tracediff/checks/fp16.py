@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from tracediff.arrays import Array
-from tracediff.checks.findings import ERROR, NOT_CHECKED, WARNING, Finding
 from tracediff.checks.operands import CONVERTERS
-from tracediff.checks.tally import Tally
+from tracediff.checks.result import ERROR, NOT_CHECKED, WARNING, Finding
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node
+from tracediff.support.arrays import Array
+from tracediff.traces.statistics import TensorStats
 
 LARGEST = 65504.0
 _OVERFLOWS, _VANISHES = 65520.0, 2.0**-25  # from here on, rounding gives infinity; up to here, zero
@@ -73,14 +73,14 @@ def _constant(name: str, values: Array, readers: list[Node]) -> Iterator[Finding
         yield Finding("fp16-underflow", WARNING, node, name, evidence, _UNDERFLOW)
 
 
-def tensor_findings(model: Model, tallies: dict[str, Tally], masks: set[str]) -> Iterator[Finding]:
+def tensor_findings(model: Model, statistics: dict[str, TensorStats], masks: set[str]) -> Iterator[Finding]:
     """`masks` are constants that were reported already; the values that they hand on are not repeated."""
     topology, masked, overflowing = model.topology, set(masks), set()
     for node in topology.nodes:
         if masked.intersection(node.inputs):
-            masked.update(n for n in node.outputs if n not in tallies or tallies[n].low <= -LARGEST / 2)
+            masked.update(n for n in node.outputs if n not in statistics or statistics[n].low <= -LARGEST / 2)
     for name in topology.activations:
-        found, producer = tallies.get(name), topology.producers.get(name)
+        found, producer = statistics.get(name), topology.producers.get(name)
         if found is None or "float" not in found.dtype:
             continue
         peak = max(0.0 if name in masked else min(found.low, 0.0), max(found.high, 0.0), key=abs)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.arrays import Array
-from tracediff.checks.findings import ERROR, WARNING, Finding
 from tracediff.checks.operands import CONVERTERS, Operand, maker, operands, output_grid, stored_codes
+from tracediff.checks.result import ERROR, WARNING, Finding
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import float_op
+from tracediff.graph.quantized import float_op
 from tracediff.graph.topology import LINEAR_OPS, MOVES, Node
+from tracediff.support.arrays import Array
 
 _UNEVEN_CHANNELS = 2  # widest over narrowest; below this, one scale costs less than a bit
 _UNEVEN_PARTS, _FEW_LEVELS = 10, 32

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracediff.arrays import Array
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.quantization import DEQUANTIZE, QUANTIZE, Quantization, input_places, parameters
+from tracediff.graph.quantized import DEQUANTIZE, QUANTIZE, QuantParams, input_places, parameters
 from tracediff.graph.topology import MOVES, Node
+from tracediff.support.arrays import Array
 
 FIX_NEURON = "FixNeuron"  # Vitis AI's Q/DQ pair in one node
 _VARIANTS = ("", "Vitis", "Extended")
@@ -22,7 +22,7 @@ CONVERTERS = QUANTIZERS | DEQUANTIZERS
 @dataclass(frozen=True)
 class Operand:
     tensor: str  # the one before the dequantizer, if there is one
-    grid: Quantization | None
+    grid: QuantParams | None
 
 
 def operands(model: Model, node: Node) -> list[Operand]:
@@ -33,12 +33,12 @@ def operands(model: Model, node: Node) -> list[Operand]:
     if places.bias and any(node.inputs[places.bias : places.bias + 1]):
         grids = [operand.grid for operand in found if operand.grid]
         scale = grids[0].scale.max() * grids[1].scale if len(grids) == 2 else None
-        grid = None if scale is None else Quantization(scale, np.zeros(()), "int32", axis=0)
+        grid = None if scale is None else QuantParams(scale, np.zeros(()), "int32", axis=0)
         found.append(Operand(node.inputs[places.bias], grid))
     return found
 
 
-def output_grid(model: Model, node: Node, through: Container[str] = ()) -> Quantization | None:
+def output_grid(model: Model, node: Node, through: Container[str] = ()) -> QuantParams | None:
     """How the node's result is quantized, at once or after operators of the kinds in `through`."""
     while (places := input_places(node)) is None:
         readers = model.topology.consumers(node.outputs[0])
@@ -75,7 +75,7 @@ def _dequantized(model: Model, tensor: str) -> Operand:
     return Operand(codes, grid)
 
 
-def _grid(model: Model, converter: Node) -> Quantization | None:
+def _grid(model: Model, converter: Node) -> QuantParams | None:
     if converter.op != FIX_NEURON:
         return parameters(model, converter)
     given = {"bit_width": 8, "pos": None} | model.attributes(converter)
@@ -88,4 +88,4 @@ def _grid(model: Model, converter: Node) -> Quantization | None:
             f"The FixNeuron {converter.name!r} should have whole numbers as bit_width and pos, but has "
             f"{bits!r} and {position!r}. Quantize the model again."
         )
-    return Quantization(np.array(2.0 ** -int(position)), np.zeros(()), f"int{bits}")
+    return QuantParams(np.array(2.0 ** -int(position)), np.zeros(()), f"int{bits}")

@@ -20,19 +20,19 @@ def check(
     json: Annotated[Path | None, Option(metavar="FILE", help="Write every finding.")] = None,
 ) -> None:
     """Find hazards in one model. Exits with status 1 if something will surely fail."""
-    from tracediff.checks.checkup import check_file
-    from tracediff.checks.findings import ERROR
-    from tracediff.report.checkup import render_checkup
-    from tracediff.report.files import to_json, write_text
+    from tracediff.checks.result import ERROR
+    from tracediff.checks.run import check_file
+    from tracediff.render.check_result import render_check_result
+    from tracediff.render.csv_json import to_json, write_text
 
     target = None if target is None else choice("--for", target, ("dpu", "fp16"))
     samples = inputs.found()
     check_outputs([json], [file], samples)
     with showing_progress():
-        checkup = check_file(file, target, samples, run.options())
-    warn(checkup.warnings)
-    show(render_checkup(checkup))
+        result = check_file(file, target, samples, run.options())
+    warn(result.warnings)
+    show(render_check_result(result))
     if json:
-        write_text(json, to_json(checkup.to_dict()))
-    if checkup.count(ERROR):
+        write_text(json, to_json(result.to_dict()))
+    if result.count(ERROR):
         raise Exit(1)

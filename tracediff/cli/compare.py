@@ -52,7 +52,7 @@ def compare(
         options=run.options(),
         candidate_preprocessing=inputs.with_preset(candidate_preprocess) if candidate_preprocess else None,
         fast=fast,
-        exhibit=[layer] if layer else [],
+        snapshot=[layer] if layer else [],
         baseline=baseline,
         dump_options=vendor.options(),
     )

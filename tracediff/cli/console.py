@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from tracediff import progress
-from tracediff.errors import Notice
-from tracediff.report.text import printable
+from tracediff.errors import WarningRecord
+from tracediff.render.text import printable
+from tracediff.support import progress
 
 _PIPED_WIDTH = 100_000  # a table in a file or a pipe has room for every name
 
@@ -48,7 +48,7 @@ def complain(label: str, colour: str, message: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text.assemble((f"{label}: ", colour), printable(message)))
 
 
-def warn(notices: Iterable[Notice]) -> None:
+def warn(notices: Iterable[WarningRecord]) -> None:
     for notice in notices:
         complain(f"warning ({notice.code})", "yellow", notice.message)
 

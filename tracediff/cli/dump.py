@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from tracediff.cli.console import say, showing_progress, warn
 from tracediff.cli.flags import InputFlags, RunFlags
-from tracediff.errors import Notice, counted
+from tracediff.errors import WarningRecord, pluralize
+from tracediff.traces.writer import select_names
 
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
@@ -39,7 +40,7 @@ def dump(
         )
     warn(trace.info.warnings)
     say(
-        f"Wrote {counted(len(trace.names), 'tensor')} for {counted(len(trace.samples), 'sample')} to {output}."
+        f"Wrote {pluralize(len(trace.names), 'tensor')} for {pluralize(len(trace.samples), 'sample')} to {output}."
     )
     if trace.info.untraced:
         say(f"Not traced: {len(trace.info.untraced)}; manifest.json gives each one's reason.")
@@ -54,19 +55,20 @@ def expose(
     """Write a copy of a model with its tensors as outputs, to run on a board."""
     from tracediff.graph.expose import save_exposed
     from tracediff.graph.model import load_model
-    from tracediff.graph.quantization import is_quantized, quantizations
-    from tracediff.graph.surgery import outside_fusion, traceable
-    from tracediff.traces.writer import selected
+    from tracediff.graph.quantized import is_quantized, quantizations
+    from tracediff.graph.rewrite import list_traceable, list_unfused_tensors
 
     loaded = load_model(model)
     topology = loaded.topology
-    names = outside_fusion(topology) if is_quantized(topology) else traceable(loaded)
-    names = selected([name for name in names if name not in topology.inputs], include or (), exclude or ())
+    names = list_unfused_tensors(topology) if is_quantized(topology) else list_traceable(loaded)
+    names = select_names(
+        [name for name in names if name not in topology.inputs], include or (), exclude or ()
+    )
     notices = save_exposed(loaded, names, output)
     if any(found.dtype == "int8" for found in quantizations(loaded).values()):
         message = (
             "Exposing int8 tensors can change which kernels run. Check the outputs against the original's."
         )
-        notices.append(Notice("observer-effect", message))
+        notices.append(WarningRecord("observer-effect", message))
     warn(notices)
-    say(f"Wrote {output} with {counted(len({*names, *topology.outputs}), 'output')}.")
+    say(f"Wrote {output} with {pluralize(len({*names, *topology.outputs}), 'output')}.")

@@ -8,11 +8,11 @@ from typer import Option
 
 from tracediff.cli.console import warn
 from tracediff.cli.flags import choice, key_value
-from tracediff.errors import Notice
+from tracediff.errors import WarningRecord
 
 if TYPE_CHECKING:
-    from tracediff.diff.report import Report
-    from tracediff.repair.exports import Decision
+    from tracediff.diff.result import Report
+    from tracediff.export.toolchains import QuantizerSettings
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ExportFlags:
     def targets(self) -> list[tuple[str, Path]]:
         if not self.export:
             return []
-        from tracediff.repair.exports import TOOLCHAINS
+        from tracediff.export.toolchains import TOOLCHAINS
 
         given = (key_value("--export", text) for text in self.export)
         return [
@@ -39,9 +39,9 @@ class ExportFlags:
     def paths(self) -> list[Path]:
         return [path for _, path in self.targets()]
 
-    def write(self, decision: "Decision") -> None:
-        from tracediff.repair.exports import export
-        from tracediff.report.files import to_json, write_text
+    def write(self, decision: "QuantizerSettings") -> None:
+        from tracediff.export.toolchains import export
+        from tracediff.render.csv_json import to_json, write_text
 
         for toolchain, path in self.targets():
             settings, notices = export(decision, toolchain)
@@ -50,8 +50,8 @@ class ExportFlags:
 
     def write_unverified(self, report: "Report") -> None:
         if self.export:
-            from tracediff.repair.decisions import from_ranking
+            from tracediff.repair.settings import settings_from_ranking
 
-            decision = from_ranking(report)
+            decision = settings_from_ranking(report)
             self.write(decision)
-            warn([Notice("unverified-export", decision.basis)])
+            warn([WarningRecord("unverified-export", decision.basis)])

@@ -31,11 +31,11 @@ def fix(
     """Repair a quantized model, and prove the repair on held-out samples."""
     from tracediff.graph.expose import save_model
     from tracediff.graph.model import load_model
-    from tracediff.repair.procedure import Goal, repair
-    from tracediff.report.files import to_json, write_text
-    from tracediff.report.repair import render, shortfall
+    from tracediff.render.csv_json import to_json, write_text
+    from tracediff.render.repair import render, shortfall
+    from tracediff.repair.run import RepairOptions, repair
 
-    goal, samples = Goal(target_snr, max_float, run.options()), inputs.required()
+    goal, samples = RepairOptions(target_snr, max_float, run.options()), inputs.required()
     check_outputs([output, json, *exports.paths()], [float_model, quantized], samples)
     with showing_progress():
         outcome = repair(load_model(float_model), load_model(quantized), samples, goal)

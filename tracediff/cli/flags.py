@@ -12,7 +12,7 @@ from typer import Option
 from tracediff.errors import TracediffError
 
 if TYPE_CHECKING:
-    from tracediff.inputs.preprocess import Preprocessing
+    from tracediff.inputs.images import Preprocessing
     from tracediff.inputs.samples import Inputs
     from tracediff.runners.options import RunOptions
 
@@ -58,7 +58,7 @@ class InputFlags:
     ] = "stretch"
 
     def preprocessing(self) -> "Preprocessing":
-        from tracediff.inputs.preprocess import Preprocessing
+        from tracediff.inputs.images import Preprocessing
 
         mean, std, scale = (_numbers(flag, getattr(self, flag)) for flag in ("mean", "std", "scale"))
         return Preprocessing(
@@ -102,8 +102,8 @@ class RunFlags:
     ] = None
 
     def options(self) -> "RunOptions":
-        from tracediff.memory import parse_size
         from tracediff.runners.options import RunOptions
+        from tracediff.support.memory import parse_size
 
         return RunOptions(
             runtime=self.runtime.lower(),

@@ -25,9 +25,9 @@ def inspect(
 
     A model runs on the inputs. For a trace or a dump, -i names the original image.
     """
-    from tracediff.checks.inspection import inspect_source
-    from tracediff.report.files import to_json, write_text
-    from tracediff.report.inspection import render_inspection
+    from tracediff.inspection.run import inspect_source
+    from tracediff.render.csv_json import to_json, write_text
+    from tracediff.render.inspection import render_inspection
 
     samples = inputs.found()
     check_outputs([json, vendor.write_map], [source, model, *vendor.sources()], samples)

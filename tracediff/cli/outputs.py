@@ -30,7 +30,7 @@ def check_outputs(
 
 
 def _check_writable(path: Path) -> None:
-    from tracediff.staging import refuse_special_file
+    from tracediff.support.atomic_write import refuse_special_file
 
     refuse_special_file(path)
     folder = next(parent for parent in path.absolute().parents if parent.exists())

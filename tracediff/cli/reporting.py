@@ -11,10 +11,10 @@ from typer import Option
 
 from tracediff.cli.console import say, show, table_width, warn
 from tracediff.cli.flags import choice
-from tracediff.report.text import SORTS, printable
+from tracediff.render.text import SORTS, printable
 
 if TYPE_CHECKING:
-    from tracediff.diff.report import Report
+    from tracediff.diff.result import Report
 
 _table = functools.partial(Option, rich_help_panel="Terminal table")
 _file = functools.partial(Option, metavar="FILE", rich_help_panel="Report files")
@@ -29,12 +29,12 @@ class TableFlags:
         choice("--sort", self.sort, SORTS)
 
     def print(self, report: "Report", layer: str | None = None) -> None:
-        from tracediff.report.terminal import render
+        from tracediff.render.terminal import render
 
         warn(report.warnings)
         show(render(report, table_width(), self.sort.lower(), self.top))
         if layer:
-            from tracediff.report.closeup import render_layer
+            from tracediff.render.layer_detail import render_layer
 
             say("")
             show(render_layer(report, layer, table_width()))
@@ -51,14 +51,14 @@ class TextFileFlags:
         return list(vars(self).values())
 
     def write(self, report: "Report") -> None:
-        from tracediff.report.files import to_csv, write_text
-        from tracediff.report.markdown import to_markdown
-        from tracediff.report.privacy import shareable
+        from tracediff.render.csv_json import to_csv, write_text
+        from tracediff.render.markdown import to_markdown
+        from tracediff.render.privacy import remove_folders
 
         if self.csv:
             write_text(self.csv, to_csv(report))
         if self.markdown:
-            write_text(self.markdown, to_markdown(shareable(report)))
+            write_text(self.markdown, to_markdown(remove_folders(report)))
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,15 @@ class FileFlags(TextFileFlags):
     bundle: Annotated[Path | None, _file(help="A zip of the reports and the culprit's layer.")] = None
 
     def write(self, report: "Report") -> None:
-        from tracediff.report.files import to_json, write_text
-        from tracediff.report.privacy import shareable
+        from tracediff.render.csv_json import to_json, write_text
+        from tracediff.render.privacy import remove_folders
 
-        report = shareable(report, sys.argv[1:])
+        report = remove_folders(report, sys.argv[1:])
         super().write(report)
         if self.json:
             write_text(self.json, to_json(report.to_dict()))
         if self.html:
-            from tracediff.report.page import to_html
+            from tracediff.render.html import to_html
 
             write_text(self.html, to_html(report))
         if self.bundle:
@@ -87,12 +87,12 @@ def _write_bundle(path: Path, report: "Report") -> None:
     """Users may not be allowed to share their model, so they are told exactly what went in."""
     from rich.filesize import decimal
 
-    from tracediff.report.bundle import write_bundle
-    from tracediff.report.columns import indented
+    from tracediff.bundle.archive import write_bundle
+    from tracediff.render.table import indent
 
     bundle = write_bundle(path, report)
     say("")
     say(f"{path} ({decimal(path.stat().st_size)}) holds:")
     for member in bundle.members:
-        show(indented(f"{member.name}: {member.description}"))
+        show(indent(f"{member.name}: {member.description}"))
     show(Text(printable(" ".join(bundle.notes))))

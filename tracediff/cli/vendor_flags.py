@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 if TYPE_CHECKING:
-    from tracediff.traces.vendors.dump import DumpOptions
+    from tracediff.dumps.entries import DumpOptions
 
 _dump = functools.partial(Option, rich_help_panel="Vendor dumps", show_default=False)
 
@@ -33,7 +33,7 @@ class VendorFlags:
         return [self.map, *(self.layer_info or ())]
 
     def options(self) -> "DumpOptions":
-        from tracediff.traces.vendors.dump import DumpOptions
+        from tracediff.dumps.entries import DumpOptions
 
         kind = self.source_kind and self.source_kind.lower()
         return DumpOptions(kind, tuple(self.layer_info or ()), self.map, self.write_map)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tracediff.diff.report import Layer, Report, Verdict
-from tracediff.errors import Notice
+from tracediff.diff.result import Layer, Report, Verdict
+from tracediff.errors import WarningRecord
 
 _EXACT_DB = 80.0  # beyond this, a change is float32 noise
 _NOTABLE_DB = 3.0
@@ -29,7 +29,9 @@ def against_baseline(report: Report, baseline: Report) -> Report:
     ]
     worst = rows[0] if losses.get(rows[0].tensor, 0.0) >= bar else None
     notices = [
-        Notice(n.code, f"In the baseline: {n.message}") for n in baseline.warnings if n not in report.warnings
+        WarningRecord(n.code, f"In the baseline: {n.message}")
+        for n in baseline.warnings
+        if n not in report.warnings
     ]
     verdict, culprits = _verdict(report, baseline, worst, earlier)
     return replace(

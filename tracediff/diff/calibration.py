@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tracediff.arrays import Array
-from tracediff.diff.bench import Bench, View
-from tracediff.diff.grid import Grid, grid_of
-from tracediff.metrics import energy
+from tracediff.diff.paired_traces import LayerValues, PairedTraces
+from tracediff.numerics.levels import Levels, find_levels
+from tracediff.numerics.metrics import energy
+from tracediff.support.arrays import Array
 
 _WIDESPREAD = 0.4  # of the quantized layers
 _LEAST_LAYERS = 4
@@ -14,14 +14,14 @@ _SAMPLED = 20_000
 _SLIVER = 1 / 6  # of the levels
 
 
-def calibration_mismatch(bench: Bench, sample: int) -> str | None:
+def calibration_mismatch(paired: PairedTraces, sample: int) -> str | None:
     """A sentence, if the reference's values overrun or barely enter the ranges of many layers."""
     quantized = clipped = slivers = 0
-    for name in bench.pairs:
-        view = None if name in bench.rescaled else bench.view(name, sample)
+    for name in paired.pairs:
+        view = None if name in paired.rescaled else paired.view(name, sample)
         if view is None or view.reference.dtype.kind != "f" or view.reference.size < _LEAST_VALUES:
             continue
-        grid, span = grid_of(_thinned(view.candidate), bench.declared(name)), np.ptp(view.reference)
+        grid, span = find_levels(_thinned(view.candidate), paired.declared(name)), np.ptp(view.reference)
         if grid.step and 0 < span < np.inf:
             quantized += 1
             clipped += _clips(view, grid)
@@ -35,9 +35,9 @@ def calibration_mismatch(bench: Bench, sample: int) -> str | None:
     return None
 
 
-def _clips(view: View, grid: Grid) -> bool:
+def _clips(view: LayerValues, grid: Levels) -> bool:
     """A range that is only the extremes seen also shrinks after a fault, so there the replay must overrun it."""
-    values, least = (view.reference, 0.02) if grid.is_declared else (view.expected, 0.002)
+    values, least = (view.reference, 0.02) if grid.is_declared else (view.replayed, 0.002)
     if values is None:
         return False
     values, margin = _thinned(values), grid.step or 0

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.arrays import Array, Tensors
-from tracediff.diff.bench import Bench, View
-from tracediff.diff.gauges import Readings
-from tracediff.diff.survey import Survey
+from tracediff.diff.measure import ComparisonStats
+from tracediff.diff.output_metrics import MetricSums
+from tracediff.diff.paired_traces import LayerValues, PairedTraces
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.surgery import error_name, extracted, injected
-from tracediff.metrics import energy
+from tracediff.graph.rewrite import add_error_inputs, error_name, extract_part
+from tracediff.numerics.metrics import energy
 from tracediff.runners.session import Session
+from tracediff.support.arrays import Array, Tensors
 
 _STAGES = 6  # the model is run in this many parts, so that those before a suspect need not run again
 _MASK = 1e30  # values beyond this are attention masks, not signal
@@ -26,10 +26,12 @@ class _Stage:
 
 
 class Injector:
-    def __init__(self, bench: Bench, model: Model, survey: Survey, suspects: list[str]) -> None:
-        self._bench, self._gauges = bench, survey.gauges
+    def __init__(
+        self, paired: PairedTraces, model: Model, stats: ComparisonStats, suspects: list[str]
+    ) -> None:
+        self._bench, self._gauges = paired, stats.metrics
         topology = model.topology
-        types = {name: survey.layers[name].dtype for name in survey.layers if name in topology.producers}
+        types = {name: stats.layers[name].dtype for name in stats.layers if name in topology.producers}
         stage_of = {
             name: topology.place(topology.producers[name]) * _STAGES // len(topology.nodes) for name in types
         }
@@ -37,27 +39,27 @@ class Injector:
         self._no_errors = {error_name(name): np.zeros((), dtype) for name, dtype in points.items()}
         self._exact: tuple[int, Tensors] | None = None
         self._stages: list[_Stage] = []
-        needed = {gauge.tensor for gauge in survey.gauges}
+        needed = {metric.tensor for metric in stats.metrics}
         for stage in reversed(range(_STAGES)):
             outputs = [name for name in types if stage_of[name] == stage and name in needed]
             if outputs:
-                part = extracted(
+                part = extract_part(
                     model, outputs, {name: types[name] for name in types if stage_of[name] < stage}
                 )
                 own = {name: dtype for name, dtype in points.items() if stage_of[name] == stage}
                 self._stages.insert(
-                    0, _Stage(Session(injected(part, own, outputs), bench.options), frozenset(own))
+                    0, _Stage(Session(add_error_inputs(part, own, outputs), paired.options), frozenset(own))
                 )
                 needed.update(part.topology.inputs)
 
-    def read(self, tensor: str, sample: int) -> Readings | None:
+    def read(self, tensor: str, sample: int) -> MetricSums | None:
         """What the layer's own error does to each gauge."""
         view = self._bench.view(tensor, sample)
-        if view is None or view.expected is None:
+        if view is None or view.replayed is None:
             return None
         if self._exact is None or self._exact[0] != sample:
             self._exact = (sample, self._run(self._bench.feed(sample) | self._no_errors, 0))
-        exact, error = self._exact[1], _error_on_exact_inputs(view, view.expected)
+        exact, error = self._exact[1], _error_on_exact_inputs(view, view.replayed)
         if tensor in self._bench.topology.inputs:
             change, first = {tensor: np.asarray(exact[tensor] + error)}, 0
         else:
@@ -67,8 +69,8 @@ class Injector:
             damaged = self._run(exact | change, first)
         except TracediffError:
             return None  # the error drove an index or a shape out of range
-        gauges = (gauge for gauge in self._gauges if gauge.tensor in exact)
-        return {gauge: gauge.read(exact[gauge.tensor], damaged[gauge.tensor]) for gauge in gauges}
+        metrics = (metric for metric in self._gauges if metric.tensor in exact)
+        return {metric: metric.read(exact[metric.tensor], damaged[metric.tensor]) for metric in metrics}
 
     def _run(self, values: Tensors, first: int) -> Tensors:
         for stage in self._stages[first:]:
@@ -76,13 +78,13 @@ class Injector:
         return values
 
 
-def _error_on_exact_inputs(view: View, expected: Array) -> Array:
+def _error_on_exact_inputs(view: LayerValues, expected: Array) -> Array:
     """The own error that the layer would have made without the error that it inherited.
 
     Where it clips, the reference is clipped in its place. Otherwise a layer would be blamed for clipping wild
     inputs, or for clipping values that the next activation discards anyway.
     """
-    reference, actual = view.reference, view.actual.astype(view.reference.dtype, copy=False)
+    reference, actual = view.reference, view.unscaled.astype(view.reference.dtype, copy=False)
     error = np.where(actual == expected, 0, actual - expected)
     low, high = actual.min(initial=np.inf), actual.max(initial=-np.inf)
     masked = (reference < -_MASK) & (actual < _STILL_MASKED)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.errors import Notice, some
+from tracediff.errors import WarningRecord, first_few
 from tracediff.traces.trace import Trace, TraceInfo
 
 
@@ -21,7 +21,7 @@ def describe(info: TraceInfo) -> dict[str, Any]:
     }
 
 
-def setting_differences(reference: TraceInfo, candidate: TraceInfo) -> list[Notice]:
+def setting_differences(reference: TraceInfo, candidate: TraceInfo) -> list[WarningRecord]:
     settings: dict[str, tuple[str, Any, Any]] = {}
     if reference.preprocessing and candidate.preprocessing:
         keys = [k for k in ("mean", "std", "bgr", "resize") if _differs(reference, candidate, k)]
@@ -36,7 +36,7 @@ def setting_differences(reference: TraceInfo, candidate: TraceInfo) -> list[Noti
         ):
             settings[code] = (words, reference.runtime.get(key), candidate.runtime.get(key))
     return [
-        Notice(code, f"The traces were made with different {words}: {ours} against {theirs}.")
+        WarningRecord(code, f"The traces were made with different {words}: {ours} against {theirs}.")
         for code, (words, ours, theirs) in settings.items()
         if ours != theirs
     ]
@@ -46,7 +46,7 @@ def _differs(reference: TraceInfo, candidate: TraceInfo, key: str) -> bool:
     return (reference.preprocessing or {}).get(key) != (candidate.preprocessing or {}).get(key)
 
 
-def input_differences(reference: Trace, candidate: Trace) -> list[Notice]:
+def input_differences(reference: Trace, candidate: Trace) -> list[WarningRecord]:
     """For two traces that hold what they were fed, exactly."""
     ours, theirs = reference.info.topology, candidate.info.topology
     if not (ours and theirs and reference.info.runtime and candidate.info.runtime):
@@ -58,8 +58,8 @@ def input_differences(reference: Trace, candidate: Trace) -> list[Notice]:
             differing.append(label)
     if not differing:
         return []
-    message = f"The two sides were given different inputs, in samples {some(differing, 3)}."
-    return [Notice("different-inputs", message)]
+    message = f"The two sides were given different inputs, in samples {first_few(differing, 3)}."
+    return [WarningRecord("different-inputs", message)]
 
 
 def _is_same(first: Any, second: Any) -> bool:

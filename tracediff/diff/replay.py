@@ -8,12 +8,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from tracediff.arrays import Array, Tensors
 from tracediff.graph.model import Model
-from tracediff.graph.surgery import computed_name, cut
-from tracediff.metrics import by_channel
+from tracediff.graph.rewrite import computed_name, cut_at
+from tracediff.numerics.metrics import by_channel
 from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
+from tracediff.support.arrays import Array, Tensors
 
 
 class Replay:
@@ -32,7 +32,7 @@ class Replay:
         read = {source for name in self._tensors for source in sources[name]}
         self._types = {name: like[name].dtype for name in read if name in model.topology.producers}
         self._types |= {name: like[name].dtype for name in self._tensors}
-        self._session = Session(cut(model, self._types, self._tensors), options) if self._tensors else None
+        self._session = Session(cut_at(model, self._types, self._tensors), options) if self._tensors else None
 
     def run(
         self, reference: Tensors, candidate: Tensors, rescaled: Collection[str]
@@ -54,11 +54,11 @@ class Replay:
             expected |= {name: computed[computed_name(name)] for name in self._tensors}
             for name, depth in depths.items():
                 if depth == link and expected[name].shape == fed[name].shape:
-                    fed[name] = without_gain(expected[name], fed[name], self._topology.channel_axis(name))
+                    fed[name] = remove_gain(expected[name], fed[name], self._topology.channel_axis(name))
         return expected, fed
 
 
-def without_gain(expected: Array, candidate: Array, axis: int) -> Array:
+def remove_gain(expected: Array, candidate: Array, axis: int) -> Array:
     """`candidate` divided by the factor per channel that fits it best to `expected`."""
     ours, theirs = (by_channel(values, axis).astype(np.float64) for values in (expected, candidate))
     with np.errstate(all="ignore"):

@@ -6,17 +6,17 @@ docs/method.md lists the thresholds.
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tracediff.diff.bench import Bench
-from tracediff.diff.blame import Ranking
 from tracediff.diff.calibration import calibration_mismatch
 from tracediff.diff.causes.finding import ADVICE, MEANING, SPREAD_ADVICE
-from tracediff.diff.feeds import Mistake
-from tracediff.diff.gauges import pooled, worst
-from tracediff.diff.report import Verdict
-from tracediff.diff.survey import Survey
-from tracediff.errors import counted, some
+from tracediff.diff.input_mismatch import InputMismatch
+from tracediff.diff.measure import ComparisonStats
+from tracediff.diff.output_metrics import pool, worst
+from tracediff.diff.paired_traces import PairedTraces
+from tracediff.diff.ranking import Ranking
+from tracediff.diff.result import Verdict
+from tracediff.errors import first_few, pluralize
 from tracediff.graph.topology import LINEAR_OPS
-from tracediff.metrics import SNR_LIMIT_DB
+from tracediff.numerics.metrics import SNR_LIMIT_DB
 
 _SURELY_OK_DB = 30.0
 _OK_DB = 25.0  # unless one fault causes most of the error
@@ -31,26 +31,26 @@ _LONGEST_LAYER = 4  # nodes with weights; beyond that a "layer" is a stretch of 
 
 @dataclass(frozen=True)
 class _Case:
-    bench: Bench
-    survey: Survey
+    paired: PairedTraces
+    stats: ComparisonStats
     ranking: Ranking
-    mistake: Mistake | None
+    mistake: InputMismatch | None
     snr_db: float | None  # at the worst gauge
     state: str  # that figure in words
     culprits: list[str]
 
 
 def decide(
-    bench: Bench, survey: Survey, ranking: Ranking, mistake: Mistake | None
+    paired: PairedTraces, stats: ComparisonStats, ranking: Ranking, mistake: InputMismatch | None
 ) -> tuple[Verdict, list[str]]:
     """The verdict, and the layers that it blames."""
-    gauge, snr = worst(pooled(list(survey.readings.values())))
+    metric, snr = worst(pool(list(stats.readings.values())))
     reading = (
         f"reads {snr:.1f} dB" if snr > -SNR_LIMIT_DB else "holds NaN or infinity, or nothing of the signal"
     )
-    state = f"{gauge.label} {reading}" if gauge else "the outputs are in doubt"
+    state = f"{metric.label} {reading}" if metric else "the outputs are in doubt"
     culprits = [mistake.tensor] if mistake else _culprits(ranking)
-    case = _Case(bench, survey, ranking, mistake, snr if gauge else None, state, culprits)
+    case = _Case(paired, stats, ranking, mistake, snr if metric else None, state, culprits)
     verdict = next(found for rule in _RULES if (found := rule(case)))
     return verdict, culprits if verdict.status in ("localized", "input") else []
 
@@ -81,12 +81,12 @@ def _wrong_input(case: _Case) -> Verdict | None:
 
 
 def _wrong_shape(case: _Case) -> Verdict | None:
-    misshapen = case.survey.misshapen
-    lost = [name for name in case.bench.topology.outputs if name in misshapen]
+    misshapen = case.stats.misshapen
+    lost = [name for name in case.paired.topology.outputs if name in misshapen]
     is_unexplained = (case.snr_db or 0) < _OK_DB and sum(case.ranking.shares.values()) < _NOTABLE
     if not (lost or (misshapen and is_unexplained and not case.culprits)):
         return None
-    first = case.bench.in_graph_order(misshapen)[0]
+    first = case.paired.in_graph_order(misshapen)[0]
     state = f"the output {lost[0]} has another shape" if lost else case.state
     return Verdict(
         "inconclusive",
@@ -99,9 +99,9 @@ def _no_outputs(case: _Case) -> Verdict | None:
     """As between two vendors' dumps, which do not say what the outputs are."""
     if case.snr_db is not None:
         return None
-    lowest = min(totals.accumulated.snr_db for totals in case.survey.layers.values())
-    layers = counted(len(case.survey.layers), "paired tensor")
-    if lowest >= _SURELY_OK_DB and not case.survey.misshapen:
+    lowest = min(totals.accumulated.snr_db for totals in case.stats.layers.values())
+    layers = pluralize(len(case.stats.layers), "paired tensor")
+    if lowest >= _SURELY_OK_DB and not case.stats.misshapen:
         how = "exactly" if lowest >= SNR_LIMIT_DB else f"to {lowest:.0f} dB or more"
         summary = f"No output is known, but all {layers} agree with the reference {how} on these inputs."
         return Verdict("ok", f"{summary} If both give wrong answers, check the preprocessing next.")
@@ -130,25 +130,24 @@ def _hidden_overflow(case: _Case) -> Verdict | None:
 
 
 def _fine(case: _Case) -> Verdict | None:
-    snr, survey = case.snr_db or 0.0, case.survey
+    snr, stats = case.snr_db or 0.0, case.stats
     agrees = all(
-        totals.same_class >= _LEAST_AGREEMENT * totals.positions for totals in survey.outputs.values()
+        totals.same_class >= _LEAST_AGREEMENT * totals.positions for totals in stats.outputs.values()
     )
     if snr < _SURELY_OK_DB and (snr < _OK_DB or case.culprits or not agrees):
         return None
     missing = [
-        name for name in case.bench.topology.outputs if name not in {*survey.outputs, *survey.not_numeric}
+        name for name in case.paired.topology.outputs if name not in {*stats.outputs, *stats.not_numeric}
     ]
     if missing:
-        summary = (
-            f"What was paired agrees ({case.state}), but the output {some(missing, 3)} could not be compared."
-        )
+        lost = first_few(missing, 3)
+        summary = f"What was paired agrees ({case.state}), but the output {lost} could not be compared."
         return Verdict("inconclusive", f"{summary} If results are wrong, look after the last paired tensor.")
-    samples = counted(len(case.bench.reference.samples), "sample")
+    samples = pluralize(len(case.paired.reference.samples), "sample")
     how = "its outputs are identical" if snr >= SNR_LIMIT_DB else case.state
     sample = case.ranking.samples[0]
-    if (lowest := worst(survey.readings[sample])[1]) < _POOR_SAMPLE_DB:
-        how += f", but sample {case.bench.reference.samples[sample]} reads only {lowest:.1f} dB"
+    if (lowest := worst(stats.readings[sample])[1]) < _POOR_SAMPLE_DB:
+        how += f", but sample {case.paired.reference.samples[sample]} reads only {lowest:.1f} dB"
     elif case.culprits and snr < _NEGLIGIBLE_DB:
         how += f", and most of that error starts at {case.culprits[0]}"
     return Verdict(
@@ -176,7 +175,7 @@ def _no_replay(case: _Case) -> Verdict | None:
 
 def _too_few_pairs(case: _Case) -> Verdict | None:
     first = case.ranking.order[0]
-    nodes = case.bench.nodes(first)
+    nodes = case.paired.nodes(first)
     if sum(node.op in LINEAR_OPS for node in nodes) <= _LONGEST_LAYER:
         return None
     return Verdict(
@@ -189,7 +188,7 @@ def _too_few_pairs(case: _Case) -> Verdict | None:
 def _wrong_calibration(case: _Case) -> Verdict | None:
     if case.culprits and case.ranking.findings[case.culprits[0]].cause not in ("clipping", "coarse"):
         return None
-    mismatch = calibration_mismatch(case.bench, case.ranking.samples[-1])
+    mismatch = calibration_mismatch(case.paired, case.ranking.samples[-1])
     return (
         Verdict("diffuse", f"The loss is spread over the model: {case.state}. {mismatch}")
         if mismatch
@@ -200,7 +199,7 @@ def _wrong_calibration(case: _Case) -> Verdict | None:
 def _guessed_pairs(case: _Case) -> Verdict | None:
     """A fitted scale hides a fault until a later layer, and a badly broken tensor cannot be paired by value."""
     guesses = [
-        n.code for n in case.bench.candidate.info.warnings if n.code in ("fitted-scale", "paired-by-value")
+        n.code for n in case.paired.candidate.info.warnings if n.code in ("fitted-scale", "paired-by-value")
     ]
     first = case.culprits[0] if case.culprits and guesses else None
     if first is None or case.ranking.findings[first].cause in ("clipping", "coarse", "overflow"):
@@ -208,7 +207,7 @@ def _guessed_pairs(case: _Case) -> Verdict | None:
     return Verdict(
         "inconclusive",
         f"The candidate differs: {case.state}. The error shows first at {first}, but the dump's names or scales had "
-        f"to be guessed (see {some(guesses)}), so it may start a few layers earlier. Give them with --map.",
+        f"to be guessed (see {first_few(guesses)}), so it may start a few layers earlier. Give them with --map.",
     )
 
 
@@ -219,7 +218,9 @@ def _localized(case: _Case) -> Verdict | None:
     for name in case.culprits:
         found = case.ranking.findings[name]
         groups[MEANING["saturation" if found.advice == ADVICE["saturation"] else found.cause]].append(name)
-    places = "; and at ".join(f"{some(names, 2)}: {meaning}" for meaning, names in list(groups.items())[:2])
+    places = "; and at ".join(
+        f"{first_few(names, 2)}: {meaning}" for meaning, names in list(groups.items())[:2]
+    )
     advice = case.ranking.findings[case.culprits[0]].advice
     return Verdict(
         "localized", f"Accuracy breaks at {places}. As a result {case.state}{_steadiness(case)}. {advice}"
@@ -256,7 +257,7 @@ def _steadiness(case: _Case) -> str:
         return ", on the one sample given"
     leaders = set(ranking.leaders.values())
     changes = len(leaders) > 1
-    return f", worst on sample {case.bench.reference.samples[ranking.samples[0]]}" + (
+    return f", worst on sample {case.paired.reference.samples[ranking.samples[0]]}" + (
         "; the ranking changes from sample to sample" if changes else ""
     )
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import onnx
 
-from tracediff.errors import Notice, TracediffError
+from tracediff.errors import TracediffError, WarningRecord
 from tracediff.graph.model import Model, external_tensors, location
-from tracediff.graph.quantization import quantizations
-from tracediff.graph.shapes import inferred_types
-from tracediff.staging import staged
+from tracediff.graph.quantized import quantizations
+from tracediff.graph.shapes import infer_types
+from tracediff.support.atomic_write import write_atomically
 
 
-def save_exposed(model: Model, tensors: Sequence[str], target: Path) -> list[Notice]:
+def save_exposed(model: Model, tensors: Sequence[str], target: Path) -> list[WarningRecord]:
     return save_model(replace(model, proto=_with_outputs(model, tensors)), target)
 
 
-def save_model(model: Model, target: Path) -> list[Notice]:
+def save_model(model: Model, target: Path) -> list[WarningRecord]:
     """Write `model` as it is, sharing its external weights wherever a runtime would find them."""
     if target.exists() and any(target.samefile(file) for file in [model.path, *model.weight_files]):
         raise TracediffError(
@@ -27,18 +27,18 @@ def save_model(model: Model, target: Path) -> list[Notice]:
         )
     proto = copy.deepcopy(model.proto) if model.weight_files else model.proto
     notices = []
-    with staged(target) as partial:
+    with write_atomically(target) as partial:
         home = partial.parent
         # A runtime reads weights only from within the model's folder.
         moved = {file: file for file in model.weight_files if file.is_relative_to(home)}
         for number, file in enumerate(sorted(set(model.weight_files) - moved.keys())):
             moved[file] = home / f"{target.name}.{number}.data"
-            with staged(moved[file]) as duplicate:
+            with write_atomically(moved[file]) as duplicate:
                 shutil.copyfile(file, duplicate)
             message = (
                 f"Copied the weights to {moved[file].name}. To share them instead, write beside the model."
             )
-            notices.append(Notice("weights-copied", message))
+            notices.append(WarningRecord("weights-copied", message))
         for entry in map(location, external_tensors(proto.graph)):
             entry.value = moved[model.weights_folder / entry.value].relative_to(home).as_posix()
         partial.write_bytes(proto.SerializeToString())
@@ -48,7 +48,7 @@ def save_model(model: Model, target: Path) -> list[Notice]:
 def _with_outputs(model: Model, tensors: Sequence[str]) -> onnx.ModelProto:
     """A copy that differs only in its outputs. Other tools want their types, so those are given where known."""
     proto = copy.deepcopy(model.proto)
-    graph, types = proto.graph, inferred_types(model, {})
+    graph, types = proto.graph, infer_types(model, {})
     # Inference stops at a contrib operator. A stored shape may be stale, but a wrong type would not have run.
     kinds = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
     kinds |= {

@@ -16,9 +16,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from tracediff.arrays import Array, shape_text
 from tracediff.errors import TracediffError
 from tracediff.graph.topology import Node, Topology
+from tracediff.support.arrays import Array, shape_text
 
 
 @dataclass(frozen=True)

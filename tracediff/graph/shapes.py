@@ -7,13 +7,13 @@ from contextlib import suppress
 import onnx
 from onnx import helper
 
-from tracediff.arrays import Shape
 from tracediff.graph.model import Model
+from tracediff.support.arrays import Shape
 
 _LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads small constants and only the dims of weights
 
 
-def inferred_types(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, onnx.TypeProto]:
+def infer_types(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, onnx.TypeProto]:
     """What ONNX's own inference knows. It stops at operators from other domains."""
     source = model.proto
     graph = onnx.GraphProto(name="shapes", node=source.graph.node)
@@ -47,9 +47,9 @@ def static_shape(kind: onnx.TypeProto) -> Shape | None:
     return None
 
 
-def estimated_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, int]:
+def estimate_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, int]:
     """Elements per tensor. One of unknown shape is taken to be as large as its node's largest operand."""
-    shapes = {name: static_shape(kind) for name, kind in inferred_types(model, input_shapes).items()}
+    shapes = {name: static_shape(kind) for name, kind in infer_types(model, input_shapes).items()}
     sizes = {name: math.prod(shape) for name, shape in shapes.items() if shape is not None}
     for node in model.topology.nodes:
         largest = max((sizes.get(name, 1) for name in model.topology.operands(node)), default=1)
@@ -58,9 +58,9 @@ def estimated_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str
     return sizes
 
 
-def non_tensors(model: Model) -> set[str]:
+def find_non_tensors(model: Model) -> set[str]:
     """Sequences, maps and optionals that come out of an operator which could as well give a tensor."""
     if not any(node.op in ("Identity", "If", "Loop") for node in model.topology.nodes):
         return set()
-    types = inferred_types(model, {})
+    types = infer_types(model, {})
     return {name for name, kind in types.items() if kind.WhichOneof("value") not in ("tensor_type", None)}

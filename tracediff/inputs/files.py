@@ -10,10 +10,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from tracediff.arrays import Array, Tensors, load_npy, load_npz, shape_text
-from tracediff.errors import TracediffError, some
+from tracediff.errors import TracediffError, first_few
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.preprocess import IMAGE_SUFFIXES, Preprocessing, load_image
+from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, load_image
+from tracediff.support.arrays import Array, Tensors, load_npy, load_npz, shape_text
 
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".bin", ".raw"}
 
@@ -34,7 +34,7 @@ def load_sample(path: Path, specs: Sequence[InputSpec], preprocessing: Preproces
         raise TracediffError(f"Expected a .npy, .npz, .bin, .raw or image file as input, but found {path}.")
     if len(specs) != 1:
         raise TracediffError(
-            f"{path} holds one tensor, but the inputs to feed are {some(specs, 8)}. "
+            f"{path} holds one tensor, but the inputs to feed are {first_few(specs, 8)}. "
             "Use a .npz keyed by input name, or -i NAME=PATH for each input."
         )
     (spec,) = specs
@@ -43,7 +43,7 @@ def load_sample(path: Path, specs: Sequence[InputSpec], preprocessing: Preproces
     return {spec.name: load_npy(path) if suffix == ".npy" else _load_raw(path, spec)}
 
 
-def conformed(value: Any, spec: InputSpec, label: str) -> Any:
+def fit_to_input(value: Any, spec: InputSpec, label: str) -> Any:
     """`value` as the input takes it. Only a batch axis is added, and a type changes only within its kind."""
     if spec.dtype is None:
         return value

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.arrays import Tensors
-from tracediff.errors import Notice, TracediffError, some
+from tracediff.errors import TracediffError, WarningRecord, first_few
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.files import SAMPLE_SUFFIXES, conformed, is_test_data_set, load_sample
-from tracediff.inputs.preprocess import IMAGE_SUFFIXES, Preprocessing, unit_warnings
+from tracediff.inputs.files import SAMPLE_SUFFIXES, fit_to_input, is_test_data_set, load_sample
+from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, unit_warnings
+from tracediff.support.arrays import Tensors
 
 PathLike = str | os.PathLike[str]
 Given = PathLike | Mapping[str, Any] | Sequence[PathLike | Mapping[str, Any]]
@@ -40,7 +40,7 @@ class Inputs:
     labels: Sequence[str]
     samples: Sequence[Parts]
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
-    warnings: list[Notice] = field(default_factory=list)
+    warnings: list[WarningRecord] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -57,7 +57,7 @@ class Inputs:
         names = [spec.name for spec in specs]
         if values.keys() != set(names):
             raise TracediffError(
-                f"The model's inputs are {some(specs, 8)}, but sample {label} gives {some(values, 8)}. "
+                f"The model's inputs are {first_few(specs, 8)}, but sample {label} gives {first_few(values, 8)}. "
                 "Use a .npz keyed by input name, or -i NAME=PATH for each input."
             )
         for spec in specs:
@@ -68,11 +68,11 @@ class Inputs:
             self._warn(
                 "unused-preprocessing", "Preprocessing applies to images only; arrays are fed as they are."
             )
-        return {spec.name: conformed(values[spec.name], spec, label) for spec in specs}
+        return {spec.name: fit_to_input(values[spec.name], spec, label) for spec in specs}
 
     def _warn(self, code: str, message: str) -> None:
-        if Notice(code, message) not in self.warnings:
-            self.warnings.append(Notice(code, message))
+        if WarningRecord(code, message) not in self.warnings:
+            self.warnings.append(WarningRecord(code, message))
 
     def _load(self, part: Any, specs: Sequence[InputSpec], is_named: bool) -> Tensors:
         if isinstance(part, Seed):
@@ -107,7 +107,7 @@ def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inp
             )
     longest = max(columns.values(), key=len, default=[])
     if any(len(paths) not in (1, len(longest)) for paths in columns.values()):
-        counts = some(f"{len(paths)} for {name or 'the rest'}" for name, paths in columns.items())
+        counts = first_few(f"{len(paths)} for {name or 'the rest'}" for name, paths in columns.items())
         raise TracediffError(
             f"The inputs have different numbers of samples: {counts}. Give each as many, or one to share."
         )
@@ -126,7 +126,7 @@ def random_inputs(count: int) -> Inputs:
     return Inputs(
         [f"random-{number}" for number in range(count)],
         [{None: Seed(number)} for number in range(count)],
-        warnings=[Notice("random-inputs", message)],
+        warnings=[WarningRecord("random-inputs", message)],
     )
 
 
@@ -152,7 +152,7 @@ def _sample_paths(path: Path) -> list[Path]:
     if not found:
         raise TracediffError(
             f"Expected .npy, .npz, .bin, .raw or image files, or test_data_set_N folders, in {path}, "
-            f"but found {some(entry.name for entry in entries)}."
+            f"but found {first_few(entry.name for entry in entries)}."
         )
     return found
 

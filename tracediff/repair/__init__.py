@@ -1,1 +1,1 @@
-"""Repair a QDQ model, prove the repair by running it, and export the decision to quantizers."""
+"""The `fix` command: repair a QDQ model, and prove the repair by running it."""

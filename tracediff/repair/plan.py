@@ -7,12 +7,12 @@ from operator import or_
 
 import numpy as np
 
-from tracediff.arrays import Array
-from tracediff.graph.quantization import Quantization
+from tracediff.graph.quantized import QuantParams
 from tracediff.graph.topology import Node
-from tracediff.repair.originals import BIAS, WEIGHTS, Stored
-from tracediff.repair.patient import Patient
-from tracediff.repair.qdq import Quantizer
+from tracediff.repair.analysis import QdqAnalysis
+from tracediff.repair.counterparts import BIAS, WEIGHTS, StoredValue
+from tracediff.repair.quantizers import Quantizer
+from tracediff.support.arrays import Array
 
 Slot = tuple[Node, int]  # a place among a node's inputs
 
@@ -23,8 +23,8 @@ _INT32_REACH = 2.0**31 - 128  # the largest float32 that fits
 
 @dataclass(frozen=True)
 class Plan:
-    grids: Mapping[Quantizer, Quantization | None] = field(default_factory=dict)  # None removes a quantizer
-    operands: Mapping[Slot, Stored] = field(default_factory=dict)
+    grids: Mapping[Quantizer, QuantParams | None] = field(default_factory=dict)  # None removes a quantizer
+    operands: Mapping[Slot, StoredValue] = field(default_factory=dict)
     in_float: frozenset[Node] = frozenset()
     in_16_bits: frozenset[Node] = frozenset()
 
@@ -40,15 +40,15 @@ class Plan:
     def __bool__(self) -> bool:
         return bool(self.grids or self.operands)
 
-    def grid(self, quantizer: Quantizer) -> Quantization | None:
+    def grid(self, quantizer: Quantizer) -> QuantParams | None:
         return self.grids.get(quantizer, quantizer.written)
 
-    def operand(self, patient: Patient, node: Node, place: int) -> Stored:
-        return self.operands.get((node, place)) or patient.originals[node].stored[place]
+    def operand(self, analysis: QdqAnalysis, node: Node, place: int) -> StoredValue:
+        return self.operands.get((node, place)) or analysis.counterparts[node].stored[place]
 
-    def moved(self, patient: Patient) -> set[Node]:
+    def moved(self, analysis: QdqAnalysis) -> set[Node]:
         """The layers that this takes to more bits."""
-        return patient.layers & (self.in_float | self.in_16_bits)
+        return analysis.layers & (self.in_float | self.in_16_bits)
 
 
 @dataclass(frozen=True)
@@ -59,39 +59,41 @@ class Change:
     cause: str | None = None
 
 
-def joined(plans: Iterable[Plan]) -> Plan:
+def join_plans(plans: Iterable[Plan]) -> Plan:
     return reduce(or_, plans, Plan())
 
 
-def with_biases_following(patient: Patient, plan: Plan) -> Plan:
+def rescale_biases(analysis: QdqAnalysis, plan: Plan) -> Plan:
     """Integer kernels take an int32 bias's scale to be the input's times the weights', whatever it says."""
     operands = dict(plan.operands)
-    for node, original in patient.originals.items():
-        if not {WEIGHTS, BIAS} <= original.stored.keys():
+    for node, counterpart in analysis.counterparts.items():
+        if not {WEIGHTS, BIAS} <= counterpart.stored.keys():
             continue
-        source = patient.quantizer_of(node.inputs[0])
+        source = analysis.quantizer_of(node.inputs[0])
         if source not in plan.grids and not {(node, WEIGHTS), (node, BIAS)} & plan.operands.keys():
             continue
-        weights, bias = (plan.operand(patient, node, place) for place in (WEIGHTS, BIAS))
+        weights, bias = (plan.operand(analysis, node, place) for place in (WEIGHTS, BIAS))
         read = source and plan.grid(source)
         if not (read and weights.grid and bias.grid and bias.grid.dtype == "int32"):
             continue
         if weights.grid.scale.size not in (1, bias.values.size):
             continue
-        values = bias.values if (node, BIAS) in plan.operands else _unrounded(bias, original.exact.get(BIAS))
+        values = (
+            bias.values if (node, BIAS) in plan.operands else _unrounded(bias, counterpart.exact.get(BIAS))
+        )
         scale = weights.grid.scale
         excess = np.abs(values.ravel()) / (read.scale.item() * scale.ravel().astype(float) * _INT32_REACH)
         if excess.max() > 1:  # only a coarser step for the weights makes room
             factor = np.exp2(np.ceil(np.log2(np.where(excess > 1, 2 * excess, 1))))
             scale = (scale * (factor.max() if scale.size == 1 else factor)).astype(np.float32)
-            operands[node, WEIGHTS] = Stored(weights.values, replace(weights.grid, scale=scale))
+            operands[node, WEIGHTS] = StoredValue(weights.values, replace(weights.grid, scale=scale))
         product = np.asarray(read.scale.reshape(()) * scale.squeeze())
-        grid = Quantization(product, np.zeros_like(product), "int32", axis=values.ndim - 1)
-        operands[node, BIAS] = Stored(values, grid)
+        grid = QuantParams(product, np.zeros_like(product), "int32", axis=values.ndim - 1)
+        operands[node, BIAS] = StoredValue(values, grid)
     return replace(plan, operands=operands)
 
 
-def _unrounded(bias: Stored, exact: Array | None) -> Array:
+def _unrounded(bias: StoredValue, exact: Array | None) -> Array:
     """The float values, except where the quantizer changed the bias on purpose."""
     if exact is None or bias.grid is None:
         return bias.values

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tracediff.diff.report import Layer, Report
+from tracediff.diff.result import Layer, Report
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node
-from tracediff.metrics import noise
-from tracediff.progress import track
+from tracediff.numerics.metrics import noise
 from tracediff.repair import remedies
-from tracediff.repair.judge import Judge, Score
-from tracediff.repair.moves import moves
-from tracediff.repair.patient import Patient
-from tracediff.repair.plan import AND, Change, Plan, joined
-from tracediff.repair.qdq import Group
+from tracediff.repair.analysis import QdqAnalysis
+from tracediff.repair.apply_plan import apply_plan
+from tracediff.repair.evaluate import Evaluator, Score
+from tracediff.repair.mixed_precision import propose_moves
+from tracediff.repair.plan import AND, Change, Plan, join_plans
+from tracediff.repair.quantizers import Group
 from tracediff.repair.remedies import PLAIN_DAMAGE_DB, Remedy
-from tracediff.repair.rewrite import rewritten
-from tracediff.repair.sensitivity import rounding_noise
+from tracediff.repair.sensitivity import measure_rounding_noise
+from tracediff.support.progress import track
 
 _LEAST_GAIN_DB = 0.3
 _SUSPECTS = 3
@@ -38,17 +38,19 @@ class State:
 
 
 class Search:
-    def __init__(self, patient: Patient, judge: Judge, diagnose: Callable[[Model, Score], Report]) -> None:
-        self._patient, self._judge, self._diagnose = patient, judge, diagnose
+    def __init__(
+        self, analysis: QdqAnalysis, evaluator: Evaluator, diagnose: Callable[[Model, Score], Report]
+    ) -> None:
+        self._patient, self._judge, self._diagnose = analysis, evaluator, diagnose
         self._failed: set[tuple[str, tuple[str, ...]]] = set()
-        self.state = State(Plan(), judge.score(patient.model))
+        self.state = State(Plan(), evaluator.score(analysis.model))
         self._start = self.state.score
         self._centred: tuple[str, ...] = ()  # layers whose bias now cancels the offset of the results
         self._rounding_noise: dict[str, float] | None = None
 
     def step(self, movable: int) -> State | None:
         """The next better model, or None if nothing helps. Up to `movable` layers in all may leave int8."""
-        report = self._diagnose(rewritten(self._patient, self.state.plan), self.state.score)
+        report = self._diagnose(apply_plan(self._patient, self.state.plan), self.state.score)
         for options in self._options(report, movable):
             if found := self._best([change for change in options if change.plan]):
                 if found.score.merit_db > self.state.score.merit_db + _BREAKTHROUGH_DB:
@@ -80,11 +82,11 @@ class Search:
         yield [self._everywhere(remedies.CORRECT_BIAS, 0)]
         # With a lower bar, ranges shrink to fit the search samples, and clip the others.
         yield [self._everywhere(r, _WORTH_A_RUN_DB) for r in (remedies.WIDE_RANGE, remedies.TIGHT_RANGE)]
-        yield [remedies.centred_results(self._patient, self.state.plan, self.state.score.mean_errors)]
+        yield [remedies.centre_outputs(self._patient, self.state.plan, self.state.score.mean_errors)]
         if movable:
             impacts = self._impacts(suspects)
             layers = {name: self._patient.parts_of(name, ends) for name in impacts}
-            yield from moves(self._patient, self.state.plan, layers, impacts, movable)
+            yield from propose_moves(self._patient, self.state.plan, layers, impacts, movable)
 
     def _best(self, options: Sequence[Change]) -> State | None:
         best, needed_db, now = None, _LEAST_GAIN_DB, self.state.score
@@ -104,18 +106,18 @@ class Search:
     def _tried(self, change: Change) -> State | None:
         plan = self.state.plan | change.plan
         try:
-            score = self._judge.score(rewritten(self._patient, plan))
+            score = self._judge.score(apply_plan(self._patient, plan))
             # A change moves the results' offset, and must not be blamed for a correction that is now stale.
             if self._centred and (
-                again := remedies.centred_results(self._patient, plan, score.mean_errors).plan
+                again := remedies.centre_outputs(self._patient, plan, score.mean_errors).plan
             ):
                 plan |= again
-                score = self._judge.score(rewritten(self._patient, plan))
+                score = self._judge.score(apply_plan(self._patient, plan))
         except TracediffError:
             return None  # the runtime has no kernel for it, as for some operators in 16 bits
         return State(plan, score, change)
 
-    def _prescribed(
+    def _propose_change(
         self,
         remedy: Remedy,
         nodes: Iterable[Node],
@@ -124,17 +126,17 @@ class Search:
         cause: str | None,
     ) -> Change:
         parts: Iterable[Node | Group] = groups if remedy.is_for_ranges else nodes
-        plans = {part: remedy.prescribe(self._patient, self.state.plan, part, least_db) for part in parts}
+        plans = {part: remedy.propose(self._patient, self.state.plan, part, least_db) for part in parts}
         tensors = tuple(self._patient.label(part) for part, plan in plans.items() if plan)
-        return Change(remedy.name, tensors, joined(plans.values()), cause)
+        return Change(remedy.name, tensors, join_plans(plans.values()), cause)
 
     def _at(self, row: Layer, remedy: Remedy, nodes: list[Node], groups: list[Group]) -> Change:
         # Damage that matters at the outputs can be slight in the tensor, so a diagnosis lowers the bar.
         is_hinted = remedy in remedies.BY_CAUSE.get(row.cause or "", ())
-        return self._prescribed(remedy, nodes, groups, 0 if is_hinted else _WORTH_A_RUN_DB, row.cause)
+        return self._propose_change(remedy, nodes, groups, 0 if is_hinted else _WORTH_A_RUN_DB, row.cause)
 
     def _everywhere(self, remedy: Remedy, least_db: float, cause: str | None = None) -> Change:
-        return self._prescribed(remedy, self._patient.originals, self._patient.groups, least_db, cause)
+        return self._propose_change(remedy, self._patient.counterparts, self._patient.groups, least_db, cause)
 
     def _plain_damage(self) -> list[Change]:
         """One severe fault hides the gain of repairing another, so they are also tried all at once."""
@@ -143,7 +145,7 @@ class Search:
         if len(found) < 2:
             return found
         tensors = tuple(dict.fromkeys(name for change in found for name in change.tensors))
-        plan = joined(change.plan for change in found)
+        plan = join_plans(change.plan for change in found)
         return [*found, Change(AND.join(change.remedy for change in found), tensors, plan)]
 
     def _impacts(self, suspects: list[Layer]) -> dict[str, float]:
@@ -153,7 +155,9 @@ class Search:
             return impacts
         if self._rounding_noise is None:
             samples = self.state.score.worst_samples
-            self._rounding_noise = rounding_noise(self._patient, self.state.plan, self._judge.gauges, samples)
+            self._rounding_noise = measure_rounding_noise(
+                self._patient, self.state.plan, self._judge.metrics, samples
+            )
         beyond_rounding = {
             row.tensor: impacts[row.tensor] for row in suspects if row.cause not in (None, "rounding")
         }

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff.arrays import Array, Tensors, is_numeric
-from tracediff.errors import Notice
+from tracediff.errors import WarningRecord
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.preprocess import normalisation
+from tracediff.inputs.images import normalisation
 from tracediff.inputs.samples import Inputs
-from tracediff.metrics import SNR_LIMIT_DB, snr_between
+from tracediff.numerics.metrics import SNR_LIMIT_DB, snr_between
+from tracediff.support.arrays import Array, Tensors, is_numeric
 from tracediff.traces.trace import Reader, Trace, TraceInfo
 
 Run = Callable[[Tensors], Tensors]
@@ -81,7 +81,7 @@ class LiveTrace(Trace):
             f"{worst:.1f} dB. Output figures are the untouched model's; layer figures are the traced run's."
         )
         others = [notice for notice in self.info.warnings if notice.code != "observer-effect"]
-        self.info.warnings = [*others, Notice("observer-effect", message)]
+        self.info.warnings = [*others, WarningRecord("observer-effect", message)]
         return outputs
 
 

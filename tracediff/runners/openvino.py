@@ -10,16 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tracediff.arrays import Array, Tensors
-from tracediff.errors import Notice, TracediffError, some
+from tracediff.errors import TracediffError, WarningRecord, first_few
 from tracediff.graph.model import InputSpec, Model, file_sha256, load_model
-from tracediff.graph.quantization import is_quantized, quantizations
-from tracediff.graph.surgery import outside_fusion
+from tracediff.graph.quantized import is_quantized, quantizations
+from tracediff.graph.rewrite import list_unfused_tensors
 from tracediff.inputs.samples import Inputs
-from tracediff.inputs.self_normalising import normalised_twice
+from tracediff.preprocessing.self_normalising import warn_if_normalised_twice
 from tracediff.runners.live import LiveTrace, Run
 from tracediff.runners.openvino_graph import Graph, read_graph
-from tracediff.runners.options import RunOptions, cpu_description, is_ir
+from tracediff.runners.options import RunOptions, describe_cpu, is_ir
+from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import TraceInfo
 
 _TELEMETRY = "openvino_telemetry"
@@ -84,7 +84,7 @@ class OpenVinoTrace(LiveTrace):
         super().__init__([name for name in topology.activations if name in self._taps], specs, inputs, info)
         self._describe_runtime()
         if source:
-            info.warnings.extend(normalised_twice(source, self.feed(0)))
+            info.warnings.extend(warn_if_normalised_twice(source, self.feed(0)))
 
     def compile(self, names: Sequence[str] | None) -> Run:
         wanted = [*self.outputs, *(names or ())]
@@ -156,7 +156,7 @@ class OpenVinoTrace(LiveTrace):
             "provider_options": dict(self._options.provider_options),
             "precision": None,
             "kernel_precisions": None,
-            "cpu": cpu_description(),
+            "cpu": describe_cpu(),
         }
         with suppress(RuntimeError):  # not every device tells
             runtime["precision"] = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
@@ -169,20 +169,22 @@ class OpenVinoTrace(LiveTrace):
                 f"{self._device} runs {self._path.name} in {runtime['precision']}, which adds error of its own. "
                 "To leave that out, add --provider-option INFERENCE_PRECISION_HINT=f32."
             )
-            self.info.warnings.append(Notice("reduced-precision", message))
+            self.info.warnings.append(WarningRecord("reduced-precision", message))
         if self._options.opt_level != "all":
             message = (
                 f"OpenVINO has no optimization levels, so --opt-level does not apply to {self._path.name}."
             )
-            self.info.warnings.append(Notice("unused-option", message))
+            self.info.warnings.append(WarningRecord("unused-option", message))
 
 
 def _onnx_graph(model: Any, source: Model) -> Graph:
     """OpenVINO keeps an ONNX file's names, so the file's own graph describes the run."""
     topology, ports = source.topology, _named_ports(model)
-    names = outside_fusion(topology) if is_quantized(topology) else topology.activations
+    names = list_unfused_tensors(topology) if is_quantized(topology) else topology.activations
     if lost := [name for name in topology.outputs if name not in ports]:
-        raise TracediffError(f"OpenVINO lost the outputs {some(lost)} of {source.path}. Use onnxruntime.")
+        raise TracediffError(
+            f"OpenVINO lost the outputs {first_few(lost)} of {source.path}. Use onnxruntime."
+        )
     return Graph(topology, {name: ports[name] for name in names if name in ports}, quantizations(source))
 
 
@@ -206,7 +208,7 @@ def _device(wanted: str | None, available: Sequence[str]) -> str:
     device = (wanted or "CPU").upper().removesuffix("EXECUTIONPROVIDER")
     kinds = {"AUTO", "HETERO", "MULTI", "BATCH", *(name.partition(".")[0] for name in available)}
     if re.split("[.:]", device)[0] not in kinds:
-        raise TracediffError(f"OpenVINO has no device {wanted!r} here. It has {some(available, 8)}.")
+        raise TracediffError(f"OpenVINO has no device {wanted!r} here. It has {first_few(available, 8)}.")
     return device
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.graph.quantization import DEQUANTIZE, Quantization
+from tracediff.graph.quantized import DEQUANTIZE, QuantParams
 from tracediff.graph.topology import Node, Topology
 
 # Fusing one of these often loses its name, but it is still surely the float model's activation.
@@ -28,7 +28,7 @@ _QUANTIZER = "FakeQuantize"
 class Graph:
     topology: Topology
     ports: dict[str, Any]  # where each tensor is read
-    quantizations: dict[str, Quantization] = field(default_factory=dict)
+    quantizations: dict[str, QuantParams] = field(default_factory=dict)
 
 
 def read_graph(model: Any) -> Graph:
@@ -36,7 +36,7 @@ def read_graph(model: Any) -> Graph:
     names = _Names(model, ops)
     ports = {names.of(port)[0]: port for port in model.inputs}
     inputs = tuple(ports)
-    nodes, quantizations = [], dict[str, Quantization]()
+    nodes, quantizations = [], dict[str, QuantParams]()
     sources = {port: [name] for name, port in ports.items()}  # the nearest tensors, at or before each port
     layers: dict[Any, str | None] = {}  # the Conv or MatMul that an untraced port comes from
 
@@ -148,7 +148,7 @@ def _to_real_values(quantizer: Any) -> list[Any]:
     return [] if any(step.get_element_type().is_integral() for step in steps) else steps[:1]
 
 
-def _grid(quantizer: Any) -> Quantization | None:
+def _grid(quantizer: Any) -> QuantParams | None:
     """The step and range of a FakeQuantize, where the whole tensor has one."""
     levels = int(quantizer.get_attributes()["levels"])
     bounds = [_single_value(quantizer.input_value(place)) for place in (1, 2)]
@@ -156,7 +156,7 @@ def _grid(quantizer: Any) -> Quantization | None:
     if low is None or high is None or high <= low or levels & (levels - 1):
         return None
     step = np.array((high - low) / (levels - 1), np.float32)
-    return Quantization(step, np.array(-low / step, np.float32), f"uint{levels.bit_length() - 1}")
+    return QuantParams(step, np.array(-low / step, np.float32), f"uint{levels.bit_length() - 1}")
 
 
 def _single_value(port: Any) -> float | None:

@@ -31,7 +31,7 @@ class RunOptions:
                 raise TracediffError(f"Unknown --{flag} {value!r}. Choose from {', '.join(known)}.")
 
 
-def cpu_description() -> dict[str, object]:
+def describe_cpu() -> dict[str, object]:
     """Integer kernels differ between instruction sets, so a trace records them."""
     from numpy._core._multiarray_umath import __cpu_features__ as features  # type: ignore[import-not-found,unused-ignore]
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from tracediff.arrays import Tensors
 from tracediff.graph.model import Model, bodies, file_sha256
-from tracediff.graph.quantization import is_quantized, quantizations
-from tracediff.graph.shapes import estimated_sizes, inferred_types
-from tracediff.graph.surgery import exposed, kept_apart, traceable
+from tracediff.graph.quantized import is_quantized, quantizations
+from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion
+from tracediff.graph.shapes import estimate_sizes, infer_types
 from tracediff.inputs.samples import Inputs
-from tracediff.inputs.self_normalising import normalised_twice
-from tracediff.runners.fusion import Taps, fused_taps
+from tracediff.preprocessing.self_normalising import warn_if_normalised_twice
 from tracediff.runners.live import LiveTrace, Run
-from tracediff.runners.options import RunOptions, cpu_description
+from tracediff.runners.options import RunOptions, describe_cpu
+from tracediff.runners.ort_fusion import TracedModel, trace_after_fusion
 from tracediff.runners.session import VERSION, Session, provider_name
+from tracediff.support.arrays import Tensors
 from tracediff.traces.trace import TraceInfo
 
 
@@ -27,12 +27,14 @@ class OrtTrace(LiveTrace):
             "provider": provider_name(options),
             "provider_options": dict(options.provider_options),
             "opt_level": options.opt_level,
-            "cpu": cpu_description(),
+            "cpu": describe_cpu(),
         }
         if options.opt_level != "none" and is_quantized(model.topology):
-            self._taps = fused_taps(model, options)
+            self._taps = trace_after_fusion(model, options)
         else:
-            self._taps = Taps(model, {name: name for name in traceable(model)}, quantizations(model))
+            self._taps = TracedModel(
+                model, {name: name for name in list_traceable(model)}, quantizations(model)
+            )
         info = TraceInfo(
             kind="onnxruntime",
             path=model.path,
@@ -44,7 +46,7 @@ class OrtTrace(LiveTrace):
             untraced=_untraced(model, self._taps),
         )
         super().__init__(list(self._taps.names), model.inputs, inputs, info)
-        info.warnings.extend(normalised_twice(model, self.feed(0)))
+        info.warnings.extend(warn_if_normalised_twice(model, self.feed(0)))
 
     def compile(self, names: Sequence[str] | None) -> Run:
         if names is None:
@@ -56,7 +58,7 @@ class OrtTrace(LiveTrace):
             fetched, self.model.topology.inputs
         )
         session = Session(
-            exposed(kept_apart(taps.model, self._plain_tensors(others)), fetched), self._options
+            expose_tensors(prevent_fusion(taps.model, self._plain_tensors(others)), fetched), self._options
         )
 
         def run(feed: Tensors) -> Tensors:
@@ -69,7 +71,7 @@ class OrtTrace(LiveTrace):
         """Those of the tapped model's `names` that surely hold float32 values or 8-bit codes."""
         if not names:
             return []
-        types = inferred_types(self.model, {})
+        types = infer_types(self.model, {})
         coded = {name for name, grid in self._taps.quantizations.items() if grid.dtype in ("int8", "uint8")}
         floats = {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
         return [
@@ -80,10 +82,10 @@ class OrtTrace(LiveTrace):
 
     def sizes(self) -> dict[str, int]:
         shapes = {name: value.shape for name, value in self.feed(0).items() if isinstance(value, np.ndarray)}
-        return estimated_sizes(self.model, shapes)
+        return estimate_sizes(self.model, shapes)
 
 
-def _untraced(model: Model, taps: Taps) -> dict[str, str]:
+def _untraced(model: Model, taps: TracedModel) -> dict[str, str]:
     fused = "fused away by the runtime; --opt-level none traces it"
     constant = "a constant: it does not depend on the inputs"
     reasons = {

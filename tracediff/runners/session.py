@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tracediff.arrays import Tensors
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.surgery import rebuilt
+from tracediff.graph.rewrite import rebuild_model
 from tracediff.runners.options import RunOptions
+from tracediff.support.arrays import Tensors
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # users' models are confidential
 
@@ -83,7 +83,7 @@ class Session:
                 self._outputs[name] = f"{name}::tracediff_fetched"
                 after.append(helper.make_node("Cast", [name], [self._outputs[name]], to=TensorProto.FLOAT))
         fed = {self._inputs[name]: np.dtype(np.float32) for name in self._narrow if name in self._inputs}
-        return rebuilt(model, [*before, *model.proto.graph.node, *after], self._outputs.values(), fed)
+        return rebuild_model(model, [*before, *model.proto.graph.node, *after], self._outputs.values(), fed)
 
 
 def create_session(model: Model, options: RunOptions, save_to: Path | None = None) -> Any:
@@ -116,7 +116,7 @@ def create_session(model: Model, options: RunOptions, save_to: Path | None = Non
     return session
 
 
-def optimized(model: Model, options: RunOptions, scratch: Path) -> Model:
+def optimize_model(model: Model, options: RunOptions, scratch: Path) -> Model:
     """The graph that onnxruntime makes of `model`."""
     create_session(model, options, scratch / "optimized.onnx")
     return replace(model, proto=onnx.load_model_from_string((scratch / "optimized.onnx").read_bytes()))

@@ -1,1 +1,1 @@
-"""Named tensors, sample by sample: the Trace, its folder format, and vendors' dumps."""
+"""The Trace, which is named tensors sample by sample, and its folder format."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.arrays import Array, Tensors, inside, load_npy, load_npz, shape_text
-from tracediff.errors import Notice, TracediffError
-from tracediff.memory import check_fits_memory
+from tracediff.errors import TracediffError, WarningRecord
+from tracediff.support.arrays import Array, Tensors, load_npy, load_npz, resolve_inside, shape_text
+from tracediff.support.memory import check_fits_memory
 from tracediff.traces.manifest import StoredFile, read_manifest
 from tracediff.traces.trace import Reader, Trace
 
@@ -45,14 +45,16 @@ class SavedTrace(Trace):
         return {name: self._load(name, file) for name, file in self._stored[sample].untouched_outputs.items()}
 
     def _load(self, name: str, stored: StoredFile) -> Any:
-        path = inside(self.info.path, stored.file)
+        path = resolve_inside(self.info.path, stored.file)
         if not os.path.isfile(path):  # noqa: PTH113 (never raises)
             raise TracediffError(f"{path} is missing from the trace. Dump or copy the trace again.")
         value = list(load_npz(path).values()) if stored.dtype == SEQUENCE else _load_array(path, stored)
         if name in self.info.quantizations:
             self._check_scales(name, stored)
         if checksum(value) != stored.crc32:
-            notice = Notice("edited-trace", f"{path} was changed after the dump: its checksum differs.")
+            notice = WarningRecord(
+                "edited-trace", f"{path} was changed after the dump: its checksum differs."
+            )
             self.info.warnings += [] if notice in self.info.warnings else [notice]
         if stored.cast_from in _PLAIN_TYPES and stored.dtype == "float32":
             with np.errstate(all="ignore"):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.errors import Notice, TracediffError
+from tracediff.errors import TracediffError, WarningRecord
 from tracediff.graph.model import file_sha256
-from tracediff.graph.quantization import Quantization
+from tracediff.graph.quantized import QuantParams
 from tracediff.graph.topology import Node, Topology
 from tracediff.traces.trace import TraceInfo
 from tracediff.version import __version__
@@ -164,11 +164,9 @@ def _files(entries: dict[str, Any]) -> dict[str, StoredFile]:
     }
 
 
-def _quantization(entry: dict[str, Any]) -> Quantization:
+def _quantization(entry: dict[str, Any]) -> QuantParams:
     scale, zero_point = (np.array(entry[key], np.float32) for key in ("scale", "zero_point"))
-    return Quantization(
-        scale, zero_point, _text(entry["dtype"]), int(entry["axis"]), int(entry["block_size"])
-    )
+    return QuantParams(scale, zero_point, _text(entry["dtype"]), int(entry["axis"]), int(entry["block_size"]))
 
 
 def _topology(graph: dict[str, Any]) -> Topology:
@@ -208,5 +206,7 @@ def _info(folder: Path, document: dict[str, Any]) -> TraceInfo:
         holds_real_values=bool(document["holds_real_values"]),
         untraced={name: _text(reason) for name, reason in document["untraced"].items()},
         observer_snr_db=None if observer_snr_db is None else float(observer_snr_db),
-        warnings=[Notice(_text(entry["code"]), _text(entry["message"])) for entry in document["warnings"]],
+        warnings=[
+            WarningRecord(_text(entry["code"]), _text(entry["message"])) for entry in document["warnings"]
+        ],
     )

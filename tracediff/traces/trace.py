@@ -7,10 +7,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from tracediff.arrays import Array, Tensors
-from tracediff.errors import Notice, TracediffError, counted, some
-from tracediff.graph.quantization import Quantization
+from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.graph.quantized import QuantParams
 from tracediff.graph.topology import Topology
+from tracediff.support.arrays import Array, Tensors
 
 Reader = Callable[[int], Tensors]
 
@@ -35,7 +35,7 @@ class TraceInfo:
     preprocessing: dict[str, Any] | None = None
     topology: Topology | None = None
     # A tensor that reads as integers is dequantized with this; for real values it only gives step and range.
-    quantizations: dict[str, Quantization] = field(default_factory=dict)
+    quantizations: dict[str, QuantParams] = field(default_factory=dict)
     holds_real_values: bool = False
     aliases: dict[str, Alias] = field(default_factory=dict)
     untraced: dict[str, str] = field(default_factory=dict)  # tensor: reason
@@ -43,7 +43,7 @@ class TraceInfo:
         default_factory=dict
     )  # a dump's tensor that fits no model tensor: reason
     observer_snr_db: float | None = None  # traced against untouched outputs, at worst
-    warnings: list[Notice] = field(default_factory=list)
+    warnings: list[WarningRecord] = field(default_factory=list)
 
 
 class Trace(ABC):
@@ -61,11 +61,11 @@ class Trace(ABC):
     def read(self, name: str, sample: int = 0) -> Array:
         """The numbers that the tensor holds: a QuantizeLinear's output reads as its integers."""
         if name not in self.names:
-            nearest = some(get_close_matches(name, self.names, 3) or self.names)
+            nearest = first_few(get_close_matches(name, self.names, 3) or self.names)
             reason = self.info.untraced.get(name, f"the nearest names are {nearest}")
             raise TracediffError(f"{self.info.path} holds no tensor {name!r}: {reason}.")
         if not 0 <= sample < len(self.samples):
-            held = counted(len(self.samples), "sample")
+            held = pluralize(len(self.samples), "sample")
             raise TracediffError(f"{self.info.path} holds {held}, counted from 0, so it has no {sample}.")
         return self.reader([name])(sample)[name]
 

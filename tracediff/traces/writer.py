@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.arrays import is_numeric
-from tracediff.errors import Notice, TracediffError, counted, some
-from tracediff.memory import pieces, size_text
-from tracediff.progress import track
-from tracediff.staging import staged
+from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.support.arrays import is_numeric
+from tracediff.support.atomic_write import write_atomically
+from tracediff.support.memory import size_text, split_into_chunks
+from tracediff.support.progress import track
 from tracediff.traces.folder import SEQUENCE, checksum, type_name
 from tracediff.traces.manifest import StoredFile, StoredSample, is_trace, write_manifest
 from tracediff.traces.trace import Trace
@@ -25,7 +25,7 @@ _NAME_LENGTH = 48
 _LONGEST_FILE_NAME = 255
 
 
-def selected(
+def select_names(
     names: Sequence[str], include: Sequence[str], exclude: Sequence[str], kept: Sequence[str] = ()
 ) -> list[str]:
     """The names that the globs choose, with those in `kept`. An exact name always counts as a match."""
@@ -36,7 +36,7 @@ def selected(
     for pattern in include:
         if not any(matches(name, [pattern]) for name in names):
             raise TracediffError(
-                f"--include {pattern!r} matches no tensor. The names look like {some(names)}."
+                f"--include {pattern!r} matches no tensor. The names look like {first_few(names)}."
             )
     return [n for n in names if n in kept or (matches(n, include or ["*"]) and not matches(n, exclude))]
 
@@ -65,17 +65,17 @@ def save(trace: Trace, names: list[str], folder: Path, file_format: str, max_mem
         raise TracediffError(f"{folder} holds the model itself, so it is never replaced. Choose another -o.")
     coded = trace.info.quantizations
     sizes = {name: size * (1 if name in coded else 4) for name, size in trace.sizes().items()}
-    with staged(folder) as partial, ThreadPoolExecutor() as pool:
+    with write_atomically(folder) as partial, ThreadPoolExecutor() as pool:
         partial.mkdir()
         _check_room(partial, sum(sizes.get(name, 0) for name in names) * len(trace.samples))
         layout = _Layout(partial, names, file_format, len(trace.samples))
         samples = [StoredSample(label, {}, {}) for label in trace.samples]
         trace.will_read(names)
-        for number, piece in enumerate(pieces(names, sizes, max_memory)):
-            read = trace.reader(piece)
+        for number, chunk in enumerate(split_into_chunks(names, sizes, max_memory)):
+            read = trace.reader(chunk)
             for index, sample in enumerate(track(samples, "Dumping")):
                 values = read(index)
-                held = [name for name in piece if _is_storable(values[name])]
+                held = [name for name in chunk if _is_storable(values[name])]
                 files = pool.map(layout.write, [index] * len(held), held, [values[name] for name in held])
                 sample.tensors.update(zip(held, files, strict=True))
                 untouched = {} if number else trace.untouched_outputs(index, values)
@@ -118,7 +118,7 @@ class _Layout:
         self._folder, self._format = folder, file_format
         self._is_flat = file_format == "tidl-inspector" and sample_count == 1
         self.stems = {name: f"{number:04d}_{_safe(name)}" for number, name in enumerate(names)}
-        self.warnings: list[Notice] = []
+        self.warnings: list[WarningRecord] = []
         if file_format == "tidl-inspector":
             self._use_inspector_names(names)
 
@@ -135,9 +135,9 @@ class _Layout:
         ]
         self.stems |= {name: stem for name, stem in plain.items() if name not in unfit}
         if unfit:
-            message = f"TI's inspector will not find {counted(len(unfit), 'tensor')}: {some(unfit)}."
+            message = f"TI's inspector will not find {pluralize(len(unfit), 'tensor')}: {first_few(unfit)}."
             self.warnings.append(
-                Notice("file-names", f"{message} Their names clash or cannot be file names.")
+                WarningRecord("file-names", f"{message} Their names clash or cannot be file names.")
             )
 
     def write(self, sample: int, name: str, value: Any, subfolder: str = "") -> StoredFile:

@@ -2,42 +2,44 @@
 
 import numpy as np
 
-from tracediff.arrays import is_numeric
-from tracediff.diff.causes.finding import Finding, finding
-from tracediff.diff.causes.specimen import MOST, POOR_DB, Specimen
-from tracediff.diff.replay import without_gain
+from tracediff.diff.causes.finding import Diagnosis, finding
+from tracediff.diff.causes.layer_error import MOST, POOR_DB, LayerError
+from tracediff.diff.replay import remove_gain
 from tracediff.graph.topology import LINEAR_OPS
-from tracediff.metrics import channel_rows, snr_between
+from tracediff.numerics.metrics import channel_rows, snr_between
+from tracediff.support.arrays import is_numeric
 
 
-def kernel(layer: Specimen) -> Finding | None:
+def kernel(layer: LayerError) -> Diagnosis | None:
     clipping, rounding, rest = layer.energies
     if not layer.unfused or rest < max(rounding, clipping / 10):
         return None
     unfused = layer.unfused(layer.tensor, layer.views)
-    if unfused is None or layer.rows(unfused).shape != layer.actual.shape:
+    if unfused is None or layer.rows(unfused).shape != layer.candidate.shape:
         return None
     before, after = (
-        snr_between(layer.expected, layer.actual),
-        snr_between(layer.expected, layer.rows(unfused)),
+        snr_between(layer.replayed, layer.candidate),
+        snr_between(layer.replayed, layer.rows(unfused)),
     )
     if after < before + 3:
         return None
     evidence = f"The layer reads {before:.1f} dB as deployed, but {after:.1f} dB when its nodes run unfused"
     weights = layer.weights
     is_int8 = weights and weights.grid and weights.grid.dtype == "int8"
-    if layer.can_saturate and (is_int8 if layer.anatomy else LINEAR_OPS & set(layer.ops)):
+    if layer.can_saturate and (is_int8 if layer.candidate_layers else LINEAR_OPS & set(layer.ops)):
         evidence += ": on x86 without VNNI, uint8 x int8 products saturate a 16-bit sum."
         return finding("kernel", evidence, "saturation")
     return finding("kernel", evidence + ".")
 
 
-def attribute(layer: Specimen, surely: bool = True) -> Finding | None:
+def attribute(layer: LayerError, surely: bool = True) -> Diagnosis | None:
     clipping, rounding, rest = layer.energies
     changed = (
-        rest > clipping + rounding and layer.anatomy and layer.anatomy.changed_attribute(layer.tensor, surely)
+        rest > clipping + rounding
+        and layer.candidate_layers
+        and layer.candidate_layers.changed_attribute(layer.tensor, surely)
     )
-    snr = snr_between(layer.expected, layer.actual)
+    snr = snr_between(layer.replayed, layer.candidate)
     return (
         finding("unexplained", f"The layer reads {snr:.1f} dB, and {changed}.", "attribute")
         if changed
@@ -45,7 +47,7 @@ def attribute(layer: Specimen, surely: bool = True) -> Finding | None:
     )
 
 
-def stored_weights(layer: Specimen) -> Finding | None:
+def stored_weights(layer: LayerError) -> Diagnosis | None:
     weights = layer.weights
     if weights is None:
         return None
@@ -55,7 +57,7 @@ def stored_weights(layer: Specimen) -> Finding | None:
     step = float(np.abs(stored[stored != 0]).min(initial=np.inf))
     zeroed = ~stored.any(axis=1) & (np.abs(original).max(axis=1) > step)
     intact = snr_between(original[~zeroed], stored[~zeroed])
-    regained = snr_between(original, without_gain(original, stored, 0))
+    regained = snr_between(original, remove_gain(original, stored, 0))
     if (
         (zeroed.any() and intact > snr + 10)
         or (regained > snr + 10 and original.shape[1] > 1)
@@ -73,8 +75,8 @@ def stored_weights(layer: Specimen) -> Finding | None:
     )
 
 
-def stored_bias(layer: Specimen) -> Finding | None:
-    bias = layer.anatomy and layer.anatomy.bias(layer.tensor)
+def stored_bias(layer: LayerError) -> Diagnosis | None:
+    bias = layer.candidate_layers and layer.candidate_layers.bias(layer.tensor)
     if not bias or (snr := snr_between(bias.original, bias.stored)) > POOR_DB:
         return None
     share = layer.explained_by(layer.in_float(swapped=[bias]))
@@ -83,9 +85,9 @@ def stored_bias(layer: Specimen) -> Finding | None:
     return finding("offset", evidence) if share >= MOST else None
 
 
-def dynamic_input(layer: Specimen) -> Finding | None:
+def dynamic_input(layer: LayerError) -> Diagnosis | None:
     """Dynamic quantization rounds what a layer reads, to 256 levels between its extremes."""
-    theirs = layer.anatomy.nodes(layer.tensor)[1] if layer.anatomy else []
+    theirs = layer.candidate_layers.nodes(layer.tensor)[1] if layer.candidate_layers else []
     given = {
         name: values
         for name, values in layer.views[0].inputs.items()
@@ -106,5 +108,5 @@ def dynamic_input(layer: Specimen) -> Finding | None:
     )
     if share < 0.5:
         return None
-    is_coarse = steps[0] > typical / 6 or snr_between(layer.expected, layer.actual) < POOR_DB
+    is_coarse = steps[0] > typical / 6 or snr_between(layer.replayed, layer.candidate) < POOR_DB
     return finding("coarse", evidence, "dynamic") if is_coarse else finding("rounding", evidence)

@@ -55,11 +55,11 @@ SPREAD_ADVICE = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     cause: str
     evidence: str  # one sentence, with numbers
     advice: str
 
 
-def finding(cause: str, evidence: str, advice: str | None = None) -> Finding:
-    return Finding(cause, evidence, ADVICE[advice or cause])
+def finding(cause: str, evidence: str, advice: str | None = None) -> Diagnosis:
+    return Diagnosis(cause, evidence, ADVICE[advice or cause])

@@ -2,31 +2,31 @@
 
 import numpy as np
 
-from tracediff.arrays import Array
-from tracediff.diff.align import reorderings
-from tracediff.diff.causes.finding import Finding, finding
-from tracediff.diff.causes.specimen import MOST, NEARLY_ALL, Specimen
-from tracediff.errors import counted
+from tracediff.diff.causes.finding import Diagnosis, finding
+from tracediff.diff.causes.layer_error import MOST, NEARLY_ALL, LayerError
+from tracediff.errors import pluralize
 from tracediff.graph.topology import LINEAR_OPS
-from tracediff.metrics import energy, snr_between
+from tracediff.numerics.layout import list_reorderings
+from tracediff.numerics.metrics import energy, snr_between
+from tracediff.support.arrays import Array
 
 
-def layout(layer: Specimen) -> Finding | None:
+def layout(layer: LayerError) -> Diagnosis | None:
     view = layer.views[0]
-    if view.expected is None or snr_between(view.expected, view.actual) > 10:
+    if view.replayed is None or snr_between(view.replayed, view.unscaled) > 10:
         return None
-    for how, values in reorderings(view.expected, view.actual, layer.axis):
-        if (snr := snr_between(values.ravel(), view.actual.ravel())) > 20:
+    for how, values in list_reorderings(view.replayed, view.unscaled, layer.axis):
+        if (snr := snr_between(values.ravel(), view.unscaled.ravel())) > 20:
             return finding("layout", f"The values match float to {snr:.0f} dB {how}.")
     return None
 
 
-def uniform_shift(layer: Specimen) -> Finding | None:
+def uniform_shift(layer: LayerError) -> Diagnosis | None:
     """One constant for the whole tensor. It moves the range too, so it is tested before clipping."""
     shift = float(np.median(layer.error[layer.free])) if layer.free.sum() >= 8 else 0.0
     if abs(shift) <= 0.75 * (layer.grid.step or 0) or energy(layer.error) < 2 * layer.energies[1]:
         return None
-    share = layer.explained_by(layer.expected + shift)
+    share = layer.explained_by(layer.replayed + shift)
     if share < NEARLY_ALL:
         return None
     steps = f" ({shift / layer.grid.step:+.0f} steps)" if layer.grid.step else ""
@@ -34,21 +34,21 @@ def uniform_shift(layer: Specimen) -> Finding | None:
     return finding("offset", evidence, "zero point")
 
 
-def dead_channels(layer: Specimen) -> Finding | None:
+def dead_channels(layer: LayerError) -> Diagnosis | None:
     share = energy(layer.error[layer.dead]) / energy(layer.error)
     if share < MOST:
         return None
     return finding(
         "dead",
-        f"{layer.dead.sum()} of {counted(len(layer.dead), 'channel')} are constant where float varies, "
+        f"{layer.dead.sum()} of {pluralize(len(layer.dead), 'channel')} are constant where float varies, "
         f"which is {share:.0%} of this layer's error.",
     )
 
 
-def gain_or_offset(layer: Specimen) -> Finding | None:
+def gain_or_offset(layer: LayerError) -> Diagnosis | None:
     """One constant or one factor per channel, whichever leaves less."""
     free, live = layer.free, layer.free.any(axis=1)
-    expected, error = layer.expected * free, layer.error * free
+    expected, error = layer.replayed * free, layer.error * free
     if energy(layer.error[live]) < 0.1 * energy(layer.error):
         return None
     offsets = error.sum(axis=1) / np.maximum(free.sum(axis=1), 1)
@@ -82,10 +82,10 @@ def gain_or_offset(layer: Specimen) -> Finding | None:
     )
 
 
-def lost_relu(layer: Specimen) -> Finding | None:
+def lost_relu(layer: LayerError) -> Diagnosis | None:
     """A quantizer stands in for a Relu only while its range starts at zero."""
-    negative = layer.actual < -(layer.grid.step or 0)
-    if layer.ops[-1:] not in (["Relu"], ["Clip"]) or layer.expected.min() < 0 or not negative.any():
+    negative = layer.candidate < -(layer.grid.step or 0)
+    if layer.ops[-1:] not in (["Relu"], ["Clip"]) or layer.replayed.min() < 0 or not negative.any():
         return None
     leaked, clipped = (
         part / energy(layer.error) for part in (energy(layer.error[negative]), layer.energies[0])
@@ -99,9 +99,13 @@ def lost_relu(layer: Specimen) -> Finding | None:
     return finding("offset", f"{evidence}, and the largest are clipped: {shifted}.", "shifted range")
 
 
-def unexplained(layer: Specimen) -> Finding:
-    snr, advice = snr_between(layer.expected, layer.actual), None
+def unexplained(layer: LayerError) -> Diagnosis:
+    snr, advice = snr_between(layer.replayed, layer.candidate), None
     if LINEAR_OPS.intersection(layer.ops) and not layer.weights:
-        advice = "possible saturation" if layer.can_saturate and not layer.anatomy else "unexplained weights"
+        advice = (
+            "possible saturation"
+            if layer.can_saturate and not layer.candidate_layers
+            else "unexplained weights"
+        )
     evidence = f"The layer reads {snr:.1f} dB, and no step, range, offset or gain accounts for that."
     return finding("unexplained", evidence, advice)

@@ -1,0 +1,1 @@
+"""Build the attachment for a bug ticket."""

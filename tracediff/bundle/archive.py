@@ -1,0 +1,122 @@
+"""One attachment for a bug ticket: the reports, and a reproducer that holds one layer of the model."""
+
+import zipfile
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+
+from onnx import numpy_helper
+
+from tracediff.bundle.reproducer import NotIncluded, Reproducer, cut_candidate, cut_reproducer
+from tracediff.diff.result import Report
+from tracediff.errors import pluralize
+from tracediff.numerics.metrics import snr_between
+from tracediff.render.csv_json import encode_text, to_csv, to_json
+from tracediff.render.html import to_html
+from tracediff.render.markdown import code, prose, to_markdown
+from tracediff.render.privacy import without_folders
+from tracediff.support.arrays import Array, shape_text
+from tracediff.support.atomic_write import write_atomically
+
+_DATA = "reproducer/test_data_set_0"
+_HOW_TO_RUN = """## Reproducing it
+
+    pip install onnxruntime numpy
+    python reproducer/reproduce.py
+
+The script prints each result's SNR against the expected output. To test another toolchain, compile
+`model.onnx` with it, feed it the inputs, and compare its result with `output_0.pb`."""
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    content: bytes
+    description: str
+
+
+@dataclass
+class Bundle:
+    members: list[Member] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what the reproducer shows, and what is missing and why
+
+    def add(self, name: str, content: str | bytes, description: str) -> None:
+        self.members.append(
+            Member(name, encode_text(content) if isinstance(content, str) else content, description)
+        )
+
+
+def write_bundle(path: Path, report: Report) -> Bundle:
+    bundle = Bundle()
+    bundle.add("report.md", to_markdown(report), "the summary, to paste into a ticket")
+    bundle.add("report.html", to_html(report), "plots, and pictures in which your worst sample may show")
+    bundle.add("report.json", to_json(report.to_dict()), "every layer's name, shape and figures")
+    bundle.add("report.csv", to_csv(report), "the same layers, for a spreadsheet")
+    try:
+        _add_reproducer(bundle, report, cut_reproducer(report))
+    except NotIncluded as reason:
+        bundle.notes.append(f"No reproducer, and no weights: {reason}.")
+    names = {row.tensor for row in report.rows}
+    bundle.notes = [without_folders(note, names) for note in bundle.notes]
+    bundle.add("README.md", _readme(bundle, report), "this list")
+    with write_atomically(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+        for member in bundle.members:
+            archive.writestr(member.name, member.content)
+    return bundle
+
+
+def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
+    role = (
+        "the culprit"
+        if found.tensor in report.run.get("culprits", ())
+        else "the leading suspect (no culprit was named)"
+    )
+    bundle.notes.append(
+        f"The reproducer is {role}, {found.tensor}. On this sample, its observed output reads "
+        f"{snr_between(found.expected, found.observed):.1f} dB against the expected one."
+    )
+    bundle.add(
+        "reproducer/model.onnx",
+        found.model.SerializeToString(),
+        f"the float layer: {pluralize(len(found.model.graph.node), 'node')}, with {found.weights:,} of the "
+        f"model's {found.all_weights:,} weights",
+    )
+    _add_candidate(bundle, report, found)
+    for place, (name, values) in enumerate(found.inputs.items()):
+        origin = "your own input data" if name in found.model_inputs else "what the layer read"
+        _add_tensor(bundle, f"input_{place}.pb", name, values, origin)
+    _add_tensor(bundle, "output_0.pb", found.tensor, found.expected, "expected: the float layer's result")
+    _add_tensor(bundle, "observed_0.pb", found.tensor, found.observed, "observed: the candidate's result")
+    bundle.add(
+        "reproducer/reproduce.py",
+        files("tracediff.bundle").joinpath("reproduce.py").read_bytes(),
+        "runs them with onnxruntime and numpy",
+    )
+
+
+def _add_candidate(bundle: Bundle, report: Report, found: Reproducer) -> None:
+    try:
+        model, fidelity = cut_candidate(report, found)
+    except NotIncluded as reason:
+        bundle.notes.append(f"No candidate.onnx: {reason}.")
+        return
+    bundle.add(
+        "reproducer/candidate.onnx", model.SerializeToString(), "the candidate's version of that layer"
+    )
+    bundle.notes.append(fidelity)
+
+
+def _add_tensor(bundle: Bundle, file: str, name: str, values: Array, description: str) -> None:
+    content = numpy_helper.from_array(values, name).SerializeToString()
+    bundle.add(f"{_DATA}/{file}", content, f"{description}, {shape_text(values.shape)}")
+
+
+def _readme(bundle: Bundle, report: Report) -> str:
+    blocks = [
+        "# A tracediff report",
+        prose(report.verdict.summary),
+        *map(prose, bundle.notes),
+        "\n".join(f"- {code(member.name)}: {member.description}" for member in bundle.members),
+    ]
+    has_reproducer = any(member.name.startswith(_DATA) for member in bundle.members)
+    return "\n\n".join(blocks + [_HOW_TO_RUN] * has_reproducer) + "\n"

@@ -1,0 +1,200 @@
+"""The shift rules of Xilinx's DPU. A tensor at position p holds integers that stand for steps of 2**-p."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+
+from tracediff.checks.result import ERROR, NOT_CHECKED, WARNING, CheckResult, Finding
+from tracediff.errors import pluralize
+
+VITIS, QUARK = "Vitis AI", "Quark"  # two generations of quantizer, whose bounds differ
+Bounds = Mapping[str, tuple[float, float]]  # inclusive, by quantizer
+
+
+@dataclass(frozen=True)
+class FixedLayer:
+    name: str
+    tensor: str | None
+    kind: str  # a key of RULES
+    inputs: tuple[int, ...]  # positions; for a layer with weights: input, weights, and bias if it has one
+    output: int
+    before_leaky_relu: bool = False
+    doubt: str = ""  # why its kind or a position is uncertain
+    is_guess: bool = False  # so uncertain that it cannot be an error
+
+
+@dataclass(frozen=True)
+class Shift:
+    code: str
+    arithmetic: str
+    value: int
+    bounds: Bounds
+    remedy: str = ""
+
+
+_CUT_TOO_LOW = (
+    "A position is the number of fractional bits: at position p, one step is 2^-p. The DPU multiplies input "
+    "by weights and can only shift the sum right, so the output cannot have a finer step than their product. "
+    'The compiler aborts on this with "shift_cut >= 0". It happens when a layer\'s output was almost zero '
+    "during calibration. Calibrate on real images with the preprocessing used in training, check that the "
+    "model is trained, fold any stand-alone BatchNorm or Scale into a convolution, or set the position by hand."
+)
+_CUT_TOO_HIGH = (
+    "The DPU can shift a layer's sum right by 16 bits at most, and these weights are tiny beside the output. "
+    "Check that the layer is trained, and quantize with Vitis AI 1.3 or later, which repairs this."
+)
+_UNCONFIRMED = " The quantizers enforce this bound; a compiler may still accept the layer."
+_ADVICE = {
+    "shift_bias": "The bias is too far in size from the products that it is added to, so the DPU may round "
+    "it away or overflow. Move the bias's position, or remove a bias that is almost zero.",
+    "shift_read": "The inputs differ too much in size for the DPU to line them up. Give the finer input a "
+    "lower position, or check why one branch is almost zero in calibration.",
+    "shift_write": "The output's step is too far from the inputs' for the DPU to shift between them. Move "
+    "the output's position, or calibrate on real images.",
+    "shift_swish": "The output's step does not suit the DPU's hard swish. Move the output's position.",
+    "hard_sigmoid": "The DPU's hard sigmoid works within fixed positions. Move the position named here.",
+    "hard_swish": "The DPU's hard swish works within fixed positions. Move the position named here.",
+    "alignment": "The DPU copies values through this layer without rescaling them. Give its inputs and its "
+    "output one position, the lowest of them.",
+}
+
+
+def check_layers(
+    layers: Sequence[FixedLayer], quantizers: Sequence[str], skipped: list[Finding]
+) -> CheckResult:
+    """A shift is a finding if it is out of bounds for any of `quantizers`."""
+    shifts = [(layer, shift) for layer in layers for shift in RULES[layer.kind](layer)]
+    findings = [found for layer, shift in shifts if (found := _broken(layer, shift, quantizers))]
+    cuts = [shift.value for _, shift in shifts if shift.code == "shift_cut"]
+    scope = f"Checked {pluralize(len(layers), 'layer')} against the DPU's shift rules"
+    scope += f"; shift_cut runs from {min(cuts)} to {max(cuts)}." if cuts else "."
+    if skipped:
+        scope += f" {pluralize(len(skipped), 'layer')} could not be checked."
+    return CheckResult(findings + skipped, scope)
+
+
+def not_checked(name: str, tensor: str | None, reason: str, advice: str) -> Finding:
+    return Finding(NOT_CHECKED, WARNING, name, tensor, f"This layer was not checked: {reason}.", advice)
+
+
+def _broken(layer: FixedLayer, shift: Shift, quantizers: Sequence[str]) -> Finding | None:
+    for quantizer in quantizers:
+        low, high = shift.bounds.get(quantizer, (-inf, inf))
+        if low <= shift.value <= high:
+            continue
+        allowed = {inf: f"{low} or more", low: f"only {low}"}.get(high, f"{low} to {high}")
+        allowed = f"{high} or less" if low == -inf else allowed
+        who = "the DPU" if shift.bounds == _both(low, high) else quantizer
+        evidence = f"{shift.arithmetic} = {shift.value}, and {who} allows {allowed}."
+        if shift.code == "shift_cut":
+            severity = WARNING if layer.is_guess else ERROR
+            advice = _CUT_TOO_LOW if shift.value < 0 else _CUT_TOO_HIGH
+        else:
+            severity, advice = WARNING, _ADVICE[shift.code] + _UNCONFIRMED
+        evidence, advice = f"{evidence} {shift.remedy}".strip(), f"{advice} {layer.doubt}".strip()
+        return Finding(shift.code, severity, layer.name, layer.tensor, evidence, advice)
+    return None
+
+
+def _both(low: float, high: float) -> Bounds:
+    return {VITIS: (low, high), QUARK: (low, high)}
+
+
+def _terms(*positions: int) -> list[str]:
+    return [f"({position})" if position < 0 else str(position) for position in positions]
+
+
+def _weighted(layer: FixedLayer) -> Iterator[Shift]:
+    data, weights, *biases = layer.inputs
+    i, w, o = _terms(data, weights, layer.output)
+    cut = data + weights - layer.output
+    remedy = f"Lower the weights' position to {weights - (cut - 16)}."
+    if cut < 0:
+        remedy = (
+            f"Lower the output's position to {data + weights}, or raise the weights' to {weights - cut}, "
+            "which can clip them."
+        )
+    yield Shift(
+        "shift_cut", f"shift_cut = input + weights - output = {i} + {w} - {o}", cut, _both(0, 16), remedy
+    )
+    for bias in biases:
+        low = min(0, cut - 16)
+        bounds = {VITIS: (low, 16), QUARK: (0 if layer.before_leaky_relu else low, 15)}
+        arithmetic = f"shift_bias = input + weights - bias = {i} + {w} - {_terms(bias)[0]}"
+        yield Shift("shift_bias", arithmetic, data + weights - bias, bounds)
+
+
+def _read(layer: FixedLayer, bounds: Bounds) -> Shift:
+    high, low = max(layer.inputs), min(layer.inputs)
+    arithmetic = f"shift_read = highest input - lowest input = {' - '.join(_terms(high, low))}"
+    return Shift("shift_read", arithmetic, high - low, bounds)
+
+
+def _write(layer: FixedLayer, bounds: Bounds) -> Shift:
+    arithmetic = (
+        f"shift_write = lowest input - output = {' - '.join(_terms(min(layer.inputs), layer.output))}"
+    )
+    return Shift("shift_write", arithmetic, min(layer.inputs) - layer.output, bounds)
+
+
+def _product(layer: FixedLayer, code: str, bounds: Bounds) -> Shift:
+    *inputs, output = _terms(*layer.inputs, layer.output)
+    arithmetic = f"{code} = both inputs - output = {' + '.join(inputs)} - {output}"
+    return Shift(code, arithmetic, sum(layer.inputs) - layer.output, bounds)
+
+
+def _add(layer: FixedLayer) -> Iterator[Shift]:
+    yield _read(layer, {VITIS: (0, 15), QUARK: (0, 7)})
+    yield _write(layer, {VITIS: (-15, 15), QUARK: (-7, 25)})
+
+
+def _subtract(layer: FixedLayer) -> Iterator[Shift]:
+    yield _read(layer, {QUARK: (0, 7)})
+
+
+def _multiply(layer: FixedLayer) -> Iterator[Shift]:
+    yield _read(layer, {VITIS: (0, 15)})
+    yield _write(layer, {VITIS: (-15, 15)})
+    yield _product(layer, "shift_write", {QUARK: (0, 32)})
+
+
+def _swish(layer: FixedLayer) -> Iterator[Shift]:
+    yield _product(layer, "shift_swish", _both(0, 15))
+
+
+def _hard_swish(layer: FixedLayer) -> Iterator[Shift]:
+    data = layer.inputs[0]
+    yield Shift("hard_swish", "The input's position", data, _both(0, inf))
+    arithmetic = f"output - input = {' - '.join(_terms(layer.output, data))}"
+    yield Shift("hard_swish", arithmetic, layer.output - data, _both(-inf, 7))
+
+
+def _hard_sigmoid(layer: FixedLayer) -> Iterator[Shift]:
+    data, output = layer.inputs[0], layer.output
+    i, o = _terms(data, output)
+    yield Shift("hard_sigmoid", "The input's position", data, _both(0, 15))
+    yield Shift("hard_sigmoid", "The output's position", output, _both(7, inf))
+    arithmetic = f"14 + input - output = 14 + {i} - {o}"
+    yield Shift("hard_sigmoid", arithmetic, 14 + data - output, _both(0, 31))
+
+
+def _aligned(layer: FixedLayer, quantizers: Sequence[str] = (VITIS, QUARK)) -> Iterator[Shift]:
+    positions = [*layer.inputs, layer.output]
+    arithmetic = (
+        f"With input positions {', '.join(map(str, layer.inputs))} and output position {layer.output}, "
+        "highest - lowest"
+    )
+    yield Shift("alignment", arithmetic, max(positions) - min(positions), dict.fromkeys(quantizers, (0, 0)))
+
+
+RULES: dict[str, Callable[[FixedLayer], Iterator[Shift]]] = {
+    "weighted": _weighted,
+    "add": _add,
+    "subtract": _subtract,
+    "multiply": _multiply,
+    "swish": _swish,
+    "hard swish": _hard_swish,
+    "hard sigmoid": _hard_sigmoid,
+    "aligned": _aligned,
+    "cut or padded": lambda layer: _aligned(layer, [QUARK]),
+}

@@ -1,0 +1,94 @@
+"""Choose the checks that suit a file and a target."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tracediff.checks import fp16
+from tracediff.checks.dpu_caffe import check_caffemodel, check_fix_info, check_prototxt
+from tracediff.checks.dpu_onnx import check_onnx
+from tracediff.checks.hazards import HAZARDS, find_hazards
+from tracediff.checks.result import CheckResult
+from tracediff.errors import TracediffError, WarningRecord, pluralize
+from tracediff.graph.model import Model, bodies, load_model
+from tracediff.graph.quantized import is_quantized
+from tracediff.inputs.samples import Inputs
+from tracediff.runners.options import RunOptions
+from tracediff.traces.statistics import gather_statistics
+
+_CAFFE_READERS: dict[str, Callable[[Path], CheckResult]] = {
+    ".caffemodel": check_caffemodel,
+    ".prototxt": check_prototxt,
+    **dict.fromkeys((".txt", ".csv", ".tsv", ".log"), check_fix_info),
+}
+_NOT_ENOUGH = {
+    ".json": "vai_q_pytorch's quant_info.json does not say which weights belong to which output",
+    ".xmodel": "an .xmodel cannot be read without Xilinx's libraries",
+    ".xml": "OpenVINO models are not checked",
+}
+
+
+def check_file(path: Path, target: str | None, inputs: Inputs | None, options: RunOptions) -> CheckResult:
+    """`target` is "dpu", "fp16", or None for the hazards of quantization in general."""
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        found = "is a folder" if path.is_dir() else "does not exist"
+        raise TracediffError(f"{path} {found}. Give an ONNX model, deploy.caffemodel or quantize_info.txt.")
+    if suffix in _NOT_ENOUGH:
+        raise TracediffError(f"Cannot check {path}: {_NOT_ENOUGH[suffix]}. Give the model as ONNX.")
+    if suffix not in _CAFFE_READERS:
+        result = _check_model(load_model(path), target, inputs, options)
+    elif target == "fp16":
+        raise TracediffError(f"--for fp16 needs an ONNX model, but found {path}. Try --for dpu.")
+    else:
+        result = _CAFFE_READERS[suffix](path)
+    if inputs and target != "fp16":
+        result.warnings.append(
+            WarningRecord("unused-inputs", "Only --for fp16 runs the model, so -i was not used.")
+        )
+    return result
+
+
+def _check_model(model: Model, target: str | None, inputs: Inputs | None, options: RunOptions) -> CheckResult:
+    try:
+        with np.errstate(all="ignore"):
+            if target == "fp16":
+                result = _check_fp16(model, inputs, options)
+            else:
+                result = check_onnx(model) if target == "dpu" else _check_hazards(model)
+    except (IndexError, ValueError) as error:  # no runtime has vouched for this graph
+        raise TracediffError(
+            f"{model.path} is not a valid model: a node lacks an input, or a weight or scale has the wrong "
+            f"size ({error}). Export or copy it again."
+        ) from error
+    if model.proto.functions or any(any(bodies(node)) for node in model.proto.graph.node):
+        message = "The nodes inside If, Loop and Scan bodies and local functions were not checked."
+        result.warnings.append(WarningRecord("not-checked", message))
+    return result
+
+
+def _check_hazards(model: Model) -> CheckResult:
+    scope = f"Checked {pluralize(len(model.topology.nodes), 'node')} for {len(HAZARDS)} known hazards."
+    if not is_quantized(model.topology):
+        scope += " This is a float model, and most hazards show only in the quantized one."
+    return CheckResult(find_hazards(model), scope)
+
+
+def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> CheckResult:
+    findings = list(fp16.constant_findings(model))
+    if inputs is None:
+        return CheckResult([*findings, fp16.NO_INPUTS], "Checked the constants against the range of float16.")
+    from tracediff.runners.ort import OrtTrace
+
+    trace = OrtTrace(model, inputs, replace(options, opt_level="none"))
+    statistics = gather_statistics(trace, trace.names, options.max_memory, levels=False)
+    masks = {finding.tensor for finding in findings if finding.code == "fp16-mask" and finding.tensor}
+    scope = (
+        f"Checked the constants, and {pluralize(len(statistics), 'tensor')} on {pluralize(len(inputs), 'sample')}, "
+        "against the range of float16. Sums inside an operator are not seen."
+    )
+    return CheckResult(
+        [*fp16.tensor_findings(model, statistics, masks), *findings], scope, trace.info.warnings
+    )

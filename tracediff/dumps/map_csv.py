@@ -1,0 +1,193 @@
+"""The CSV map, in which the user says what each file of a dump holds."""
+
+import csv
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from tracediff.dumps.entries import DumpFolder, Entry
+from tracediff.dumps.files import ANY_TYPE, TensorFile, read_text
+from tracediff.errors import TracediffError, WarningRecord, first_few
+from tracediff.support.arrays import Shape, resolve_inside
+from tracediff.support.atomic_write import write_atomically
+
+MAP_COLUMNS = ("file", "tensor", "dtype", "shape", "layout", "scale", "zero_point")
+LEFT_OUT = "-"
+
+Row = dict[str, Any]
+
+_TYPES = (*ANY_TYPE, "uint32", "uint64", "bool")
+_LAYOUTS = {"NCHW": "NCHW", "CHW": "NCHW", "NHWC": "NHWC", "HWC": "NHWC"}
+_FORMULA = re.compile(r"'*[-=+@].")  # a spreadsheet would run such a cell, unless a quote comes first
+
+
+def file_label(folder: DumpFolder, file: TensorFile) -> str:
+    return folder.relative(file.path) + ("" if file.member is None else f":{file.member}")
+
+
+def write_map(path: Path, rows: Iterable[Row]) -> None:
+    with (
+        write_atomically(path) as partial,
+        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        writer = csv.DictWriter(file, MAP_COLUMNS)
+        writer.writeheader()
+        for row in rows:
+            writer.writerow(
+                {k: f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for k, v in row.items()}
+            )
+
+
+def read_map(path: Path, warnings: list[WarningRecord]) -> list[Row]:
+    """The rows, each with only the cells that are filled in."""
+    if not path.is_file():
+        raise TracediffError(f"--map {path} is not a file. Write a first one with --write-map.")
+    text = read_text(path)
+    for separator in ",;\t|":
+        try:
+            lines = [
+                [cell.strip() for cell in line] for line in csv.reader(io.StringIO(text), delimiter=separator)
+            ]
+        except csv.Error as error:
+            raise TracediffError(f"{path} is not a CSV file: {error}. Save it as UTF-8 CSV.") from error
+        for start, line in enumerate(lines):
+            header = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in line]
+            if "file" in header and len(header) > 1:
+                _check_header(path, header, warnings)
+                return _rows(path, header, dict(enumerate(lines[start + 1 :], start + 2)), separator)
+    raise TracediffError(
+        f"{path} should have a header with the columns {', '.join(MAP_COLUMNS)} (file, and any of the others), "
+        f"but starts with {text[:60]!r}. Save it as UTF-8 CSV; --write-map writes one to start from."
+    )
+
+
+def _check_header(path: Path, header: list[str], warnings: list[WarningRecord]) -> None:
+    others = [name for name in header if name and name not in MAP_COLUMNS]
+    wrong = [name for name in others if get_close_matches(name, MAP_COLUMNS)]
+    if wrong := wrong + [name for name in MAP_COLUMNS if header.count(name) > 1]:
+        raise TracediffError(
+            f"{path} has misspelt or repeated columns: {first_few(wrong)}. Use {', '.join(MAP_COLUMNS)}."
+        )
+    if others:
+        warnings.append(
+            WarningRecord(
+                "unused-columns",
+                f"In {path.name}, only {', '.join(MAP_COLUMNS)} are read: not {first_few(others)}.",
+            )
+        )
+
+
+def _rows(path: Path, header: list[str], lines: Mapping[int, list[str]], separator: str) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for number, line in lines.items():
+        cells = {
+            column: cell
+            for column, cell in zip_longest(header, line)
+            if cell and column in (*MAP_COLUMNS, None)
+        }
+        try:
+            if cells and not ("file" in cells and cells.keys() <= set(MAP_COLUMNS)):
+                raise ValueError(
+                    f"its cells ({first_few(line, 8)}) do not fit the header; write a shape as 1x3x8x8"
+                )
+            row = {column: _parsed(column, cell, separator) for column, cell in cells.items()}
+            if row and rows.setdefault(row["file"], row) != row:
+                raise ValueError(f"{row['file']} has another row already")
+        except ValueError as error:
+            raise TracediffError(f"Cannot use line {number} of {path}: {error}.") from error
+    return list(rows.values())
+
+
+def _parsed(column: str, cell: str, separator: str) -> Any:
+    if cell.startswith("'") and _FORMULA.match(cell):
+        cell = cell[1:]
+    if column in ("scale", "zero_point") and separator != ",":
+        cell = cell.replace(",", ".")
+    parse, wanted = _PARSERS[column]
+    try:
+        return parse(cell)
+    except (ValueError, KeyError) as error:
+        raise ValueError(f"{column} should be {wanted}, but is {cell!r}") from error
+
+
+def _shape(cell: str) -> Shape:
+    return tuple(int(size) for size in re.split(r"[xX*,;\s\N{MULTIPLICATION SIGN}]+", cell.strip("[]() ,")))
+
+
+def _layout(cell: str) -> str:
+    return cell if sorted(cell) == list("0123456789"[: len(cell)]) else _LAYOUTS[cell.upper()]
+
+
+def _number(cell: str, lowest: float = -math.inf) -> float:
+    if not lowest < float(cell) < math.inf:
+        raise ValueError(cell)
+    return float(cell)
+
+
+_PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "file": (lambda cell: cell.replace("\\", "/").removeprefix("./"), "a path"),
+    "tensor": (str, "a name"),
+    "dtype": (lambda cell: _TYPES[_TYPES.index(cell.lower())], f"one of {', '.join(_TYPES)}"),
+    "shape": (_shape, "sizes such as 1x3x8x8"),
+    "layout": (_layout, "NCHW, NHWC or an order of axes such as 0213"),
+    "scale": (lambda cell: _number(cell, lowest=0), "a positive number such as 0.0625"),
+    "zero_point": (_number, "a number"),
+}
+
+
+def apply_map(folder: DumpFolder, entries: list[Entry], rows: list[Row]) -> list[Entry]:
+    """`entries` as the rows correct them, with the files that no reader knew. A row holds for every sample."""
+    by_label = {file_label(folder, entry.file): entry for entry in entries}
+    changes = {}
+    for row in rows:
+        label = row["file"]
+        resolve_inside(folder.root, label)
+        found = [entry for known, entry in by_label.items() if known == label] or [
+            entry for known, entry in by_label.items() if known == f"{entry.sample}/{label}"
+        ]
+        if not found:
+            found = _unread(folder, label)
+            entries = entries + found
+        changes[found[0].key] = row
+    uses = Counter(row["tensor"] for row in changes.values() if row.get("tensor", LEFT_OUT) != LEFT_OUT)
+    if repeated := [tensor for tensor, count in uses.items() if count > 1]:
+        raise TracediffError(
+            f"The map gives several files for {first_few(repeated)}. Keep one; further samples go in subfolders."
+        )
+    return [_corrected(entry, changes[entry.key]) if entry.key in changes else entry for entry in entries]
+
+
+def files_named(folder: DumpFolder, label: str) -> list[Path]:
+    return [path for path in folder.files if f"/{folder.relative(path)}".endswith(f"/{label}")]
+
+
+def _unread(folder: DumpFolder, label: str) -> list[Entry]:
+    paths = files_named(folder, label)
+    if not paths:
+        raise TracediffError(
+            f"The map names the file {label!r}, which is not in {folder.path}. That holds "
+            f"{first_few(map(folder.relative, folder.files))}. Correct the row, or delete it."
+        )
+    samples = [folder.relative(path).removesuffix(label).rstrip("/") or "." for path in paths]
+    name = Path(label).with_suffix("").as_posix()
+    return [
+        Entry(name, TensorFile(p), sample, label, ANY_TYPE) for p, sample in zip(paths, samples, strict=True)
+    ]
+
+
+def _corrected(entry: Entry, row: Row) -> Entry:
+    if row.get("tensor") == LEFT_OUT:
+        return replace(entry, refusal="left out by the map")
+    given = {column: value for column, value in row.items() if column not in ("file", "dtype")}
+    if "dtype" in row:
+        given["dtypes"] = (row["dtype"],)
+    if "tensor" in row:
+        given["refusal"] = None
+    return replace(entry, mapped=frozenset(row), **given)

@@ -1,0 +1,72 @@
+"""Names that several toolchains use alike."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from tracediff.dumps.entries import Entry
+
+# What quantizers append, and the stage of each: the next layer reads the dequantized value.
+_CONVERSIONS = {"_DequantizeLinear_Output": 1, "_QuantizeLinear_Output": -1, "_QuantizeLinear_Input": -2}
+_INPUT = re.compile(r"(input|data|image)s?([_.]?\d)?", re.IGNORECASE)
+_PARAMETER = re.compile(
+    r"[_./](weights?|bias(es)?|wquant)(_DequantizeLinear_Output|_QuantizeLinear_Output)?$"
+)
+
+
+def simplify_name(name: str) -> str:
+    """What is left of a name under any toolchain's mangling."""
+    return re.sub(r"[\W_]+", "_", name).strip("_") or name
+
+
+def strip_suffixes(name: str, suffix: str) -> tuple[str, ...]:
+    """`name` less one match of the pattern `suffix`, then less another, and so on."""
+    stems = []
+    while (shorter := re.sub(f"(?:{suffix})$", "", name)) and shorter != name:
+        stems.append(name := shorter)
+    return tuple(stems)
+
+
+def is_parameter(name: str) -> bool:
+    return bool(_PARAMETER.search(name))
+
+
+def add_usual_hints(entry: Entry) -> Entry:
+    """Reads the suffixes of an ONNX quantizer, and names that stand for the input."""
+    for suffix, stage in _CONVERSIONS.items():
+        if entry.name.endswith(suffix):
+            entry = replace(entry, stems=(entry.name.removesuffix(suffix), *entry.stems), stage=stage)
+    is_input = any(_INPUT.fullmatch(name) for name in (entry.name, *entry.stems))
+    return replace(entry, is_input=entry.is_input or is_input)
+
+
+class NameIndex:
+    def __init__(self, tensors: Iterable[str], nodes: Mapping[str, str] | None = None) -> None:
+        """`nodes` gives each node's output. Some toolchains name a file after the node."""
+        self._tables: list[dict[str, list[tuple[str, str]]]] = []
+        for spellings in ({name: name for name in tensors}, nodes or {}):
+            table = defaultdict(list)
+            for spelling, tensor in spellings.items():
+                table[simplify_name(spelling)].append((spelling, tensor))
+            self._tables.append(table)
+
+    def meant_by(self, entry: Entry) -> dict[str, int]:
+        """What the entry's name surely means, each with how far it was mangled. More than one is a collision."""
+        return {entry.tensor: 0} if entry.tensor else self._first([entry.name, *entry.stems])
+
+    def guessed_from(self, entry: Entry) -> dict[str, int]:
+        return self._first(entry.guesses)
+
+    def _first(self, names: Iterable[str]) -> dict[str, int]:
+        for name in names:
+            for table in self._tables:
+                if found := table.get(simplify_name(name)):
+                    return {tensor: _distance(spelling, name) for spelling, tensor in found}
+        return {}
+
+
+def _distance(spelling: str, name: str) -> int:
+    if name in (spelling, spelling.replace("/", "_")):
+        return int(name != spelling)
+    return 2 + (len(name) != len(spelling))

@@ -1,0 +1,57 @@
+"""Rockchip RKNN: the snapshot that `accuracy_analysis` writes."""
+
+from pathlib import Path
+
+from tracediff.dumps.entries import DumpFolder, Entry
+from tracediff.dumps.files import TensorFile, read_text
+from tracediff.dumps.names import strip_suffixes
+
+_NAMES = "map_name_to_file.txt"
+_RUNS = ("simulator", "golden", "runtime")
+_CONVERTED = r"_+(int8|int16|float16)"
+_ADDED = _CONVERTED + r"|[-_](rs|sw|mm|tp|pad)"
+
+
+def recognises(folder: DumpFolder) -> bool:
+    return any((run.parent / _NAMES).is_file() or (run.parent / "golden").is_dir() for run in _runs(folder))
+
+
+def read(folder: DumpFolder) -> list[Entry]:
+    entries: list[Entry] = []
+    root = folder.root.resolve()
+    for run, paths in _runs(folder).items():
+        sample = run.parent.relative_to(root).as_posix() if run.parent.is_relative_to(root) else "."
+        names = _true_names(run.parent / _NAMES)
+        # The text copies keep only six decimals, and no shape.
+        files = {path.stem: path for suffix in (".txt", ".npy") for path in paths if path.suffix == suffix}
+        for stem in [stem for stem in names | files if stem in files]:
+            name = names.get(stem, stem)
+            stems = strip_suffixes(name, _CONVERTED)
+            is_read_next = name.endswith(("_int8", "_int16")) and any(
+                e.name == stems[0] and e.sample == sample for e in entries
+            )
+            stage = 1 if is_read_next else -len(stems)
+            guesses = strip_suffixes(name, _ADDED)
+            entries.append(
+                Entry(name, TensorFile(files[stem]), sample, stems=stems, guesses=guesses, stage=stage)
+            )
+    return entries
+
+
+def _runs(folder: DumpFolder) -> dict[Path, list[Path]]:
+    """The simulator's files in each snapshot, unless the folder is another run of one."""
+    runs: dict[Path, list[Path]] = {}
+    root = folder.root.resolve()
+    for path in folder.files:
+        parent = root / folder.relative(path.parent)
+        run = parent.parent if parent.name == "npy" else parent
+        if run.name == _RUNS[0] or (run.name in _RUNS and root.is_relative_to(run)):
+            runs.setdefault(run, []).append(path)
+    return runs
+
+
+def _true_names(path: Path) -> dict[str, str]:
+    rows = (
+        [line.strip().rsplit(maxsplit=1) for line in read_text(path).splitlines()] if path.is_file() else []
+    )
+    return {Path(row[1]).stem: row[0] for row in rows if len(row) == 2}

@@ -1,0 +1,89 @@
+"""Recognise a dump by its content, and read it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tracediff.dumps.entries import Dump, DumpFolder, DumpOptions, Entry, group_into_samples
+from tracediff.dumps.map_csv import apply_map, files_named, read_map
+from tracediff.dumps.readers import (
+    decent,
+    dnndk,
+    generic,
+    kneron,
+    polygraphy,
+    qualcomm,
+    rknn,
+    tidl,
+    vart,
+    vitis,
+    vitis_pytorch,
+)
+from tracediff.errors import TracediffError, first_few
+from tracediff.traces.manifest import MANIFEST
+
+
+@dataclass(frozen=True)
+class DumpReader:
+    recognises: Callable[[DumpFolder], bool]
+    read: Callable[[DumpFolder], list[Entry]]
+    is_ordered: bool = False
+
+
+# The first that recognises a folder reads it.
+READERS = {
+    "tidl": DumpReader(tidl.recognises, tidl.read, is_ordered=True),
+    "kneron": DumpReader(kneron.recognises, kneron.read),
+    "rknn": DumpReader(rknn.recognises, rknn.read, is_ordered=True),
+    "dnndk": DumpReader(dnndk.recognises, dnndk.read),
+    "vart": DumpReader(vart.recognises, vart.read),
+    "vitis-pytorch": DumpReader(vitis_pytorch.recognises, vitis_pytorch.read),
+    "vitis": DumpReader(vitis.recognises, vitis.read),
+    "decent": DumpReader(decent.recognises, decent.read),
+    "polygraphy": DumpReader(polygraphy.recognises, polygraphy.read, is_ordered=True),
+    "qualcomm": DumpReader(qualcomm.recognises, qualcomm.read),
+    "generic": DumpReader(generic.recognises, generic.read),
+}
+_TRACE_FILE = re.compile(r"(^|/)sample_\d{4,}/(untouched/)?\d{4,}_[^/]*$")
+
+
+def is_dump_file(path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".npz", ".npy", ".txt", ".bin", ".raw")
+
+
+def read_dump(path: Path, options: DumpOptions) -> Dump:
+    """`path` is a folder, an .npz, or Polygraphy's JSON, where FILE#RUNNER chooses one of several runners."""
+    file, mark, runner = str(path).partition(".json#")
+    if mark and not path.exists():
+        path, options = Path(f"{file}.json"), replace(options, runner=runner)
+    if not path.exists():
+        raise TracediffError(f"{path} does not exist. Give a model, a trace folder or a vendor's dump.")
+    folder = DumpFolder(path, options)
+    _refuse_unfinished_trace(folder)
+    recognised = (name for name, reader in READERS.items() if reader.recognises(folder))
+    kind = options.kind or next(recognised, "generic")
+    if kind not in READERS:
+        raise TracediffError(f"Unknown --source-kind {kind!r}. Choose from {', '.join(READERS)}.")
+    entries = READERS[kind].read(folder)
+    if options.map:
+        rows = read_map(options.map, folder.warnings)
+        if not options.is_borrowed or all(files_named(folder, row["file"]) for row in rows):
+            entries = apply_map(folder, entries, rows)
+    if not entries:
+        wanted = f"a {kind} dump" if options.kind else f"a trace (it has no {MANIFEST}) or a vendor's dump"
+        raise TracediffError(
+            f"{path} is not {wanted}: found no tensor files among {first_few(map(folder.relative, folder.files))}. "
+            "Give the folder that the toolchain wrote, or describe its files with --map."
+        )
+    return group_into_samples(kind, folder, entries, READERS[kind].is_ordered)
+
+
+def _refuse_unfinished_trace(folder: DumpFolder) -> None:
+    is_staged = any(re.fullmatch(r"\..+\.partial-\d+", part) for part in folder.path.resolve().parts[-2:])
+    names = [f"{folder.root.resolve().name}/{folder.relative(path)}" for path in folder.files]
+    if is_staged or (names and all(map(_TRACE_FILE.search, names))):
+        raise TracediffError(
+            f"{folder.path} is an unfinished or incomplete tracediff trace: it has no whole {MANIFEST}. "
+            "Dump or copy the trace again."
+        )

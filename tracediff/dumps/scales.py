@@ -1,0 +1,109 @@
+"""Scales and zero points: read off a pair of files, or fitted to the values that were expected."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from tracediff.dumps.decodings import Decoding
+from tracediff.dumps.entries import Entry
+from tracediff.dumps.files import CODES
+from tracediff.dumps.value_sample import ValueSample
+from tracediff.graph.quantized import QuantParams
+from tracediff.numerics.metrics import energy
+from tracediff.support.arrays import Array
+
+_KEPT = 0.7  # of the values, in a fit; the rest may be the layer's fault
+_RECTIFIED = 0.1  # so many exact zeros, and nothing below them, come from a Relu
+_FEW_LEVELS = 32
+_LOOSE = 0.1  # of the energy, left unexplained
+_OFF_GRID = 0.05  # of a step
+
+
+def fit_scale(reading: Decoding, codes: Array, expected: Array) -> Decoding:
+    """The scale that turns `codes` into `expected`, as little swayed as may be by a fault in the layer."""
+    all_x, all_y = x, y = codes.astype(np.float64), expected.astype(np.float64)
+    # Clipped values sit at the extremes, and dead ones at the most common code.
+    levels, counts = np.unique(x, return_counts=True)
+    commonest = levels[counts.argmax()]
+    inner = (x > levels[0]) & (x < levels[-1])
+    for chosen in (inner & (x != commonest), inner):
+        if chosen.sum() >= 4 and np.ptp(x[chosen]) > 1:
+            x, y = x[chosen], y[chosen]
+            break
+    zero_point = reading.zero_point
+    scale, _, error = _line(x - zero_point, y, has_offset=False)
+    free_scale, free_zero_point, free_error = _line(x, y, has_offset=True)
+    if (all_y == 0).mean() > _RECTIFIED and all_y.min() == 0 and commonest == levels[0]:
+        zero_point = commonest
+    elif x.size > 2 and free_scale > 0 and free_error < error / 2:
+        zero_point = round(free_zero_point)
+    scale, _, error = _line(x - zero_point, y, has_offset=False)
+    # A line through loosely related values is too flat, so give those the expected size.
+    if not scale > 0 or (levels.size > _FEW_LEVELS and error > _LOOSE * energy(y) / y.size):
+        scale = math.sqrt(energy(all_y) / (energy(all_x - zero_point) or math.inf))
+    elif levels.size <= _FEW_LEVELS:
+        scale, zero_point = _best_rounding(
+            all_x, all_y, scale, [zero_point, round(free_zero_point), commonest]
+        )
+    return replace(reading, scale=scale or 1.0, zero_point=float(zero_point))
+
+
+def _best_rounding(
+    codes: Array, expected: Array, scale: float, zero_points: list[float]
+) -> tuple[float, float]:
+    """A line through a few wide steps has the wrong slope, so seek the grid that rounds to just these codes."""
+    scales = scale * np.geomspace(0.5, 2, 281)
+    rounded = np.rint(expected / scales[:, np.newaxis])
+    hits = {zero: (rounded == codes - zero).mean(axis=1) for zero in zero_points}
+    zero_point = max(hits, key=lambda zero: hits[zero].max())
+    best = hits[zero_point] == hits[zero_point].max()
+    return (
+        (float(np.median(scales[best])), zero_point)
+        if hits[zero_point].max() > _KEPT
+        else (scale, zero_points[0])
+    )
+
+
+def _line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
+    """Scale, zero point and mean squared error of y = (x - zero point) * scale, over the values that fit best."""
+    kept = np.ones(x.size, bool)
+    for _ in range(4):
+        mean_x, mean_y = (x[kept].mean(), y[kept].mean()) if has_offset else (0.0, 0.0)
+        dx, dy = x - mean_x, y - mean_y
+        scale = float(dx[kept] @ dy[kept] / (dx[kept] @ dx[kept] or 1.0))
+        errors = np.square(dy - scale * dx)
+        # Rounding error is bounded, so this drops none of a healthy layer's values.
+        kept = errors <= 4 * np.quantile(errors, _KEPT)
+    return scale, float(mean_x - mean_y / scale) if scale else 0.0, float(errors[kept].mean())
+
+
+def find_stored_params(entry: Entry, reading: Decoding, stored: Array) -> QuantParams | None:
+    """The grid of an entry whose integers the dump holds."""
+    if reading.scale is not None and stored.dtype.kind in "iu":
+        return _grid(reading.scale, reading.zero_point, stored, entry.file.is_text)
+    if entry.codes is None or stored.dtype.kind != "f":
+        return None
+    real = ValueSample(stored).values.astype(np.float64)
+    # Codes that fit both signs are never negative, which is what unsigned types are for, unless they stop at 127.
+    fitting = [
+        codes for codes in entry.codes.read(CODES) if codes.size == stored.size and codes.dtype.kind != "f"
+    ]
+    for codes in sorted(
+        fitting, key=lambda codes: (codes.dtype.kind == "i") != (codes.max() in (127, 32767))
+    ):
+        x = ValueSample(codes).values.astype(np.float64)
+        scale, zero_point, _ = _line(x, real, has_offset=True)
+        if scale > 0 and np.abs((x - round(zero_point)) - real / scale).max() < _OFF_GRID:
+            return _grid(scale, round(zero_point), codes, entry.codes.is_text)
+    return None
+
+
+def _grid(scale: float, zero_point: float, codes: Array, is_text: bool) -> QuantParams | None:
+    """Text does not say how wide its codes are, so they are taken to be of the narrowest type that holds them."""
+    low, high = codes.min(), codes.max()
+    types = CODES if is_text else [codes.dtype.name]
+    dtype = next((name for name in types if np.iinfo(name).min <= low and high <= np.iinfo(name).max), None)
+    if dtype not in CODES:
+        return None
+    return QuantParams(np.array(scale, np.float32), np.array(zero_point, np.float32), dtype)

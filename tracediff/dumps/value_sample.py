@@ -1,0 +1,57 @@
+"""How well two tensors agree, judged on a fixed sample of their elements."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from tracediff.support.arrays import Array
+
+_CAP_DB = 60.0
+_SIZE = 8192
+_HUGE = 1e15  # beyond this lie masks and misread bytes
+_FEW = 8  # values; so few correlate by chance
+
+
+class ValueSample:
+    def __init__(self, array: Array) -> None:
+        with np.errstate(all="ignore"):
+            values = (array.flat[_places(array.size)] if array.size > _SIZE else array.ravel()).astype(
+                np.float32
+            )
+        self.values = np.where(np.abs(values) < _HUGE, values, 0)
+        self.size = values.size
+        self._mean = float(self.values.mean(dtype=np.float64)) if self.size else 0.0
+        self._centred = self.values - np.float32(self._mean)
+        self._spread = float(self._centred @ self._centred)
+
+    def is_same(self, other: "ValueSample") -> bool:
+        return np.array_equal(self.values, other.values)
+
+    def likeness_db(self, other: "ValueSample") -> float:
+        """The SNR after the best positive gain and offset; 0 for unrelated values."""
+        dot = float(self._centred @ other._centred)
+        spreads = self._spread * other._spread
+        return _decibels(1 - dot * dot / spreads) if dot > 0 and spreads else 0.0
+
+    def agreement_db(self, other: "ValueSample", is_scaled: bool) -> float:
+        """Likeness, less a part if `other` holds real values and they are not close as they stand."""
+        if not is_scaled:
+            return self.likeness_db(other) if self.size >= _FEW else 0.0
+        difference = self.values - other.values
+        closeness = _decibels(float(difference @ difference) / self._spread) if self._spread else 0.0
+        return closeness if self.size < _FEW else (closeness + self.likeness_db(other)) / 2
+
+    @property
+    def chance_db(self) -> float:
+        """The likeness that unrelated values reach once in ten thousand tries, or a correlation of 0.5."""
+        return max(1.25, 80 / max(1, self.size - 2 if self.size >= _FEW else self.size + 1))
+
+
+def _decibels(unexplained: float) -> float:
+    return min(_CAP_DB, max(0.0, -10 * math.log10(max(unexplained, 1e-9))))
+
+
+@lru_cache(maxsize=64)
+def _places(size: int) -> Array:
+    return np.sort(np.random.default_rng(size).choice(size, _SIZE, replace=False))

@@ -1,0 +1,1 @@
+"""Write settings for a quantizer, from a comparison or a repair."""

@@ -1,0 +1,150 @@
+"""Rewrite a graph: expose tensors, cut it at tensors, inject errors, extract a part."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tracediff.graph.model import Model, bodies
+from tracediff.graph.quantized import DEQUANTIZE, QUANTIZE
+from tracediff.graph.topology import Topology
+
+Types = Mapping[str, np.dtype]
+
+_LARGEST_TRACED_CONSTANT = 4096  # elements
+
+
+def rebuild_model(
+    model: Model,
+    nodes: Iterable[onnx.NodeProto],
+    outputs: Iterable[str],
+    inputs: Types | None = None,
+    weights: Iterable[onnx.TensorProto] = (),
+) -> Model:
+    """A model of `nodes` with only the weights and inputs that they read.
+
+    `inputs` and `weights` add to the model's own, or replace those of the same name. Inferred shapes are
+    dropped, because they can be stale.
+    """
+    source = model.proto
+    proto = onnx.ModelProto(
+        ir_version=source.ir_version, opset_import=source.opset_import, functions=source.functions
+    )
+    graph = proto.graph
+    graph.name = source.graph.name or "graph"
+    graph.node.extend(nodes)
+    declared = {value.name: value for value in source.graph.output}
+    graph.output.extend(declared.get(name, onnx.ValueInfoProto(name=name)) for name in dict.fromkeys(outputs))
+    made = {name for node in graph.node for name in node.output}
+    needed = (_names_read(graph) | {value.name for value in graph.output}) - made
+    available = {value.name: value for value in source.graph.input}
+    for name, dtype in (inputs or {}).items():
+        available[name] = helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+    graph.input.extend(value for name, value in available.items() if name in needed)
+    for name, tensor in {tensor.name: tensor for tensor in [*source.graph.initializer, *weights]}.items():
+        if name in needed and name not in (inputs or {}):
+            graph.initializer.add().CopyFrom(tensor)
+    graph.sparse_initializer.extend(t for t in source.graph.sparse_initializer if t.values.name in needed)
+    return replace(model, proto=proto)
+
+
+def expose_tensors(model: Model, tensors: Iterable[str]) -> Model:
+    """The whole model, with `tensors` as further outputs."""
+    return rebuild_model(model, model.proto.graph.node, [*model.topology.outputs, *tensors])
+
+
+def prevent_fusion(model: Model, tensors: Collection[str]) -> Model:
+    """A model in which nothing fuses across `tensors`, as if they were exposed, but which does not keep them."""
+    if not tensors:
+        return model
+    # onnxruntime starts from the last node that nothing reads. In this order, each tensor is soon let go.
+    latest_first = sorted(tensors, key=lambda name: -model.topology.activations.get(name, 0))
+    readers = [helper.make_node("Size", [name], [f"{name}::tracediff_size"]) for name in latest_first]
+    outputs = [*model.topology.outputs, *(node.output[0] for node in readers)]
+    return rebuild_model(model, [*model.proto.graph.node, *readers], outputs)
+
+
+def extract_part(model: Model, outputs: Collection[str], inputs: Types) -> Model:
+    """Only the nodes that compute `outputs` from `inputs`."""
+    nodes, _ = model.topology.upstream(outputs, inputs)
+    return rebuild_model(model, map(model.node_proto, nodes), outputs, inputs)
+
+
+def computed_name(tensor: str) -> str:
+    """In a cut or injected model, the name of what the tensor's own node computes."""
+    return f"{tensor}::tracediff_computed"
+
+
+def error_name(tensor: str) -> str:
+    return f"{tensor}::tracediff_error"
+
+
+def cut_at(model: Model, cuts: Types, outputs: Collection[str]) -> Model:
+    """A model in which every reader of a tensor in `cuts` is fed from outside.
+
+    What the nodes compute for `outputs`, which must be among the cuts, comes out under `computed_name`.
+    """
+    nodes, _ = model.topology.upstream(outputs, cuts)
+    renamed = [_with_outputs_renamed(model.node_proto(node), cuts) for node in nodes]
+    return rebuild_model(model, renamed, map(computed_name, outputs), cuts)
+
+
+def add_error_inputs(model: Model, points: Types, outputs: Collection[str]) -> Model:
+    """A model that adds the input `error_name(tensor)` to each tensor in `points`."""
+    nodes = []
+    for node in model.topology.upstream(outputs, ())[0]:
+        nodes.append(_with_outputs_renamed(model.node_proto(node), points))
+        for name in node.outputs:
+            if name in points:
+                nodes.append(helper.make_node("Add", [computed_name(name), error_name(name)], [name]))
+    return rebuild_model(model, nodes, outputs, {error_name(name): dtype for name, dtype in points.items()})
+
+
+def list_traceable(model: Model) -> list[str]:
+    """The inputs and every computed tensor, except weights that are only being converted."""
+    topology = model.topology
+    weights = {
+        name for name, tensor in model.stored.items() if math.prod(tensor.dims) > _LARGEST_TRACED_CONSTANT
+    }
+    names = list(topology.inputs)
+    for node in topology.nodes:
+        if node.op == "Constant":
+            continue
+        if not topology.operands(node) and weights.intersection(node.inputs):
+            weights.update(node.outputs)
+        names += [name for name in node.outputs if name and name not in weights]
+    return list(dict.fromkeys([*names, *topology.outputs]))
+
+
+def list_unfused_tensors(topology: Topology) -> list[str]:
+    """The activations that no integer kernel would swallow: all but the floats on either side of Q/DQ."""
+
+    def is_swallowed(name: str) -> bool:
+        readers = topology.consumers(name)
+        is_only_quantized = bool(readers) and all(node.op == QUANTIZE for node in readers)
+        feeds_folded = len(readers) == 1 and readers[0].op in ("Relu", "Clip")
+        is_folded = feeds_folded and all(
+            node.op == QUANTIZE for node in topology.consumers(readers[0].outputs[0])
+        )
+        return topology.op(name) == DEQUANTIZE or is_only_quantized or is_folded
+
+    ends = {*topology.inputs, *topology.outputs}
+    return [name for name in topology.activations if name in ends or not is_swallowed(name)]
+
+
+def _with_outputs_renamed(node: onnx.NodeProto, tensors: Collection[str]) -> onnx.NodeProto:
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    copy.output[:] = [computed_name(name) if name in tensors else name for name in node.output]
+    return copy
+
+
+def _names_read(graph: onnx.GraphProto) -> set[str]:
+    names = {name for node in graph.node for name in node.input}
+    for node in graph.node:
+        for body in bodies(node):
+            names |= _names_read(body) | {value.name for value in body.output}
+    return names

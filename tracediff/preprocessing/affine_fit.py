@@ -1,0 +1,158 @@
+"""How one picture tensor was made from another. Arrays here are channels x height x width."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from tracediff.inputs.images import PRESETS
+from tracediff.numerics.metrics import energy, snr_db
+from tracediff.support.arrays import Array
+
+AS_IS, NHWC_AS_NCHW, NCHW_AS_NHWC, TRANSPOSED = "as is", "NHWC as NCHW", "NCHW as NHWC", "transposed"
+
+_LEAST_FIT_DB = 20.0
+_CLEARLY_BETTER_DB = 3.0
+_THUMBNAIL = 24
+
+
+@dataclass(frozen=True)
+class LayoutChange:
+    layout: str = AS_IS
+    swapped: bool = False  # RGB against BGR
+
+    def apply(self, picture: Array, gain: Array | float = 1.0, offset: Array | float = 0.0) -> Array:
+        """Swap the channels, scale and shift each, then mistake the layout."""
+        channels, height, width = picture.shape
+        values = picture[::-1] if self.swapped else picture
+        values = values * np.reshape(gain, (-1, 1, 1)) + np.reshape(offset, (-1, 1, 1))
+        if self.layout == NCHW_AS_NHWC:
+            return values.reshape(height, width, channels).transpose(2, 0, 1)
+        order = {AS_IS: (0, 1, 2), NHWC_AS_NCHW: (1, 2, 0), TRANSPOSED: (0, 2, 1)}[self.layout]
+        return values.transpose(order).reshape(picture.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class AffineFit:
+    """target = arrangement.apply(source, gain, offset), with a gain and an offset per channel."""
+
+    layout_change: LayoutChange
+    gain: Array
+    offset: Array
+    fit_db: float  # the target's variation against what the fit leaves
+
+
+def list_layout_changes(channels: int) -> Iterator[LayoutChange]:
+    """The simplest first."""
+    layouts = (AS_IS, NHWC_AS_NCHW, NCHW_AS_NHWC, TRANSPOSED) if channels > 1 else (AS_IS, TRANSPOSED)
+    for layout, swapped in product(layouts, (False, True)[: 1 + (channels > 1)]):
+        yield LayoutChange(layout, swapped)
+
+
+def choose_simplest(relations: list[AffineFit]) -> AffineFit:
+    """In a grey picture swapped channels fit as well, and must not be claimed."""
+    best = min(100.0, max(relation.fit_db for relation in relations))
+    return next(relation for relation in relations if relation.fit_db > best - _CLEARLY_BETTER_DB)
+
+
+def fit_affine(source: Array, target: Array) -> AffineFit | None:
+    """The relation that gives `target`, up to its rounding and clipping, or None if there is none."""
+    if source.shape != target.shape or not (np.isfinite(source).all() and np.isfinite(target).all()):
+        return None
+    source, target = source.astype(np.float64), target.astype(np.float64)
+    relation = choose_simplest([_fit(source, target, option) for option in list_layout_changes(len(source))])
+    levels = np.unique(target.ravel()[:: target.size // 20_000 | 1]).size
+    # A target with a few levels is mostly rounding, so no fit can be close.
+    return relation if relation.fit_db >= min(_LEAST_FIT_DB, max(6.0, 20 * np.log10(levels / 3))) else None
+
+
+def _fit(source: Array, target: Array, layout_change: LayoutChange) -> AffineFit:
+    moved = layout_change.apply(source)
+    channel = LayoutChange(layout_change.layout).apply(np.zeros_like(source), 0, np.arange(len(source)))
+    free = (target > target.min()) & (target < target.max())  # the ends may be clipped
+    gain, offset = np.ones(len(source)), np.zeros(len(source))
+    for index in range(len(source)):
+        chosen = channel == index
+        usable = chosen & free if np.unique(target[chosen & free][:4096]).size > 8 else chosen
+        x, y = moved[usable], target[usable]
+        if x.var() > 0:
+            gain[index] = np.mean((x - x.mean()) * (y - y.mean())) / x.var()
+        offset[index] = y.mean() - gain[index] * x.mean()
+    fitted = layout_change.apply(source, gain, offset).clip(target.min(), target.max())
+    variation = sum(energy(target[channel == i] - target[channel == i].mean()) for i in range(len(source)))
+    return AffineFit(
+        layout_change, gain, offset, snr_db(variation, energy(target - fitted)) if variation else 0.0
+    )
+
+
+def distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> float:
+    """How far apart two (mean, std) put black and white, as a share of the first one's range."""
+    ends = np.array([[0.0], [255.0]])
+    ours, theirs = ((ends - mean) / std for mean, std in (first, second))
+    # Where the range is tiny beside its offset, as after normalising twice, the offset sets the precision.
+    reach = np.maximum(np.abs(ours[1] - ours[0]), np.abs(ours).max(axis=0) / 4)
+    return float(
+        max((np.abs(ours - theirs) / reach).max(), np.abs(np.log(np.abs(first[1] / second[1]))).max() / 10)
+    )
+
+
+def preset_statistics(channels: int) -> dict[str, tuple[Array, Array]]:
+    return {
+        name: (np.resize(mean, channels), np.resize(std, channels))
+        for name, (mean, std) in PRESETS.items()
+        if len(mean) in (1, channels)
+    }
+
+
+def preset_of(mean: Array, std: Array) -> str | None:
+    """The preset with this mean and std, in pixel units, within 2% of the range."""
+    distances = {name: distance(known, (mean, std)) for name, known in preset_statistics(len(mean)).items()}
+    nearest = min(distances, key=distances.__getitem__)
+    return nearest if distances[nearest] < 0.02 else None
+
+
+def likely_preset(picture: Array) -> tuple[str, bool] | None:
+    """The preset that made `picture`, and whether that is certain because it gives back whole pixels."""
+    pixels = {
+        name: LayoutChange().apply(picture.astype(np.float64), std, mean)
+        for name, (mean, std) in preset_statistics(len(picture)).items()
+    }
+    possible = {
+        name: values for name, values in pixels.items() if values.min() > -0.5 and values.max() < 255.5
+    }
+    widest_first = sorted(possible, key=lambda name: -np.ptp(possible[name]))
+    for name in widest_first:
+        if np.abs(possible[name] - np.rint(possible[name])).max() < 0.02 and np.ptp(possible[name]) > 8:
+            return name, True
+    return (widest_first[0], False) if widest_first and np.ptp(possible[widest_first[0]]) > 160 else None
+
+
+def same_scene(first: Array, second: Array) -> bool:
+    """Whether two pictures agree once blurred, under some central crop of either."""
+    zooms = [(height, width) for height in _ZOOMS for width in _ZOOMS]
+    whole = [_thumbnail(picture, 1, 1) for picture in (first, second)]
+    return any(
+        _thumbnail(picture, *zoom) @ other > 0.85
+        for picture, other in ((first, whole[1]), (second, whole[0]))
+        for zoom in zooms
+    )
+
+
+_ZOOMS = (1.0, 0.94, 0.875, 0.81, 0.75, 0.66, 0.56)
+
+
+def _thumbnail(picture: Array, height_share: float, width_share: float) -> Array:
+    """Grey, centred and of length 1, so that a dot product is a correlation."""
+    grey = picture.mean(axis=0, dtype=np.float64)
+    for axis, share in enumerate((height_share, width_share)):
+        size = grey.shape[axis]
+        edges = np.linspace(size * (1 - share) / 2, size * (1 + share) / 2, _THUMBNAIL + 1)
+        sums = np.insert(grey.cumsum(axis), 0, 0, axis)
+        grey = np.diff(np.apply_along_axis(_at, axis, sums, edges), axis=axis)
+    centred = (grey - grey.mean()).ravel()
+    return centred / (np.linalg.norm(centred) or 1)
+
+
+def _at(line: Array, places: Array) -> Array:
+    return np.interp(places, np.arange(len(line)), line)

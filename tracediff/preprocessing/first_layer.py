@@ -1,0 +1,117 @@
+"""Work out the input that a candidate really saw, from its first layer alone."""
+
+import numpy as np
+
+from tracediff.diff.paired_traces import LayerValues, PairedTraces
+from tracediff.graph.model import Model
+from tracediff.graph.rewrite import extract_part
+from tracediff.graph.topology import LINEAR_OPS
+from tracediff.inputs.images import image_channel_axis
+from tracediff.numerics.metrics import channel_rows, energy, snr_db
+from tracediff.preprocessing.affine_fit import (
+    AffineFit,
+    LayoutChange,
+    choose_simplest,
+    list_layout_changes,
+    preset_statistics,
+)
+from tracediff.preprocessing.mistakes import Statistics, known_mistakes
+from tracediff.runners.session import Session
+from tracediff.support.arrays import Array, Tensors
+
+_SAMPLED = 20_000
+_STEPS = 8
+
+
+def picture_in(values: Array) -> Array | None:
+    """The first picture of an image-shaped tensor, channels first."""
+    axis = image_channel_axis(values.shape)
+    if axis is None or not values.size:
+        return None
+    return np.moveaxis(values.reshape(-1, *values.shape[-3:])[0], axis, 0)
+
+
+def first_layer(paired: PairedTraces, source: str) -> str | None:
+    """The first paired layer that computes on the input `source`."""
+    reached = {source}
+    for name in paired.pairs:
+        if reached.intersection(paired.sources[name]):
+            nodes = paired.nodes(name)
+            if any(node.op in LINEAR_OPS for node in nodes):
+                return name
+            reached.add(name)
+    return None
+
+
+class FirstLayer:
+    """Runs the float model up to `tensor` on altered inputs, against what the candidate produced there."""
+
+    def __init__(
+        self, paired: PairedTraces, model: Model, source: str, tensor: str, view: LayerValues, feed: Tensors
+    ) -> None:
+        self._session = Session(extract_part(model, [tensor], {}), paired.options)
+        self._source, self._tensor, self._feed = source, tensor, feed
+        self._stride = view.unscaled.size // _SAMPLED | 1
+        self._observed = view.unscaled.ravel()[:: self._stride].astype(np.float64)
+        self._range = (view.unscaled.min(), view.unscaled.max())
+        rows = channel_rows(view.unscaled, paired.topology.channel_axis(tensor)).astype(np.float64)
+        self._variation = float(rows.var(axis=1).mean()) * self._observed.size
+
+    def fit_db(
+        self, layout_change: LayoutChange, gain: Array | float = 1.0, offset: Array | float = 0.0
+    ) -> float:
+        """The layer's variation against what is left of it under this input."""
+        return snr_db(self._variation, energy(self._residual(layout_change, gain, offset)))
+
+    def fit_affine(self, channels: int, right: Statistics | None) -> AffineFit:
+        """Start from the likeliest known mistake in each arrangement, and refine its gains and offsets."""
+        starts = _starts(channels, right)
+        fits = []
+        for layout_change in list_layout_changes(channels):
+            step = -1 if layout_change.swapped else 1
+            options = [
+                (std[::step] / other_std, (mean[::step] - other_mean) / other_std)
+                for (mean, std), (other_mean, other_std) in starts
+            ]
+            best = max(options, key=lambda option: self.fit_db(layout_change, *option))
+            fits.append(self._refined(layout_change, np.concatenate(best)))
+            if fits[-1].fit_db > 60:
+                break
+        return choose_simplest(fits)
+
+    def _refined(self, layout_change: LayoutChange, guess: Array) -> AffineFit:
+        """Gauss-Newton, with slopes by finite differences."""
+
+        def residual(parameters: Array) -> Array:
+            return self._residual(layout_change, *np.split(parameters, 2))
+
+        current = residual(guess)
+        for _ in range(_STEPS):
+            nudge = 0.01 * np.abs(np.split(guess, 2)[0]).mean()
+            slopes = np.stack(
+                [(residual(guess + nudge * unit) - current) / nudge for unit in np.eye(len(guess))], 1
+            )
+            if not np.isfinite(slopes).all():
+                break
+            better = guess - np.linalg.lstsq(slopes, current)[0]
+            after = residual(better)
+            if not energy(after) < 0.98 * energy(current):
+                break
+            guess, current = better, after
+        gain, offset = np.split(guess, 2)
+        return AffineFit(layout_change, gain, offset, snr_db(self._variation, energy(current)))
+
+    def _residual(self, layout_change: LayoutChange, gain: Array | float, offset: Array | float) -> Array:
+        values = self._feed[self._source]
+        axis = image_channel_axis(values.shape) or -3
+        pictures = np.moveaxis(values.reshape(-1, *values.shape[-3:]), axis, 1)
+        altered = np.stack([layout_change.apply(picture, gain, offset) for picture in pictures])
+        given = np.moveaxis(altered, 1, axis).reshape(values.shape).astype(values.dtype, order="C")
+        result = self._session.run(self._feed | {self._source: given})[self._tensor]
+        return result.ravel()[:: self._stride].clip(*self._range) - self._observed
+
+
+def _starts(channels: int, right: Statistics | None) -> list[tuple[Statistics, Statistics]]:
+    """Pairs of right and mistaken statistics."""
+    rights = [right] if right else preset_statistics(channels).values()
+    return [(known, wrong) for known in rights for wrong in known_mistakes(known).values()]

@@ -1,0 +1,163 @@
+"""Which normalisation turned an original picture into the input that a trace holds."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tracediff.graph.model import InputSpec
+from tracediff.inputs.images import Channels, load_pixels
+from tracediff.preprocessing.affine_fit import AS_IS, AffineFit, distance, fit_affine, preset_of
+from tracediff.preprocessing.first_layer import picture_in
+from tracediff.preprocessing.value_range import preset_text
+from tracediff.support.arrays import Array
+from tracediff.support.schema import pick_fields
+
+_CLOSE_DB = 25.0
+_RESIZES = ("stretch", "crop", "letterbox")
+_SAME = 0.02  # of the range
+_BLURRED_SIDE = 24
+_MOST_ELONGATED = 4.01
+
+
+@dataclass(frozen=True)
+class FittedPreprocessing:
+    """input = (pixel - mean) / std, in pixel units and in the input's channel order."""
+
+    image: str
+    mean: list[float]
+    std: list[float]
+    preset: str | None
+    bgr: bool
+    layout: str
+    resize: str
+    is_rough: bool  # the pictures agree only loosely, or only once blurred
+
+    def to_dict(self) -> dict[str, object]:
+        return pick_fields(self, "image", "mean", "std", "preset", "bgr", "layout", "resize", "is_rough")
+
+
+def fit_preprocessing(image: Path, values: Array) -> FittedPreprocessing | None:
+    options = [(target, resize) for target in _pictures(image, values) for resize in _RESIZES]
+    # Another resize filter changes the fine detail, but not what is left after a blur. It is also quick.
+    rough = [_relation(image, target, resize, _blurred) for target, resize in options]
+    ranked = sorted(range(len(options)), key=lambda at: -_closeness(rough[at]))
+    if not options or (values.squeeze().ndim == 1 and not rough[ranked[0]]):
+        return None
+    # A wrong layout does not survive the blur, so a tensor with a shape is tried in full under each resize.
+    for target, resize in (options[at] for at in ranked[: len(_RESIZES)]):
+        if exact := _relation(image, target, resize, np.asarray):
+            return _applied(image, exact, resize, exact.fit_db < _CLOSE_DB)
+    best = rough[ranked[0]]
+    if best is None or best.layout_change.layout != AS_IS:
+        return None
+    return _applied(image, best, options[ranked[0]][1], is_rough=True)
+
+
+def _relation(image: Path, target: Array, resize: str, view: Callable[[Array], Array]) -> AffineFit | None:
+    pixels = load_pixels(image, InputSpec("input", None, target.shape), resize).transpose(2, 0, 1)
+    relation = fit_affine(view(pixels), view(target))
+    return relation if relation and (relation.gain > 0).all() else None
+
+
+def _closeness(relation: AffineFit | None) -> float:
+    return -math.inf if relation is None else round(relation.fit_db)
+
+
+def _applied(image: Path, relation: AffineFit, resize: str, is_rough: bool) -> FittedPreprocessing:
+    mean, std = -relation.offset / relation.gain, 1 / relation.gain
+    return FittedPreprocessing(
+        image=image.name,
+        mean=[round(float(value), 3) + 0 for value in mean],
+        std=[float(f"{value:.5g}") for value in std],
+        preset=_preset(mean, std),
+        bgr=relation.layout_change.swapped,
+        layout=relation.layout_change.layout,
+        resize=resize,
+        is_rough=is_rough,
+    )
+
+
+def describe_preprocessing(applied: FittedPreprocessing, are_codes: bool) -> list[str]:
+    mean, std = np.array(applied.mean), np.array(applied.std)
+    order = "" if len(mean) == 1 else f", in {'BGR' if applied.bgr else 'RGB'} order"
+    lines = [
+        f"Applied to {applied.image}: (pixel - mean) / std with mean {_listed(mean.round(1))} and std "
+        f"{_listed(std)}{order}. {_name(mean, std, are_codes)}"
+    ]
+    if applied.layout != AS_IS:
+        lines.append(
+            f"The values are in the wrong order ({applied.layout}): transpose the picture before feeding it."
+        )
+    if applied.is_rough:
+        lines.append("These figures are rough: another resize filter or coarse rounding changed the detail.")
+    if applied.resize != "stretch":
+        lines.append(f"The picture was resized as by --resize {applied.resize}.")
+    return lines
+
+
+def agrees(applied: FittedPreprocessing, statistics: tuple[Channels, Channels], bgr: bool) -> bool:
+    mean, std = (np.resize(values, len(applied.mean)) for values in statistics)
+    is_near = distance((mean, std), (np.array(applied.mean), np.array(applied.std))) < _SAME
+    return is_near and (applied.bgr, applied.layout) == (bgr, AS_IS)
+
+
+def _preset(mean: Array, std: Array) -> str | None:
+    return preset_of(mean, std) or preset_of(mean[::-1], std[::-1])
+
+
+def _name(mean: Array, std: Array, are_codes: bool) -> str:
+    if preset := _preset(mean, std):
+        return f"That is {preset_text(preset)}."
+    if (preset := _preset(mean * 255, std * 255)) and preset != "yolo":
+        return f"That is {preset} in 0-1 units, applied to 0-255 pixels: a division by 255 is missing."
+    if preset := _preset(mean / 255, std / 255):
+        return f"That is {preset} after one division by 255 too many."
+    shifted = [(preset, bits) for bits in range(-8, 16) if (preset := _preset(mean, std * 2.0**bits))]
+    if shifted and are_codes:
+        return f"As codes, that is {', or '.join(preset_text(*option) for option in shifted)}."
+    if shifted:
+        preset, bits = min(shifted, key=lambda option: abs(option[1]))
+        return f"That is {preset} times {2.0**bits:g}, as if read with a radix that is off by {abs(bits)}."
+    return "That is none of the usual normalisations."
+
+
+def _listed(values: Array) -> str:
+    texts = [f"{value + 0:.4g}" for value in values]
+    return texts[0] if len(set(texts)) == 1 else ", ".join(texts)
+
+
+def _pictures(image: Path, values: Array) -> Iterator[Array]:
+    """`values` as channels x height x width. Without a shape, every likely one, nearest the image's first."""
+    if (picture := picture_in(values)) is not None:
+        yield picture
+        return
+    values = values.squeeze()
+    if values.ndim == 2:
+        yield values[np.newaxis]
+    if values.ndim != 1:
+        return
+    own_height, own_width = load_pixels(image, InputSpec("input", None, (3, None, None))).shape[:2]
+    shapes = [
+        (channels, height, values.size // channels // height)
+        for channels in (3, 1)
+        for height in range(8, math.isqrt(values.size * 4) + 1)
+        if values.size % (channels * height) == 0
+    ]
+    likely = [shape for shape in shapes if 1 / _MOST_ELONGATED < shape[1] / shape[2] < _MOST_ELONGATED]
+    likely += [shape for shape in shapes if shape[1:] == (own_height, own_width) and shape not in likely]
+    for shape in sorted(likely, key=lambda s: (-s[0], abs(math.log(s[1] * own_width / (s[2] * own_height))))):
+        yield values.reshape(shape)
+        if shape[0] > 1:  # a file with no shape may be in either order, and neither is a mistake
+            yield values.reshape(*shape[1:], shape[0]).transpose(2, 0, 1)
+
+
+def _blurred(picture: Array) -> Array:
+    channels, height, width = picture.shape
+    tall, wide = max(1, height // _BLURRED_SIDE), max(1, width // _BLURRED_SIDE)
+    whole = picture[:, : height // tall * tall, : width // wide * wide]
+    return whole.reshape(channels, height // tall, tall, width // wide, wide).mean(
+        axis=(2, 4), dtype=np.float64
+    )

@@ -1,0 +1,1 @@
+"""Show results in the terminal, or as CSV, JSON, Markdown or HTML."""

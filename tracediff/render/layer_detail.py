@@ -1,0 +1,119 @@
+"""One layer in the terminal: its cause, step and range, both histograms, and the worst channels and elements."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from rich.console import RenderableType
+from rich.text import Text
+
+from tracediff.diff.exhibits import LayerSnapshot
+from tracediff.diff.result import Layer, Report
+from tracediff.render import plot_data
+from tracediff.render.table import Columns, indent, table
+from tracediff.render.terminal import paragraphs
+from tracediff.render.text import decibels, number, printable
+from tracediff.support.arrays import Array, shape_text
+
+_BINS = 16
+_WORST = 5
+_LONGEST_BAR = 24
+_BESIDE_BARS = 36  # columns taken by the bins' edges and counts
+
+
+def render_layer(report: Report, tensor: str, width: int) -> RenderableType:
+    row = next((row for row in report.rows if row.tensor == tensor), None)
+    if row is None:
+        reason = next((entry.reason for entry in report.unmatched if entry.tensor == tensor), "not paired")
+        return Text(printable(f"{tensor} could not be compared: {reason}."))
+    snapshot = report.data.layers.get(tensor) if report.data else None
+    if snapshot is None or not snapshot.view.reference.size:
+        return paragraphs(_heading(report, row), [Text("It has no values to compare on the worst sample.")])
+    sample = printable(f"sample {report.run.get('worst_sample', 0)}")
+    return paragraphs(
+        [*_heading(report, row), indent(plot_data.grid_text(snapshot.grid))],
+        _histograms(snapshot, sample, width),
+        _channels(snapshot),
+        _elements(snapshot, sample, width),
+    )
+
+
+def _heading(report: Report, row: Layer) -> Iterator[RenderableType]:
+    yield Text(printable(f"Layer {row.tensor}"), "bold")
+    yield indent(
+        f"Rank {row.rank} of {len(report.rows)}, {row.op or 'tensor'}, shape {shape_text(tuple(row.shape))}. "
+        f"Paired by {row.matched_by} with {row.candidate_tensor}."
+    )
+    readings = {
+        "SNR": row.snr_db,
+        "own": row.own_snr_db,
+        "impact": row.impact_snr_db,
+        "baseline": row.baseline_snr_db,
+    }
+    measured = ", ".join(f"{name} {decibels(snr)} dB" for name, snr in readings.items() if snr is not None)
+    yield indent(
+        f"{measured}; cosine {number(row.cosine, '.4f')}, MAE {number(row.mae, '.3g')}, "
+        f"largest error {number(row.max_abs_error, '.3g')}."
+    )
+    if row.cause:
+        yield indent(f"Cause: {row.cause}. {row.evidence or ''}")
+    if row.advice:
+        is_culprit = row.tensor in report.run.get("culprits", ())
+        yield indent(
+            row.advice
+            if is_culprit
+            else f"It is not named as a culprit, so this may gain little: {row.advice}"
+        )
+
+
+def _histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
+    found = plot_data.histograms(snapshot, _BINS)
+    peak = max(found.reference.max(), found.candidate.max(), 1)
+    length = max(4, min(_LONGEST_BAR, (width - _BESIDE_BARS) // 2))
+    # Enough digits to tell the edges apart, where the values vary little around a large mean.
+    digits = 2 + math.ceil(math.log10(np.abs(found.edges).max() / np.ptp(found.edges) * _BINS))
+    yield Text(f"Histograms, on {sample} (bars are logarithmic)", "bold")
+    columns: Columns = {"from": [f"{edge:.{digits}g}" for edge in found.edges[:-1]]}
+    for side, counts in (("reference", found.reference), ("candidate", found.candidate)):
+        columns[side] = _bars(counts, peak, length)
+    yield table(columns, "from", width)
+    if undrawn := plot_data.undrawn_text(found):
+        yield Text(undrawn)
+
+
+def _bars(counts: Array, peak: int, length: int) -> list[str]:
+    sizes = np.ceil(length * (np.log1p(counts) / np.log1p(peak))).astype(int)
+    return [
+        f"{'#' * size:>{length}} {count:>{len(str(peak))}}" for size, count in zip(sizes, counts, strict=True)
+    ]
+
+
+def _channels(snapshot: LayerSnapshot) -> Iterator[RenderableType]:
+    snr = snapshot.channel_snr_db
+    if len(snr) > 1:
+        axis = snapshot.channel_axis % max(1, snapshot.view.reference.ndim)
+        yield Text(f"Worst channels, of {len(snr)} on axis {axis}, over all samples", "bold")
+        worst = ", ".join(
+            f"{place} ({decibels(snr[place])} dB)" for place in np.argsort(snr, stable=True)[:_WORST]
+        )
+        yield indent(f"{worst}. The median channel reads {decibels(np.median(snr))} dB.")
+
+
+def _elements(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
+    view, worst = snapshot.view, plot_data.worst_elements(snapshot, _WORST)
+    if not worst.size:
+        yield Text(f"Every element is identical on {sample}.")
+        return
+    yield Text(f"Worst elements, on {sample}", "bold")
+    places = (np.unravel_index(place, view.reference.shape) for place in worst)
+    columns: Columns = {"index": [str(list(map(int, place))) for place in places]}
+    for header, values in (
+        ("reference", view.reference),
+        ("replayed", view.replayed),
+        ("candidate", view.candidate),
+    ):
+        if values is not None:
+            columns[header] = [f"{float(value):.6g}" for value in values.ravel()[worst]]
+    yield table(columns, "index", width)
+    if view.replayed is not None:
+        yield Text("replayed: the float layer's result on the candidate's inputs.", "dim")

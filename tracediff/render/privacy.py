@@ -1,0 +1,76 @@
+"""Reports are sent to other people, and folders name the user. So saved reports keep only file names."""
+
+import os
+import re
+import shlex
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from tracediff.diff.result import Report
+from tracediff.render.summary import SIDES
+
+# A path that leaves the working folder, with the rest of its line, since a folder's name may hold spaces.
+_PATH_ONWARD = re.compile(r"(?<![\w./\\-])(?:/|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\).*")
+_HOME = re.compile(r"(/home|/Users|[A-Za-z]:[/\\]Users)[/\\][^/\\]+[/\\](\S*[/\\])?")
+_ARGUMENT = re.compile(
+    r"((?:--[\w-]+=|-\w)?(?:[^=/\\]*=)?)(.*)", re.DOTALL
+)  # --flag=, -f or NAME=, and the rest
+
+
+def remove_folders(report: Report, arguments: Sequence[str] = ()) -> Report:
+    """`report` without folders, and with the command's `arguments` if they are given."""
+    names = {name for row in report.rows for name in (row.tensor, row.node, row.candidate_tensor) if name}
+    names |= {entry.tensor for entry in report.unmatched}
+    run = report.run | {side: _setting(report.run[side]) for side in SIDES if side in report.run}
+    if "worst_sample" in run:
+        run["worst_sample"] = _setting(run["worst_sample"])
+    if arguments:
+        run["command"] = shlex.join(["tracediff", *(_argument(word, names) for word in arguments)])
+    return replace(
+        report,
+        verdict=replace(report.verdict, summary=without_folders(report.verdict.summary, names)),
+        unmatched=[replace(item, reason=without_folders(item.reason, names)) for item in report.unmatched],
+        warnings=[replace(item, message=without_folders(item.message, names)) for item in report.warnings],
+        run=run,
+    )
+
+
+def without_folders(prose: str, names: Container[str] = ()) -> str:
+    """Tensors are often named like paths, so only homes and folders that exist go, and `names` stay."""
+    kept = ""
+    while match := _PATH_ONWARD.search(prose):
+        onward = match.group()
+        is_name = onward.split()[0].rstrip(".,:;')") in names
+        folder = 0 if is_name else _folder_length(onward)
+        kept += prose[: match.start()] + ("" if folder else onward[0])
+        prose = prose[match.start() + max(folder, 1) :]
+    return kept + prose
+
+
+def _folder_length(text: str) -> int:
+    ends = [separator.end() for separator in re.finditer(r"(?<=[^/\\:])[/\\]", text)]
+    existing = [end for end in ends if os.path.isdir(text[:end])]  # noqa: PTH112 (Path raises on long names)
+    home = _HOME.match(text)
+    return max([*existing, home.end() if home else 0])
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _setting(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_setting(item) for item in value]
+    return _short(value) if isinstance(value, str) else value
+
+
+def _argument(word: str, names: Container[str]) -> str:
+    prefix, value = _ARGUMENT.findall(word)[0]
+    return word if word in names or value in names else prefix + _short(value)
+
+
+def _short(text: str) -> str:
+    """A path that stays below the working folder is kept as typed, unless it passes through the home folder."""
+    path = PureWindowsPath(text)  # this flavour knows both separators
+    passed = (Path.cwd().joinpath(*folder.parts) for folder in path.parents[:-1])
+    return path.name if path.root or ".." in path.parts or Path.home() in passed else text

@@ -1,0 +1,69 @@
+"""A report in the terminal: the verdict, the outputs, the ranked layers, then what was left out."""
+
+from collections.abc import Iterable, Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from tracediff.diff.result import Report
+from tracediff.errors import pluralize
+from tracediff.render import summary
+from tracediff.render.table import indent, table
+from tracediff.render.text import printable
+
+_COLOURS = {"ok": "green", "localized": "red", "input": "red"}
+_REASONS_SHOWN = 5
+
+
+def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> RenderableType:
+    status = report.verdict.status
+    label = (f"{printable(status.upper())}: ", f"bold {_COLOURS.get(status, 'yellow')}")
+    return paragraphs(
+        [Text.assemble(label, printable(report.verdict.summary))],
+        _outputs(report, width),
+        _layers(report, width, sort, top),
+        _findings(report),
+        _left_out(report),
+    )
+
+
+def paragraphs(*sections: Iterable[RenderableType]) -> Group:
+    """The sections that are not empty, with a blank line between them."""
+    parts: list[RenderableType] = []
+    for section in sections:
+        if lines := list(section):
+            parts += ["", *lines]
+    return Group(*parts[1:])
+
+
+def _outputs(report: Report, width: int) -> Iterator[RenderableType]:
+    if report.outputs:
+        yield table(summary.output_columns(report), "output", width, optional=["MAE"])
+    if line := summary.changed_pixels(report):
+        yield Text(printable(line))
+
+
+def _layers(report: Report, width: int, sort: str, top: int) -> Iterator[RenderableType]:
+    rows = summary.sorted_rows(report, sort)[: top or None]
+    order = {"blame": summary.ranked_by(report), "snr": "SNR", "mae": "MAE", "graph": "graph order"}
+    yield Text(f"{len(rows)} of {pluralize(len(report.rows), 'layer')}, by {order.get(sort, sort)}", "bold")
+    columns = summary.layer_columns(rows)
+    spare = ["MAE", "op", "cosine"] if "own" in columns else ["op", "MAE"]
+    yield table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
+    yield Text(summary.legend(columns), "dim")
+
+
+def _findings(report: Report) -> Iterator[RenderableType]:
+    for rows in summary.findings(report):
+        first = rows[0]
+        place = printable(f" at {first.tensor}{summary.and_more(rows)}")
+        yield Text.assemble((printable(first.cause or ""), "bold"), place)
+        yield indent(first.evidence or "")
+        if first.advice and first.advice not in report.verdict.summary:
+            yield indent(first.advice)
+
+
+def _left_out(report: Report) -> Iterator[RenderableType]:
+    if report.unmatched:
+        yield Text(f"Left out: {pluralize(len(report.unmatched), 'tensor')} (--json lists them all)", "bold")
+        yield from map(indent, summary.left_out(report)[:_REASONS_SHOWN])

@@ -1,0 +1,196 @@
+"""All that is known about the model under repair before anything is tried."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tracediff.diff.pairing import pair_tensors
+from tracediff.graph.model import Model
+from tracediff.graph.quantized import CONVERSIONS, QUANTIZE
+from tracediff.graph.topology import LINEAR_OPS, MOVES, Node
+from tracediff.numerics.metrics import by_channel
+from tracediff.repair.calibration import CalibrationData, QuantileSketch
+from tracediff.repair.choose_params import SEVEN_BIT_REACH, Conventions
+from tracediff.repair.counterparts import WEIGHTS, StoredValue, activation_bounds, find_counterparts
+from tracediff.repair.equalization import undo_equalization
+from tracediff.repair.quantizers import (
+    Group,
+    Quantizer,
+    find_quantizers,
+    group_quantizers,
+    is_layer,
+    users,
+    writers,
+)
+from tracediff.runners.options import RunOptions
+from tracediff.runners.ort import OrtTrace
+from tracediff.support.arrays import Array
+from tracediff.support.memory import split_into_chunks
+from tracediff.support.progress import track
+
+
+class LayerParts(NamedTuple):
+    """What makes up one layer."""
+
+    nodes: list[Node]
+    groups: list[Group]
+
+
+class QdqAnalysis:
+    def __init__(self, reference: OrtTrace, model: Model, options: RunOptions) -> None:
+        """`reference` is the float model, running on the samples that the search may use."""
+        self.model, self.topology, self.float_model = model, model.topology, reference.model
+        self.reference, self.options = reference, options
+        unfused = RunOptions(opt_level="none", custom_ops=options.custom_ops)
+        pairs, _ = pair_tensors(reference, OrtTrace(model, reference.inputs, unfused))
+        self._names = {self._origin(pair.candidate_tensor): pair.tensor for pair in pairs}
+        self.counterparts, self._gains = undo_equalization(
+            self.topology, find_counterparts(self.float_model, model, self._names)
+        )
+        self.quantizers = find_quantizers(model)
+        self.groups = group_quantizers(self.topology, self.quantizers)
+        self.rules = Conventions.of([quantizer.written for quantizer in self.quantizers])
+        self._by_result = {reader.outputs[0]: q for q in self.quantizers for reader in q.readers}
+
+    def _origin(self, tensor: str) -> str:
+        return self.topology.origin(tensor, CONVERSIONS)
+
+    def float_name(self, tensor: str) -> str | None:
+        return self._names.get(self._origin(tensor))
+
+    def label(self, part: Node | Group) -> str:
+        """The float model's name for a node's result or a group's first tensor."""
+        tensor = part.outputs[0] if isinstance(part, Node) else part[0].source
+        return self.float_name(tensor) or tensor
+
+    def is_equalized(self, tensor: str) -> bool:
+        return tensor in self._gains
+
+    def gain(self, tensor: str, values: Array) -> Array:
+        """What turns the float model's `values` for a tensor into this model's units."""
+        gain = self._gains.get(tensor)
+        axis = self.topology.channel_axis(tensor) % max(values.ndim, 1)
+        if gain is None or values.shape[axis : axis + 1] != gain.shape:
+            return np.ones((), values.dtype)
+        return gain.reshape(-1, *[1] * (values.ndim - axis - 1))
+
+    def labels(self, nodes: Iterable[Node]) -> list[str]:
+        return [self.label(node) for node in sorted(nodes, key=self.topology.place)]
+
+    def quantizer_of(self, tensor: str) -> Quantizer | None:
+        """The quantizer that `tensor` comes out of."""
+        return self._by_result.get(self.topology.origin(tensor, MOVES))
+
+    def folded_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
+        node = self.topology.producers.get(quantizer.source)
+        return self.counterparts[node].bounds if node in self.counterparts else (-np.inf, np.inf)
+
+    def around(self, quantizers: Iterable[Quantizer]) -> set[Node]:
+        """The nodes that leave int8 if these quantizers do."""
+        sides = (writers, users)
+        return {node for q in quantizers for side in sides for node in side(self.topology, q)}
+
+    def parts_of(self, tensor: str, ends: Collection[str]) -> LayerParts:
+        """The nodes and quantizers of the layer that computes the float `tensor` from others in `ends`."""
+        results = [name for name, paired in self._names.items() if paired == tensor]
+        stops = {name for name, paired in self._names.items() if paired in ends} - set(results)
+        nodes, _ = self.topology.upstream(results, stops)
+        nodes = [node for node in nodes if node in self.counterparts]
+        made = {*results, *(name for node in nodes for name in node.outputs)}
+        groups = [g for g in self.groups if any(self._origin(q.source) in made for q in g)]
+        return LayerParts(nodes, groups)
+
+    @cached_property
+    def layers(self) -> set[Node]:
+        """The nodes that have weights or touch a quantizer. Activations and moves count as part of these."""
+        linear = {node for node in self.counterparts if node.op in LINEAR_OPS}
+        return set(filter(is_layer, self.around(self.quantizers) | linear | self.with_codes))
+
+    @cached_property
+    def outside_int8(self) -> set[Node]:
+        """The layers that were in 16 bits or float to begin with."""
+        narrow = self.around(q for q in self.quantizers if q.written.dtype.endswith("int8"))
+        wide = self.around(q for q in self.quantizers if q.written.dtype.endswith("int16"))
+        unweighted = {
+            node
+            for node, counterpart in self.counterparts.items()
+            if node.op in LINEAR_OPS
+            and WEIGHTS in counterpart.stored
+            and not counterpart.stored[WEIGHTS].grid
+        }
+        return self.layers - (narrow - wide - unweighted)
+
+    @cached_property
+    def with_codes(self) -> set[Node]:
+        return {node for node, o in self.counterparts.items() if any(held.grid for held in o.stored.values())}
+
+    @cached_property
+    def has_seven_bit_weights(self) -> bool:
+        weights = (o.stored[WEIGHTS] for o in self.counterparts.values() if o.axis is not None)
+        reaches = [reach for held in weights if (reach := int8_reach(held))]
+        return bool(reaches) and float(np.quantile(reaches, 0.75)) <= SEVEN_BIT_REACH
+
+    @cached_property
+    def calibration(self) -> dict[Group, CalibrationData]:
+        """For the groups whose tensors have a counterpart in the float model."""
+        sketches, _ = self._observed
+        found = {
+            group: CalibrationData.of((sketches[q.source], self._useful_bounds(q)) for q in group)
+            for group in self.groups
+        }
+        return {group: data for group, data in found.items() if data}
+
+    def mean_input(self, node: Node) -> Array | None:
+        """Of each input channel of a linear layer."""
+        means = self._observed[1].get(node.inputs[0])
+        return np.mean(means, axis=0) if means and len({mean.size for mean in means}) == 1 else None
+
+    def _useful_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
+        ends = [activation_bounds(self.model, node) for node in users(self.topology, quantizer)]
+        results = [reader.outputs[0] for reader in quantizer.readers]
+        if any(node.op == QUANTIZE for name in results for node in self.topology.consumers(name)) or (
+            not ends or set(results).intersection(self.topology.outputs)
+        ):
+            ends.append((-np.inf, np.inf))
+        low, high = self.folded_bounds(quantizer)
+        return max(low, min(end[0] for end in ends)), min(high, max(end[1] for end in ends))
+
+    @cached_property
+    def _observed(self) -> tuple[dict[str, QuantileSketch], dict[str, list[Array]]]:
+        """One pass of the float model: each quantizer's values, and each linear layer's mean input."""
+        sketches, means = (
+            defaultdict[str, QuantileSketch](QuantileSketch),
+            defaultdict[str, list[Array]](list),
+        )
+        sources = {quantizer.source for quantizer in self.quantizers}
+        axes = {
+            node.inputs[0]: 1 if node.op == "Conv" else -1
+            for node in self.counterparts
+            if node.op in LINEAR_OPS
+        }
+        wanted = defaultdict(list)
+        for tensor in sorted(sources | axes.keys()):
+            if (name := self.float_name(tensor)) and name in self.reference.names:
+                wanted[name].append(tensor)
+        costs = {name: 4 * size for name, size in self.reference.sizes().items()}
+        for chunk in split_into_chunks(list(wanted), costs, self.options.max_memory):
+            read = self.reference.reader(chunk)
+            uses = [(name, tensor) for name in chunk for tensor in wanted[name]]
+            for sample in track(range(len(self.reference.samples)), "Calibrating"):
+                found = read(sample)
+                for name, tensor in uses:
+                    values = found[name] * self.gain(tensor, found[name])
+                    if tensor in sources:
+                        sketches[tensor].add(values)
+                    if tensor in axes and values.size:
+                        means[tensor].append(by_channel(values, axes[tensor]).mean(axis=(0, 2), dtype=float))
+        return sketches, means
+
+
+def int8_reach(held: StoredValue) -> float:
+    """The largest code of int8 weights; 0 for any other type."""
+    is_int8 = held.grid is not None and held.grid.dtype == "int8"
+    return float(np.abs(held.grid.quantize(held.values)).max(initial=0)) if held.grid and is_int8 else 0.0

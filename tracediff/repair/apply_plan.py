@@ -1,0 +1,158 @@
+"""Carry out a Plan. Quantizers share their parameters, so nothing is edited in place: changes get new names."""
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tracediff.graph.model import Model, sort_nodes
+from tracediff.graph.quantized import DEQUANTIZE, QuantParams
+from tracediff.graph.rewrite import extract_part, rebuild_model
+from tracediff.graph.topology import Node
+from tracediff.repair.analysis import QdqAnalysis
+from tracediff.repair.counterparts import WEIGHTS, StoredValue
+from tracediff.repair.plan import Plan, rescale_biases
+from tracediff.repair.quantizers import Quantizer
+from tracediff.support.arrays import Array
+
+_CONTRIB = "com.microsoft"  # converts to 16 bits in any opset
+_FIRST_16_BIT_OPSET = 21
+
+
+def opset(model: Model) -> int:
+    return max(
+        (entry.version for entry in model.proto.opset_import if entry.domain in ("", "ai.onnx")), default=0
+    )
+
+
+def apply_plan(analysis: QdqAnalysis, plan: Plan) -> Model:
+    if not plan:
+        return analysis.model
+    plan, draft = rescale_biases(analysis, plan), _Draft(analysis.model)
+    for (node, place), held in plan.operands.items():
+        # A bias that was missing takes the type of the weights.
+        like = node.inputs[place if place < len(node.inputs) else WEIGHTS]
+        draft.set_input(node, place, draft.operand(like, held))
+    for quantizer, grid in plan.grids.items():
+        draft.restore_activation(quantizer, grid, analysis.folded_bounds(quantizer))
+        if grid:
+            draft.set_grid(quantizer, grid)
+    for quantizer in (quantizer for quantizer, grid in plan.grids.items() if grid is None):
+        for node in (quantizer.writer, *quantizer.readers):
+            draft.bypass(node)
+    return draft.finished()
+
+
+class _Draft:
+    def __init__(self, model: Model) -> None:
+        self._model, self._topology = model, model.topology
+        self._graph = onnx.GraphProto(node=model.proto.graph.node)
+        self._names = {*model.stored, *self._topology.producers, *self._topology.inputs}
+        self._names |= {node.name for node in self._topology.nodes}
+        self._bypassed: dict[str, str] = {}
+
+    def set_input(self, node: Node, place: int, name: str) -> None:
+        inputs = self._proto(node).input
+        inputs.extend([""] * (place + 1 - len(inputs)))
+        inputs[place] = name
+
+    def operand(self, like: str, held: StoredValue) -> str:
+        """Store values that take the place of the tensor `like`."""
+        real, grid = self._real_type(like), held.grid
+        if grid is None:
+            return self._store(like, held.values.astype(real))
+        grid = replace(grid, scale=grid.scale.astype(real).astype(np.float64))
+        codes = self._store(f"{like}_codes", grid.quantize(held.values.astype(np.float64)).astype(grid.dtype))
+        node = self._add(DEQUANTIZE, [codes, *self._parameters(like, grid, real)], self._fresh(like))
+        if grid.scale.size > 1:
+            node.attribute.append(helper.make_attribute("axis", grid.axis))
+        node.domain = self._domain(grid)
+        return node.output[0]
+
+    def set_grid(self, quantizer: Quantizer, grid: QuantParams) -> None:
+        real = self._real_type(quantizer.readers[0].outputs[0])
+        parameters = self._parameters(quantizer.source, grid, real)
+        for node in map(self._proto, (quantizer.writer, *quantizer.readers)):
+            node.input[1:] = parameters
+            node.domain = self._domain(grid)
+            node.ClearField("attribute")  # with one scale and a zero point, none of them matters
+
+    def restore_activation(
+        self, quantizer: Quantizer, grid: QuantParams | None, bounds: tuple[float, float]
+    ) -> None:
+        """Put back a Relu or Clip that the old range stood for, unless the new one does too."""
+        low, high = (grid and grid.limits) or (-np.inf, np.inf)
+        slack = (grid and grid.step) or 0
+        if low >= bounds[0] - slack / 2 and high <= bounds[1] + slack / 2:
+            return
+        tensor, real = quantizer.source, self._real_type(quantizer.readers[0].outputs[0])
+        layer = self._proto(self._topology.producers[tensor])
+        if layer.output[0] != tensor:
+            return  # for another quantizer of the same tensor
+        layer.output[0] = self._fresh(f"{tensor}_unclipped")
+        if bounds == (0, np.inf):
+            self._add("Relu", layer.output[:1], tensor)
+        else:
+            ends = [self._store(f"{tensor}_bound", np.array(end, real)) for end in bounds]
+            self._add("Clip", [layer.output[0], *ends], tensor)
+
+    def bypass(self, node: Node) -> None:
+        proto = self._proto(node)
+        proto.CopyFrom(helper.make_node("Identity", proto.input[:1], proto.output, proto.name))
+        self._bypassed[proto.output[0]] = proto.input[0]
+
+    def finished(self) -> Model:
+        for node in self._graph.node:
+            for place, name in enumerate(node.input):
+                while name in self._bypassed:  # the Identity stays only for an output or a subgraph
+                    name = node.input[place] = self._bypassed[name]
+        sort_nodes(self._graph)
+        outputs, source = self._topology.outputs, self._model.proto
+        whole = rebuild_model(self._model, self._graph.node, outputs, weights=self._graph.initializer)
+        proto = extract_part(whole, outputs, {}).proto
+        for field, value in source.ListFields():  # applications read class names and the like from these
+            if isinstance(value, str) or field.name == "model_version":
+                setattr(proto, field.name, value)
+        del proto.metadata_props[:], proto.graph.input[:]
+        proto.metadata_props.extend(source.metadata_props)
+        kept = {*self._topology.inputs, *(tensor.name for tensor in proto.graph.initializer)}
+        proto.graph.input.extend(value for value in source.graph.input if value.name in kept)
+        if _CONTRIB in {node.domain for node in proto.graph.node} - {e.domain for e in proto.opset_import}:
+            proto.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
+        return replace(self._model, proto=proto)
+
+    def _proto(self, node: Node) -> onnx.NodeProto:
+        return self._graph.node[self._topology.place(node)]
+
+    def _real_type(self, tensor: str) -> np.dtype:
+        """float32 or float16: that of a stored tensor, or of the scale that dequantizes it."""
+        node = self._topology.producers.get(tensor)
+        if node and node.op == "Cast":
+            return helper.tensor_dtype_to_np_dtype(int(str(self._model.attributes(node)["to"])))
+        value = self._model.constant(node.inputs[1] if node and node.op == DEQUANTIZE else tensor)
+        return np.dtype(np.float32) if value is None else value.dtype
+
+    def _domain(self, grid: QuantParams) -> str:
+        return _CONTRIB if grid.dtype.endswith("16") and opset(self._model) < _FIRST_16_BIT_OPSET else ""
+
+    def _parameters(self, tensor: str, grid: QuantParams, real: np.dtype) -> list[str]:
+        return [
+            self._store(f"{tensor}_scale", grid.scale.squeeze().astype(real)),
+            self._store(f"{tensor}_zero_point", grid.zero_point.squeeze().astype(grid.dtype)),
+        ]
+
+    def _store(self, name: str, values: Array) -> str:
+        self._graph.initializer.append(numpy_helper.from_array(np.asarray(values), self._fresh(name)))
+        return self._graph.initializer[-1].name
+
+    def _add(self, op: str, inputs: list[str], output: str) -> onnx.NodeProto:
+        self._graph.node.append(helper.make_node(op, inputs, [output], self._fresh(f"{output}_{op}")))
+        return self._graph.node[-1]
+
+    def _fresh(self, stem: str) -> str:
+        names = (f"{stem}_fixed{number or ''}" for number in count())
+        name = next(name for name in names if name not in self._names)
+        self._names.add(name)
+        return name

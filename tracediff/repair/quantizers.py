@@ -1,0 +1,133 @@
+"""The parts of a QDQ model that a repair can change: its quantizers, and the layers around them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracediff.errors import TracediffError, first_few
+from tracediff.graph.model import Model
+from tracediff.graph.quantized import (
+    CONVERSIONS,
+    DEQUANTIZE,
+    QUANTIZE,
+    QuantParams,
+    is_integer_op,
+    is_quantized,
+    parameters,
+)
+from tracediff.graph.topology import MOVES, Node, Topology
+
+ACTIVATIONS = ("Relu", "Clip")
+
+_SAME_VALUES = MOVES | {"MaxPool"}
+_SOME_VALUES = {"Resize", "Slice", "Split", "Gather", "Pad", "Expand", "Concat", "AveragePool", *ACTIVATIONS}
+
+
+@dataclass(frozen=True, eq=False)
+class Quantizer:
+    """An activation's QuantizeLinear, with the DequantizeLinear nodes that read it."""
+
+    writer: Node
+    readers: tuple[Node, ...]
+    written: QuantParams
+    read: QuantParams  # the same, unless the model is faulty
+
+    @property
+    def source(self) -> str:
+        return self.writer.inputs[0]
+
+
+Group = tuple[Quantizer, ...]  # quantizers that must keep one scale, in graph order
+
+
+def require_qdq(float_model: Model, quantized: Model) -> None:
+    if is_quantized(float_model.topology):
+        raise TracediffError(
+            f"{float_model.path} is quantized. Give the float model first, and the quantized model second."
+        )
+    ops = dict.fromkeys(node.op for node in quantized.topology.nodes)
+    integer_ops = list(filter(is_integer_op, ops))
+    if integer_ops or DEQUANTIZE not in ops:
+        found = (
+            f"has integer operators ({first_few(integer_ops, 3)})" if integer_ops else f"has no {DEQUANTIZE}"
+        )
+        raise TracediffError(
+            f"fix repairs QDQ models only, but {quantized.path} {found}. Quantize statically in the QDQ format, "
+            "or run compare with --export for lists to give your toolchain."
+        )
+
+
+def find_quantizers(model: Model) -> list[Quantizer]:
+    """Those with one stored scale, whose integers stay inside the model. The others are left alone."""
+    topology, found = model.topology, []
+    for node in topology.nodes:
+        if node.op != QUANTIZE or not topology.operands(node):
+            continue
+        readers = _dequantizers(topology, node.outputs[0])
+        grids = [grid for step in [node, *readers] if (grid := parameters(model, step)) and grid.limits]
+        if readers and len(grids) == 1 + len(readers):
+            read = next((grid for grid in grids if not is_same(grid, grids[0])), grids[0])
+            found.append(Quantizer(node, tuple(readers), grids[0], read))
+    return found
+
+
+def _dequantizers(topology: Topology, codes: str) -> list[Node]:
+    """Nothing, unless every use of `codes` ends in a DequantizeLinear."""
+    found = []
+    for node in topology.consumers(codes):
+        if node.op == DEQUANTIZE:
+            found.append(node)
+        elif node.op in _SAME_VALUES and (further := _dequantizers(topology, node.outputs[0])):
+            found += further
+        else:
+            return []
+    return [] if codes in topology.outputs else found
+
+
+def is_same(first: QuantParams, second: QuantParams) -> bool:
+    return (first.dtype, first.limits) == (second.dtype, second.limits)
+
+
+def group_quantizers(topology: Topology, quantizers: list[Quantizer]) -> list[Group]:
+    """Join quantizers across operators that compute nothing, so that no value is rounded twice."""
+    by_result = {reader.outputs[0]: q for q in quantizers for reader in q.readers}
+    groups = {q: [q] for q in quantizers}
+    for later in quantizers:
+        node = topology.producers.get(later.source)
+        if node is None or node.op not in _SAME_VALUES | _SOME_VALUES | {DEQUANTIZE}:
+            continue
+        sources = node.outputs if node.op == DEQUANTIZE else node.inputs
+        earlier = list(filter(None, map(by_result.get, sources)))
+        if node.op in _SAME_VALUES or all(is_same(q.written, later.written) for q in earlier):
+            joined = list(dict.fromkeys(member for q in (*earlier, later) for member in groups[q]))
+            groups |= dict.fromkeys(joined, joined)
+    ordered = (sorted(group, key=lambda q: topology.place(q.writer)) for group in groups.values())
+    return list(dict.fromkeys(map(tuple, ordered)))
+
+
+def writers(topology: Topology, quantizer: Quantizer) -> Iterator[Node]:
+    """The node whose result is quantized, and those that a runtime would fuse with it."""
+    node = topology.producers.get(quantizer.source)
+    while node and node.op not in CONVERSIONS and topology.operands(node):
+        yield node
+        node = topology.producers.get(node.inputs[0]) if node.op in {*MOVES, *ACTIVATIONS} else None
+
+
+def users(topology: Topology, quantizer: Quantizer) -> Iterator[Node]:
+    """The nodes that read the quantized values, however they are moved around first."""
+    pending = [reader.outputs[0] for reader in quantizer.readers]
+    while pending:
+        for node in topology.consumers(pending.pop()):
+            if node.op not in CONVERSIONS:
+                yield node
+                pending += node.outputs[:1] if node.op in MOVES else ()
+
+
+def is_layer(node: Node) -> bool:
+    return node.op not in {*MOVES, *ACTIVATIONS, *CONVERSIONS, "Shape"}
+
+
+def is_usual(grids: list[QuantParams], test: Callable[[QuantParams], object]) -> bool:
+    """Whether the quantizer that made these followed a rule. A few may be faulty, or fit it by chance."""
+    return bool(grids) and float(np.mean([bool(test(grid)) for grid in grids])) > 2 / 3

@@ -1,0 +1,152 @@
+"""A whole repair: set samples aside, search on the others, and prove the result on those."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tracediff.diff.result import Report
+from tracediff.diff.run import Job, compare_traces
+from tracediff.errors import TracediffError, WarningRecord, pluralize
+from tracediff.graph.model import Model
+from tracediff.inputs.samples import Inputs
+from tracediff.repair.analysis import QdqAnalysis
+from tracediff.repair.apply_plan import apply_plan
+from tracediff.repair.evaluate import SLIP_DB, Evaluator, Score
+from tracediff.repair.quantizers import require_qdq
+from tracediff.repair.result import GOOD_DB, Figures, MetricFigure, RepairResult, Step
+from tracediff.repair.search import Search, State
+from tracediff.repair.settings import settings_from_plan
+from tracediff.runners.options import RunOptions
+from tracediff.runners.ort import OrtTrace
+
+_ENOUGH_SAMPLES = 16
+_MOST_SEARCH_SAMPLES = 32
+_DIAGNOSED_SAMPLES = 3
+_MOST_STEPS = 30
+
+History = list[tuple[State, Score]]  # each model on the way, with its score on the held-out samples
+
+
+@dataclass(frozen=True)
+class RepairOptions:
+    target_snr_db: float | None = None
+    max_float_percent: float = 10.0
+    options: RunOptions = field(default_factory=RunOptions)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_float_percent <= 100:
+            raise TracediffError(
+                f"--max-float takes a percentage from 0 to 100, but found {self.max_float_percent}."
+            )
+        if not math.isfinite(self.target_snr_db or 0):
+            raise TracediffError(f"--target-snr takes decibels, such as 30, but found {self.target_snr_db}.")
+        if self.options.runtime != "onnxruntime":
+            raise TracediffError(
+                f"fix runs models in onnxruntime only. Leave out --runtime {self.options.runtime}."
+            )
+
+
+def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOptions) -> RepairResult:
+    require_qdq(float_model, quantized)
+    searched = list(range(0, len(inputs), 2 * math.ceil(len(inputs) / 2 / _MOST_SEARCH_SAMPLES)))
+    held_out = [sample for sample in range(len(inputs)) if sample not in searched]
+    reference = OrtTrace(float_model, _subset(inputs, searched), goal.options)
+    evaluator = held_out_evaluator = Evaluator(reference, quantized, goal.options)
+    if held_out:
+        held_out_evaluator = Evaluator(
+            OrtTrace(float_model, _subset(inputs, held_out), goal.options), quantized, goal.options
+        )
+    analysis = QdqAnalysis(reference, quantized, goal.options)
+    movable = int(len(analysis.layers) * goal.max_float_percent / 100)
+
+    def diagnose(model: Model, score: Score) -> Report:
+        few = _subset(reference.inputs, score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
+        ours, theirs = (OrtTrace(side, few, goal.options) for side in (float_model, model))
+        job = Job(
+            ours,
+            theirs,
+            float_model,
+            model,
+            max_memory=goal.options.max_memory,
+            custom_ops=goal.options.custom_ops,
+        )
+        return compare_traces(job)
+
+    search = Search(analysis, evaluator, diagnose)
+    history = [(search.state, held_out_evaluator.score(quantized))]
+    while len(history) <= _MOST_STEPS:
+        snr = min(history[-1][0].score.snr_db, history[-1][1].snr_db)
+        is_good = snr >= (GOOD_DB if goal.target_snr_db is None else goal.target_snr_db)
+        if (is_good and goal.target_snr_db is not None) or not (
+            state := search.step(0 if is_good else movable)
+        ):
+            break
+        history.append((state, held_out_evaluator.score(apply_plan(analysis, state.plan))))
+    history, dropped = _confirmed(history)
+
+    plan = history[-1][0].plan
+    labels = [inputs.labels[sample] for sample in held_out]
+    return RepairResult(
+        target_snr_db=goal.target_snr_db,
+        search_samples=list(reference.samples),
+        held_out_samples=labels,
+        layer_count=len(analysis.layers),
+        movable_layer_count=movable,
+        before=_figures(analysis, evaluator, *history[0]),
+        after=_figures(analysis, evaluator, *history[-1]),
+        steps=[
+            Step(c.remedy, list(c.tensors), c.cause, state.score.snr_db, score.snr_db if held_out else None)
+            for state, score in history
+            if (c := state.change)
+        ],
+        moved_to_16_bits=analysis.labels(plan.in_16_bits & analysis.layers),
+        moved_to_float=analysis.labels(plan.in_float & analysis.layers),
+        warnings=list(dict.fromkeys([*reference.info.warnings, *_sample_warnings(len(inputs)), *dropped])),
+        model=apply_plan(analysis, plan),
+        decision=settings_from_plan(analysis, plan, [state.change for state, _ in history if state.change]),
+    )
+
+
+def _subset(inputs: Inputs, samples: Sequence[int]) -> Inputs:
+    return replace(
+        inputs, labels=[inputs.labels[n] for n in samples], samples=[inputs.samples[n] for n in samples]
+    )
+
+
+def _confirmed(history: History) -> tuple[History, list[WarningRecord]]:
+    """Undo the last steps for as long as the held-out samples say that an earlier model was better."""
+    kept = list(history)
+    while kept[-1][1].is_worse_than(kept[0][1]) or any(
+        kept[-1][1].snr_db < score.snr_db - SLIP_DB for _, score in kept
+    ):
+        kept.pop()
+    message = (
+        f"Undid the last {pluralize(len(history) - len(kept), 'step')}: a gain on the search samples was a loss on "
+        "the held-out ones. More samples would make the search surer."
+    )
+    return kept, [WarningRecord("steps-undone", message)] if len(kept) < len(history) else []
+
+
+def _sample_warnings(count: int) -> list[WarningRecord]:
+    if count >= _ENOUGH_SAMPLES:
+        return []
+    problem = (
+        "none can be held out, so nothing is proven" if count < 2 else "the figures may be off by several dB"
+    )
+    message = f"Too few samples: with {count}, {problem}. Give {_ENOUGH_SAMPLES} or more."
+    return [WarningRecord("few-samples", message)]
+
+
+def _figures(analysis: QdqAnalysis, evaluator: Evaluator, state: State, held_out: Score) -> Figures:
+    model = apply_plan(analysis, state.plan)
+    return Figures(
+        snr_db=held_out.snr_db,
+        metrics=[
+            MetricFigure(metric.tensor, metric.label.rstrip(","), snr)
+            for metric, snr in zip(held_out.metrics, held_out.by_metric, strict=True)
+        ],
+        search_snr_db=state.score.snr_db,
+        layer_count_outside_int8=len(analysis.outside_int8 | state.plan.moved(analysis)),
+        file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
+        latency_ms=evaluator.latency_ms(model),
+    )

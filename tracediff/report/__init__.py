@@ -1,1 +1,0 @@
-"""A Report as a terminal table or a file."""

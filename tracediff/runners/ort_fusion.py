@@ -1,0 +1,104 @@
+"""Find the tensors of a quantized model that survive onnxruntime's fusion.
+
+Exposing a tensor stops the fusion around it, so an integer kernel would run in float and hide its faults.
+Letting the runtime fuse first, and exposing tensors of the fused graph, keeps the deployed kernels.
+"""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tracediff.errors import TracediffError
+from tracediff.graph.model import Model, sort_nodes
+from tracediff.graph.quantized import QUANTIZE, QuantParams, quantizations
+from tracediff.graph.rewrite import expose_tensors, list_unfused_tensors
+from tracediff.graph.topology import Node, Topology
+from tracediff.runners.options import RunOptions
+from tracediff.runners.session import optimize_model
+from tracediff.support.arrays import Array
+
+_LARGEST_SAVED_WEIGHTS = 1 << 30  # bytes; the fused graph is written to disk, with any weights it changed
+_UNSIGNED_SHIFT = 128
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    """A model to expose, and where each of the user's tensors is found in it."""
+
+    model: Model
+    names: dict[str, str]  # the user's name: the name in `model`
+    quantizations: dict[str, QuantParams]  # by the user's name
+    made_unsigned: frozenset[str] = frozenset()
+
+    def restored(self, name: str, value: Array) -> Array:
+        """On x86 the runtime turns int8 activations into uint8, by adding 128."""
+        return (value ^ np.uint8(_UNSIGNED_SHIFT)).view(np.int8) if name in self.made_unsigned else value
+
+
+def trace_after_fusion(model: Model, options: RunOptions) -> TracedModel:
+    if sum(file.stat().st_size for file in model.weight_files) < _LARGEST_SAVED_WEIGHTS:
+        try:
+            return _tap_fused_graph(model, options)
+        except TracediffError:
+            pass  # a provider that compiles its nodes cannot save them
+    return TracedModel(
+        model, {name: name for name in list_unfused_tensors(model.topology)}, quantizations(model)
+    )
+
+
+def _tap_fused_graph(model: Model, options: RunOptions) -> TracedModel:
+    declared = quantizations(model)
+    # Level "all" only adds changes of layout, which lose names. It is applied after the exposure.
+    level = "basic" if options.opt_level == "basic" else "extended"
+    before = _numbered(expose_tensors(model, []))
+    after = _fused(before, replace(options, opt_level=level))
+    if level == "extended" and any(found.dtype == "int8" for found in declared.values()):
+        # The basic pass may push a Transpose through a node, so names are traced back to its result.
+        # That result is not what gets fused: a second basic pass would leave fewer integer kernels.
+        before = _fused(before, replace(options, opt_level="basic"))
+    actual = quantizations(after)
+
+    names = {name: name for name in [*model.topology.inputs, *after.topology.activations]}
+    nodes = {node.name: node for node in before.topology.nodes}
+    for name, quantization in actual.items():
+        producer = after.topology.producers.get(name)
+        if name not in before.topology.activations and producer and producer.name in nodes:
+            source = _next_quantized(before.topology, nodes[producer.name], producer.outputs.index(name))
+            if source in declared and np.array_equal(declared[source].scale, quantization.scale):
+                names.setdefault(source, name)
+    names = {name: names[name] for name in model.topology.activations if name in names}
+
+    found = {name: actual[names[name]] for name in names if names[name] in actual}
+    unsigned = {
+        n for n in found if n in declared and (declared[n].dtype, found[n].dtype) == ("int8", "uint8")
+    }
+    for name in unsigned:
+        found[name] = replace(found[name], zero_point=found[name].zero_point - _UNSIGNED_SHIFT, dtype="int8")
+    return TracedModel(after, names, found, frozenset(unsigned))
+
+
+def _fused(model: Model, options: RunOptions) -> Model:
+    with tempfile.TemporaryDirectory() as scratch:
+        result = optimize_model(model, options, Path(scratch))
+    sort_nodes(result.proto.graph)
+    return result
+
+
+def _numbered(model: Model) -> Model:
+    """Name the nodes of a private copy. A fused node keeps a name, and new tensors are named after nodes."""
+    for number, node in enumerate(model.proto.graph.node):
+        node.name = f"tracediff_node_{number}_{node.op_type}"
+    return replace(model)
+
+
+def _next_quantized(topology: Topology, node: Node, output: int) -> str | None:
+    """The output of the QuantizeLinear that was fused into `node`, past any folded activation."""
+    tensor = node.outputs[min(output, len(node.outputs) - 1)]
+    while topology.op(tensor) != QUANTIZE:
+        readers = topology.consumers(tensor)
+        if len(readers) != 1 or readers[0].op not in (QUANTIZE, "Relu", "Clip"):
+            return None
+        tensor = readers[0].outputs[0]
+    return tensor

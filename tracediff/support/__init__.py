@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models: array files, memory, progress, JSON and safe writes."""

@@ -1,0 +1,61 @@
+"""Split work so that one sample's tensors fit in memory."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tracediff.errors import TracediffError
+
+_SHARE_OF_FREE = 0.5
+_SURELY_FITS = 1 << 28  # bytes
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_UNITS = "kmgt"
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise TracediffError(f"Cannot read {text!r} as a size. Write it like 512MB or 2GB.")
+    return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
+
+
+def size_text(size: float) -> str:
+    power = next((power for power in (4, 3, 2) if size >= 1024**power), 1)
+    return f"{size / 1024**power:.1f} {_UNITS[power - 1].upper()}B"
+
+
+def check_fits_memory(size: int, label: object) -> None:
+    """A small archive or a sparse file can honestly claim terabytes."""
+    if size > _SURELY_FITS and size > (total := psutil.virtual_memory().total):
+        raise TracediffError(
+            f"{label} claims {size_text(size)}, more than this machine's {size_text(total)} of memory. "
+            "Check the file."
+        )
+
+
+def split_into_chunks(
+    names: Sequence[str], costs: Mapping[str, int], max_memory: int | None
+) -> list[list[str]]:
+    """Runs of `names`, each within the budget in bytes. A tensor is never split."""
+    budget = max_memory or _available() * _SHARE_OF_FREE
+    runs: list[list[str]] = [[]]
+    used = 0
+    for name in names:
+        cost = costs.get(name, 0)
+        if runs[-1] and used + cost > budget:
+            runs.append([])
+            used = 0
+        runs[-1].append(name)
+        used += cost
+    return runs
+
+
+def _available() -> int:
+    """In a container, the machine's free memory can be far more than this process may use."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no such limit
+        return min(available, int(_CONTAINER_LIMIT.read_text()))
+    return available
