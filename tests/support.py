@@ -49,3 +49,16 @@ def plain_outputs(model, samples):
 def naive_snr(reference, candidate):
     reference, candidate = np.float64(reference), np.float64(candidate)
     return 10 * np.log10(np.sum(reference**2) / np.sum((reference - candidate) ** 2))
+
+
+def leader(report):
+    return report.verdict.status, report.rows[0].tensor, report.rows[0].cause
+
+
+def leading_case(report):
+    """The first layer's cause, with the code of its narrower case."""
+    return report.rows[0].cause, report.data.cause_details[report.rows[0].tensor]
+
+
+def warning_codes(report):
+    return {record.code for record in report.warnings}

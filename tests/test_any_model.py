@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 import pytest
-from check_onnx_node_tests import SAME, UNSUPPORTED, outcome
 from onnx import TensorProto, helper, numpy_helper
 
 import tracediff
+from scripts.benchmarks.onnx_node_tests import SAME, UNSUPPORTED, outcome
 from tracediff.runners.session import ort
 
 X = np.random.default_rng(0).uniform(0.5, 2, (2, 8)).astype(np.float32)
@@ -227,7 +227,7 @@ def test_an_odd_model_is_dumped_compared_and_exposed(cli, tmp_path, name):
             assert (held.dtype, held.shape) == (expected.dtype, expected.shape)
             assert np.array_equal(held, expected) or np.allclose(held, expected, rtol=1e-5)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["faulty.onnx", "m.onnx", "t"]
-    assert trace.info.warnings == []
+    assert trace.info.warnings == ()
 
     same = tracediff.compare(trace, model)
     assert (same.layers.snr_db.min(), same.warnings) == (200, [])

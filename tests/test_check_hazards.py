@@ -195,3 +195,17 @@ def test_real_toolchain_output_shows_its_known_hazards(check):
     assert (saturating.codes, saturating.findings[0]["node"]) == ({"x86-saturation"}, "Conv@0")
     assert check(VENDOR_SAMPLES / "mobilenet/float.onnx").codes == {"unfolded-batchnorm"}
     assert check(VENDOR_SAMPLES / "mobilenet/float_folded.onnx").findings == []
+
+
+def test_a_fix_neuron_model_is_read_as_quantized(check, tmp_path):
+    node = 'com.vai.quantize.FixNeuron<bit_width = "8", pos = "{}">'
+    body = (
+        f"a = {node.format(7)}(x) b = {node.format(0)}(x) c = Concat<axis = 1>(a, b) y = {node.format(0)}(c)"
+    )
+    result = check(write_model(tmp_path / "m.onnx", f"g (float[1,4] x) => (float[1,8] y) {{ {body} }}"))
+    assert (result.codes, "float model" in result.prose) == ({"concat-ranges"}, False)
+
+
+def test_a_runtime_that_the_fp16_check_cannot_use_is_warned_of(check):
+    result = check(CLASSIFIER / "float.onnx", "--for", "fp16", "--random", 1, "--runtime", "openvino")
+    assert (result.status, "(unused-option)" in result.err) == (0, True)

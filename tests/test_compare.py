@@ -1,6 +1,7 @@
 """`compare` on traces and models, as a command and as a function."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -8,9 +9,15 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs
+from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs, warning_codes
 
 import tracediff
+from tracediff.diff.measure import measure_samples
+from tracediff.diff.prepare import prepare
+from tracediff.diff.setup import Sides
+from tracediff.inputs.samples import find_inputs
+from tracediff.render.html import to_html
+from tracediff.sources import OpenOptions, open_sides
 
 FLOAT, HEALTHY, BROKEN = (CLASSIFIER / name for name in ("float.onnx", "int8.onnx", "int8_broken.onnx"))
 CULPRIT = "/block3/depthwise/act/Clip_output_0"
@@ -26,15 +33,15 @@ def traces(tmp_path_factory):
     return folder / "float", folder / "broken"
 
 
-def codes(report):
-    return {notice.code for notice in report.warnings}
-
-
 def test_traces_and_models_give_the_same_report_in_any_mix(traces):
     expected = tracediff.compare(FLOAT, BROKEN, SAMPLES)
     for sides in (traces, (traces[0], BROKEN), (FLOAT, traces[1])):
         report = tracediff.compare(*sides)
-        assert (report.verdict.status, report.rows[0].tensor, codes(report)) == ("localized", CULPRIT, set())
+        assert (report.verdict.status, report.rows[0].tensor, warning_codes(report)) == (
+            "localized",
+            CULPRIT,
+            set(),
+        )
         pd.testing.assert_frame_equal(report.layers[:3], expected.layers[:3], rtol=1e-3)
 
 
@@ -73,7 +80,7 @@ def test_traces_made_differently_get_warnings(cli, tmp_path):
     manifest = json.loads((tmp_path / "b/manifest.json").read_text())
     manifest["runtime"]["version"] = "0.1"
     (tmp_path / "b/manifest.json").write_text(json.dumps(manifest))
-    assert codes(tracediff.compare(tmp_path / "a", tmp_path / "b")) == {
+    assert warning_codes(tracediff.compare(tmp_path / "a", tmp_path / "b")) == {
         "different-inputs",
         "different-preprocessing",
         "different-opt-level",
@@ -87,8 +94,8 @@ def test_without_the_float_model_layers_rank_by_drop_and_the_report_says_so(trac
     moved.unlink()
     report = tracediff.compare(tmp_path / "float", traces[1])
     assert (report.rows[0].tensor, report.rows[0].own_snr_db) == (CULPRIT, None)
-    assert "weaker" in report.verdict.summary
-    assert "no-float-model" in codes(report)
+    assert report.data.verdict_rule == "no_replay"
+    assert "no-float-model" in warning_codes(report)
     assert tracediff.compare(tmp_path / "float", traces[1], model=FLOAT).rows[0].cause == "clipping"
 
 
@@ -96,7 +103,9 @@ def test_a_model_that_changed_since_its_trace_is_not_replayed(traces, tmp_path):
     model = shutil.copy(FLOAT, tmp_path / "float.onnx")
     tracediff.dump(model, SAMPLES, tmp_path / "float")
     shutil.copy(SEGMENTER / "float.onnx", model)
-    assert {"model-changed", "no-float-model"} <= codes(tracediff.compare(tmp_path / "float", traces[1]))
+    assert {"model-changed", "no-float-model"} <= warning_codes(
+        tracediff.compare(tmp_path / "float", traces[1])
+    )
 
 
 def test_fail_under_sets_the_exit_status_and_the_files_are_still_written(cli, tmp_path):
@@ -148,3 +157,29 @@ def test_bad_usage_gets_a_message_and_status_two(cli, arguments, words):
 def test_different_numbers_of_samples_are_refused(traces):
     with pytest.raises(tracediff.TracediffError, match="1 sample and the candidate has 4"):
         tracediff.compare(FLOAT, traces[1], SAMPLES[:1])
+
+
+def test_warnings_belong_to_one_call_and_not_to_the_traces(traces):
+    sides = list(map(tracediff.open_trace, traces))
+    assert warning_codes(tracediff.compare(*sides, SAMPLES, fast=True)) == {"unused-inputs"}
+    assert warning_codes(tracediff.compare(*sides, fast=True)) == set()
+
+
+def test_a_report_survives_being_sent_to_another_process():
+    report = tracediff.compare(FLOAT, BROKEN, SAMPLES[:1])
+    page = to_html(report)
+    assert to_html(pickle.loads(pickle.dumps(report))) == page
+
+
+def test_statistics_of_shards_add_up_to_those_of_all_samples():
+    (reference, candidate), model = open_sides([FLOAT, BROKEN], OpenOptions(find_inputs(SAMPLES)))
+    paired = prepare(Sides(reference, candidate, model))
+    paired = paired.with_setup(pickle.loads(pickle.dumps(paired.setup)))
+    whole, shards = (
+        measure_samples(paired, range(4)),
+        measure_samples(paired, [2, 3]) + measure_samples(paired, [0, 1]),
+    )
+    for name, layer in whole.layers.items():
+        assert shards.layers[name].accumulated.snr_db == pytest.approx(layer.accumulated.snr_db)
+        assert shards.layers[name].own_snr_db == pytest.approx(layer.own_snr_db)
+    np.testing.assert_equal(shards.by_sample, whole.by_sample)

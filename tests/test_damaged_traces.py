@@ -63,7 +63,7 @@ def test_a_trace_of_format_1_still_opens_whole_and_finds_its_model(copy, name):
     trace = tracediff.open_trace(copy / name)
     assert trace.read("codes").dtype == np.uint8
     assert trace.real("codes", trace.read("codes")).tolist() == first["real"]
-    assert (trace.info.model_path, trace.info.warnings) == (copy / "model.onnx", [])
+    assert (trace.info.model_path, trace.info.warnings) == (copy / "model.onnx", ())
     assert tracediff.compare(trace, copy / "model.onnx").outputs[0].snr_db == 200
 
 

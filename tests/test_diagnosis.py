@@ -3,41 +3,25 @@
 import numpy as np
 import onnx
 import pytest
+from graph_pairs import WITH_RELU, W, X, compare_graphs, write_pair
 from onnx import numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from quantizing import quantized
 from support import (
     CLASSIFIER,
     SEGMENTER,
-    VENDOR_SAMPLES,
     feeds,
+    leader,
+    leading_case,
     naive_snr,
-    needs_vendor_samples,
-    plain_outputs,
+    warning_codes,
     write_model,
 )
 
 import tracediff
 from scripts.benchmarks.helpers.faults import KINDS, planted_faults
 
-_NORMAL = np.float32(np.random.default_rng(0).standard_normal((176, 16)))
-X = [{"x": x} for x in np.split(_NORMAL[:128], 2)]
-W = dict(zip("uvw", np.split(_NORMAL[128:] / 4, 3), strict=True))
-WITH_RELU = "a = MatMul(x, u) r = Relu(a) b = MatMul(r, v) y = MatMul(b, w)"
 FOLDERS = pytest.mark.parametrize("folder", [CLASSIFIER, SEGMENTER], ids=lambda folder: folder.name)
-
-
-def compare_graphs(tmp_path, reference, candidate, samples=X, **weights):
-    """Two graph bodies from x to y, with the weights in W."""
-    paths = [
-        write_model(tmp_path / name, f"g (float[64,16] x) => (float[?,?] y) {{ {body} }}", **W | weights)
-        for name, body in (("reference.onnx", reference), ("candidate.onnx", candidate))
-    ]
-    return tracediff.compare(*paths, samples)
-
-
-def leader(report):
-    return report.verdict.status, report.rows[0].tensor, report.rows[0].cause
 
 
 @FOLDERS
@@ -168,8 +152,9 @@ def test_a_gain_is_blamed_only_if_nothing_undoes_it(tmp_path, is_undone, random)
     assert (report.verdict.status, causes["a"]) == expected
 
 
-def test_a_fault_between_rescaled_layers_is_still_found(tmp_path, random):
-    gain = np.float32(random.uniform(0.2, 5, 16))
+@pytest.mark.parametrize("seed", range(6))
+def test_a_fault_between_rescaled_layers_is_still_found(tmp_path, seed):
+    gain = np.float32(np.random.default_rng(seed).uniform(0.2, 5, 16))
     report = compare_graphs(
         tmp_path,
         WITH_RELU,
@@ -192,7 +177,8 @@ def test_a_concat_that_rounds_every_score_to_zero_is_caught(tmp_path):
     )
     assert report.outputs[0].cosine > 0.9999
     assert leader(report) == ("localized", "y", "coarse")
-    assert "100% of which become zero" in report.rows[0].evidence
+    assert leading_case(report) == ("coarse", "mixed ranges")
+    assert "100%" in report.rows[0].evidence
 
 
 @pytest.mark.parametrize("logits", ["b = Add(a, bias)", "other = Sum(a, bias)"])
@@ -276,10 +262,9 @@ def test_ranges_that_are_wrong_everywhere_point_to_the_calibration_data(tmp_path
     for name in filter(lambda name: name.endswith("_DequantizeLinear_Output") or name == "y", trace.names):
         np.save(floats_only / f"{name.removesuffix('_DequantizeLinear_Output')}.npy", trace.read(name))
     for source in (candidate, floats_only):
-        verdict = tracediff.compare(reference, source, X[:1]).verdict
-        assert verdict.status == "diffuse"
-        assert words in verdict.summary
-        assert "calibration data does not look like these inputs" in verdict.summary
+        report = tracediff.compare(reference, source, X[:1])
+        assert (report.verdict.status, report.data.verdict_rule) == ("diffuse", "wrong_calibration")
+        assert words in report.verdict.summary
 
 
 def test_one_bad_sample_among_good_ones_is_named(tmp_path):
@@ -305,57 +290,8 @@ def test_outputs_alone_are_too_little_evidence(tmp_path):
     trace = tracediff.dump(
         CLASSIFIER / "int8_broken.onnx", feeds(CLASSIFIER), tmp_path / "t", include=["logits"]
     )
-    verdict = tracediff.compare(CLASSIFIER / "float.onnx", trace).verdict
-    assert (verdict.status, "Dump more layers" in verdict.summary) == ("inconclusive", True)
-
-
-def saturates(model, samples):
-    from tracediff.runners.session import ort
-
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    unfused = [ort.InferenceSession(model, options).run(None, feed)[0].ravel() for feed in samples]
-    return naive_snr(np.concatenate(unfused), plain_outputs(model, samples)[0]) < 15
-
-
-def assert_saturation_is_claimed_only_where_it_happens(reference, candidate, samples):
-    report = tracediff.compare(reference, candidate, samples)
-    happens = saturates(candidate, samples)
-    assert (report.rows[0].cause == "kernel") == happens
-    assert ("saturation" in report.verdict.summary and "reduce_range" in report.verdict.summary) == happens
-    unfused = tracediff.compare(reference, candidate, samples, options=tracediff.RunOptions(opt_level="none"))
-    assert "kernel" not in set(unfused.layers.cause)
-
-
-def saturation_prone(tmp_path, random):
-    graph = "g (float[64,16] x) => (float[64,16] y) { a = MatMul(x, u) y = MatMul(a, v) }"
-    reference = write_model(
-        tmp_path / "f.onnx", graph, u=np.float32(random.uniform(0.9, 1, (16, 16))), v=W["v"]
-    )
-    samples = [{"x": np.float32(random.uniform(0.8, 1, (64, 16)))} for _ in range(2)]
-    return reference, samples
-
-
-@pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QInt8])
-def test_integer_saturation_is_told_from_quantization_loss(tmp_path, activations, random):
-    reference, samples = saturation_prone(tmp_path, random)
-    candidate = quantized(
-        reference, tmp_path / "q.onnx", samples, activation_type=activations, reduce_range=False
-    )
-    assert_saturation_is_claimed_only_where_it_happens(reference, candidate, samples)
-
-
-@pytest.mark.parametrize("form", ["qoperator", "dynamic"])
-def test_saturation_is_found_in_operators_that_are_integer_even_unfused(tmp_path, form, random):
-    reference, samples = saturation_prone(tmp_path, random)
-    candidate = tmp_path / "q.onnx"
-    if form == "dynamic":
-        quantize_dynamic(onnx.load(reference), candidate)
-    else:
-        options = {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator}
-        quantized(reference, candidate, samples, reduce_range=False, **options)
-    report = tracediff.compare(reference, candidate, samples)
-    assert ("saturation" in report.verdict.summary) == (report.outputs[0].snr_db < 15)
+    report = tracediff.compare(CLASSIFIER / "float.onnx", trace)
+    assert (report.verdict.status, report.data.verdict_rule) == ("inconclusive", "too_few_pairs")
 
 
 def test_an_outlier_before_dynamic_quantization_is_coarse(tmp_path):
@@ -365,23 +301,7 @@ def test_an_outlier_before_dynamic_quantization_is_coarse(tmp_path):
     quantize_dynamic(onnx.load(reference), tmp_path / "q.onnx", reduce_range=True)
     report = tracediff.compare(reference, tmp_path / "q.onnx", X)
     assert leader(report) == ("localized", "y", "coarse")
-    assert "at run time" in report.rows[0].evidence
-
-
-@needs_vendor_samples
-def test_saturation_in_a_real_mobilenet():
-    folder = VENDOR_SAMPLES / "mobilenet"
-    samples = [{"x": np.load(folder / f"inputs/0{number}.npy")} for number in range(4)]
-    assert_saturation_is_claimed_only_where_it_happens(
-        folder / "float.onnx", folder / "ort_u8s8.onnx", samples
-    )
-
-
-def write_pair(tmp_path, signature, reference, candidate, **weights):
-    return [
-        write_model(tmp_path / name, f"g (float[64,16] x) => ({signature}) {{ {body} }}", **W | weights)
-        for name, body in (("reference.onnx", reference), ("candidate.onnx", candidate))
-    ]
+    assert leading_case(report) == ("coarse", "dynamic")
 
 
 def test_a_few_flipped_labels_do_not_condemn_a_healthy_model(tmp_path, random):
@@ -435,14 +355,14 @@ def test_a_tensor_of_nothing_but_nan_has_no_mae(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("zero_point", "cause", "words"), [(128, "unexplained", "Relu."), (200, "offset", "shifted")]
+    ("zero_point", "cause", "detail"), [(128, "unexplained", "lost relu"), (200, "offset", "shifted range")]
 )
-def test_a_folded_relu_that_no_longer_works_is_told(tmp_path, zero_point, cause, words):
+def test_a_folded_relu_that_no_longer_works_is_told(tmp_path, zero_point, cause, detail):
     folded = """r = MatMul(x, u) q = QuantizeLinear(r, s, z) d = DequantizeLinear(q, s, z)
         b = MatMul(d, v) y = MatMul(b, w)"""
     report = compare_graphs(tmp_path, WITH_RELU, folded, s=np.float32(0.035), z=np.uint8(zero_point))
     assert leader(report) == ("localized", "r", cause)
-    assert words in report.rows[0].evidence
+    assert leading_case(report) == (cause, detail)
 
 
 def test_a_wrong_bias_in_an_integer_operator_is_an_offset(tmp_path):
@@ -455,3 +375,50 @@ def test_a_wrong_bias_in_an_integer_operator_is_an_offset(tmp_path):
     onnx.save(model, path)
     report = tracediff.compare(CLASSIFIER / "float.onnx", path, feeds(CLASSIFIER, 1))
     assert leader(report) == ("localized", "logits", "offset")
+
+
+@pytest.mark.parametrize("value", [-1e9, -1e12, -1e20, -1e30, -3.4e38, -np.inf])
+def test_a_clamped_mask_is_innocent_whatever_its_size(tmp_path, value):
+    masked = np.arange(16) > 12
+    report = compare_graphs(
+        tmp_path,
+        "a = Add(x, mask) s = Softmax(a) y = MatMul(s, u)",
+        "a = Add(x, clamped) s = Softmax(a) y = MatMul(s, bad_u)",
+        mask=np.float32(np.where(masked, value, 0)),
+        clamped=np.float32(masked * -10_000),
+        bad_u=np.rint(W["u"] * 4) / 4,
+    )
+    assert report.run["culprits"] == ["y"]
+
+
+@pytest.mark.parametrize(
+    "padding", ["pads = [1, 1, 2, 2]", 'auto_pad = "SAME_UPPER"', 'auto_pad = "SAME_LOWER"']
+)
+def test_weights_are_fitted_however_a_convolution_is_padded(tmp_path, random, padding):
+    graph = f"g (float[1,2,24,24] x) => (float[?,?,?,?] y) {{ a = Conv<{padding}>(x, k) y = Neg(a) }}"
+    kernel = np.float32(random.standard_normal((3, 2, 4, 4)))
+    samples = [{"x": np.float32(random.standard_normal((1, 2, 24, 24)))}]
+    trace = tracediff.dump(
+        write_model(tmp_path / "q.onnx", graph, k=np.rint(kernel)), samples, tmp_path / "t"
+    )
+    (tmp_path / "q.onnx").unlink()
+    assert leader(tracediff.compare(write_model(tmp_path / "f.onnx", graph, k=kernel), trace))[1:] == (
+        "a",
+        "weights",
+    )
+
+
+def test_a_layer_that_cannot_be_replayed_does_not_stop_the_others(tmp_path):
+    body = "a = MatMul(x, {}) i = ArgMax<axis = 1, keepdims = 0>({}) g = Gather({}, i) y = Add(a, g)"
+    report = compare_graphs(
+        tmp_path,
+        "h = MatMul(x, narrow) " + body.format("u", "h", "short"),
+        "wider = MatMul(x, v) " + body.format("bad_u", "wider", "long"),
+        narrow=W["v"][:, :4],
+        short=np.zeros((4, 16), np.float32),
+        long=np.zeros((16, 16), np.float32),
+        bad_u=np.rint(W["u"] * 4) / 4,
+    )
+    own = report.layers.set_index("tensor").own_snr_db
+    assert (leader(report)[1:], np.isnan(own["g"])) == (("a", "weights"), True)
+    assert ("no-replay" in warning_codes(report), "no-float-model" in warning_codes(report)) == (True, False)

@@ -1,4 +1,6 @@
+import base64
 import io
+import json
 
 import numpy as np
 import pytest
@@ -6,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
 from PIL import Image
-from support import write_model
+from support import CLASSIFIER, feeds, write_model
 
 import tracediff
 from tracediff import Preprocessing, TracediffError
+from tracediff.errors import collect_warnings
 from tracediff.graph.model import InputSpec
 from tracediff.inputs.samples import find_inputs, random_inputs
 
@@ -177,8 +180,9 @@ def test_statistics_in_the_wrong_units_are_warned_of(image):
 
 def test_preprocessing_that_no_image_uses_is_warned_of():
     inputs = find_inputs({"x": X}, Preprocessing(preset="yolo"))
-    np.testing.assert_array_equal(inputs.feed(0, ONE)["x"], X)
-    assert [notice.code for notice in inputs.warnings] == ["unused-preprocessing"]
+    with collect_warnings() as warnings:
+        np.testing.assert_array_equal(inputs.feed(0, ONE)["x"], X)
+    assert [notice.code for notice in warnings] == ["unused-preprocessing"]
 
 
 def whole_files():
@@ -205,3 +209,22 @@ def test_a_damaged_sample_is_read_or_refused_with_a_message(tmp_path_factory, na
         assert path.parent.name in str(error) or name in str(error)
     else:
         assert feed["x"].shape == (1, 4, 6, 3)
+
+
+@pytest.mark.parametrize("value", [127.5, [127.5], np.array([127.5]), np.float32(127.5)])
+def test_a_mean_may_be_a_number_or_an_array(value):
+    assert Preprocessing(mean=value, std=value) == Preprocessing(mean=(127.5,), std=(127.5,))
+
+
+@pytest.mark.parametrize("command", ["fix", "check"])
+def test_every_command_takes_polygraphys_inputs(cli, tmp_path, command):
+    file = io.BytesIO()
+    np.save(file, feeds(CLASSIFIER, 1)[0]["image"])
+    (tmp_path / "in.json").write_text(
+        json.dumps([{"image": {"array": base64.b64encode(file.getvalue()).decode()}}])
+    )
+    more = {
+        "fix": [CLASSIFIER / "int8.onnx", "--target-snr", 5, "-o", tmp_path / "q.onnx"],
+        "check": ["--for", "fp16"],
+    }
+    assert cli(command, CLASSIFIER / "float.onnx", *more[command], "-i", tmp_path / "in.json").status == 0

@@ -148,7 +148,7 @@ def test_each_preset_is_recovered_from_a_dump_without_shapes(inspect, tmp_path, 
         (lambda p: chw(p[..., ::-1] / 255), "BGR"),
         (lambda p: (p / 255).reshape(3, 64, 64), "NHWC"),
         (lambda p: chw((p - IMAGENET[0] / 255) / (IMAGENET[1] / 255)), "division by 255 is missing"),
-        (lambda p: chw(p / 255 / 255), "255 too many"),
+        (lambda p: chw(p / 255 / 255), "divided by 255 twice"),
         (lambda p: chw(pixels(OTHER_PICTURE) / 255), "another picture"),
     ],
 )

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracediff.numerics.levels import recover_step
+from tracediff.numerics.masks import find_masked
 from tracediff.numerics.metrics import ErrorSums, argmax_matches, energies, measure
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 17, 40]), min_size=1, max_size=3).map(tuple) | st.sampled_from(
@@ -103,3 +104,11 @@ def test_the_step_is_recovered_from_dequantized_values(seed, step, levels, lowes
 @given(st.integers(0, 999), st.sampled_from([3, 12, 100, 5000]))
 def test_unquantized_values_have_no_step(seed, size):
     assert recover_step(np.float32(np.random.default_rng(seed).standard_normal(size))) is None
+
+
+@given(st.integers(0, 1000), st.sampled_from([-1e4, -65504, -1e9, -1e20, -3.4e38, -np.inf]))
+def test_a_mask_is_told_from_signal_at_any_size(seed, value):
+    random = np.random.default_rng(seed)
+    scores, masked = np.float32(random.normal(0, 10, 64)), np.arange(64) < random.integers(1, 64)
+    np.testing.assert_array_equal(find_masked(np.where(masked, scores + np.float32(value), scores)), masked)
+    assert not find_masked(scores * 1e4).any()

@@ -145,7 +145,7 @@ def test_a_shape_mismatch_is_a_finding_and_is_never_scored(tmp_path):
     assert "shape mismatch: 4x32 in the reference, 4x8 in the candidate" in report.unmatched[0].reason
     assert "shape-mismatch" in {notice.code for notice in report.warnings}
     assert report.verdict.status == "inconclusive"
-    assert "Shapes first differ at a" in report.verdict.summary
+    assert (report.data.verdict_rule, " at a:" in report.verdict.summary) == ("wrong_shape", True)
 
 
 def test_no_pairs_is_an_error_with_names_from_both_sides(tmp_path):

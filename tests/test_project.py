@@ -1,6 +1,7 @@
 """Promises about the project as a whole: its public names, its layout and its documentation."""
 
 import ast
+import graphlib
 import inspect
 import re
 import shlex
@@ -14,19 +15,8 @@ import tracediff
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A package may import only those before it.
-LAYERS = [
-    "graph",
-    "inputs",
-    "traces",
-    "runners",
-    "placing",
-    "sources",
-    "diff",
-    "comparison",
-    "checks",
-    "repair",
-]
-LAYERS += ["report", "api", "cli"]
+LAYERS = """version errors thresholds support numerics graph inputs preprocessing traces runners dumps sources diff
+comparison checks inspection export repair render bundle api __init__ cli __main__""".split()  # noqa: SIM905
 
 
 def test_the_public_names_are_these():
@@ -58,15 +48,34 @@ def test_help_imports_nothing_heavy(arguments):
     assert not imported & {"onnx", "onnxruntime", "pandas", "numpy"}
 
 
+def find_imports():
+    """For each module, the package's modules that it imports in any way: also in a function, or only for types."""
+    paths = {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in (ROOT / "tracediff").rglob("*.py")
+    }
+    imports = {}
+    for module, path in paths.items():
+        names = set()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+        imports[module] = names & paths.keys()
+    return imports
+
+
 def test_imports_point_one_way():
-    for path in (ROOT / "tracediff").rglob("*.py"):
-        own = path.relative_to(ROOT / "tracediff").parts[0].removesuffix(".py")
-        imports = (
-            node.module for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)
-        )
-        used = {name.split(".")[1] for name in imports if name.startswith("tracediff.")}
-        allowed = LAYERS[: LAYERS.index(own) + 1] if own in LAYERS else LAYERS * own.startswith("__")
-        assert used & set(LAYERS) <= set(allowed), path
+    for module, imported in find_imports().items():
+        assert all(
+            LAYERS.index(name.split(".")[1]) <= LAYERS.index(module.split(".")[1]) for name in imported
+        ), module
+
+
+def test_no_modules_import_each_other():
+    imports = find_imports()
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == imports.keys()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

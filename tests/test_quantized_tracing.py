@@ -69,7 +69,7 @@ def test_the_traced_run_has_the_deployed_kernels_and_bits(tmp_path, request, fol
     trace = tracediff.dump(model, samples, tmp_path / "t")
     assert integer_kernels(kernels[1]) == integer_kernels(kernels[0]) != {}
     np.testing.assert_array_equal(np.ravel([trace.read("logits", index) for index in range(2)]), deployed)
-    assert (trace.info.observer_snr_db, trace.info.warnings) == (200, [])
+    assert (trace.info.observer_snr_db, trace.info.warnings) == (200, ())
 
     grid = trace.info.quantizations[codes := trace.names[1]]
     expected = np.clip(np.rint(samples[0]["image"] / grid.scale) + grid.zero_point, *grid.code_range)

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tracediff.comparison import Request, run_comparison
+from tracediff.comparison import run_comparison
 from tracediff.diff.result import Report
+from tracediff.diff.run import CompareOptions
+from tracediff.errors import TracediffError
+from tracediff.graph.expose import select_names
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, PathLike, find_inputs
 from tracediff.runners.options import RunOptions
-from tracediff.sources import Source, open_stored, run_model
+from tracediff.runners.table import run_model
+from tracediff.sources import OpenOptions, Source, is_model, open_source
+from tracediff.traces.folder import SavedTrace
 from tracediff.traces.trace import Trace
-from tracediff.traces.writer import check_target, save, select_names
+from tracediff.traces.writer import check_target, save_trace
 
 
 def dump(
@@ -28,17 +33,20 @@ def dump(
     """Run `model` on `inputs` (paths, or feed dicts), and save its tensors in the folder `output`."""
     folder, options = Path(output), options or RunOptions()
     check_target(folder, force)
-    trace = run_model(Path(model), _found(inputs, preprocessing), options)
+    trace = run_model(Path(model), _find_inputs(inputs, preprocessing), options)
     ends = [spec.name for spec in trace.specs] + trace.outputs
-    names = select_names(trace.names, _patterns(include), _patterns(exclude), kept=ends)
-    trace.info.untraced |= dict.fromkeys(set(trace.names) - set(names), "left out by --include or --exclude")
-    save(trace, names, folder, format, options.max_memory)
-    return open_stored(folder)
+    names = select_names(trace.names, _list_patterns(include), _list_patterns(exclude), kept=ends)
+    save_trace(trace, names, folder, format, options.max_memory)
+    return SavedTrace(folder)
 
 
 def open_trace(path: PathLike, model: PathLike | None = None) -> Trace:
     """A saved trace, or a vendor's dump with the float `model` that gives its names and shapes."""
-    return open_stored(path, None if model is None else Path(model))
+    if is_model(path):
+        raise TracediffError(
+            f"Expected a trace folder or a vendor's dump, but {path} is a file. Dump it first."
+        )
+    return open_source(path, OpenOptions(model=None if model is None else Path(model)))
 
 
 def compare(
@@ -56,21 +64,14 @@ def compare(
 
     With a `baseline`, an earlier candidate, they are ranked by how much worse they got.
     """
-    request = Request(
-        reference,
-        candidate,
-        inputs=None if inputs is None else _found(inputs, preprocessing),
-        model=None if model is None else Path(model),
-        options=options or RunOptions(),
-        fast=fast,
-        baseline=baseline,
-    )
-    return run_comparison(request)
+    samples = None if inputs is None else _find_inputs(inputs, preprocessing)
+    opening = OpenOptions(samples, None if model is None else Path(model), options or RunOptions())
+    return run_comparison(reference, candidate, baseline, opening, CompareOptions(fast))
 
 
-def _found(inputs: Given | Inputs, preprocessing: Preprocessing | None) -> Inputs:
+def _find_inputs(inputs: Given | Inputs, preprocessing: Preprocessing | None) -> Inputs:
     return inputs if isinstance(inputs, Inputs) else find_inputs(inputs, preprocessing)
 
 
-def _patterns(given: Sequence[str]) -> Sequence[str]:
+def _list_patterns(given: Sequence[str]) -> Sequence[str]:
     return [given] if isinstance(given, str) else given

@@ -1,6 +1,8 @@
 """What tracediff tells a user when something is wrong or doubtful."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -25,3 +27,27 @@ def first_few(names: Iterable[object], limit: int = 5) -> str:
 
 def pluralize(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+_collected: ContextVar[list[WarningRecord] | None] = ContextVar("warnings", default=None)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[WarningRecord]]:
+    """Gather what `warn` is told inside the block, each warning once. So warnings belong to one call."""
+    warnings: list[WarningRecord] = []
+    token = _collected.set(warnings)
+    try:
+        yield warnings
+    finally:
+        _collected.reset(token)
+
+
+def warn(code: str, message: str) -> None:
+    warnings, record = _collected.get(), WarningRecord(code, message)
+    if warnings is not None and record not in warnings:
+        warnings.append(record)
+
+
+def merge_warnings(*groups: Iterable[WarningRecord]) -> tuple[WarningRecord, ...]:
+    return tuple(dict.fromkeys(record for group in groups for record in group))

@@ -1,183 +1,223 @@
-"""From what the user named to a Trace."""
+"""Open what the user named as Traces: models, saved traces and vendors' dumps, for every command."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from tracediff.dumps.decoder import Decoder
-from tracediff.dumps.dumped_inputs import list_dumped_inputs, make_blank_inputs
 from tracediff.dumps.entries import Dump, DumpOptions
-from tracediff.dumps.map_csv import write_map
-from tracediff.dumps.matched_trace import MatchedDump
-from tracediff.dumps.pair_by_name import match_by_name
-from tracediff.dumps.raw_trace import RawDump
-from tracediff.dumps.readers.polygraphy import load_iterations
+from tracediff.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
 from tracediff.dumps.readers.table import is_dump_file, read_dump
 from tracediff.dumps.reference import DumpReference
-from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.dumps.traces import MatchedDump, RawDump
+from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
+from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import NO_INPUTS, Inputs, PathLike
-from tracediff.runners.live import LiveTrace
-from tracediff.runners.options import RunOptions, is_ir
-from tracediff.runners.ort import OrtTrace
+from tracediff.runners.options import RunOptions
+from tracediff.runners.table import choose_runner, find_native_runner
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
 from tracediff.traces.trace import Trace
 
 Source = PathLike | Trace
 
-NO_DUMP = (
-    "--source-kind, --layer-info, --map and --write-map describe a vendor's dump, but each source here is a "
-    "model or a trace. Leave them out."
-)
+
+@dataclass(frozen=True)
+class OpenOptions:
+    inputs: Inputs | None = None
+    model: Path | None = None  # the float model, where the sources do not lead to it
+    run: RunOptions = field(default_factory=RunOptions)
+    dump: DumpOptions = field(default_factory=DumpOptions)
+    candidate_preprocessing: Preprocessing | None = None
 
 
-def open_source(
-    source: Source,
-    model: Path | None = None,
-    inputs: Inputs | None = None,
-    options: RunOptions | None = None,
-    dump_options: DumpOptions | None = None,
-) -> Trace:
-    """A model, a saved trace, or a dump, which takes its names and shapes from the float `model` if given."""
-    options, dump_options = options or RunOptions(), dump_options or DumpOptions()
-    found = recognised(source, dump_options)
-    if not isinstance(found, Dump) and dump_options != DumpOptions():
-        raise TracediffError(NO_DUMP)
-    if isinstance(found, Path):
-        if inputs is None:
-            raise TracediffError(NO_INPUTS)
-        found = run_model(found, inputs, options)
-    if isinstance(found, Trace):
-        if model:
-            message = f"Only a vendor's dump takes its names from a model, so {model.name} was not used."
-            found.info.warnings.append(WarningRecord("unused-model", message))
-        return found
-    if model is None:
-        return bare(found)
-    trace = match_dump(found, model_reference(load_model(model), inputs, [found], options))
-    trace.info.topology = trace.reference.topology
+def open_source(source: Source, options: OpenOptions) -> Trace:
+    """Open one source. Only a dump uses `options.model`, for its names and shapes."""
+    traces, dumps, inputs = _open_all_but_dumps([source], options)
+    if traces:
+        if options.model:
+            warn(
+                "unused-model",
+                f"Only a vendor's dump takes its names from a model, so {options.model.name} was not used.",
+            )
+        return traces[0]
+    if options.model:
+        return open_matched(
+            dumps[0], _run_for_dumps(load_model(options.model), dumps, inputs, options), with_graph=True
+        )
+    write_requested_map(trace := RawDump(dumps[0]))
     return trace
 
 
-def recognised(source: Source, dump_options: DumpOptions) -> Path | Trace | Dump:
-    """A model's path, a trace that needs no running, or a dump that is still to be placed."""
-    if isinstance(source, Trace):
-        return source.dump if isinstance(source, RawDump | MatchedDump) else source
-    path = Path(source)
-    if is_model(path):
-        return path
-    is_ours = is_trace(path) or ((path / MANIFEST).exists() and any(path.glob("sample_0*")))
-    return SavedTrace(path) if is_ours else read_dump(path, dump_options)
+def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Trace], Model | None]:
+    """Open a reference and its candidates, and find the float model to replay."""
+    if isinstance(first := sources[0], MatchedDump) and first.reference.model:
+        options = replace(options, model=options.model or first.reference.model.path)
+    traces, dumps, inputs = _open_all_but_dumps(sources, options)
+    if 0 in traces:
+        model = _find_float_model(traces[0], options.model)
+        reference = DumpReference(traces[0], model, options.run) if dumps else None
+    elif model := load_model(options.model) if options.model else _first_float_model(traces.values()):
+        reference = _run_for_dumps(model, dumps, inputs, options)
+        traces[0] = open_matched(dumps.pop(0), reference, with_graph=True).with_inputs()
+        if not set(model.topology.inputs) <= set(traces[0].names):
+            warn(
+                "no-replay",
+                "Neither dump holds the model's inputs, so it could not be replayed. Give them with -i.",
+            )
+            model = None
+    else:
+        traces = traces or _open_best_named(dumps)
+        reference = DumpReference(traces[min(traces)], None, options.run)
+    if (
+        options.inputs
+        and not any(map(is_model, sources))
+        and not (reference and reference.trace not in traces.values())
+    ):
+        warn("unused-inputs", "Both sides are traces, so -i was not used.")
+    traces |= {
+        side: open_matched(dump, reference)
+        for side, dump in dumps.items()
+        if reference and side not in traces
+    }
+    return [traces[side] for side in sorted(traces)], model
 
 
 def is_model(source: Source) -> bool:
     return not isinstance(source, Trace) and Path(source).is_file() and not is_dump_file(Path(source))
 
 
-def run_model(path: Path, inputs: Inputs, options: RunOptions) -> LiveTrace:
-    if options.runtime == "openvino" or is_ir(path):
-        from tracediff.runners.openvino import OpenVinoTrace
-
-        return OpenVinoTrace(path, _with_saved_feeds(inputs), options)
-    return OrtTrace(load_mapped(path), _with_saved_feeds(inputs), options)
-
-
-def _with_saved_feeds(inputs: Inputs) -> Inputs:
-    """A file from Polygraphy's --save-inputs holds any number of samples."""
-    paths = [parts.get(None) for parts in inputs.samples]
-    files = [path for path in paths if isinstance(path, Path) and path.suffix.lower() == ".json"]
-    if len(files) < len(paths):
-        return inputs
-    feeds = {f"{path.name}#{n}": feed for path in files for n, feed in enumerate(load_iterations(path))}
-    if not feeds:
-        raise TracediffError(
-            f"Found no samples in {first_few(files)}. Save them with Polygraphy's --save-inputs."
-        )
-    return replace(inputs, labels=list(feeds), samples=[{None: feed.copy} for feed in feeds.values()])
-
-
-def open_stored(source: Source, model: Path | None = None) -> Trace:
-    """A trace that needs no inputs."""
-    if is_model(source):
-        raise TracediffError(
-            f"Expected a trace folder or a vendor's dump, but {source} is a file. Dump it first."
-        )
-    return open_source(source, model)
-
-
-def model_reference(
-    model: Model, inputs: Inputs | None, dumps: Sequence[Dump], options: RunOptions
-) -> DumpReference:
-    """The float model, run on `inputs`, or on a dump's own, or else only for its shapes."""
-    inputs = _with_saved_feeds(inputs) if inputs else dumped_inputs(model, dumps, options)
-    trace = OrtTrace(model, inputs or make_blank_inputs(model), RunOptions(custom_ops=options.custom_ops))
-    return DumpReference(trace, model, options, has_values=inputs is not None)
-
-
-def dumped_inputs(model: Model, dumps: Sequence[Dump], options: RunOptions) -> Inputs | None:
-    """The inputs that a dump holds. Of several ways to read them, the one that the rest of it bears out."""
-
-    def confirmation_db(dump: Dump, inputs: Inputs) -> float:
-        reference = model_reference(model, inputs, [], options)
-        return match_by_name(dump, reference, Decoder(reference)).confirmation_db
-
-    for dump in dumps:
-        if ways := list_dumped_inputs(dump, model):
-            return max(ways, key=partial(confirmation_db, dump)) if len(ways) > 1 else ways[0]
+def load_traced_model(trace: Trace) -> Model | None:
+    """The ONNX model that made a trace, if it is still in place."""
+    path = trace.info.model_path
+    if trace.onnx_model or path is None or not path.is_file() or find_native_runner(path):
+        return trace.onnx_model
+    if file_sha256(path) == trace.info.model_sha256:
+        return load_mapped(path)
+    warn(
+        "model-changed",
+        f"{path.name} has changed since the trace {trace.info.path.name} was made, so it was not used.",
+    )
     return None
 
 
-def match_dump(dump: Dump, reference: DumpReference) -> MatchedDump:
-    given = reference.trace.samples
-    if reference.has_values and len(given) != len(dump.samples):
+def _open_all_but_dumps(
+    sources: Sequence[Source], options: OpenOptions
+) -> tuple[dict[int, Trace], dict[int, Dump], Inputs | None]:
+    """Load traces, run models and read dumps, each keyed by its position in `sources`. Also find the inputs."""
+    choose_runner(options.run)
+    traces, dumps, models, unread = (
+        dict[int, Trace](),
+        dict[int, Dump](),
+        dict[int, Path](),
+        dict[int, Path](),
+    )
+    for side, source in enumerate(sources):
+        if isinstance(source, RawDump | MatchedDump):
+            dumps[side] = source.dump  # it is matched afresh, against this reference
+        elif isinstance(source, Trace):
+            traces[side] = source
+        elif is_model(path := Path(source)):
+            models[side] = path
+        elif is_trace(path) or ((path / MANIFEST).exists() and any(path.glob("sample_0*"))):
+            traces[side] = SavedTrace(path)
+        else:
+            unread[side] = path
+    dumps |= _read_dumps(unread, options.dump)
+    inputs = options.inputs or next(filter(None, map(_recorded_inputs, traces.values())), None)
+    if models:
+        inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
+        traces |= _run_models(models, inputs, options)
+    return dict(sorted(traces.items())), dict(sorted(dumps.items())), inputs
+
+
+def _read_dumps(paths: dict[int, Path], given: DumpOptions) -> dict[int, Dump]:
+    """The dump flags describe the candidate, if it is a dump. Any other dump borrows those that fit it."""
+    if not paths and given != DumpOptions():
         raise TracediffError(
-            f"The dump {dump.folder.path} holds {pluralize(len(dump.samples), 'sample')} "
-            f"({first_few(dump.samples, 3)}), "
-            f"but it is compared on {pluralize(len(given), 'sample')} ({first_few(given, 3)}). "
-            "Give just the inputs that the dump was made from, in the same order."
+            "--source-kind, --layer-info, --map and --write-map describe a vendor's dump, but each source here is a "
+            "model or a trace. Leave them out."
         )
-    trace = MatchedDump(dump, reference)
-    if dump.folder.options.write_map:
-        write_map(dump.folder.options.write_map, trace.map_rows())
-    if not trace.names:
-        raise TracediffError(
-            f"No tensors could be paired. The reference has {first_few(reference.shapes, 3)}; {dump.folder.path} has "
-            f"{first_few((f'{name} ({reason})' for name, reason in trace.info.unplaced.items()), 2)}. "
-            + " ".join([*(notice.message for notice in dump.folder.warnings), ""])
-            + "Check that the dump comes from this model and these inputs, or pair them with --map."
-        )
-    return trace
+    described = 1 if 1 in paths else min(paths, default=None)
+    borrowed = DumpOptions(layer_info=given.layer_info, map=given.map, is_borrowed=True)
+    return {side: read_dump(path, given if side == described else borrowed) for side, path in paths.items()}
 
 
-def bare(dump: Dump) -> RawDump:
-    trace = RawDump(dump)
-    if dump.folder.options.write_map:
-        write_map(dump.folder.options.write_map, trace.map_rows())
-    return trace
-
-
-def inputs_of(trace: Trace) -> Inputs | None:
-    """The samples that a trace recorded, to feed another model."""
+def _recorded_inputs(trace: Trace) -> Inputs | None:
     topology = trace.info.topology
     if topology is None or not set(topology.inputs) <= set(trace.names):
         return None
     return Inputs(trace.samples, [{None: partial(trace.feed, index)} for index in range(len(trace.samples))])
 
 
-def model_of(trace: Trace) -> Model | None:
-    """The ONNX model that made a trace, if it is still in place."""
-    if isinstance(trace, OrtTrace):
-        return trace.model
-    path = trace.info.model_path
-    if path is None or is_ir(path) or not path.is_file():
-        return None
-    if file_sha256(path) != trace.info.model_sha256:
-        message = (
-            f"{path.name} has changed since the trace {trace.info.path.name} was made, so it was not used."
+def _inputs_from_dumps(models: list[Path], dumps: list[Dump], options: OpenOptions) -> Inputs:
+    if not dumps:
+        raise TracediffError(NO_INPUTS)
+    readable = [path for path in (options.model, *models) if path and not find_native_runner(path)]
+    if readable and (inputs := find_dumped_inputs(load_model(readable[0]), dumps, options.run)):
+        return inputs
+    raise TracediffError(
+        f"{models[0].name} needs inputs to run, and {dumps[0].folder.path} holds none that can be used. "
+        "Give the samples that the dump was made from, with -i."
+    )
+
+
+def _run_models(models: dict[int, Path], inputs: Inputs, options: OpenOptions) -> dict[int, Trace]:
+    runners = {side: find_native_runner(path) or choose_runner(options.run) for side, path in models.items()}
+    device_owner = next(filter(None, map(find_native_runner, models.values())), None)
+    traces: dict[int, Trace] = {}
+    for side, path in models.items():
+        preprocessing = (side and options.candidate_preprocessing) or inputs.preprocessing
+        has_device = device_owner in (None, runners[side])  # --provider names a device of that runtime alone
+        run = options.run if has_device else replace(options.run, provider=None, provider_options={})
+        traces[side] = runners[side].open(path, replace(inputs, preprocessing=preprocessing), run)
+    return traces
+
+
+def _run_for_dumps(
+    model: Model, dumps: dict[int, Dump], inputs: Inputs | None, options: OpenOptions
+) -> DumpReference:
+    return run_reference(model, inputs or find_dumped_inputs(model, dumps.values(), options.run), options.run)
+
+
+def _open_best_named(dumps: dict[int, Dump]) -> dict[int, Trace]:
+    """Scales can be fitted only to real values, so the dump with most of those lends its names to the others."""
+    side, trace = min(
+        ((side, RawDump(dump)) for side, dump in dumps.items()), key=lambda pair: len(pair[1].unscaled)
+    )
+    if not trace.dump.is_ordered:
+        warn(
+            "no-graph-order",
+            "These dumps do not record the order of their layers, so the first to differ is unknown. "
+            "Name the float model with --model.",
         )
-        trace.info.warnings.append(WarningRecord("model-changed", message))
-        return None
-    return load_mapped(path)
+    return {side: trace}
+
+
+def _first_float_model(traces: Iterable[Trace]) -> Model | None:
+    return next((m for m in map(load_traced_model, traces) if m and not m.topology.is_quantized), None)
+
+
+def _find_float_model(reference: Trace, given: Path | None) -> Model | None:
+    """Find the model to replay: float, and with the names and inputs that the reference holds."""
+    if given is None:
+        return _first_float_model([reference])
+    model, info = load_model(given), reference.info
+    known = model.topology.activations
+    if not set(model.topology.inputs) <= set(reference.names) or known.keys().isdisjoint(reference.names):
+        raise TracediffError(
+            f"--model {given} has tensors such as {first_few(known, 3)}, but the reference has "
+            f"{first_few(reference.names, 3)}. Name the float model that the reference was made from."
+        )
+    if (
+        info.model_sha256 not in (None, file_sha256(given))
+        and info.topology
+        and not info.topology.is_quantized
+    ):
+        warn(
+            "model-changed",
+            f"{given.name} is not the file that the reference was made from; its hash differs.",
+        )
+    return model

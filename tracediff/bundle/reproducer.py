@@ -8,9 +8,7 @@ import numpy as np
 import onnx
 
 from tracediff.bundle import submodel
-from tracediff.diff.exhibits import ReportData
-from tracediff.diff.paired_traces import LayerValues
-from tracediff.diff.result import Report
+from tracediff.diff.result import LayerValues, Report, ReportData
 from tracediff.errors import TracediffError, pluralize
 from tracediff.graph.model import Model
 from tracediff.graph.rewrite import extract_part
@@ -51,7 +49,7 @@ def cut_reproducer(report: Report) -> Reproducer:
     whole = data.float_model
     if tensor in whole.topology.inputs:
         raise NotIncluded(f"the error is already in the model's input {tensor}, before any layer")
-    view = data.layers[tensor].view if tensor in data.layers else None
+    view = data.layers[tensor].values if tensor in data.layers else None
     if view is None or view.replayed is None or not all(map(is_numeric, view.inputs.values())):
         raise NotIncluded(f"{tensor} could not be replayed on its own inputs")
     part = _part(whole, tensor, view.inputs)
@@ -77,7 +75,7 @@ def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, s
     data = report.data
     if data is None or data.candidate_model is None:
         raise NotIncluded("the candidate is not an ONNX model at hand")
-    whole, view = data.candidate_model, data.layers[found.tensor].view
+    whole, view = data.candidate_model, data.layers[found.tensor].values
     theirs = {row.tensor: row.candidate_tensor for row in report.rows}
     target = theirs[found.tensor]
     nodes, sources = whole.topology.upstream([target], set(theirs.values()))
@@ -119,8 +117,8 @@ def _holds_the_same(data: ReportData, view: LayerValues, inputs: dict[str, str])
     for ours, theirs in inputs.items():
         if theirs not in view.stored:
             return False
-        grid = None if data.candidate.holds_real_values else data.candidate.quantizations.get(theirs)
-        real = grid.dequantize(view.stored[theirs]) if grid else view.stored[theirs]
+        params = None if data.candidate.holds_real_values else data.candidate.quantizations.get(theirs)
+        real = params.dequantize(view.stored[theirs]) if params else view.stored[theirs]
         if not np.array_equal(real.astype(view.inputs[ours].dtype), view.inputs[ours], equal_nan=True):
             return False
     return True

@@ -10,7 +10,8 @@ from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
 from tracediff.graph.model import Model
-from tracediff.graph.quantized import DEQUANTIZE, QUANTIZE, quantizations
+from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
+from tracediff.graph.quantized import QuantizedGraph
 from tracediff.support.arrays import Tensors
 
 _PREFIX = "candidate/"
@@ -71,19 +72,19 @@ def with_real_ends(
     does in the whole model. `inputs` and `output` pair the reference's names with the candidate's.
     """
     proto = onnx.compose.add_prefix(part.proto, _PREFIX, rename_nodes=False, rename_functions=False)
-    grids, graph = quantizations(whole), proto.graph
+    all_params, graph = QuantizedGraph(whole).activation_params, proto.graph
     domain = next((node.domain for node in whole.proto.graph.node if node.op_type == DEQUANTIZE), "")
 
     def convert(op: str, theirs: str, source: str, target: str, dtype: np.dtype) -> onnx.NodeProto:
-        if theirs not in grids:
+        if theirs not in all_params:
             return helper.make_node("Cast", [source], [target], to=helper.np_dtype_to_tensor_dtype(dtype))
-        grid = grids[theirs]
+        params = all_params[theirs]
         parameters = {
-            f"{target}/scale": grid.scale,
-            f"{target}/zero_point": grid.zero_point.astype(grid.dtype),
+            f"{target}/scale": params.scale,
+            f"{target}/zero_point": params.zero_point.astype(params.dtype),
         }
         graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in parameters.items())
-        axis, block_size = grid.axis if grid.scale.size > 1 else None, grid.block_size or None
+        axis, block_size = params.axis if params.scale.size > 1 else None, params.block_size or None
         return helper.make_node(
             op, [source, *parameters], [target], domain=domain, axis=axis, block_size=block_size
         )

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from tracediff.checks.dpu_rules import VITIS, FixedLayer, check_layers, not_checked
 from tracediff.checks.result import CheckResult, Finding
-from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.errors import TracediffError, first_few, pluralize, warn
 
 # The few fields of caffe.proto that matter here. The library passes over the others.
 _SCHEMA = """
@@ -64,7 +64,7 @@ def check_prototxt(path: Path) -> CheckResult:
 
 
 def check_fix_info(path: Path) -> CheckResult:
-    layers, notices = _read_fix_info(path)
+    layers = _read_fix_info(path)
     if prototxt := next((p for p in path.parent.iterdir() if p.name.lower() == "deploy.prototxt"), None):
         typed = {layer.name: layer for layer in _read_prototxt(prototxt)}
         layers = [replace(typed.get(layer.name, layer), positions=layer.positions) for layer in layers]
@@ -80,7 +80,7 @@ def check_fix_info(path: Path) -> CheckResult:
             f" {where} to give types, so lines with four positions were taken for layers with weights, and the"
             " rest were left out."
         )
-    return replace(result, scope=scope, warnings=notices)
+    return replace(result, scope=scope)
 
 
 def _check(path: Path, layers: list[CaffeLayer]) -> CheckResult:
@@ -147,7 +147,7 @@ def _text(path: Path) -> str:
         raise TracediffError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
 
 
-def _read_fix_info(path: Path) -> tuple[list[CaffeLayer], list[WarningRecord]]:
+def _read_fix_info(path: Path) -> list[CaffeLayer]:
     """Each line is an index, a name, then pairs of bits and position."""
     layers, passed_over = [], []
     for number, line in enumerate(_text(path).replace("\N{MINUS SIGN}", "-").split("\n"), start=1):
@@ -171,5 +171,9 @@ def _read_fix_info(path: Path) -> tuple[list[CaffeLayer], list[WarningRecord]]:
             f"{path} has no line like '1 conv1 8 -1 8 3 8 13 8 5'. Give the quantizer's quantize_info.txt or "
             "fix_info.txt, deploy.caffemodel, or an ONNX model."
         )
-    message = f"These lines of {path.name} describe no layer, and were passed over: {first_few(passed_over)}."
-    return layers, [WarningRecord("skipped-lines", message)] if passed_over else []
+    if passed_over:
+        warn(
+            "skipped-lines",
+            f"These lines of {path.name} describe no layer, and were passed over: {first_few(passed_over)}.",
+        )
+    return layers

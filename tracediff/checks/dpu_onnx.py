@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from tracediff.checks.dpu_rules import QUARK, VITIS, FixedLayer, check_layers, not_checked
-from tracediff.checks.operands import CONVERTERS, Operand, maker, operands, output_grid, stored_codes
 from tracediff.checks.result import CheckResult, Finding
 from tracediff.errors import TracediffError
-from tracediff.graph.model import Model
-from tracediff.graph.quantized import QuantParams, float_op, is_quantized, radix, stored_value
-from tracediff.graph.topology import LINEAR_OPS, Node
+from tracediff.graph.ops import LINEAR_OPS, float_op
+from tracediff.graph.quantized import Operand, QuantizedGraph
+from tracediff.graph.topology import Node
+from tracediff.numerics.levels import QuantParams, radix
 
 _KINDS = {
     **dict.fromkeys((*LINEAR_OPS, "BatchNormalization"), "weighted"),
@@ -34,76 +34,80 @@ _ESTIMATED = (
 )
 
 
-def check_onnx(model: Model) -> CheckResult:
-    topology = model.topology
-    if not (is_quantized(topology) or any(node.op in CONVERTERS for node in topology.nodes)):
+def check_onnx(graph: QuantizedGraph) -> CheckResult:
+    topology = graph.topology
+    if not topology.is_quantized:
         raise TracediffError(
-            f"{model.path} is a float model, and the DPU's rules are about quantized ones. Give the "
+            f"{graph.model.path} is a float model, and the DPU's rules are about quantized ones. Give the "
             "quantizer's output: a QDQ model, deploy.caffemodel or quantize_info.txt."
         )
-    found = [_layer(model, node, kind) for node in topology.nodes if (kind := _kind(model, node))]
+    found = [_layer(graph, node, kind) for node in topology.nodes if (kind := _kind(graph, node))]
     return check_layers(
         [layer for layer in found if isinstance(layer, FixedLayer)],
-        [QUARK] if "quark" in model.proto.producer_name.lower() else [VITIS, QUARK],
+        [QUARK] if "quark" in graph.model.proto.producer_name.lower() else [VITIS, QUARK],
         [skipped for skipped in found if isinstance(skipped, Finding)],
     )
 
 
-def _kind(model: Model, node: Node) -> str | None:
+def _kind(graph: QuantizedGraph, node: Node) -> str | None:
     op = float_op(node.op)
-    if op not in _KINDS or not model.topology.operands(node):
+    if op not in _KINDS or not graph.topology.operands(node):
         return None
-    if op == "HardSigmoid" and not _is_dpu_hard_sigmoid(model, node):
+    if op == "HardSigmoid" and not _is_dpu_hard_sigmoid(graph, node):
         return None
     if op == "Mul":
-        read = operands(model, node)
-        factors = [maker(model, operand.tensor) for operand in read]
-        if any(gate and _is_gate_of_swish(model, gate, factors) for gate in factors):
+        read = graph.operands(node)
+        factors = [graph.producer(operand.tensor) for operand in read]
+        if any(gate and _is_gate_of_swish(graph, gate, factors) for gate in factors):
             return "swish"
-        if any((codes := stored_codes(model, operand)) is not None and codes.size > 1 for operand in read):
+        if any((codes := graph.stored_codes(operand)) is not None and codes.size > 1 for operand in read):
             return "weighted"  # a Scale layer, which the compiler makes a depthwise convolution
     return _KINDS[op]
 
 
-def _constants(model: Model, node: Node) -> list[str]:
-    return [o.tensor for o in operands(model, node) if o.tensor not in model.topology.activations]
+def _constants(graph: QuantizedGraph, node: Node) -> list[str]:
+    return [o.tensor for o in graph.operands(node) if o.tensor not in graph.topology.activations]
 
 
-def _is_dpu_hard_sigmoid(model: Model, node: Node) -> bool:
-    given = {"alpha": 0.2, "beta": 0.5} | model.attributes(node)
+def _is_dpu_hard_sigmoid(graph: QuantizedGraph, node: Node) -> bool:
+    given = {"alpha": 0.2, "beta": 0.5} | graph.model.attributes(node)
     return np.allclose(np.array([given["alpha"], given["beta"]]), [1 / 6, 0.5], atol=1e-4)
 
 
-def _is_gate_of_swish(model: Model, gate: Node, factors: list[Node | None]) -> bool:
-    source = maker(model, gate.inputs[0]) if gate.inputs else None
-    if gate.op == "Mul" and source and source.op == "HardSigmoid" and _constants(model, gate):
-        gate, source = source, maker(model, source.inputs[0])
+def _is_gate_of_swish(graph: QuantizedGraph, gate: Node, factors: list[Node | None]) -> bool:
+    source = graph.producer(gate.inputs[0]) if gate.inputs else None
+    if gate.op == "Mul" and source and source.op == "HardSigmoid" and _constants(graph, gate):
+        gate, source = source, graph.producer(source.inputs[0])
     return gate.op == "HardSigmoid" and any(source is factor for factor in factors)
 
 
-def _layer(model: Model, node: Node, kind: str) -> FixedLayer | Finding | None:
+def _layer(graph: QuantizedGraph, node: Node, kind: str) -> FixedLayer | Finding | None:
     """None for a node that is no DPU layer, such as arithmetic on shapes."""
     name, tensor = node.name or node.outputs[0], node.outputs[0]
-    read = operands(model, node)[: None if node.op.endswith("Concat") else _operand_count(kind)]
+    read = graph.operands(node)[: None if node.op.endswith("Concat") else _operand_count(kind)]
     if kind == "weighted" and float_op(node.op) == "Mul":
-        read.sort(key=lambda operand: operand.tensor not in model.topology.activations)
-    is_estimated = node.op == "BatchNormalization" and len(read) > 1 and read[1].grid is None
+        read.sort(key=lambda operand: operand.tensor not in graph.topology.activations)
+    is_estimated = node.op == "BatchNormalization" and len(read) > 1 and read[1].params is None
     if is_estimated:
-        read = [read[0], Operand(read[1].tensor, _batch_norm_grid(model, node))]
-    through = _FUSED_ACTIVATIONS | _fused_arithmetic(model, node)
+        read = [read[0], Operand(read[1].tensor, _estimate_batch_norm_params(graph, node))]
+    through = _FUSED_ACTIVATIONS | _fused_arithmetic(graph, node)
     roles = ["input", "weights", "bias"] if kind == "weighted" else ["input"] * len(read)
-    grids = [(role, operand.grid) for role, operand in zip(roles, read, strict=False)]
-    grids.append(("output", output_grid(model, node, through)))
+    all_params = [(role, operand.params) for role, operand in zip(roles, read, strict=False)]
+    all_params.append(("output", graph.output_params(node, through)))
     # A bias in float or in 32 bits has no shift of its own.
-    grids = [(role, grid) for role, grid in grids if role != "bias" or (grid and grid.dtype != "int32")]
-    if kind != "weighted" and not all(grid for _, grid in grids):
+    all_params = [
+        (role, params)
+        for role, params in all_params
+        if role != "bias" or (params and params.dtype != "int32")
+    ]
+    if kind != "weighted" and not all(params for _, params in all_params):
         return None
-    if problem := next(filter(None, (_problem(role, grid) for role, grid in grids)), None):
+    if problem := next(filter(None, (_problem(role, params) for role, params in all_params)), None):
         return not_checked(name, tensor, problem, _HOW_TO_QUANTIZE)
-    *inputs, output = (round(-math.log2(grid.scale.flat[0])) for _, grid in grids if grid)
+    *inputs, output = (round(-math.log2(params.scale.flat[0])) for _, params in all_params if params)
     if len(inputs) < min(2, _operand_count(kind)):
         return None
-    is_leaky = any(reader.op == "LeakyRelu" for reader in model.topology.consumers(tensor))
+    is_leaky = any(reader.op == "LeakyRelu" for reader in graph.topology.consumers(tensor))
     return FixedLayer(
         name, tensor, kind, tuple(inputs), output, is_leaky, _ESTIMATED * is_estimated, is_guess=is_estimated
     )
@@ -113,28 +117,28 @@ def _operand_count(kind: str) -> int:
     return {"weighted": 3, "add": 2, "subtract": 2, "multiply": 2, "swish": 2}.get(kind, 1)
 
 
-def _fused_arithmetic(model: Model, node: Node) -> set[str]:
+def _fused_arithmetic(graph: QuantizedGraph, node: Node) -> set[str]:
     """What may stand between this node and its quantizer: a correcting Mul, or a bias as its own Add."""
     op = "Mul" if node.op in _CORRECTED else "Add" if node.op in ("MatMul", "Mul") else None
-    readers = model.topology.consumers(node.outputs[0])
-    return {reader.op for reader in readers if reader.op == op and _constants(model, reader)}
+    readers = graph.topology.consumers(node.outputs[0])
+    return {reader.op for reader in readers if reader.op == op and _constants(graph, reader)}
 
 
-def _problem(role: str, grid: QuantParams | None) -> str | None:
-    if grid is None:
+def _problem(role: str, params: QuantParams | None) -> str | None:
+    if params is None:
         return f"the model holds no scale for its {role}"
-    if np.unique(grid.scale).size != 1:
+    if np.unique(params.scale).size != 1:
         return f"the scale of its {role} is per channel"
-    scale = float(grid.scale.flat[0])
+    scale = float(params.scale.flat[0])
     if radix(scale, tolerance=1e-5) is None:
         return f"the scale of its {role}, {scale:.6g}, is not a power of two"
     return None
 
 
-def _batch_norm_grid(model: Model, node: Node) -> QuantParams | None:
-    stored = [value[0] for name in node.inputs[1:] if (value := stored_value(model, name))]
+def _estimate_batch_norm_params(graph: QuantizedGraph, node: Node) -> QuantParams | None:
+    stored = [value.values for name in node.inputs[1:] if (value := graph.stored_value(name))]
     if len(stored) != 4:
         return None
-    epsilon = np.array(model.attributes(node).get("epsilon", 1e-5))
+    epsilon = np.array(graph.model.attributes(node).get("epsilon", 1e-5))
     gain = np.abs(stored[0] / np.sqrt(stored[3] + epsilon)).max()
     return QuantParams(np.array(2.0 ** np.ceil(np.log2(gain / 128))), np.zeros(()), "int8")

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from tracediff.checks.operands import CONVERTERS
 from tracediff.checks.result import ERROR, NOT_CHECKED, WARNING, Finding
 from tracediff.graph.model import Model
+from tracediff.graph.ops import CONVERSIONS
 from tracediff.graph.topology import Node
+from tracediff.numerics.masks import MASK_LEVEL
 from tracediff.support.arrays import Array
 from tracediff.traces.statistics import TensorStats
 
@@ -30,7 +31,7 @@ _UNDERFLOW = (
     "float16 rounds anything below 3e-8 to zero, and a zero epsilon or divisor gives NaN. Raise an epsilon to "
     "1e-4 or so, or keep the node in float32."
 )
-NO_INPUTS = Finding(
+TENSORS_NOT_CHECKED = Finding(
     NOT_CHECKED,
     WARNING,
     None,
@@ -43,7 +44,7 @@ NO_INPUTS = Finding(
 def constant_findings(model: Model) -> Iterator[Finding]:
     for name, tensor in model.stored.items():
         readers = [
-            n for n in model.topology.consumers(name) if n.op not in (*CONVERTERS, *_ONLY_COMPARED[3:])
+            n for n in model.topology.consumers(name) if n.op not in (*CONVERSIONS, *_ONLY_COMPARED[3:])
         ]
         if readers and tensor.data_type in (TensorProto.FLOAT, TensorProto.DOUBLE):
             values = model.constant(name)
@@ -78,7 +79,7 @@ def tensor_findings(model: Model, statistics: dict[str, TensorStats], masks: set
     topology, masked, overflowing = model.topology, set(masks), set()
     for node in topology.nodes:
         if masked.intersection(node.inputs):
-            masked.update(n for n in node.outputs if n not in statistics or statistics[n].low <= -LARGEST / 2)
+            masked.update(n for n in node.outputs if n not in statistics or statistics[n].low <= MASK_LEVEL)
     for name in topology.activations:
         found, producer = statistics.get(name), topology.producers.get(name)
         if found is None or "float" not in found.dtype:

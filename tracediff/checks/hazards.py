@@ -6,19 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.checks.operands import CONVERTERS, Operand, maker, operands, output_grid, stored_codes
 from tracediff.checks.result import ERROR, WARNING, Finding
-from tracediff.graph.model import Model
-from tracediff.graph.quantized import float_op
-from tracediff.graph.topology import LINEAR_OPS, MOVES, Node
-from tracediff.support.arrays import Array
+from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS, MOVES, float_op
+from tracediff.graph.quantized import Operand, QuantizedGraph
+from tracediff.graph.topology import Node
+from tracediff.numerics.masks import MASK_LEVEL
 
 _UNEVEN_CHANNELS = 2  # widest over narrowest; below this, one scale costs less than a bit
 _UNEVEN_PARTS, _FEW_LEVELS = 10, 32
-_MASK_LIKE, _SMALLEST_MASK = (
-    -1000,
-    -100,
-)  # no trained score is as low as the first; Swin masks with the second
+_MILDEST_MASK = -100  # as in Swin; it shows only beside a stored mask constant
 _INT32_MAX, _INT16_MAX = 2**31 - 1, 2**15 - 1
 _NAMED_AS_RELU = re.compile(
     r"(?<![a-z])(?<!leaky_)(?<!pre_)(?<!before_)(relu|clip)[\d_.:@]*(tmp|out|output)?[\d_]*(quantized)?$"
@@ -30,67 +26,56 @@ _BOUNDED = {"Sigmoid": 1.0, "HardSigmoid": 1.0, "Softmax": 1.0, "Tanh": 2.0}  # 
 class Hazard:
     code: str
     ops: tuple[str, ...] | None  # as float operators; None for all
-    evidence: Callable[[Model, Node], str | None]
+    evidence: Callable[[QuantizedGraph, Node], str | None]
     advice: str
     severity: str = WARNING
 
 
-def find_hazards(model: Model) -> list[Finding]:
-    nodes = [node for node in model.topology.nodes if model.topology.operands(node)]
+def find_hazards(graph: QuantizedGraph) -> list[Finding]:
+    nodes = [node for node in graph.topology.nodes if graph.topology.operands(node)]
     return [
         Finding(
             hazard.code, hazard.severity, node.name or node.outputs[0], node.outputs[0], text, hazard.advice
         )
         for hazard in HAZARDS
         for node in nodes
-        if (hazard.ops is None or float_op(node.op) in hazard.ops) and (text := hazard.evidence(model, node))
+        if (hazard.ops is None or float_op(node.op) in hazard.ops) and (text := hazard.evidence(graph, node))
     ]
 
 
-def _invalid_scale(model: Model, node: Node) -> str | None:
-    grid = None if node.op in CONVERTERS else output_grid(model, node)
-    grids = [grid, *(o.grid for o in operands(model, node) if _is_input_of_model(model, o))]
-    for scale in (grid.scale for grid in grids if grid):
+def _invalid_scale(graph: QuantizedGraph, node: Node) -> str | None:
+    params = None if node.op in CONVERSIONS else graph.output_params(node)
+    all_params = [params, *(o.params for o in graph.operands(node) if _is_input_of_model(graph, o))]
+    for scale in (params.scale for params in all_params if params):
         if (invalid := scale[~np.isfinite(scale) | (scale == 0)]).size:
             return f"It is quantized with a scale of {invalid.flat[0]:g}."
     return None
 
 
-def _is_input_of_model(model: Model, operand: Operand) -> bool:
-    return operand.tensor in model.topology.activations and maker(model, operand.tensor) is None
+def _is_input_of_model(graph: QuantizedGraph, operand: Operand) -> bool:
+    return operand.tensor in graph.topology.activations and graph.producer(operand.tensor) is None
 
 
-def _unfolded_batch_norm(model: Model, node: Node) -> str | None:
-    source = maker(model, node.inputs[0])
-    if source and source.op == "Add" and len(model.topology.operands(source)) == 1:  # a bias
-        source = maker(model, model.topology.operands(source)[0])
-    if source is None or float_op(source.op) not in LINEAR_OPS or len(_readers(model, source)) != 1:
+def _unfolded_batch_norm(graph: QuantizedGraph, node: Node) -> str | None:
+    source = graph.producer(node.inputs[0])
+    if source and source.op == "Add" and len(graph.topology.operands(source)) == 1:  # a bias
+        source = graph.producer(graph.topology.operands(source)[0])
+    if source is None or float_op(source.op) not in LINEAR_OPS or len(graph.consumers(source)) != 1:
         return None
-    is_rounded = output_grid(model, source) is not None
+    is_rounded = graph.output_params(source) is not None
     return f"It follows the {source.op} {source.name or source.outputs[0]}" + (
         ", whose output is rounded first." if is_rounded else "."
     )
 
 
-def _readers(model: Model, node: Node) -> list[Node]:
-    """The nodes that use this one's result, looking past Q/DQ."""
-    direct = model.topology.consumers(node.outputs[0])
-    return [found for n in direct for found in (_readers(model, n) if n.op in CONVERTERS else [n])]
-
-
-def _is_depthwise(model: Model, node: Node, weights: Array) -> bool:
-    is_grouped = model.attributes(node).get("group", 1) != 1
-    return float_op(node.op) == "Conv" and is_grouped and weights.shape[1:2] == (1,)
-
-
-def _depthwise_under_one_scale(model: Model, node: Node) -> str | None:
-    weights = operands(model, node)[1]
-    if model.attributes(node).get("group", 1) == 1 or not (weights.grid and weights.grid.step):
+def _depthwise_under_one_scale(graph: QuantizedGraph, node: Node) -> str | None:
+    weights = graph.operands(node)[1]
+    if graph.model.attributes(node).get("group", 1) == 1 or not (weights.params and weights.params.step):
         return None
-    codes = stored_codes(model, weights)
-    if codes is None or not _is_depthwise(model, node, codes):
+    codes = graph.stored_codes(weights)
+    if codes is None or not graph.is_depthwise(node, codes):
         return None
-    reach = np.abs(codes.reshape(len(codes), -1) - weights.grid.zero_point.flat[0]).max(axis=1)
+    reach = np.abs(codes.reshape(len(codes), -1) - weights.params.zero_point.flat[0]).max(axis=1)
     if reach.max() <= _UNEVEN_CHANNELS * reach.min() or reach.min() > 127:
         return None
     return (
@@ -99,94 +84,94 @@ def _depthwise_under_one_scale(model: Model, node: Node) -> str | None:
     )
 
 
-def _bias_at_limit(model: Model, node: Node) -> str | None:
-    for bias in operands(model, node)[1:]:
-        codes = stored_codes(model, bias) if bias.grid and bias.grid.dtype == "int32" else None
+def _bias_at_limit(graph: QuantizedGraph, node: Node) -> str | None:
+    for bias in graph.operands(node)[1:]:
+        codes = graph.stored_codes(bias) if bias.params and bias.params.dtype == "int32" else None
         # A quantizer that widens a weight scale to make the bias fit stops 0.01% short of the limit.
         if codes is not None and (pinned := np.abs(codes.astype(np.float64)) > _INT32_MAX * 0.99999).any():
             return f"The bias is at the limit of int32 in {pinned.sum()} of {pinned.size} channels."
     return None
 
 
-def _stretched_by_mask(model: Model, node: Node) -> str | None:
-    grid = output_grid(model, node, through=MOVES | {"Cast"})
-    if not (grid and grid.limits and grid.step) or grid.limits[0] > _SMALLEST_MASK * 0.9:
+def _stretched_by_mask(graph: QuantizedGraph, node: Node) -> str | None:
+    params = graph.output_params(node, through=MOVES | {"Cast"})
+    if not (params and params.limits and params.step) or params.limits[0] > _MILDEST_MASK * 0.9:
         return None
-    low, high = grid.limits
-    stored = (_lowest_stored(model, operand) for operand in operands(model, node))
-    adds_mask = any(lowest <= max(low / 2, _MASK_LIKE) for lowest in stored)
-    is_mask_like = low <= _MASK_LIKE and (high < -low / 20 or _feeds_softmax(model, node))
-    if grid.step < 0.1 or not (adds_mask or is_mask_like):
+    low, high = params.limits
+    stored = (_lowest_stored(graph, operand) for operand in graph.operands(node))
+    adds_mask = any(lowest <= max(low / 2, MASK_LEVEL) for lowest in stored)
+    is_mask_like = low <= MASK_LEVEL and (high < -low / 20 or _feeds_softmax(graph, node))
+    if params.step < 0.1 or not (adds_mask or is_mask_like):
         return None
-    return f"Its range is {low:.4g} to {high:.4g}, so one step is {grid.step:.3g}."
+    return f"Its range is {low:.4g} to {high:.4g}, so one step is {params.step:.3g}."
 
 
-def _lowest_stored(model: Model, operand: Operand) -> float:
-    codes = stored_codes(model, operand)
+def _lowest_stored(graph: QuantizedGraph, operand: Operand) -> float:
+    codes = graph.stored_codes(operand)
     if codes is None or not codes.size:
         return 0.0
-    return float((operand.grid.dequantize(codes) if operand.grid else codes).min())
+    return float((operand.params.dequantize(codes) if operand.params else codes).min())
 
 
-def _feeds_softmax(model: Model, node: Node) -> bool:
+def _feeds_softmax(graph: QuantizedGraph, node: Node) -> bool:
     return any(
-        float_op(reader.op) == "Softmax" or (reader.op in MOVES | {"Cast"} and _feeds_softmax(model, reader))
-        for reader in _readers(model, node)
+        float_op(reader.op) == "Softmax" or (reader.op in MOVES | {"Cast"} and _feeds_softmax(graph, reader))
+        for reader in graph.consumers(node)
     )
 
 
-def _mixed_ranges(model: Model, node: Node) -> str | None:
-    grid = output_grid(model, node, through=MOVES)
-    widths = {operand.tensor: width for operand in operands(model, node) if (width := _width(model, operand))}
-    if not (grid and grid.limits and grid.step and widths):
+def _mixed_ranges(graph: QuantizedGraph, node: Node) -> str | None:
+    params = graph.output_params(node, through=MOVES)
+    widths = {operand.tensor: width for operand in graph.operands(node) if (width := _width(graph, operand))}
+    if not (params and params.limits and params.step and widths):
         return None
     name = min(widths, key=widths.__getitem__)
-    whole, levels = grid.limits[1] - grid.limits[0], widths[name] / grid.step
+    whole, levels = params.limits[1] - params.limits[0], widths[name] / params.step
     if whole < _UNEVEN_PARTS * widths[name] or levels >= _FEW_LEVELS:
         return None
-    source = maker(model, name)
+    source = graph.producer(name)
     return (
-        f"Its range is {whole:.3g} wide with a step of {grid.step:.3g}, but {source.outputs[0] if source else name} "
+        f"Its range is {whole:.3g} wide with a step of {params.step:.3g}, but {source.outputs[0] if source else name} "
         f"spans only {widths[name]:.3g}, or {levels:.1f} steps."
     )
 
 
-def _width(model: Model, operand: Operand) -> float | None:
+def _width(graph: QuantizedGraph, operand: Operand) -> float | None:
     """How far apart an activation's values can lie. A quantizer may give a Concat's parts its scale."""
-    if operand.tensor not in model.topology.activations:
+    if operand.tensor not in graph.topology.activations:
         return None
-    source = maker(model, operand.tensor, through=CONVERTERS | MOVES)
+    source = graph.producer(operand.tensor, through=CONVERSIONS | MOVES)
     widths = [_BOUNDED.get(float_op(source.op))] if source else []
-    for grid in (operand.grid, source and output_grid(model, source)):
-        widths += [grid.limits[1] - grid.limits[0]] if grid and grid.limits else []
+    for params in (operand.params, source and graph.output_params(source)):
+        widths += [params.limits[1] - params.limits[0]] if params and params.limits else []
     return min(filter(None, widths), default=None)
 
 
-def _dropped_relu(model: Model, node: Node) -> str | None:
+def _dropped_relu(graph: QuantizedGraph, node: Node) -> str | None:
     """A quantizer that drops a Relu hands its name to the value before it."""
     named = _NAMED_AS_RELU.search(node.outputs[0].lower())
-    grid = output_grid(model, node) if named else None
-    if not (named and grid and grid.limits and grid.step):
+    params = graph.output_params(node) if named else None
+    if not (named and params and params.limits and params.step):
         return None
-    low, high = grid.limits
-    is_kept = all(reader.op in ("Relu", "Clip") for reader in _readers(model, node) or [node])
+    low, high = params.limits
+    is_kept = all(reader.op in ACTIVATIONS for reader in graph.consumers(node) or [node])
     could_be_relu = named[1] == "relu" or 1.1 < high < 6.1  # other Clips have symmetric bounds
     if low > -high / 2 or is_kept or not could_be_relu:
         return None
     return f"Its output {node.outputs[0]} is named like a Relu's, but has a range of {low:.3g} to {high:.3g}."
 
 
-def _saturation(model: Model, node: Node) -> str | None:
+def _saturation(graph: QuantizedGraph, node: Node) -> str | None:
     """AVX2 adds two neighbouring products of an unsigned and a signed byte in 16 bits."""
-    data, weights = operands(model, node)[:2]
-    if not (node.op.endswith("Integer") or (data.grid and data.grid.dtype in ("uint8", "int8"))):
+    data, weights = graph.operands(node)[:2]
+    if not (node.op.endswith("Integer") or (data.params and data.params.dtype in ("uint8", "int8"))):
         return None
-    codes = stored_codes(model, weights)
-    if codes is None or codes.ndim < 2 or _is_depthwise(model, node, codes):
+    codes = graph.stored_codes(weights)
+    if codes is None or codes.ndim < 2 or graph.is_depthwise(node, codes):
         return None
-    if (weights.grid.dtype if weights.grid else codes.dtype.name) != "int8":
+    if (weights.params.dtype if weights.params else codes.dtype.name) != "int8":
         return None
-    has_rows = float_op(node.op) == "Conv" or model.attributes(node).get("transB")
+    has_rows = graph.output_axis(node) == 0
     rows = np.moveaxis(codes, 1, -1).reshape(len(codes), -1) if has_rows else codes.swapaxes(-1, -2)
     pairs = np.abs(rows[..., :-1:2].astype(np.int16) + rows[..., 1::2])
     worst = 255 * int(pairs.max(initial=0))

@@ -1,8 +1,7 @@
 """What `check` reports."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from tracediff.errors import WarningRecord
 from tracediff.support.schema import pick_fields
 
 ERROR, WARNING = "error", "warning"  # it will surely fail; it may cost accuracy
@@ -27,7 +26,6 @@ class Finding:
 class CheckResult:
     findings: list[Finding]
     scope: str  # what was looked at, so that no findings is not taken for more than it means
-    warnings: list[WarningRecord] = field(default_factory=list)
 
     def count(self, severity: str) -> int:
         return sum(finding.severity == severity for finding in self.findings)

@@ -11,11 +11,12 @@ from tracediff.checks.dpu_caffe import check_caffemodel, check_fix_info, check_p
 from tracediff.checks.dpu_onnx import check_onnx
 from tracediff.checks.hazards import HAZARDS, find_hazards
 from tracediff.checks.result import CheckResult
-from tracediff.errors import TracediffError, WarningRecord, pluralize
+from tracediff.errors import TracediffError, pluralize, warn
 from tracediff.graph.model import Model, bodies, load_model
-from tracediff.graph.quantized import is_quantized
+from tracediff.graph.quantized import QuantizedGraph
 from tracediff.inputs.samples import Inputs
-from tracediff.runners.options import RunOptions
+from tracediff.runners.options import RunOptions, plain_options
+from tracediff.sources import OpenOptions, open_source
 from tracediff.traces.statistics import gather_statistics
 
 _CAFFE_READERS: dict[str, Callable[[Path], CheckResult]] = {
@@ -45,9 +46,7 @@ def check_file(path: Path, target: str | None, inputs: Inputs | None, options: R
     else:
         result = _CAFFE_READERS[suffix](path)
     if inputs and target != "fp16":
-        result.warnings.append(
-            WarningRecord("unused-inputs", "Only --for fp16 runs the model, so -i was not used.")
-        )
+        warn("unused-inputs", "Only --for fp16 runs the model, so -i was not used.")
     return result
 
 
@@ -57,38 +56,40 @@ def _check_model(model: Model, target: str | None, inputs: Inputs | None, option
             if target == "fp16":
                 result = _check_fp16(model, inputs, options)
             else:
-                result = check_onnx(model) if target == "dpu" else _check_hazards(model)
+                result = check_onnx(QuantizedGraph(model)) if target == "dpu" else _check_hazards(model)
     except (IndexError, ValueError) as error:  # no runtime has vouched for this graph
         raise TracediffError(
             f"{model.path} is not a valid model: a node lacks an input, or a weight or scale has the wrong "
             f"size ({error}). Export or copy it again."
         ) from error
     if model.proto.functions or any(any(bodies(node)) for node in model.proto.graph.node):
-        message = "The nodes inside If, Loop and Scan bodies and local functions were not checked."
-        result.warnings.append(WarningRecord("not-checked", message))
+        warn("not-checked", "The nodes inside If, Loop and Scan bodies and local functions were not checked.")
     return result
 
 
 def _check_hazards(model: Model) -> CheckResult:
     scope = f"Checked {pluralize(len(model.topology.nodes), 'node')} for {len(HAZARDS)} known hazards."
-    if not is_quantized(model.topology):
+    if not model.topology.is_quantized:
         scope += " This is a float model, and most hazards show only in the quantized one."
-    return CheckResult(find_hazards(model), scope)
+    return CheckResult(find_hazards(QuantizedGraph(model)), scope)
 
 
 def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> CheckResult:
     findings = list(fp16.constant_findings(model))
     if inputs is None:
-        return CheckResult([*findings, fp16.NO_INPUTS], "Checked the constants against the range of float16.")
-    from tracediff.runners.ort import OrtTrace
-
-    trace = OrtTrace(model, inputs, replace(options, opt_level="none"))
-    statistics = gather_statistics(trace, trace.names, options.max_memory, levels=False)
+        return CheckResult(
+            [*findings, fp16.TENSORS_NOT_CHECKED], "Checked the constants against the range of float16."
+        )
+    if options.runtime != RunOptions.runtime:
+        warn("unused-option", f"--for fp16 needs every tensor in float32, so {options.runtime} was not used.")
+        options = plain_options(options)
+    trace = open_source(model.path, OpenOptions(inputs, run=replace(options, opt_level="none")))
+    for record in trace.info.warnings:
+        warn(record.code, record.message)
+    statistics = gather_statistics(trace, options.max_memory, count_levels=False)
     masks = {finding.tensor for finding in findings if finding.code == "fp16-mask" and finding.tensor}
     scope = (
         f"Checked the constants, and {pluralize(len(statistics), 'tensor')} on {pluralize(len(inputs), 'sample')}, "
         "against the range of float16. Sums inside an operator are not seen."
     )
-    return CheckResult(
-        [*fp16.tensor_findings(model, statistics, masks), *findings], scope, trace.info.warnings
-    )
+    return CheckResult([*fp16.tensor_findings(model, statistics, masks), *findings], scope)

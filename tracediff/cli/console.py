@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from tracediff.errors import WarningRecord
+from tracediff.errors import WarningRecord, collect_warnings
 from tracediff.render.text import printable
 from tracediff.support import progress
 
@@ -26,7 +26,7 @@ def table_width() -> int:
     return console.width if console.is_terminal or "COLUMNS" in os.environ else _PIPED_WIDTH
 
 
-def show(renderable: RenderableType) -> None:
+def print_result(renderable: RenderableType) -> None:
     """Prose wraps at the terminal's width, or at 80 columns in a pipe; tables keep the width they need."""
     console = _Results(highlight=False, markup=False, emoji=False)
     for part in getattr(renderable, "renderables", [renderable]):
@@ -48,13 +48,21 @@ def complain(label: str, colour: str, message: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text.assemble((f"{label}: ", colour), printable(message)))
 
 
-def warn(notices: Iterable[WarningRecord]) -> None:
+def print_warnings(notices: Iterable[WarningRecord]) -> None:
     for notice in notices:
         complain(f"warning ({notice.code})", "yellow", notice.message)
 
 
 @contextmanager
-def showing_progress() -> Iterator[None]:
+def showing_work() -> Iterator[None]:
+    """Show progress during the block, and its warnings after it."""
+    with collect_warnings() as warnings, _showing_progress():
+        yield
+    print_warnings(warnings)
+
+
+@contextmanager
+def _showing_progress() -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -12,12 +13,14 @@ from typer import Option
 from tracediff.errors import TracediffError
 
 if TYPE_CHECKING:
+    from tracediff.dumps.entries import DumpOptions
     from tracediff.inputs.images import Preprocessing
     from tracediff.inputs.samples import Inputs
     from tracediff.runners.options import RunOptions
 
 _input = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
 _run = functools.partial(Option, rich_help_panel="Running a model", show_default=False)
+_dump = functools.partial(Option, rich_help_panel="Vendor dumps", show_default=False)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -103,10 +106,11 @@ class RunFlags:
 
     def options(self) -> "RunOptions":
         from tracediff.runners.options import RunOptions
+        from tracediff.runners.table import RUNNERS
         from tracediff.support.memory import parse_size
 
         return RunOptions(
-            runtime=self.runtime.lower(),
+            runtime=choice("--runtime", self.runtime, tuple(RUNNERS)),
             provider=self.provider,
             provider_options=dict(
                 key_value("--provider-option", text) for text in self.provider_option or ()
@@ -115,6 +119,32 @@ class RunFlags:
             custom_ops=self.custom_ops or (),
             max_memory=parse_size(self.max_memory) if self.max_memory else None,
         )
+
+
+@dataclass(frozen=True)
+class VendorFlags:
+    source_kind: Annotated[
+        str | None,
+        _dump(metavar="NAME", help="The reader to use, such as tidl or generic. Default: by content."),
+    ] = None
+    layer_info: Annotated[
+        list[Path] | None, _dump(metavar="PATH", help="TIDL's layer_info.txt, or a folder above it. Repeats.")
+    ] = None
+    map: Annotated[
+        Path | None, _dump(metavar="FILE.csv", help="Each file's tensor, dtype, shape, layout and scale.")
+    ] = None
+    write_map: Annotated[
+        Path | None, _dump(metavar="FILE.csv", help="Write the best guess of that map, to correct.")
+    ] = None
+
+    def sources(self) -> list[Path | None]:
+        return [self.map, *(self.layer_info or ())]
+
+    def options(self) -> "DumpOptions":
+        from tracediff.dumps.entries import DumpOptions
+
+        kind = self.source_kind and self.source_kind.lower()
+        return DumpOptions(kind, tuple(self.layer_info or ()), self.map, self.write_map)
 
 
 def key_value(flag: str, text: str) -> tuple[str, str]:

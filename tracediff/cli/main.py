@@ -5,14 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tracediff.cli.check import check
-from tracediff.cli.compare import compare
+from tracediff.cli.commands import check, compare, dump, expose, fix, inspect, show
 from tracediff.cli.console import complain, say
-from tracediff.cli.dump import dump, expose
-from tracediff.cli.fix import fix
 from tracediff.cli.flags import with_flag_groups
-from tracediff.cli.inspect import inspect
-from tracediff.cli.show import show
 from tracediff.errors import TracediffError
 from tracediff.version import __version__
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,14 +39,10 @@ def _check_writable(path: Path) -> None:
 
 
 def _files_read(sources: Iterable[Path | None], inputs: "Inputs | None") -> Iterator[Path]:
-    """The samples, and the sources with their weights or their manifests."""
-    from tracediff.graph.model import load_model
-    from tracediff.runners.options import is_ir
+    """List the samples, and the sources with their weights or their manifests."""
+    from tracediff.runners.table import list_model_files
     from tracediff.traces.manifest import MANIFEST
 
-    for parts in inputs.samples if inputs else ():
-        yield from (part for part in parts.values() if isinstance(part, Path))
+    yield from inputs.paths if inputs else ()
     for source in filter(None, sources):
-        yield from (source, source.with_suffix(".bin") if is_ir(source) else source / MANIFEST)
-        with suppress(TracediffError):  # it is no ONNX model, or a broken one that the command will report
-            yield from load_model(source).weight_files
+        yield from (source / MANIFEST, *list_model_files(source))

@@ -2,12 +2,9 @@
 
 from dataclasses import replace
 
+from tracediff import thresholds
 from tracediff.diff.result import Layer, Report, Verdict
 from tracediff.errors import WarningRecord
-
-_EXACT_DB = 80.0  # beyond this, a change is float32 noise
-_NOTABLE_DB = 3.0
-_SURE_DB = 10.0
 
 
 def against_baseline(report: Report, baseline: Report) -> Report:
@@ -15,7 +12,7 @@ def against_baseline(report: Report, baseline: Report) -> Report:
     earlier = {row.tensor: row for row in baseline.rows}
     losses = _losses_db(report, earlier)
     # A layer that got slightly worse may only be feeling the one that got much worse.
-    bar = max(_NOTABLE_DB, min(_SURE_DB, max(losses.values(), default=0.0) / 2))
+    bar = max(thresholds.NOTABLE_LOSS_DB, min(thresholds.SURE_LOSS_DB, max(losses.values(), default=0.0) / 2))
     is_blamed = any(row.own_snr_db is not None for row in report.rows)
 
     def standing(row: Layer) -> tuple[int, float]:
@@ -45,7 +42,7 @@ def against_baseline(report: Report, baseline: Report) -> Report:
 
 
 def _loss_db(before: float, after: float) -> float:
-    return min(before, _EXACT_DB) - min(after, _EXACT_DB)
+    return min(before, thresholds.FLOAT_NOISE_DB) - min(after, thresholds.FLOAT_NOISE_DB)
 
 
 def _losses_db(report: Report, earlier: dict[str, Layer]) -> dict[str, float]:
@@ -89,6 +86,6 @@ def _verdict(
     lead = f"Against the baseline, {worst.tensor} got worse most: {figures}, and {change}."
     if worst.tensor not in culprits and status != "ok":
         lead += " Apart from the baseline:"
-    if output_loss >= _NOTABLE_DB and status == "localized":
+    if output_loss >= thresholds.NOTABLE_LOSS_DB and status == "localized":
         culprits = list(dict.fromkeys([worst.tensor, *culprits]))
     return Verdict(status, f"{lead} {summary}"), culprits

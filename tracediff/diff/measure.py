@@ -1,21 +1,18 @@
-"""The first pass: accumulated and own error of every layer, over all samples."""
+"""The first pass: accumulated and own error of every layer, over all samples. Its statistics can be added."""
 
+import operator
 import os
-from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tracediff.diff.output_metrics import (
-    OutputMetric,
-    Slices,
-    choose_inner_metrics,
-    choose_output_metrics,
-    find_small_slices,
-)
+from tracediff.diff.output_metrics import MetricSums
 from tracediff.diff.paired_traces import PairedTraces, SampleChunk
+from tracediff.diff.setup import ComparisonSetup
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.metrics import ErrorSums, argmax_matches, energies, measure, snr_db
 from tracediff.support.arrays import Array, Shape, is_numeric, shape_text
@@ -23,124 +20,156 @@ from tracediff.support.progress import track
 
 _MOST_THREADS = 8
 
+K = TypeVar("K")
 
-@dataclass
+
+def _add_by_key(
+    first: Mapping[K, Any], second: Mapping[K, Any], add: Callable[[Any, Any], Any] = operator.add
+) -> dict[K, Any]:
+    return {
+        **first,
+        **{key: add(first[key], value) if key in first else value for key, value in second.items()},
+    }
+
+
+@dataclass(frozen=True)
 class LayerStats:
-    """One layer's running sums. Energies are (signal, error)."""
+    """Energies are (signal, error)."""
 
-    shape: Shape
+    shape: Shape  # in the first sample
     dtype: np.dtype
-    accumulated: ErrorSums = field(default_factory=ErrorSums)
+    accumulated: ErrorSums
     own: Array | None = None
-    faint: Slices | None = None
-    own_faint: Array = field(default_factory=lambda: np.zeros(2))
+    own_small: Array = field(default_factory=lambda: np.zeros(2))  # in the layer's small slices
+
+    def __add__(self, other: "LayerStats") -> "LayerStats":
+        own = self.own if other.own is None else other.own if self.own is None else self.own + other.own
+        return replace(
+            self,
+            accumulated=self.accumulated + other.accumulated,
+            own=own,
+            own_small=self.own_small + other.own_small,
+        )
 
     @property
     def own_snr_db(self) -> float | None:
         return None if self.own is None else snr_db(*self.own)
 
 
-@dataclass
+@dataclass(frozen=True)
 class OutputStats:
-    sums: ErrorSums = field(default_factory=ErrorSums)
-    same_class: int = 0
-    positions: int = 0
-    lowest_snr_db: float = np.inf
+    sums: ErrorSums
+    same_class: int
+    positions: int
+    worst: tuple[float, Array, Array]  # the lowest SNR of a sample, and both sides on it
+
+    def __add__(self, other: "OutputStats") -> "OutputStats":
+        worst = min(self.worst, other.worst, key=lambda sample: sample[0])
+        return OutputStats(
+            self.sums + other.sums,
+            self.same_class + other.same_class,
+            self.positions + other.positions,
+            worst,
+        )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ComparisonStats:
     layers: dict[str, LayerStats] = field(default_factory=dict)
     outputs: dict[str, OutputStats] = field(default_factory=dict)  # of the untouched models
-    metrics: list[OutputMetric] = field(default_factory=list)
-    readings: dict[int, dict[OutputMetric, Array]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )  # by sample
-    worst_outputs: dict[str, tuple[Array, Array]] = field(default_factory=dict)  # each on its worst sample
-    misshapen: dict[str, str] = field(default_factory=dict)  # tensor: both shapes
-    not_numeric: set[str] = field(default_factory=set)
+    by_sample: dict[int, MetricSums] = field(default_factory=dict)
+    misshapen: dict[str, str] = field(default_factory=dict)  # tensor: both shapes, where they first differed
+    not_numeric: frozenset[str] = frozenset()
+    not_replayed: dict[str, str] = field(default_factory=dict)  # tensor: the runtime's error
+
+    def __add__(self, other: "ComparisonStats") -> "ComparisonStats":
+        return ComparisonStats(
+            _add_by_key(self.layers, other.layers),
+            _add_by_key(self.outputs, other.outputs),
+            _add_by_key(self.by_sample, other.by_sample, _add_by_key),
+            _add_by_key(self.misshapen, other.misshapen, lambda first, _: first),
+            self.not_numeric | other.not_numeric,
+            self.not_replayed | other.not_replayed,
+        )
 
 
-def measure_samples(paired: PairedTraces) -> ComparisonStats:
-    result = ComparisonStats(metrics=choose_inner_metrics(paired.topology, paired.cuts))
+def measure_samples(paired: PairedTraces, samples: Sequence[int]) -> ComparisonStats:
+    stats, setup = ComparisonStats(), paired.setup
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
-        for chunk, tensors in enumerate(paired.chunks):
-            for sample in track(range(len(paired.reference.samples)), "Comparing"):
-                _add_frame(result, paired, paired.frame(chunk, sample), tensors, pool)
-    result.layers = {name: result.layers[name] for name in paired.in_graph_order(result.layers)}
-    return result
+        for tensors in setup.chunks:
+            for sample in track(samples, "Comparing"):
+                stats += _measure_chunk(paired, paired.load(tensors[0], sample), tensors, pool)
+    return replace(stats, layers={name: stats.layers[name] for name in setup.in_graph_order(stats.layers)})
 
 
-def _add_frame(
-    result: ComparisonStats,
-    paired: PairedTraces,
-    frame: SampleChunk,
-    tensors: list[str],
-    pool: ThreadPoolExecutor,
-) -> None:
-    frame.replayed()
-    list(pool.map(partial(_add_layer, result, paired, frame), tensors))
-    outputs = [name for name in tensors if name in paired.topology.outputs]
-    deployed = _deployed(paired, frame, outputs) if outputs else {}
-    for name, (ours, theirs) in deployed.items():
-        if name not in result.outputs:
-            result.metrics += choose_output_metrics(paired.topology, paired.cuts, name, ours)
-        totals, axis = result.outputs.setdefault(name, OutputStats()), paired.channel_axis(name, ours)
-        sums = measure(ours, theirs, axis)
-        totals.sums += sums
-        if sums.snr_db < totals.lowest_snr_db:
-            totals.lowest_snr_db, result.worst_outputs[name] = sums.snr_db, (ours.copy(), theirs.copy())
-        same, positions = argmax_matches(ours, theirs, axis)
-        totals.same_class += same
-        totals.positions += positions
-    for metric in result.metrics:
-        if metric.tensor in tensors and (both := deployed.get(metric.tensor) or frame.both(metric.tensor)):
-            result.readings[frame.sample][metric] = metric.read(*both)
+def _measure_chunk(
+    paired: PairedTraces, chunk: SampleChunk, tensors: list[str], pool: ThreadPoolExecutor
+) -> ComparisonStats:
+    setup, failures = paired.setup, chunk.replayed.failures
+    layers = dict(zip(tensors, pool.map(partial(_measure_layer, setup, chunk), tensors), strict=True))
+    left_out = {name: chunk.read_real(name) for name, found in layers.items() if found is None}
+    deployed = _read_deployed(paired, chunk, [name for name in tensors if name in setup.topology.outputs])
+    sums = {
+        metric: metric.read(*both)
+        for metric in setup.metrics
+        if metric.tensor in layers
+        and (both := deployed.get(metric.tensor) or chunk.read_aligned(metric.tensor))
+    }
+    return ComparisonStats(
+        {name: found for name, found in layers.items() if found},
+        {name: _measure_output(*both, setup.channel_axis(name, both[0])) for name, both in deployed.items()},
+        {chunk.sample: sums} if sums else {},
+        {
+            name: f"{shape_text(both[0].shape)} in the reference, {shape_text(both[1].shape)} in the candidate"
+            for name, both in left_out.items()
+            if both
+        },
+        frozenset(name for name, both in left_out.items() if not both),
+        failures,
+    )
 
 
-def _add_layer(result: ComparisonStats, paired: PairedTraces, frame: SampleChunk, tensor: str) -> None:
-    """Runs in a thread, and touches only this tensor's entries."""
-    view = frame.view(tensor)
-    if view is None:
-        ours, theirs = frame.stored(tensor)
-        if is_numeric(ours) and is_numeric(theirs):
-            shapes = f"{shape_text(ours.shape)} in the reference, {shape_text(theirs.shape)} in the candidate"
-            result.misshapen.setdefault(tensor, shapes)
-        else:
-            result.not_numeric.add(tensor)
-        return
-    if tensor not in result.layers:
-        faint = find_small_slices(paired.topology, tensor, view.reference)
-        result.layers[tensor] = LayerStats(view.reference.shape, view.reference.dtype, faint=faint)
-    totals = result.layers[tensor]
-    totals.accumulated += measure(view.reference, view.candidate, paired.channel_axis(tensor, view.reference))
-    if view.replayed is None:
-        return
-    own = np.array(energies(view.replayed, view.unscaled))
-    if np.isinf(own[1]) and not all(_is_finite(values) for values in view.inputs.values()):
-        return  # what a layer makes of NaN or infinity says nothing about the layer
-    totals.own = own if totals.own is None else totals.own + own
-    if totals.faint:
-        totals.own_faint += energies(totals.faint.of(view.replayed), totals.faint.of(view.unscaled))
+def _measure_layer(setup: ComparisonSetup, chunk: SampleChunk, tensor: str) -> LayerStats | None:
+    if (values := chunk.read_layer(tensor)) is None:
+        return None
+    accumulated = measure(values.reference, values.candidate, setup.channel_axis(tensor, values.reference))
+    stats = LayerStats(values.reference.shape, values.reference.dtype, accumulated)
+    if values.replayed is None:
+        return stats
+    own = np.array(energies(values.replayed, values.unscaled))
+    if np.isinf(own[1]) and not all(np.isfinite(v).all() for v in values.inputs.values() if is_numeric(v)):
+        return stats  # what a layer makes of NaN or infinity says nothing about the layer
+    if small := setup.small_slices.get(tensor):
+        stats = replace(
+            stats, own_small=np.array(energies(small.take(values.replayed), small.take(values.unscaled)))
+        )
+    return replace(stats, own=own)
 
 
-def _deployed(paired: PairedTraces, frame: SampleChunk, outputs: list[str]) -> dict[str, tuple[Array, Array]]:
-    """Both sides' outputs, from the untouched models where tracing changed them."""
-    ours = paired.reference.untouched_outputs(frame.sample, frame.stored_reference)
-    theirs = paired.candidate.untouched_outputs(frame.sample, frame.stored_candidate)
-    deployed = {}
+def _measure_output(reference: Array, candidate: Array, axis: int) -> OutputStats:
+    sums = measure(reference, candidate, axis)
+    return OutputStats(
+        sums, *argmax_matches(reference, candidate, axis), (sums.snr_db, reference.copy(), candidate.copy())
+    )
+
+
+def _read_deployed(
+    paired: PairedTraces, chunk: SampleChunk, outputs: list[str]
+) -> dict[str, tuple[Array, Array]]:
+    """Read both sides' outputs, from the untouched models where tracing changed them."""
+    if not outputs:
+        return {}
+    sides, setup, deployed = paired.sides, paired.setup, {}
+    references = paired.deployed_readers[0](chunk.sample, chunk.stored_reference)
+    candidates = paired.deployed_readers[1](chunk.sample, chunk.stored_candidate)
     for name in outputs:
-        if both := frame.both(name):
-            first = paired.reference.real(name, ours[name]) if name in ours else both[0]
+        if both := chunk.read_aligned(name):
+            first = sides.reference.real(name, references[name]) if name in references else both[0]
             second: Array | None = both[1]
-            if (output := paired.pairs[name].candidate_label) in theirs:
+            if (label := setup.pairs[name].candidate_label) in candidates:
                 second = align_to_shape(
-                    paired.candidate.real(output, theirs[output]), first.shape, paired.orders[name]
+                    sides.candidate.real(label, candidates[label]), first.shape, setup.orders.get(name)
                 )
             if second is not None and second.shape == first.shape:
                 deployed[name] = (first, second)
     return deployed
-
-
-def _is_finite(values: Array) -> bool:
-    return not is_numeric(values) or bool(np.isfinite(values).all())

@@ -9,31 +9,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.graph.topology import MOVES, Topology
+from tracediff import thresholds
+from tracediff.graph.ops import MOVES
+from tracediff.graph.topology import Topology
 from tracediff.numerics.metrics import channel_rows, energies, snr_db
 from tracediff.support.arrays import Array
 
 _SQUASHING = {"Softmax", "LogSoftmax", "Sigmoid"}
 _CHOOSING = {"ArgMax", "TopK"}
-_SIGMOID_FLAT = 4.0  # beyond this, an error in the input barely reaches the result
-_FAINT = 0.05  # of the loudest slice's RMS
 _LEAST_FAINT_SHARE = 0.1
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Slices:
     """Some slices of a tensor along one axis."""
 
     axis: int
-    chosen: Array
+    chosen: tuple[bool, ...]
 
-    def of(self, values: Array) -> Array:
+    def take(self, values: Array) -> Array:
         fits = self.axis < values.ndim and values.shape[self.axis] == len(self.chosen)
         return values.compress(self.chosen, self.axis) if fits else values
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class OutputMetric:
+    """A tensor, or a part of one, on which damage to the results is measured."""
+
     tensor: str
     label: str
     part: Slices | None = None
@@ -46,7 +48,7 @@ class OutputMetric:
         if reference.dtype.kind != "f":
             return np.array([reference.size, np.count_nonzero(reference != candidate)], float)
         if self.part:
-            reference, candidate = self.part.of(reference), self.part.of(candidate)
+            reference, candidate = self.part.take(reference), self.part.take(candidate)
         if self.limit:
             reference, candidate = (values.clip(-self.limit, self.limit) for values in (reference, candidate))
         return np.array(energies(reference, candidate))
@@ -55,7 +57,7 @@ class OutputMetric:
 MetricSums = Mapping[OutputMetric, Array]
 
 
-def worst(readings: MetricSums) -> tuple[OutputMetric | None, float]:
+def find_worst(readings: MetricSums) -> tuple[OutputMetric | None, float]:
     """The gauge with the lowest SNR, and that SNR."""
     snrs = {metric: snr_db(*reading) for metric, reading in readings.items()}
     metric = min(snrs, key=snrs.__getitem__, default=None)
@@ -101,7 +103,7 @@ def _logits(topology: Topology, paired: Container[str], output: str) -> list[Out
         if squash in _SQUASHING and tensor in paired:
             break
     if squash and tensor in paired:
-        limit = _SIGMOID_FLAT if squash == "Sigmoid" else None
+        limit = thresholds.SIGMOID_FLAT if squash == "Sigmoid" else None
         return [OutputMetric(tensor, f"the input of the final {squash}", limit=limit)]
     if squash in (None, "Sigmoid"):  # what comes before a Sigmoid could be far out in its flat part
         return []
@@ -111,17 +113,15 @@ def _logits(topology: Topology, paired: Container[str], output: str) -> list[Out
 
 def find_small_slices(topology: Topology, tensor: str, values: Array) -> Slices | None:
     """In what a Concat joined, the slices that are far smaller than the rest."""
-    while topology.op(tensor) in MOVES:
-        tensor = topology.producers[tensor].inputs[0]
-    if topology.op(tensor) != "Concat" or values.dtype.kind != "f" or not values.size:
+    if topology.op(topology.origin(tensor, MOVES)) != "Concat" or values.dtype.kind != "f" or not values.size:
         return None
     parts = []
     for axis in range(values.ndim):
         with np.errstate(all="ignore"):
             loudness = np.sqrt(np.square(channel_rows(values, axis), dtype=np.float64).mean(axis=1))
-        faint = loudness < _FAINT * loudness.max()
+        faint = loudness < thresholds.SMALL_SLICE * loudness.max()
         if faint.mean() >= _LEAST_FAINT_SHARE and loudness[faint].any():
-            parts.append(Slices(axis, faint))
+            parts.append(Slices(axis, tuple(faint.tolist())))
     # With one value to a slice, "faint" would only mean "near zero this time".
     sound = [part for part in parts if values.size >= 4 * len(part.chosen)]
-    return max(sound, key=lambda part: part.chosen.mean(), default=None)
+    return max(sound, key=lambda part: np.mean(part.chosen), default=None)

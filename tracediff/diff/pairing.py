@@ -1,17 +1,16 @@
 """Pair the tensors of two traces, by name and by graph structure.
 
-Quantizers surround a value with conversions, and hand its name to any of them. So tensors are first
-grouped into signals: all the tensors that carry one value. Signals are then paired, and each is read
-where the next layer reads it.
+Tensors that carry one value through Q/DQ form a group. Groups are paired, and each is read where the next layer
+reads it.
 """
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 
 from tracediff.diff.result import Unmatched
-from tracediff.graph.quantized import DEQUANTIZE, QUANTIZE, float_op, is_quantized
-from tracediff.graph.topology import Node, Topology
+from tracediff.graph.ops import float_op
+from tracediff.graph.topology import Topology
+from tracediff.graph.value_groups import ValueGroups
 from tracediff.traces.trace import Trace
 
 _FOLDABLE = {"Relu", "Clip", "BatchNormalization", "Identity", "Dropout"}
@@ -30,139 +29,97 @@ class Pair:
     candidate_label: str  # for an output, the name under which the untouched candidate returns it
 
 
-class ValueGroups:
-    """A trace's tensors, grouped by the value that they carry. A signal goes by its first tensor's name."""
-
-    def __init__(self, trace: Trace) -> None:
-        self._info, self._traced = trace.info, set(trace.names)
-        self.topology = trace.info.topology or Topology((), tuple(trace.names), ())
-        self.of: dict[str, str] = {}
-        self.members: dict[str, list[str]] = defaultdict(list)
-        for name in self.topology.activations:
-            node = self.topology.producers.get(name)
-            is_carried = node is not None and node.op in (QUANTIZE, DEQUANTIZE) and node.inputs[0] in self.of
-            self.of[name] = self.of[node.inputs[0]] if node and is_carried else name
-            self.members[self.of[name]].append(name)
-
-    def tap(self, signal: str) -> str | None:
-        """The traced tensor that holds what the next layer reads: the last one that is quantized."""
-        members = self.members[signal]
-        converted = [name for name in members if self.topology.op(name) in (QUANTIZE, DEQUANTIZE)]
-        traced = [name for name in members if name in self._traced]
-        coded = [name for name in traced if name in self._info.quantizations]
-        real = [name for name in traced if self.topology.op(name) != QUANTIZE]
-        if coded:
-            # Of two quantizers side by side take the first; of two in a row, the second.
-            return next(name for name in coded if not any(self._feeds(name, other) for other in coded))
-        return next(iter([name for name in real if name in converted] or real), None)
-
-    def _feeds(self, earlier: str, later: str) -> bool:
-        while self.of[later] != later:
-            later = self.topology.producers[later].inputs[0]
-            if later == earlier:
-                return True
-        return False
-
-    def label(self, signal: str) -> str:
-        outputs = [name for name in self.members[signal] if name in self.topology.outputs]
-        return signal if signal in self.topology.inputs or not outputs else outputs[-1]
-
-    def readers(self, signal: str) -> list[Node]:
-        nodes = (node for name in self.members[signal] for node in self.topology.consumers(name))
-        return list({id(n): n for n in nodes if n.op not in (QUANTIZE, DEQUANTIZE)}.values())
-
-    def operands(self, node: Node) -> list[str]:
-        return [self.of[name] for name in self.topology.operands(node)]
-
-    def is_output(self, signal: str) -> bool:
-        return any(name in self.topology.outputs for name in self.members[signal])
-
-
 def pair_tensors(reference: Trace, candidate: Trace) -> tuple[list[Pair], list[Unmatched]]:
-    """The pairs, in the reference's graph order, and what is left on each side."""
-    ours, theirs = ValueGroups(reference), ValueGroups(candidate)
-    partners = _Matcher(ours, theirs).run()
+    """Find the pairs, in the reference's graph order, and what is left on each side."""
+    (groups, traced), (other_groups, other_traced) = _group_tensors(reference), _group_tensors(candidate)
+    partners = _Matcher(groups, other_groups).run()
     pairs, unmatched = [], []
-    for signal in ours.members:
-        tensor, (partner, how) = ours.label(signal), partners.get(signal, ("", ""))
-        own_tap, other_tap = ours.tap(signal), partner and theirs.tap(partner)
-        if own_tap and other_tap:
-            how = "structure" if how == "name" and other_tap != own_tap else how
-            aliases = [
-                side.info.aliases.get(tap) for side, tap in ((candidate, other_tap), (reference, own_tap))
-            ]
-            how = next((alias.matched_by for alias in aliases if alias), how)
-            pairs.append(Pair(tensor, own_tap, other_tap, how, theirs.label(partner)))
-        elif not own_tap:
-            unmatched.append(
-                Unmatched(tensor, "reference", reference.info.untraced.get(signal, "not traced"))
-            )
+    for group, own in traced.items():
+        tensor, (partner, how) = groups.label(group), partners.get(group, ("", ""))
+        if own and (other := other_traced.get(partner)):
+            alias = candidate.info.aliases.get(other) or reference.info.aliases.get(own)
+            how = alias.matched_by if alias else "structure" if how == "name" and other != own else how
+            pairs.append(Pair(tensor, own, other, how, other_groups.label(partner)))
+        elif not own:
+            unmatched.append(Unmatched(tensor, "reference", reference.info.untraced.get(group, "not traced")))
         elif partner:
             reason = candidate.info.untraced.get(partner, "not traced")
             unmatched.append(Unmatched(tensor, "reference", f"in the candidate: {reason}"))
         else:
             unmatched.append(Unmatched(tensor, "reference", "not in the candidate: fused, folded or renamed"))
     taken = {partner for partner, _ in partners.values()}
-    for signal in theirs.members:
-        if signal not in taken and (tap := theirs.tap(signal)):
-            unmatched.append(Unmatched(tap, "candidate", "no counterpart in the reference"))
+    extra = (name for group, name in other_traced.items() if name and group not in taken)
+    unmatched += [Unmatched(name, "candidate", "no counterpart in the reference") for name in extra]
     for side, trace in (("reference", reference), ("candidate", candidate)):
-        unmatched += [Unmatched(name, side, reason) for name, reason in trace.info.unplaced.items()]
+        unmatched += [Unmatched(name, side, reason) for name, reason in trace.info.unpaired.items()]
     return pairs, unmatched
 
 
+def _group_tensors(trace: Trace) -> tuple[ValueGroups, dict[str, str | None]]:
+    """Group a trace's tensors by value, and choose the one to read from each group."""
+    groups, traced = (
+        ValueGroups(trace.info.topology or Topology((), tuple(trace.names), ())),
+        set(trace.names),
+    )
+    return groups, {
+        group: groups.choose_traced(group, traced, trace.info.quantizations) for group in groups.members
+    }
+
+
 class _Matcher:
-    def __init__(self, ours: ValueGroups, theirs: ValueGroups) -> None:
-        self._ours, self._theirs = ours, theirs
-        self._found: dict[str, str] = {}  # their signal: ours
-        self._partners: dict[str, tuple[str, str]] = {}  # our signal: theirs, and how it was found
+    def __init__(self, reference: ValueGroups, candidate: ValueGroups) -> None:
+        self._reference, self._candidate = reference, candidate
+        self._found: dict[str, str] = {}  # the candidate's group: the reference's
+        self._partners: dict[
+            str, tuple[str, str]
+        ] = {}  # the reference's group: the candidate's, and how it was found
 
     def run(self) -> dict[str, tuple[str, str]]:
-        for signal in self._theirs.members:
-            named, how = self._by_name(signal)
-            placed = self._by_structure(signal)
-            if named is None or (placed and self._name_lies(signal, named, placed)):
+        for group in self._candidate.members:
+            named, how = self._by_name(group)
+            placed = self._by_structure(group)
+            if named is None or (placed and self._name_lies(group, named, placed)):
                 named, how = placed, "structure"
             if named is None:
                 continue
-            folded = self._past_folded(named, signal)
+            folded = self._past_folded(named, group)
             earlier = self._partners.get(folded)
             if earlier is None or how == "name":
-                self._partners[folded] = (signal, how if folded == named else "structure")
-            self._found[signal] = folded
+                self._partners[folded] = (group, how if folded == named else "structure")
+            self._found[group] = folded
         return self._partners
 
-    def _by_name(self, signal: str) -> tuple[str | None, str]:
-        members = self._theirs.members[signal]
+    def _by_name(self, group: str) -> tuple[str | None, str]:
+        members = self._candidate.members[group]
         for name in reversed(members):
-            if name in self._ours.of:
-                return self._ours.of[name], "name"
-        if is_quantized(self._theirs.topology):
+            if name in self._reference.of:
+                return self._reference.of[name], "name"
+        if self._candidate.topology.is_quantized:
             for name in members:
                 plain = _QUANTIZER_SUFFIX.sub("", name)
-                if plain in self._ours.of and plain not in self._theirs.of:
-                    return self._ours.of[plain], "mangled-name"
+                if plain in self._reference.of and plain not in self._candidate.of:
+                    return self._reference.of[plain], "mangled-name"
         return None, ""
 
-    def _by_structure(self, signal: str) -> str | None:
-        """Our node that applies the same operator to the same, already paired, values."""
-        ours, theirs = self._ours, self._theirs
-        node = theirs.topology.producers.get(signal)
+    def _by_structure(self, group: str) -> str | None:
+        """Find the reference's node that applies the same operator to the same, already paired, values."""
+        reference, candidate = self._reference, self._candidate
+        node = candidate.topology.producers.get(group)
         if node is None:
-            is_sole_input = theirs.topology.inputs == (signal,) and len(ours.topology.inputs) == 1
-            return ours.topology.inputs[0] if is_sole_input and theirs.topology.nodes else None
-        operands = [self._found.get(name, "") for name in theirs.operands(node)]
+            is_sole_input = candidate.topology.inputs == (group,) and len(reference.topology.inputs) == 1
+            return reference.topology.inputs[0] if is_sole_input and candidate.topology.nodes else None
+        operands = [self._found.get(name, "") for name in candidate.operands(node)]
         if not operands or "" in operands:
             return None
-        if node.op == "Cast" and not any(n.op == "Cast" for n in ours.readers(operands[0])):
-            self._found[signal] = operands[0]  # a change of precision: what reads it, reads the same value
+        if node.op == "Cast" and not any(n.op == "Cast" for n in reference.consumers(operands[0])):
+            self._found[group] = operands[0]  # a change of precision: what reads it, reads the same value
             return None
         if node.op.endswith("Integer"):
             return None  # raw accumulators
         twins = [
             twin
-            for twin in ours.readers(operands[0])
-            if float_op(twin.op) == float_op(node.op) and ours.operands(twin) == operands
+            for twin in reference.consumers(operands[0])
+            if float_op(twin.op) == float_op(node.op) and reference.operands(twin) == operands
         ]
         if not twins and node.op in _COMPOSED:
             return self._end_of_formula(operands[0])
@@ -170,41 +127,49 @@ class _Matcher:
             twins = [
                 twin for twin in twins if twin.name and twin.name == _QUANTIZER_SUFFIX.sub("", node.name)
             ]
-        place = node.outputs.index(signal)
+        place = node.outputs.index(group)
         if len(twins) != 1 or place >= len(twins[0].outputs):
             return None
-        return ours.of.get(twins[0].outputs[place])
+        return reference.of.get(twins[0].outputs[place])
 
     def _end_of_formula(self, start: str) -> str | None:
-        """Where our elementwise nodes that read only `start` end, if the candidate kept none of their names."""
-        ours, inside = self._ours, [start]
+        """Find the end of the reference's elementwise formula in `start`, if the candidate kept none of its names."""
+        reference, inside = self._reference, [start]
         for name in inside:
-            for node in ours.readers(name):
-                is_new = node.outputs[0] not in inside and node.outputs[0] not in self._theirs.of
-                if is_new and node.op in _FORMULA_OPS and set(ours.operands(node)) <= set(inside):
+            for node in reference.consumers(name):
+                is_new = node.outputs[0] not in inside and node.outputs[0] not in self._candidate.of
+                if is_new and node.op in _FORMULA_OPS and set(reference.operands(node)) <= set(inside):
                     inside.append(node.outputs[0])
-        ends = [name for name in inside[1:] if any(n.outputs[0] not in inside for n in ours.readers(name))]
+        ends = [
+            name for name in inside[1:] if any(n.outputs[0] not in inside for n in reference.consumers(name))
+        ]
         return ends[0] if len(ends) == 1 else None
 
-    def _name_lies(self, signal: str, named: str, placed: str) -> bool:
+    def _name_lies(self, group: str, named: str, placed: str) -> bool:
         """Exporters number tensors, so two exports can use one name for unrelated values."""
-        if not signal.rpartition("_")[2].isdigit() or self._theirs.is_output(signal):
+        if not group.rpartition("_")[2].isdigit() or self._candidate.is_output(group):
             return False
         reached = [placed]
         for _ in range(3):  # as far as a fusion goes, such as Conv, BatchNorm, Add and Relu
-            readers = [node for name in reached for node in self._ours.readers(name)]
-            reached += [self._ours.of.get(node.outputs[0], "") for node in readers if node.outputs[0]]
-        return named not in reached and self._theirs.topology.op(signal) in ("Conv", "Gemm", "Relu")
+            consumers = [node for name in reached for node in self._reference.consumers(name)]
+            reached += [self._reference.of.get(node.outputs[0], "") for node in consumers if node.outputs[0]]
+        return named not in reached and self._candidate.topology.op(group) in ("Conv", "Gemm", "Relu")
 
-    def _past_folded(self, named: str, signal: str) -> str:
-        """Step over our activations and BatchNorms that the candidate folded into this value."""
-        ours, theirs = self._ours, self._theirs
-        still_applied = {float_op(node.op) for node in theirs.readers(signal)}
-        while theirs.topology.nodes and not ours.is_output(named) and len(ours.readers(named)) == 1:
-            (node,) = ours.readers(named)
+    def _past_folded(self, named: str, group: str) -> str:
+        """Step over the reference's activations and BatchNorms that the candidate folded into this value."""
+        reference, candidate = self._reference, self._candidate
+        still_applied = {float_op(node.op) for node in candidate.consumers(group)}
+        while (
+            candidate.topology.nodes
+            and not reference.is_output(named)
+            and len(reference.consumers(named)) == 1
+        ):
+            (node,) = reference.consumers(named)
             result = node.outputs[0]
-            is_kept = node.op in still_applied or result in theirs.of or f"{result}_quantized" in theirs.of
-            if node.op not in _FOLDABLE or is_kept or named in ours.topology.inputs:
+            is_kept = (
+                node.op in still_applied or result in candidate.of or f"{result}_quantized" in candidate.of
+            )
+            if node.op not in _FOLDABLE or is_kept or named in reference.topology.inputs:
                 break
-            named = ours.of[result]
+            named = reference.of[result]
         return named

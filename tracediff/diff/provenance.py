@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
-from tracediff.errors import WarningRecord, first_few
+from tracediff.errors import first_few, warn
+from tracediff.preprocessing.same_input import is_same_feed
 from tracediff.traces.trace import Trace, TraceInfo
 
 
@@ -21,52 +20,37 @@ def describe(info: TraceInfo) -> dict[str, Any]:
     }
 
 
-def setting_differences(reference: TraceInfo, candidate: TraceInfo) -> list[WarningRecord]:
-    settings: dict[str, tuple[str, Any, Any]] = {}
-    if reference.preprocessing and candidate.preprocessing:
-        keys = [k for k in ("mean", "std", "bgr", "resize") if _differs(reference, candidate, k)]
-        ours, theirs = (
-            {k: side[k] for k in keys} for side in (reference.preprocessing, candidate.preprocessing)
+def warn_of_differences(reference: Trace, candidate: Trace, same_inputs: bool) -> None:
+    """`same_inputs` is whether the two sides are meant to be fed alike."""
+    first, second = reference.info, candidate.info
+    if same_inputs and first.topology and second.topology and first.runtime and second.runtime:
+        _warn_of_inputs(reference, candidate)
+    if same_inputs and (one := first.preprocessing) and (other := second.preprocessing):
+        keys = [key for key in ("mean", "std", "bgr", "resize") if one.get(key) != other.get(key)]
+        _warn_of_setting(
+            "different-preprocessing", "preprocessing", *({k: s.get(k) for k in keys} for s in (one, other))
         )
-        settings["different-preprocessing"] = ("preprocessing", ours, theirs)
-    if reference.kind == candidate.kind:
-        for code, key, words in (
-            ("different-opt-level", "opt_level", "optimization levels"),
-            ("different-runtime-version", "version", "runtime versions"),
+    if first.kind == second.kind:
+        for code, words, key in (
+            ("different-opt-level", "optimization levels", "opt_level"),
+            ("different-runtime-version", "runtime versions", "version"),
         ):
-            settings[code] = (words, reference.runtime.get(key), candidate.runtime.get(key))
-    return [
-        WarningRecord(code, f"The traces were made with different {words}: {ours} against {theirs}.")
-        for code, (words, ours, theirs) in settings.items()
-        if ours != theirs
-    ]
+            _warn_of_setting(code, words, first.runtime.get(key), second.runtime.get(key))
 
 
-def _differs(reference: TraceInfo, candidate: TraceInfo, key: str) -> bool:
-    return (reference.preprocessing or {}).get(key) != (candidate.preprocessing or {}).get(key)
+def _warn_of_setting(code: str, words: str, reference: object, candidate: object) -> None:
+    if reference != candidate:
+        warn(code, f"The traces were made with different {words}: {reference} against {candidate}.")
 
 
-def input_differences(reference: Trace, candidate: Trace) -> list[WarningRecord]:
-    """For two traces that hold what they were fed, exactly."""
-    ours, theirs = reference.info.topology, candidate.info.topology
-    if not (ours and theirs and reference.info.runtime and candidate.info.runtime):
-        return []
+def _warn_of_inputs(reference: Trace, candidate: Trace) -> None:
     differing = []
     for sample, label in enumerate(reference.samples):
         first, second = reference.feed(sample), candidate.feed(sample)
-        if not all(_is_same(first[name], second[name]) for name in first.keys() & second.keys()):
+        if not all(is_same_feed(first[name], second[name]) for name in first.keys() & second.keys()):
             differing.append(label)
-    if not differing:
-        return []
-    message = f"The two sides were given different inputs, in samples {first_few(differing, 3)}."
-    return [WarningRecord("different-inputs", message)]
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    if not isinstance(first, np.ndarray) or first.dtype.kind != "f" or first.shape != np.shape(second):
-        return not isinstance(first, np.ndarray) or np.array_equal(first, second)
-    with np.errstate(all="ignore"):  # a float16 model is fed rounded values
-        return any(
-            np.array_equal(a.astype(b.dtype), b, equal_nan=True)
-            for a, b in ((first, second), (second, first))
+    if differing:
+        warn(
+            "different-inputs",
+            f"The two sides were given different inputs, in samples {first_few(differing, 3)}.",
         )

@@ -1,73 +1,69 @@
 """Replay: run the float model with every layer reading the candidate's inputs.
 
-What a layer then computes is what the candidate should have produced, so the difference is the
-layer's own error. A layer is all the float nodes between paired tensors.
+What a layer then computes is what the candidate should have produced, so the difference is the layer's own error.
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from tracediff.errors import TracediffError
+from tracediff.numerics.gains import remove_gain
+from tracediff.runners.float_model import FloatModel
+from tracediff.runners.session import Run
+from tracediff.support.arrays import Tensors
 
-from tracediff.graph.model import Model
-from tracediff.graph.rewrite import computed_name, cut_at
-from tracediff.numerics.metrics import by_channel
-from tracediff.runners.options import RunOptions
-from tracediff.runners.session import Session
-from tracediff.support.arrays import Array, Tensors
+
+class Replayed(NamedTuple):
+    results: Tensors  # what each layer should have produced
+    fed: Tensors  # the candidate's values, in the float model's types and units
+    failures: dict[str, str]  # layers that could not run on those values, with the reason
 
 
 class Replay:
     """Replays `tensors`. Each one's `sources` are the paired tensors and inputs that its layer reads."""
 
     def __init__(
-        self,
-        model: Model,
-        tensors: Sequence[str],
-        sources: dict[str, list[str]],
-        like: Tensors,
-        options: RunOptions,
+        self, model: FloatModel, tensors: Sequence[str], sources: dict[str, list[str]], like: Tensors
     ) -> None:
-        self._topology, self._sources = model.topology, sources
-        self._tensors = [name for name in tensors if name in model.topology.producers]
-        read = {source for name in self._tensors for source in sources[name]}
-        self._types = {name: like[name].dtype for name in read if name in model.topology.producers}
-        self._types |= {name: like[name].dtype for name in self._tensors}
-        self._session = Session(cut_at(model, self._types, self._tensors), options) if self._tensors else None
+        self._model, self._sources, producers = model, sources, model.topology.producers
+        self._tensors = tuple(name for name in tensors if name in producers)
+        read = [source for name in self._tensors for source in sources[name] if source in producers]
+        self._types = {name: like[name].dtype for name in [*read, *self._tensors]}
+        self._runs: dict[tuple[str, ...], Run] = {}
+        self._split: set[tuple[str, ...]] = set()
 
-    def run(
-        self, reference: Tensors, candidate: Tensors, rescaled: Collection[str]
-    ) -> tuple[Tensors, Tensors]:
-        """What each layer should have produced, and the candidate's values in the float model's units.
+    def run(self, reference: Tensors, candidate: Tensors, rescaled: Collection[str]) -> Replayed:
+        """A `rescaled` tensor is divided by its gain before the next layer reads it.
 
-        A rescaled tensor is divided by its gain before the next layer reads it. That gain is known only once
-        its own inputs are in the right units, so a chain of them takes one run for each link.
+        That gain is known only once its own inputs are in the right units, so a chain takes one run for each link.
         """
-        fed = reference | {name: _as(value, reference[name]) for name, value in candidate.items()}
-        expected = {name: reference[name] for name in self._topology.inputs if name in reference}
-        if self._session is None:
-            return expected, fed
+        topology, failures = self._model.topology, dict[str, str]()
+        fed = reference | {
+            name: value.astype(reference[name].dtype, copy=False) for name, value in candidate.items()
+        }
+        results = {name: reference[name] for name in topology.inputs if name in reference}
         depths: dict[str, int] = {}
         for name in filter(rescaled.__contains__, self._tensors):
             depths[name] = 1 + max((depths.get(source, 0) for source in self._sources[name]), default=0)
-        for link in range(1, max(depths.values(), default=0) + 2):
-            computed = self._session.run(fed)
-            expected |= {name: computed[computed_name(name)] for name in self._tensors}
+        for link in range(1, max(depths.values(), default=0) + 2) if self._tensors else ():
+            results |= self._compute(self._tensors, fed, failures)
             for name, depth in depths.items():
-                if depth == link and expected[name].shape == fed[name].shape:
-                    fed[name] = remove_gain(expected[name], fed[name], self._topology.channel_axis(name))
-        return expected, fed
+                if depth == link and name in results and results[name].shape == fed[name].shape:
+                    fed[name] = remove_gain(results[name], fed[name], topology.channel_axis(name))
+        return Replayed(results, fed, failures)
 
-
-def remove_gain(expected: Array, candidate: Array, axis: int) -> Array:
-    """`candidate` divided by the factor per channel that fits it best to `expected`."""
-    ours, theirs = (by_channel(values, axis).astype(np.float64) for values in (expected, candidate))
-    with np.errstate(all="ignore"):
-        gain = np.einsum("ijk,ijk->j", ours, theirs) / np.einsum("ijk,ijk->j", ours, ours)
-        restored = theirs / gain[:, np.newaxis]
-    is_known = (np.isfinite(gain) & (gain != 0))[:, np.newaxis]
-    return np.where(is_known, restored, theirs).astype(expected.dtype).reshape(expected.shape)
-
-
-def _as(value: Array, like: Array) -> Array:
-    with np.errstate(all="ignore"):
-        return value.astype(like.dtype, copy=False)
+    def _compute(self, layers: tuple[str, ...], fed: Tensors, failures: dict[str, str]) -> Tensors:
+        """Run the layers in one session. If one fails, as on an index out of range, run each half by itself."""
+        if layers not in self._split:
+            try:
+                if layers not in self._runs:
+                    self._runs[layers] = self._model.compile_layers(layers, self._types)
+                return self._runs[layers](fed)
+            except TracediffError as error:
+                if len(layers) == 1:
+                    failures[layers[0]] = str(error)
+                    return {}
+                self._runs.pop(layers, None)
+                self._split.add(layers)
+        half = len(layers) // 2
+        return self._compute(layers[:half], fed, failures) | self._compute(layers[half:], fed, failures)

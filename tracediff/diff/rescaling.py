@@ -6,82 +6,88 @@ and the one that undoes it each show a huge own error, and the two cancel.
 
 from dataclasses import dataclass
 
+from tracediff import thresholds
 from tracediff.diff.paired_traces import PairedTraces
-from tracediff.diff.replay import remove_gain
-from tracediff.graph.topology import LINEAR_OPS
+from tracediff.diff.setup import ComparisonSetup
+from tracediff.graph.ops import LINEAR_OPS
+from tracediff.numerics.gains import remove_gain
 from tracediff.numerics.metrics import by_channel, energies, snr_db
-
-_SUSPICIOUS_DB = 30.0
-_LARGE_DB = 20.0
-_CLEAR_DB = 6.0
-_LONGEST_CHAIN = 8
 
 
 @dataclass(frozen=True)
-class _Probe:
-    """The first sample, replayed with `paired.rescaled` taken out."""
+class _Trial:
+    """The first sample, replayed with the gains of some tensors taken out."""
 
     own_db: dict[str, float]
     gained: frozenset[str]  # a gain explains their error
-    untestable: list[
-        str
-    ]  # one value a channel, which any gain "explains", and too mild an error to presume it
+    untestable: list[str]  # one value a channel, which any gain fits
 
 
 def find_rescaled(paired: PairedTraces) -> frozenset[str]:
-    """Take out the gains that explain a layer's error; keep those whose removal helps the layers after."""
-    plain = probe = _probe(paired)
-    if sum(snr < _SUSPICIOUS_DB for snr in plain.own_db.values()) < 2:
+    """Take out the gains that explain a layer's error, and keep those whose removal helps the layers after."""
+    setup, tried = paired.setup, frozenset[str]()
+    plain = trial = _try_without_gains(paired)
+    if sum(snr < thresholds.RESCALED_BELOW_DB for snr in plain.own_db.values()) < 2:
         return frozenset()  # it takes two errors to cancel
-    for _ in range(_LONGEST_CHAIN):
-        if probe.gained == paired.rescaled:
+    for _ in range(thresholds.LONGEST_RESCALED_CHAIN):
+        if trial.gained == tried:
             break
-        paired.rescaled = probe.gained
-        probe = _probe(paired)
-    undone = frozenset().union(*(r for r in _regions(paired) if _helps(paired, r, plain, probe, _CLEAR_DB)))
+        tried = trial.gained
+        trial = _try_without_gains(paired.with_rescaled(tried))
+    regions = _join_regions(setup, tried)
+    undone = frozenset().union(*(r for r in regions if _helps(setup, r, plain, trial, thresholds.CLEAR_DB)))
     if not undone:
         return undone
     # The model was equalized, so milder gains are worth a trial of their own.
     mild: set[str] = set()
-    for name in probe.untestable:
-        is_weighted = any(node.op in LINEAR_OPS for node in paired.nodes(name))
-        if is_weighted and not (undone | mild).intersection([name, *paired.sources[name]]):
+    for name in (name for name in trial.untestable if trial.own_db[name] >= thresholds.POOR_DB):
+        is_weighted = any(node.op in LINEAR_OPS for node in setup.nodes(name))
+        if is_weighted and not (undone | mild).intersection([name, *setup.sources[name]]):
             mild.add(name)
-    paired.rescaled = undone | mild
-    trial = _probe(paired)
-    return undone | {name for name in mild if _helps(paired, {name}, probe, trial, _CLEAR_DB / 3)}
+    last = _try_without_gains(paired.with_rescaled(undone | mild))
+    return undone | {name for name in mild if _helps(setup, {name}, trial, last, thresholds.CLEAR_DB / 3)}
 
 
-def _probe(paired: PairedTraces) -> _Probe:
-    own, gained, untestable = {}, set(), []
-    for name in paired.pairs:
-        view = paired.view(name, 0)
-        if view is None or view.replayed is None or view.replayed.dtype.kind != "f":
+def _try_without_gains(paired: PairedTraces) -> _Trial:
+    topology, own, gained, untestable = paired.setup.topology, {}, set(), []
+    for name in paired.setup.pairs:
+        values = paired.read(name, 0)
+        if values is None or (replayed := values.replayed) is None or replayed.dtype.kind != "f":
             continue
-        own[name] = snr_db(*energies(view.replayed, view.candidate))
-        is_end = name in paired.topology.outputs or name in paired.topology.inputs
-        if own[name] >= _SUSPICIOUS_DB or is_end or not view.replayed.size:
+        own[name], axis = snr_db(*energies(replayed, values.candidate)), topology.channel_axis(name)
+        if (
+            own[name] >= thresholds.RESCALED_BELOW_DB
+            or name in topology.outputs + topology.inputs
+            or not replayed.size
+        ):
             continue
-        axis = paired.topology.channel_axis(name)
-        if view.replayed.size < 4 * by_channel(view.replayed, axis).shape[1] and own[name] >= _LARGE_DB:
+        if replayed.size < 4 * by_channel(replayed, axis).shape[1]:
             untestable.append(name)
-        elif (
-            snr_db(*energies(view.replayed, remove_gain(view.replayed, view.candidate, axis)))
-            > own[name] + _CLEAR_DB
+            if own[name] >= thresholds.POOR_DB:
+                continue  # too mild an error to presume a gain
+        if (
+            snr_db(*energies(replayed, remove_gain(replayed, values.candidate, axis)))
+            > own[name] + thresholds.CLEAR_DB
         ):
             gained.add(name)
-    return _Probe(own, frozenset(gained), untestable)
+    return _Trial(own, frozenset(gained), untestable)
 
 
-def _helps(paired: PairedTraces, region: set[str], before: _Probe, after: _Probe, margin_db: float) -> bool:
-    exits = {name for name in before.own_db if region.intersection(paired.sources[name])} - region
-    changes = [after.own_db[name] - before.own_db[name] for name in exits & after.own_db.keys()]
-    return bool(changes) and max(changes) > margin_db and min(changes) > -margin_db
+def _helps(setup: ComparisonSetup, region: set[str], before: _Trial, after: _Trial, margin_db: float) -> bool:
+    exits = {name for name in before.own_db if region.intersection(setup.sources[name])} - region
+    changes = {name: after.own_db[name] - before.own_db[name] for name in exits & after.own_db.keys()}
+    # A fault in the layer that undoes the gain limits how much better that layer can get.
+    is_proven = region.isdisjoint(before.untestable + after.untestable)
+    needed = {
+        n: margin_db / (3 if is_proven and after.own_db[n] < thresholds.BROKEN_LAYER_DB else 1)
+        for n in changes
+    }
+    return any(changes[name] > needed[name] for name in changes) and min(changes.values()) > -margin_db
 
 
-def _regions(paired: PairedTraces) -> list[set[str]]:
+def _join_regions(setup: ComparisonSetup, rescaled: frozenset[str]) -> list[set[str]]:
     regions: list[set[str]] = []
-    for name in paired.in_graph_order(paired.rescaled):
-        joined = [region for region in regions if region.intersection(paired.sources[name])]
+    for name in setup.in_graph_order(rescaled):
+        joined = [region for region in regions if region.intersection(setup.sources[name])]
         regions = [region for region in regions if region not in joined] + [{name}.union(*joined)]
     return regions

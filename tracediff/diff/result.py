@@ -2,14 +2,17 @@
 
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tracediff.errors import WarningRecord
+from tracediff.numerics.levels import Levels
+from tracediff.support.arrays import Array, Tensors
+from tracediff.traces.trace import TraceInfo
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `show` starts without these
     import pandas as pd
 
-    from tracediff.diff.exhibits import ReportData
+    from tracediff.graph.model import Model
 
 SCHEMA = 1
 
@@ -63,6 +66,57 @@ class Unmatched:
 COLUMNS = tuple(column.name for column in fields(Layer))
 
 
+class RunInfo(TypedDict, total=False):
+    """How a report was made. A saved report may lack any of it."""
+
+    tracediff: str
+    reference: dict[str, Any] | None
+    candidate: dict[str, Any] | None
+    baseline: dict[str, Any] | None
+    samples: int
+    worst_sample: Any
+    ranked_by: str
+    culprits: list[str]
+    graph_order: list[str]
+    command: str
+
+
+@dataclass(frozen=True)
+class LayerValues:
+    """One layer on one sample, in real values and in the reference's shape."""
+
+    reference: Array
+    candidate: Array
+    replayed: Array | None  # the float layer applied to `inputs`; None without a replay
+    unscaled: Array  # `candidate`, less any rescaling that a later layer undoes
+    inputs: Tensors  # what the candidate gave the layer, by the reference's names
+    stored: Tensors  # the same and the result as the candidate holds them, by its own names
+
+
+@dataclass(frozen=True)
+class LayerSnapshot:
+    """One layer, on the worst sample."""
+
+    values: LayerValues
+    levels: Levels
+    channel_axis: int
+    channel_snr_db: Array  # accumulated, over all samples
+
+
+@dataclass(frozen=True)
+class ReportData:
+    """What `--layer`, the HTML page, the bundle and the exports need besides the report's fields."""
+
+    reference: TraceInfo
+    candidate: TraceInfo
+    float_model: "Model | None"
+    candidate_model: "Model | None"
+    layers: dict[str, LayerSnapshot]  # the leading suspects, and any asked for
+    outputs: dict[str, tuple[Array, Array]]  # both sides, each on its worst sample
+    cause_details: dict[str, str]  # by tensor: which case of its cause was found
+    verdict_rule: str  # the name of the rule that gave the verdict
+
+
 @dataclass(frozen=True, eq=False)
 class Report:
     """The public members are `verdict`, `outputs`, `layers`, `unmatched`, `warnings` and `to_dict`."""
@@ -72,9 +126,8 @@ class Report:
     rows: list[Layer] = field(repr=False)  # in rank order
     unmatched: list[Unmatched] = field(repr=False)
     warnings: list[WarningRecord]
-    # How the report was made: both sides, the samples, the ranking, the culprits and the graph order.
-    run: dict[str, Any] = field(repr=False)
-    data: "ReportData | None" = field(default=None, repr=False)  # a saved report has none
+    run: RunInfo = field(repr=False)
+    data: ReportData | None = field(default=None, repr=False)  # a saved report has none
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -93,5 +146,5 @@ class Report:
             "layers": [asdict(row) for row in self.rows],
             "unmatched": [asdict(entry) for entry in self.unmatched],
             "warnings": [asdict(notice) for notice in self.warnings],
-            "run": self.run,
+            "run": dict(self.run),
         }

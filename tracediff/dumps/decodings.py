@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 
 from tracediff.dumps.entries import Entry
-from tracediff.support.arrays import Array, Shape, is_numeric, shape_text
+from tracediff.support.arrays import Array, Shape, is_numeric, shape_text, subsample
 
 _MOST_AXES = 5
 
@@ -117,7 +117,7 @@ def _with_short_axes(order: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
 
 def _is_implausible(array: Array) -> bool:
     """Bytes misread as floats are often absurdly small or large. Read with the wrong sign, codes wrap around."""
-    values = array.ravel()[:: array.size // 65536 | 1]
+    values = subsample(array, 65536)
     if array.dtype.kind == "f":
         sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
         return bool(

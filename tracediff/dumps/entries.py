@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tracediff.dumps.files import TensorFile
-from tracediff.errors import WarningRecord, first_few, pluralize
+from tracediff.errors import WarningRecord, first_few, pluralize, warn
 from tracediff.inputs.samples import natural_order
 from tracediff.support.arrays import Shape
 
@@ -55,13 +55,12 @@ class Entry:
         return self.part, self.name
 
 
-@dataclass
+@dataclass(frozen=True)
 class DumpFolder:
     """What a reader is given. Hidden files are not in it."""
 
     path: Path
     options: DumpOptions = field(default_factory=DumpOptions)
-    warnings: list[WarningRecord] = field(default_factory=list)
 
     @cached_property
     def root(self) -> Path:
@@ -92,6 +91,7 @@ class Dump:
     samples: dict[str, dict[Key, Entry]]  # by label; each has the same keys
     incomplete: dict[str, str]  # entries that some sample lacks, with the reason
     is_ordered: bool  # whether the entries come in the order of execution
+    warnings: tuple[WarningRecord, ...] = ()  # from reading it
 
     @cached_property
     def entries(self) -> dict[Key, Entry]:
@@ -118,7 +118,7 @@ def group_into_samples(kind: str, folder: DumpFolder, entries: Iterable[Entry], 
             f"Not every sample of {folder.path.name} holds every tensor, so {pluralize(len(absent), 'tensor')} "
             f"went unused: {first_few((f'{name} is {reason}' for name, reason in incomplete.items()), 3)}."
         )
-        folder.warnings.append(WarningRecord("incomplete-dump", message))
+        warn("incomplete-dump", message)
     samples = {
         label: {key: groups[label][key] for key in everything if key not in absent} for label in labels
     }

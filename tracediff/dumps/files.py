@@ -2,8 +2,6 @@
 
 import math
 import re
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tracediff.errors import TracediffError
-from tracediff.support.arrays import Array, load_npy, read_npy
+from tracediff.support.arrays import Array, load_npy, load_npz, open_npz
 
 BYTE_CODES = ("int8", "uint8")
 CODES = (*BYTE_CODES, "int16", "uint16")
@@ -47,7 +45,7 @@ class TensorFile:
             return [data.view(dtype) for dtype in types if data.size % dtype.itemsize == 0]
         if self.is_text:
             return [_load_text(self.path, may_be_codes=any("int" in name for name in dtypes))]
-        return [load_npy(self.path) if self.member is None else _load_member(self.path, self.member)]
+        return [load_npy(self.path) if self.member is None else load_npz(self.path, self.member)[self.member]]
 
 
 def read_text(path: Path) -> str:
@@ -69,20 +67,8 @@ def holds_numbers(path: Path) -> bool:
 
 
 def npz_members(path: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    except (zipfile.BadZipFile, NotImplementedError) as error:
-        raise TracediffError(f"{path} is not a whole .npz file: {error}. Save or copy it again.") from error
-
-
-def _load_member(path: Path, member: str) -> Array:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            info = archive.getinfo(f"{member}.npy")
-            return read_npy(archive.open(info), info.file_size, f"{member} in {path}")
-    except (zipfile.BadZipFile, zlib.error, KeyError, NotImplementedError, RuntimeError) as error:
-        raise TracediffError(f"{path} is not a whole .npz file: {error}. Save or copy it again.") from error
+    with open_npz(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
 def _load_text(path: Path, may_be_codes: bool) -> Array:

@@ -14,7 +14,7 @@ from typing import Any
 
 from tracediff.dumps.entries import DumpFolder, Entry
 from tracediff.dumps.files import ANY_TYPE, TensorFile, read_text
-from tracediff.errors import TracediffError, WarningRecord, first_few
+from tracediff.errors import TracediffError, first_few, warn
 from tracediff.support.arrays import Shape, resolve_inside
 from tracediff.support.atomic_write import write_atomically
 
@@ -45,7 +45,7 @@ def write_map(path: Path, rows: Iterable[Row]) -> None:
             )
 
 
-def read_map(path: Path, warnings: list[WarningRecord]) -> list[Row]:
+def read_map(path: Path) -> list[Row]:
     """The rows, each with only the cells that are filled in."""
     if not path.is_file():
         raise TracediffError(f"--map {path} is not a file. Write a first one with --write-map.")
@@ -60,7 +60,7 @@ def read_map(path: Path, warnings: list[WarningRecord]) -> list[Row]:
         for start, line in enumerate(lines):
             header = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in line]
             if "file" in header and len(header) > 1:
-                _check_header(path, header, warnings)
+                _check_header(path, header)
                 return _rows(path, header, dict(enumerate(lines[start + 1 :], start + 2)), separator)
     raise TracediffError(
         f"{path} should have a header with the columns {', '.join(MAP_COLUMNS)} (file, and any of the others), "
@@ -68,7 +68,7 @@ def read_map(path: Path, warnings: list[WarningRecord]) -> list[Row]:
     )
 
 
-def _check_header(path: Path, header: list[str], warnings: list[WarningRecord]) -> None:
+def _check_header(path: Path, header: list[str]) -> None:
     others = [name for name in header if name and name not in MAP_COLUMNS]
     wrong = [name for name in others if get_close_matches(name, MAP_COLUMNS)]
     if wrong := wrong + [name for name in MAP_COLUMNS if header.count(name) > 1]:
@@ -76,11 +76,9 @@ def _check_header(path: Path, header: list[str], warnings: list[WarningRecord]) 
             f"{path} has misspelt or repeated columns: {first_few(wrong)}. Use {', '.join(MAP_COLUMNS)}."
         )
     if others:
-        warnings.append(
-            WarningRecord(
-                "unused-columns",
-                f"In {path.name}, only {', '.join(MAP_COLUMNS)} are read: not {first_few(others)}.",
-            )
+        warn(
+            "unused-columns",
+            f"In {path.name}, only {', '.join(MAP_COLUMNS)} are read: not {first_few(others)}.",
         )
 
 

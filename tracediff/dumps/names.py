@@ -28,6 +28,10 @@ def strip_suffixes(name: str, suffix: str) -> tuple[str, ...]:
     return tuple(stems)
 
 
+def strip_quantizer_suffix(name: str) -> str:
+    return re.sub(f"({'|'.join(_CONVERSIONS)})$", "", name)
+
+
 def is_parameter(name: str) -> bool:
     return bool(_PARAMETER.search(name))
 

@@ -5,14 +5,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
+from tracediff import thresholds
 from tracediff.dumps.decoder import Decoder
 from tracediff.dumps.decodings import size_mismatch
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.names import is_parameter
 from tracediff.dumps.reference import DumpReference
 from tracediff.errors import TracediffError, first_few
-
-CLEAR_DB = 3.0  # the lead by which one match is better than another
+from tracediff.support.arrays import Array, Shape
 
 
 @dataclass
@@ -22,7 +22,12 @@ class NameMatches:
         default_factory=dict
     )  # to pair by value, with the tensors they hint at
     refused: dict[Entry, str] = field(default_factory=dict)
+    wrong_size: list[Entry] = field(default_factory=list)  # those refused for their size
     confirmation_db: float = 0.0  # how far the values bear out the names, in sum
+
+    def refuse_size(self, entry: Entry, arrays: list[Array], tensor: str, shape: Shape) -> None:
+        self.refused[entry] = size_mismatch(entry, arrays, tensor, shape)
+        self.wrong_size.append(entry)
 
 
 def match_by_name(dump: Dump, reference: DumpReference, decoder: Decoder) -> NameMatches:
@@ -47,11 +52,11 @@ def _claim(
     fits = [fit for name in meant if (fit := decoder.best(entry, name, reference.probes.get(name)))]
     if not fits:
         tensor = min(meant, key=meant.__getitem__)
-        claims.refused[entry] = size_mismatch(entry, decoder.arrays(entry), tensor, reference.shapes[tensor])
+        claims.refuse_size(entry, decoder.arrays(entry), tensor, reference.shapes[tensor])
         return
     scores = {fit.tensor: fit.agreement_db(reference.probes.get(fit.tensor)) for fit in fits}
     # Of names that collide, the values choose; failing that, the closest spelling.
-    fits = [fit for fit in fits if scores[fit.tensor] > max(scores.values()) - CLEAR_DB]
+    fits = [fit for fit in fits if scores[fit.tensor] > max(scores.values()) - thresholds.BETTER_PAIR_DB]
     fits = [fit for fit in fits if meant[fit.tensor] == min(meant[other.tensor] for other in fits)]
     if len(fits) > 1:
         claims.refused[entry] = (

@@ -1,7 +1,7 @@
 """What a dump is placed against: the reference's names, shapes and values, and its float model if there is one."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,13 +10,11 @@ from tracediff.dumps.names import NameIndex
 from tracediff.dumps.value_sample import ValueSample
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.quantized import CONVERSIONS
-from tracediff.graph.rewrite import extract_part
 from tracediff.graph.topology import Topology
+from tracediff.graph.value_groups import ValueGroups
+from tracediff.runners.float_model import FloatModel
 from tracediff.runners.options import RunOptions
-from tracediff.runners.session import Session
 from tracediff.support.arrays import Array, Shape, Tensors, is_numeric
-from tracediff.support.memory import split_into_chunks
 from tracediff.traces.trace import Trace
 
 _LONGEST_REPLAY = 64  # nodes; so far from the last placed tensor, the reference's own values are as good
@@ -30,39 +28,35 @@ class DumpReference:
         self, trace: Trace, model: Model | None, options: RunOptions, has_values: bool = True
     ) -> None:
         """Without `has_values`, the trace ran on made-up inputs, and only its shapes count."""
-        self.trace, self.model, self.has_values = trace, model, has_values
+        self.trace, self.model, self.has_values, self._options = trace, model, has_values, options
         self.topology = (model.topology if model else trace.info.topology) or Topology((), (), ())
-        self._options = options
-        self._taps = self._activations()
+        groups, traced = (
+            ValueGroups(self.topology if self.topology.nodes else Topology((), tuple(trace.names), ())),
+            set(trace.names),
+        )
+        chosen = {
+            group: groups.choose_traced(group, traced, trace.info.quantizations) for group in groups.members
+        }
+        self._labels = {name: groups.label(group) for group, name in chosen.items() if name}
         self.shapes: dict[str, Shape] = {}  # in graph order
         self.dtypes: dict[str, np.dtype] = {}
         self.probes: dict[str, ValueSample] = {}
         self._later_shapes: dict[int, dict[str, Shape]] = {}
-        self._visit(0, self._keep)
+        for name, value in self._read(0):
+            self.shapes[name] = value.shape
+            # With no graph to say otherwise, integers are codes: real values, in units of their step.
+            self.dtypes[name] = value.dtype if self.topology.nodes else np.dtype(np.float32)
+            if has_values:
+                self.probes[name] = ValueSample(value)
 
-    def _activations(self) -> dict[str, str]:
-        """The traced tensor that holds each value. A quantized trace holds it under a quantizer's name."""
-        if not self.topology.nodes:
-            return {name: name for name in self.trace.names}
-        topology = self.topology
-        taps = filter(set(self.trace.names).__contains__, topology.activations)
-        return {topology.origin(tap, CONVERSIONS, stops=topology.outputs): tap for tap in taps}
-
-    def _visit(self, sample: int, visitor: Callable[[str, Array], None]) -> None:
-        sizes = self.trace.sizes()
-        costs = {name: 8 * sizes.get(tap, 0) for name, tap in self._taps.items()}
-        for chunk in split_into_chunks(list(self._taps), costs, self._options.max_memory):
-            values = self.trace.reader([self._taps[name] for name in chunk])(sample)
-            for name in chunk:
-                if is_numeric(value := values[self._taps[name]]):
-                    visitor(name, self.trace.real(self._taps[name], value))
-
-    def _keep(self, name: str, value: Array) -> None:
-        # With no graph to say otherwise, integers are codes: real values, in units of their step.
-        self.shapes[name] = value.shape
-        self.dtypes[name] = value.dtype if self.topology.nodes else np.dtype(np.float32)
-        if self.has_values:
-            self.probes[name] = ValueSample(value)
+    def _read(self, sample: int) -> Iterator[tuple[str, Array]]:
+        """Yield each tensor's real values, under the float model's name."""
+        for _, chunk, values in self.trace.stream(
+            list(self._labels), self._options.max_memory, "Reading", [sample]
+        ):
+            yield from (
+                (self._labels[n], self.trace.real(n, values[n])) for n in chunk if is_numeric(values[n])
+            )
 
     @cached_property
     def has_open_shapes(self) -> bool:
@@ -72,10 +66,8 @@ class DumpReference:
     def shape_in(self, tensor: str, sample: int) -> Shape:
         """For a model whose shapes vary from sample to sample."""
         if sample not in self._later_shapes:
-            shapes = self._later_shapes[sample] = {}
-            self._visit(
-                sample % len(self.trace.samples), lambda name, value: shapes.update({name: value.shape})
-            )
+            values = self._read(sample % len(self.trace.samples))
+            self._later_shapes[sample] = {name: value.shape for name, value in values}
         return self._later_shapes[sample].get(tensor, self.shapes[tensor])
 
     def is_sized_by_values(self, tensor: str, sample: int) -> bool:
@@ -120,9 +112,7 @@ class DumpReference:
             return fallback
         fed = {name: values(name) for name in cuts}
         try:
-            part = extract_part(self.model, computed, {name: value.dtype for name, value in fed.items()})
-            unfused = RunOptions(opt_level="none", custom_ops=self._options.custom_ops)
-            results = Session(part, unfused).run(self._feed | fed)
+            results = FloatModel(self.model, self._options).compile_part(computed, fed)(self._feed | fed)
         except TracediffError:
             return fallback  # the dump's values drove an index or a shape out of range
         return fallback | {

@@ -9,7 +9,7 @@ from tracediff.dumps.decodings import Decoding
 from tracediff.dumps.entries import Entry
 from tracediff.dumps.files import CODES
 from tracediff.dumps.value_sample import ValueSample
-from tracediff.graph.quantized import QuantParams
+from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import energy
 from tracediff.support.arrays import Array
 
@@ -81,7 +81,7 @@ def _line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
 def find_stored_params(entry: Entry, reading: Decoding, stored: Array) -> QuantParams | None:
     """The grid of an entry whose integers the dump holds."""
     if reading.scale is not None and stored.dtype.kind in "iu":
-        return _grid(reading.scale, reading.zero_point, stored, entry.file.is_text)
+        return _read_params(reading.scale, reading.zero_point, stored, entry.file.is_text)
     if entry.codes is None or stored.dtype.kind != "f":
         return None
     real = ValueSample(stored).values.astype(np.float64)
@@ -95,11 +95,11 @@ def find_stored_params(entry: Entry, reading: Decoding, stored: Array) -> QuantP
         x = ValueSample(codes).values.astype(np.float64)
         scale, zero_point, _ = _line(x, real, has_offset=True)
         if scale > 0 and np.abs((x - round(zero_point)) - real / scale).max() < _OFF_GRID:
-            return _grid(scale, round(zero_point), codes, entry.codes.is_text)
+            return _read_params(scale, round(zero_point), codes, entry.codes.is_text)
     return None
 
 
-def _grid(scale: float, zero_point: float, codes: Array, is_text: bool) -> QuantParams | None:
+def _read_params(scale: float, zero_point: float, codes: Array, is_text: bool) -> QuantParams | None:
     """Text does not say how wide its codes are, so they are taken to be of the narrowest type that holds them."""
     low, high = codes.min(), codes.max()
     types = CODES if is_text else [codes.dtype.name]

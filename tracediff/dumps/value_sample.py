@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from tracediff.numerics.masks import find_signal
 from tracediff.support.arrays import Array
 
 _CAP_DB = 60.0
 _SIZE = 8192
-_HUGE = 1e15  # beyond this lie masks and misread bytes
 _FEW = 8  # values; so few correlate by chance
 
 
@@ -19,7 +19,7 @@ class ValueSample:
             values = (array.flat[_places(array.size)] if array.size > _SIZE else array.ravel()).astype(
                 np.float32
             )
-        self.values = np.where(np.abs(values) < _HUGE, values, 0)
+        self.values = np.where(find_signal(values), values, 0)  # misread bytes are absurd too
         self.size = values.size
         self._mean = float(self.values.mean(dtype=np.float64)) if self.size else 0.0
         self._centred = self.values - np.float32(self._mean)

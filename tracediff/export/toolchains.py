@@ -20,11 +20,12 @@ class QuantizerSettings:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     dump_names: Mapping[str, str] = field(default_factory=dict)  # what a vendor's dump calls a tensor
     weight_settings: Mapping[str, bool] = field(default_factory=dict)  # per_channel, reduce_range
-    remedies: Sequence[str] = ()  # those of the repair that kept layers in their integers
+    # The repair's remedies that kept layers in their integers, and whether onnxruntime has a setting for each.
+    remedies: Mapping[str, bool] = field(default_factory=dict)
 
     @property
     def moved_nodes(self) -> list[Node]:
-        return sorted({*self.float_nodes, *self.wide_nodes}, key=self.topology.place)
+        return sorted({*self.float_nodes, *self.wide_nodes}, key=self.topology.index)
 
 
 def _names(nodes: Iterable[Node]) -> list[str]:
@@ -47,7 +48,7 @@ def _onnxruntime(decision: QuantizerSettings) -> dict[str, Any]:
 
 
 def _nncf(decision: QuantizerSettings) -> dict[str, Any]:
-    names = [node.name or f"{node.op}_nncf_{decision.topology.place(node)}" for node in decision.moved_nodes]
+    names = [node.name or f"{node.op}_nncf_{decision.topology.index(node)}" for node in decision.moved_nodes]
     return {"ignored_scope": {"names": names}}
 
 
@@ -71,13 +72,15 @@ TOOLCHAINS: dict[str, Callable[[QuantizerSettings], dict[str, Any]]] = {
     "vitis": _vitis,
 }
 
-_ONNXRUNTIME_LACKS = ("correct bias", "correct last bias")
-
 
 def export(decision: QuantizerSettings, toolchain: str) -> tuple[dict[str, Any], list[WarningRecord]]:
     """The settings with a note on their basis, and what they cannot say."""
     gaps = []
-    lost = [name for name in decision.remedies if toolchain != "onnxruntime" or name in _ONNXRUNTIME_LACKS]
+    lost = [
+        name
+        for name, has_setting in decision.remedies.items()
+        if toolchain != "onnxruntime" or not has_setting
+    ]
     if lost:
         gaps.append(
             f"It has no setting for {first_few(map(repr, lost), 8)}; only the repaired model has that."

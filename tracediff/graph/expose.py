@@ -4,29 +4,56 @@ import copy
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import onnx
 
-from tracediff.errors import TracediffError, WarningRecord
+from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.model import Model, external_tensors, location
-from tracediff.graph.quantized import quantizations
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.rewrite import list_traceable, list_unfused_tensors
 from tracediff.graph.shapes import infer_types
 from tracediff.support.atomic_write import write_atomically
 
 
-def save_exposed(model: Model, tensors: Sequence[str], target: Path) -> list[WarningRecord]:
-    return save_model(replace(model, proto=_with_outputs(model, tensors)), target)
+def select_names(
+    names: Sequence[str], include: Sequence[str], exclude: Sequence[str], kept: Sequence[str] = ()
+) -> list[str]:
+    """The names that the globs choose, with those in `kept`. An exact name always counts as a match."""
+
+    def matches(name: str, patterns: Sequence[str]) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+    for pattern in include:
+        if not any(matches(name, [pattern]) for name in names):
+            raise TracediffError(
+                f"--include {pattern!r} matches no tensor. The names look like {first_few(names)}."
+            )
+    return [n for n in names if n in kept or (matches(n, include or ["*"]) and not matches(n, exclude))]
 
 
-def save_model(model: Model, target: Path) -> list[WarningRecord]:
+def save_exposed(model: Model, include: Sequence[str], exclude: Sequence[str], target: Path) -> int:
+    """Save `model` with the chosen tensors as outputs, and count its outputs."""
+    topology = model.topology
+    names = list_unfused_tensors(topology) if topology.is_quantized else list_traceable(model)
+    names = select_names([name for name in names if name not in topology.inputs], include, exclude)
+    save_model(replace(model, proto=_with_outputs(model, names)), target)
+    if any(params.dtype == "int8" for params in QuantizedGraph(model).activation_params.values()):
+        warn(
+            "observer-effect",
+            "Exposing int8 tensors can change which kernels run. Check the outputs against the original's.",
+        )
+    return len({*names, *topology.outputs})
+
+
+def save_model(model: Model, target: Path) -> None:
     """Write `model` as it is, sharing its external weights wherever a runtime would find them."""
     if target.exists() and any(target.samefile(file) for file in [model.path, *model.weight_files]):
         raise TracediffError(
             f"{target} is part of the model itself, which is never changed. Choose another -o."
         )
     proto = copy.deepcopy(model.proto) if model.weight_files else model.proto
-    notices = []
     with write_atomically(target) as partial:
         home = partial.parent
         # A runtime reads weights only from within the model's folder.
@@ -35,14 +62,13 @@ def save_model(model: Model, target: Path) -> list[WarningRecord]:
             moved[file] = home / f"{target.name}.{number}.data"
             with write_atomically(moved[file]) as duplicate:
                 shutil.copyfile(file, duplicate)
-            message = (
-                f"Copied the weights to {moved[file].name}. To share them instead, write beside the model."
+            warn(
+                "weights-copied",
+                f"Copied the weights to {moved[file].name}. To share them instead, write beside the model.",
             )
-            notices.append(WarningRecord("weights-copied", message))
         for entry in map(location, external_tensors(proto.graph)):
             entry.value = moved[model.weights_folder / entry.value].relative_to(home).as_posix()
         partial.write_bytes(proto.SerializeToString())
-    return notices
 
 
 def _with_outputs(model: Model, tensors: Sequence[str]) -> onnx.ModelProto:
@@ -52,7 +78,8 @@ def _with_outputs(model: Model, tensors: Sequence[str]) -> onnx.ModelProto:
     # Inference stops at a contrib operator. A stored shape may be stale, but a wrong type would not have run.
     kinds = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
     kinds |= {
-        name: getattr(onnx.TensorProto, grid.dtype.upper(), 0) for name, grid in quantizations(model).items()
+        name: getattr(onnx.TensorProto, params.dtype.upper(), 0)
+        for name, params in QuantizedGraph(model).activation_params.items()
     }
     added = [name for name in dict.fromkeys(tensors) if name not in model.topology.outputs]
     for name in added:

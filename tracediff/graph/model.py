@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -94,9 +95,9 @@ class Model:
         return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
 
     def node_proto(self, node: Node) -> onnx.NodeProto:
-        return self.proto.graph.node[self.topology.place(node)]
+        return self.proto.graph.node[self.topology.index(node)]
 
-    def attributes(self, node: Node) -> dict[str, object]:
+    def attributes(self, node: Node) -> dict[str, Any]:
         return {item.name: helper.get_attribute_value(item) for item in self.node_proto(node).attribute}
 
     @cached_property

@@ -1,22 +1,35 @@
-"""Read a model's scales and zero points."""
+"""The one reader of a model's quantization, in every dialect: QDQ, QOperator, dynamic and FixNeuron."""
 
-import math
 import re
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.topology import MOVES, Node, Topology
-from tracediff.support.arrays import Array, Shape
+from tracediff.graph.ops import (
+    ACTIVATIONS,
+    CONVERSIONS,
+    DEQUANTIZERS,
+    FIX_NEURON,
+    LINEAR_OPS,
+    MOVES,
+    QUANTIZERS,
+    WRITES_CODES,
+    float_op,
+)
+from tracediff.graph.topology import Node
+from tracediff.numerics.levels import QuantParams
+from tracediff.support.arrays import Array
 
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-CONVERSIONS = (QUANTIZE, DEQUANTIZE)
+WEIGHTS, BIAS = 1, 2  # positions among a linear layer's operands
 
 
-class InputPositions(NamedTuple):
+class _Positions(NamedTuple):
     """Where a QOperator node takes its inputs. A scale follows each operand, and a zero point each scale."""
 
     operands: tuple[int, ...]
@@ -25,170 +38,195 @@ class InputPositions(NamedTuple):
 
 
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "ReduceMean")
-_PLACES = {
-    **{f"QLinear{op}": InputPositions((0,), 3) for op in _UNARY},
-    **{f"QLinear{op}": InputPositions((0, 3), 6) for op in ("MatMul", "Add", "Mul")},
-    **{f"QLinear{op}": InputPositions((0, 3), 6, bias=8) for op in ("Conv", "ConvTranspose")},
-    "QGemm": InputPositions((0, 3), 7, bias=6),
-    "QLinearWhere": InputPositions((1, 4), 7),
+_POSITIONS = {
+    **{f"QLinear{op}": _Positions((0,), 3) for op in _UNARY},
+    **{f"QLinear{op}": _Positions((0, 3), 6) for op in ("MatMul", "Add", "Mul")},
+    **{f"QLinear{op}": _Positions((0, 3), 6, bias=8) for op in ("Conv", "ConvTranspose")},
+    "QGemm": _Positions((0, 3), 7, bias=6),
+    "QLinearWhere": _Positions((1, 4), 7),
 }
-_INTEGER_OP = re.compile("QLinear|QGemm|QAttention|Integer|DynamicQuantize|NBits")
-_KEEPS_SCALE = MOVES | {"MaxPool", "Resize", "Slice", "Split", "Gather", "Pad", "Relu", "Clip", "Expand"}
+_KEEPS_SCALE = MOVES | ACTIVATIONS | {"MaxPool", "Resize", "Slice", "Split", "Gather", "Pad", "Expand"}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One input of a node, as the float operator would count them."""
+
+    tensor: str  # the one before the dequantizer, if there is one
+    params: QuantParams | None
 
 
 @dataclass(frozen=True, eq=False)
-class QuantParams:
-    """real = (code - zero_point) * scale."""
+class StoredValue:
+    """A weight, bias or other constant: its real values, and how they are quantized unless they are float."""
 
-    scale: Array
-    zero_point: Array
-    dtype: str  # of the codes, such as "uint8" or "int4"
-    axis: int = 1
-    block_size: int = 0
+    values: Array
+    params: QuantParams | None = None
 
-    def dequantize(self, codes: Array) -> Array:
-        real = codes.astype(np.float32)
-        if self.zero_point.any():
-            real -= self.spread(self.zero_point, codes.shape)
-        real *= self.spread(self.scale, codes.shape)
-        return real
 
-    def quantize(self, real: Array) -> Array:
-        """The codes, held as floats."""
-        codes = real / self.spread(self.scale, real.shape)
-        if self.code_range is None:
-            return codes
-        return np.clip(np.rint(codes) + self.spread(self.zero_point, real.shape), *self.code_range)
+class QuantizedGraph:
+    def __init__(self, model: Model) -> None:
+        self.model, self.topology = model, model.topology
 
-    def spread(self, parameter: Array, shape: Shape) -> Array:
-        """A scale or zero point, made to broadcast against a tensor of `shape`."""
-        if parameter.size == 1:
-            return parameter.reshape(())
-        if self.block_size:
-            return parameter.take(np.arange(shape[self.axis]) // self.block_size, self.axis)
-        return parameter.reshape([-1 if axis == self.axis % len(shape) else 1 for axis in range(len(shape))])
-
-    @property
-    def code_range(self) -> tuple[int, int] | None:
-        """The lowest and highest code. Float8 has no evenly spaced codes."""
-        return code_range(self.dtype) if re.fullmatch(r"u?int\d+", self.dtype) else None
-
-    @property
-    def step(self) -> float | None:
-        """The distance between levels, where the whole tensor has one."""
-        return abs(self.scale.item()) if self.scale.size == 1 and self.code_range else None
-
-    @property
-    def limits(self) -> tuple[float, float] | None:
-        """The lowest and highest real value, where the whole tensor has one scale."""
-        if self.step is None or self.zero_point.size != 1:
+    def params(self, node: Node, scale_at: int = 1) -> QuantParams | None:
+        """Read the scale at input `scale_at` of `node` with its zero point, if the model stores both."""
+        if node.op == FIX_NEURON:
+            return self._read_fix_neuron(node)
+        model = self.model
+        codes, scale_name, zero_name = ("", *node.inputs, "", "")[scale_at : scale_at + 3]
+        scale, zero_point = model.constant(scale_name), model.constant(zero_name)
+        if scale is None or scale.dtype.kind in "iub" or (zero_name and zero_point is None):
             return None
-        low, high = sorted(self.dequantize(np.array(self.code_range)).tolist())
-        return low, high
+        given = {item.name: item.i for item in model.node_proto(node).attribute}
+        if zero_point is None:
+            stored = model.stored[codes].data_type if codes in model.stored else None
+            kind = given.get("output_dtype") if node.op in QUANTIZERS else stored
+            zero_point = np.zeros((), helper.tensor_dtype_to_np_dtype(kind or TensorProto.UINT8))
+        numbers = scale.astype(np.float32), zero_point.astype(np.float32)
+        return QuantParams(*numbers, zero_point.dtype.name, given.get("axis", 1), given.get("block_size", 0))
 
+    @cached_property
+    def activation_params(self) -> dict[str, QuantParams]:
+        """How each integer activation is read. Where its writer and its reader disagree, the reader counts."""
+        topology, found = self.topology, dict[str, QuantParams]()
+        for node in topology.nodes:
+            written = None
+            if node.op in WRITES_CODES:
+                written = self.params(node)
+            elif positions := _find_positions(node):
+                written = self.params(node, positions.output_scale)
+            elif node.op in _KEEPS_SCALE:
+                written = found.get(node.inputs[0])
+            if written:
+                found |= {name: written for name in node.outputs if name in topology.activations}
+        for node in reversed(topology.nodes):
+            if node.op in DEQUANTIZERS - QUANTIZERS or _find_positions(node):
+                for position, name in enumerate(node.inputs):
+                    if name in topology.activations and (read := self.params(node, position + 1)):
+                        found[name] = replace(read, dtype=found.get(name, read).dtype)
+        return found
 
-def code_range(dtype: str) -> tuple[int, int]:
-    """The lowest and highest code of an integer type of any width."""
-    unsigned, _, bits = dtype.partition("int")
-    levels = 2 ** int(bits)
-    return (0, levels - 1) if unsigned else (-levels // 2, levels // 2 - 1)
+    def operands(self, node: Node) -> list[Operand]:
+        """List the inputs that `node` has as a float operator, in that order."""
+        positions = _find_positions(node)
+        if node.op.endswith("Integer"):  # a later node applies the scales, so here they are 1
+            zero_point, codes = (
+                self.model.constant((*node.inputs, "", "")[3]),
+                self.model.constant(node.inputs[1]),
+            )
+            zero = np.asarray(0 if zero_point is None else zero_point, np.float32)
+            params = None if codes is None else QuantParams(np.ones_like(zero), zero, codes.dtype.name)
+            found = [Operand(node.inputs[0], None), Operand(node.inputs[1], params)]
+        elif positions:
+            found = [Operand(node.inputs[at], self.params(node, at + 1)) for at in positions.operands]
+        else:
+            return [self._find_dequantized(name) for name in node.inputs if name]
+        if float_op(node.op) in LINEAR_OPS and (weights := found[WEIGHTS].params):
+            found[WEIGHTS] = replace(found[WEIGHTS], params=replace(weights, axis=self.output_axis(node)))
+        if positions and positions.bias and (bias := (*node.inputs, "")[positions.bias]):
+            data, weights = (operand.params for operand in found)
+            params = (
+                data and weights and QuantParams(data.scale.max() * weights.scale, np.zeros(()), "int32", 0)
+            )
+            found.append(Operand(bias, params))
+        return found
 
+    def output_params(self, node: Node, through: Container[str] = ()) -> QuantParams | None:
+        """Find how the node's result is quantized, at once or after operators of the kinds in `through`."""
+        while (positions := _find_positions(node)) is None:
+            readers = self.topology.consumers(node.outputs[0])
+            if quantizer := next((reader for reader in readers if reader.op in QUANTIZERS), None):
+                return self.params(quantizer)
+            if len(readers) != 1 or readers[0].op not in through:
+                return None
+            node = readers[0]
+        return self.params(node, positions.output_scale)
 
-def radix(scale: float, tolerance: float = 1e-3) -> int | None:
-    """The number of fractional bits, if `scale` is within `tolerance` bits of a power of two."""
-    if not 0 < scale < math.inf:
-        return None
-    bits = -math.log2(scale)
-    return round(bits) if abs(bits - round(bits)) < tolerance else None
+    def output_axis(self, node: Node) -> int:
+        """The axis of a linear layer's weights that holds its output channels."""
+        op = float_op(node.op)
+        return (
+            1
+            if op == "ConvTranspose"
+            else 0
+            if op == "Conv" or self.model.attributes(node).get("transB")
+            else -1
+        )
 
+    def is_depthwise(self, node: Node, weights: Array) -> bool:
+        is_grouped = self.model.attributes(node).get("group", 1) != 1
+        return float_op(node.op) == "Conv" and is_grouped and weights.shape[1:2] == (1,)
 
-def is_quantized(topology: Topology) -> bool:
-    return any(node.op in CONVERSIONS or is_integer_op(node.op) for node in topology.nodes)
+    def producer(self, tensor: str, through: Container[str] = CONVERSIONS) -> Node | None:
+        """The node that computed `tensor`, looking past operators of the kinds in `through`."""
+        return self.topology.producers.get(self.topology.origin(tensor, through))
 
+    def consumers(self, node: Node) -> list[Node]:
+        """The nodes that use this one's result, looking past Q/DQ."""
+        direct = self.topology.consumers(node.outputs[0])
+        return [found for n in direct for found in (self.consumers(n) if n.op in CONVERSIONS else [n])]
 
-def is_integer_op(op: str) -> bool:
-    return bool(_INTEGER_OP.search(op))
+    def stored_codes(self, operand: Operand) -> Array | None:
+        """A weight's integers, whether the file holds them or the floats that they are rounded from."""
+        node = self.topology.producers.get(operand.tensor)
+        if node is None or node.op not in QUANTIZERS:
+            return self.model.constant(operand.tensor)
+        real, params = self.model.constant(node.inputs[0]), self.params(node)
+        return None if real is None or params is None else params.quantize(real)
 
-
-def input_places(node: Node) -> InputPositions | None:
-    """None, unless the node reads and writes codes."""
-    if node.op == "QLinearConcat":
-        return InputPositions(tuple(range(2, len(node.inputs), 3)), 0)
-    return _PLACES.get(node.op)
-
-
-def float_op(op: str) -> str:
-    """The float operator that an integer one stands for."""
-    known = {"QGemm": "Gemm", "MatMulNBits": "MatMul", "FusedConv": "Conv"}
-    return known.get(op, op.removeprefix("QLinear").removesuffix("Integer"))
-
-
-def parameters(model: Model, node: Node, scale_at: int = 1) -> QuantParams | None:
-    """The scale at input `scale_at` of `node` with its zero point, if both are stored in the model."""
-    codes, scale_name, zero_name = ("", *node.inputs, "", "")[scale_at : scale_at + 3]
-    scale, zero_point = model.constant(scale_name), model.constant(zero_name)
-    if scale is None or scale.dtype.kind in "iub" or (zero_name and zero_point is None):
-        return None
-    attributes = {item.name: item.i for item in model.node_proto(node).attribute}
-    if zero_point is None:
-        written = attributes.get("output_dtype") if node.op == QUANTIZE else None
-        stored = model.stored[codes].data_type if node.op != QUANTIZE and codes in model.stored else None
-        zero_point = np.zeros((), helper.tensor_dtype_to_np_dtype(written or stored or TensorProto.UINT8))
-    return QuantParams(
-        scale.astype(np.float32),
-        zero_point.astype(np.float32),
-        zero_point.dtype.name,
-        attributes.get("axis", 1),
-        attributes.get("block_size", 0),
-    )
-
-
-def quantizations(model: Model) -> dict[str, QuantParams]:
-    """How each integer activation is read. Where its writer and its reader disagree, the reader counts."""
-    topology = model.topology
-    found: dict[str, QuantParams] = {}
-    for node in topology.nodes:
-        written = None
-        if node.op == QUANTIZE:
-            written = parameters(model, node)
-        elif places := input_places(node):
-            written = parameters(model, node, places.output_scale)
-        elif node.op in _KEEPS_SCALE:
-            written = found.get(node.inputs[0])
-        if written:
-            found |= {name: written for name in node.outputs if name in topology.activations}
-    for node in reversed(topology.nodes):
-        if node.op == DEQUANTIZE or input_places(node):
-            for place, name in enumerate(node.inputs):
-                if name in topology.activations and (read := parameters(model, node, place + 1)):
-                    found[name] = replace(read, dtype=found.get(name, read).dtype)
-    return found
-
-
-def stored_value(model: Model, name: str) -> tuple[Array, QuantParams | None] | None:
-    """The real values of a weight or bias, whether it is stored as floats, as codes, or behind Q/DQ."""
-    node = model.topology.producers.get(name)
-    if node and node.op in (*CONVERSIONS, "Cast"):
-        source, grid = stored_value(model, node.inputs[0]), parameters(model, node)
-        if source is None or grid is None:
+    def stored_value(self, name: str) -> StoredValue | None:
+        """Read a constant's real values, whether it is stored as floats, as codes, or behind Q/DQ."""
+        node = self.topology.producers.get(name)
+        if node is None or node.op not in CONVERSIONS | {"Cast"}:
+            values = self.model.constant(name)
+            return None if values is None else StoredValue(values)
+        source, params = self.stored_value(node.inputs[0]), self.params(node)
+        if source is None or params is None:
             return source if node.op == "Cast" else None
-        return grid.quantize(source[0]) if node.op == QUANTIZE else grid.dequantize(source[0]), grid
-    value = model.constant(name)
-    return None if value is None else (value, None)
+        values = params.quantize(source.values) if node.op in QUANTIZERS else source.values
+        return StoredValue(params.dequantize(values) if node.op in DEQUANTIZERS else values, params)
+
+    def stored_operands(self, node: Node) -> list[StoredValue]:
+        """Read the node's weights, bias and other constants, in order."""
+        if not (_find_positions(node) or node.op.endswith("Integer")):
+            return list(filter(None, map(self.stored_value, node.inputs)))
+        found = ((self.stored_codes(operand), operand.params) for operand in self.operands(node))
+        return [StoredValue(p.dequantize(codes), p) for codes, p in found if codes is not None and p]
+
+    def _find_dequantized(self, tensor: str) -> Operand:
+        node = self.producer(tensor, through=MOVES)
+        if node is None or node.op not in DEQUANTIZERS:
+            return Operand(tensor, None)
+        codes = node.outputs[0] if node.op == FIX_NEURON else node.inputs[0]
+        params, writer = self.params(node), self.topology.producers.get(codes)
+        if params and writer and writer.op in WRITES_CODES and (written := self.params(writer)):
+            params = replace(
+                params, dtype=written.dtype
+            )  # without a zero point, only the writer knows the type
+        return Operand(codes, params)
+
+    def _read_fix_neuron(self, node: Node) -> QuantParams:
+        given = {"bit_width": 8, "pos": None} | self.model.attributes(node)
+        bits, position = (
+            value.decode(errors="replace").strip() if isinstance(value, bytes) else str(value)
+            for value in (given["bit_width"], given["pos"])
+        )
+        if not (re.fullmatch(r"[1-9]\d?", bits) and re.fullmatch(r"-?\d{1,3}", position)):
+            raise TracediffError(
+                f"The FixNeuron {node.name!r} should have whole numbers as bit_width and pos, but has "
+                f"{bits!r} and {position!r}. Quantize the model again."
+            )
+        return QuantParams(np.array(2.0 ** -int(position)), np.zeros(()), f"int{bits}")
 
 
-def operand_values(model: Model, node: Node) -> list[tuple[Array, QuantParams | None]]:
-    """The real values of a node's stored weights and bias, in order, for float and integer operators."""
-    if node.op == QUANTIZE:
-        return []
-    if (places := input_places(node)) is None:
-        found = (stored_value(model, name) for name in node.inputs)
-        return [value for value in found if value]
-    values: list[tuple[Array, QuantParams | None]] = []
-    for place in places.operands:
-        codes, grid = model.constant(node.inputs[place]), parameters(model, node, place + 1)
-        if codes is not None and grid:
-            rows_are_outputs = node.op == "QLinearConv" or model.attributes(node).get("transB")
-            grid = replace(grid, axis=0 if rows_are_outputs else -1)
-            values.append((grid.dequantize(codes), grid))
-    return values
+def find_weight_positions(node: Node) -> tuple[int, ...]:
+    """Where an integer linear layer takes its weights and their zero point; nothing for any other node."""
+    if float_op(node.op) not in LINEAR_OPS:
+        return ()
+    return (1, 3) if node.op.endswith("Integer") else (3, 5) if _find_positions(node) else ()
+
+
+def _find_positions(node: Node) -> _Positions | None:
+    if node.op == "QLinearConcat":
+        return _Positions(tuple(range(2, len(node.inputs), 3)), 0)
+    return _POSITIONS.get(node.op)

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from tracediff.graph.model import Model, bodies
-from tracediff.graph.quantized import DEQUANTIZE, QUANTIZE
+from tracediff.graph.ops import ACTIVATIONS, DEQUANTIZERS, QUANTIZERS
 from tracediff.graph.topology import Topology
 
 Types = Mapping[str, np.dtype]
@@ -124,12 +124,12 @@ def list_unfused_tensors(topology: Topology) -> list[str]:
 
     def is_swallowed(name: str) -> bool:
         readers = topology.consumers(name)
-        is_only_quantized = bool(readers) and all(node.op == QUANTIZE for node in readers)
-        feeds_folded = len(readers) == 1 and readers[0].op in ("Relu", "Clip")
+        is_only_quantized = bool(readers) and all(node.op in QUANTIZERS for node in readers)
+        feeds_folded = len(readers) == 1 and readers[0].op in ACTIVATIONS
         is_folded = feeds_folded and all(
-            node.op == QUANTIZE for node in topology.consumers(readers[0].outputs[0])
+            node.op in QUANTIZERS for node in topology.consumers(readers[0].outputs[0])
         )
-        return topology.op(name) == DEQUANTIZE or is_only_quantized or is_folded
+        return topology.op(name) in DEQUANTIZERS - QUANTIZERS or is_only_quantized or is_folded
 
     ends = {*topology.inputs, *topology.outputs}
     return [name for name in topology.activations if name in ends or not is_swallowed(name)]

@@ -5,12 +5,8 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-# Operators that only move values around.
-MOVES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
-# Operators that multiply their first input by a weight, their second.
-LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+from tracediff.graph.ops import CONVERSIONS, MOVES, RANDOM_OPS, is_integer_op
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _CHANNELS_FIRST = {"Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNormalization"}
 _CHANNELS_FIRST |= {"DepthToSpace", "SpaceToDepth", "LRN", "GridSample", "RoiAlign"}
 _NEW_AXES = (MOVES - {"Identity"}) | {"MatMul", "Gemm", "Einsum", "Gather", "Shape", "ArgMax", "ArgMin"}
@@ -61,7 +57,7 @@ class Topology:
         """The tensors that are not constants, each with its place in graph order."""
         varying = dict.fromkeys(self.inputs)
         for node in self.nodes:
-            if node.op.startswith(_RANDOM) or any(name in varying for name in node.inputs):
+            if node.op in RANDOM_OPS or any(name in varying for name in node.inputs):
                 varying.update(dict.fromkeys(filter(None, node.outputs)))
         return {name: place for place, name in enumerate(varying | dict.fromkeys(self.outputs))}
 
@@ -76,9 +72,9 @@ class Topology:
         pending = [self.producers[name] for name in tensors if name in self.producers]
         while pending:
             node = pending.pop()
-            if self._places[id(node)] in nodes:
+            if (index := self.index(node)) in nodes:
                 continue
-            nodes[self._places[id(node)]] = node
+            nodes[index] = node
             for name in node.inputs:
                 if name in stops or name in self.inputs:
                     sources[name] = None
@@ -86,12 +82,16 @@ class Topology:
                     pending.append(self.producers[name])
         return [nodes[place] for place in sorted(nodes)], list(sources)
 
-    def place(self, node: Node) -> int:
-        return self._places[id(node)]
+    def index(self, node: Node) -> int:
+        return self._indices[node.outputs]
 
     @cached_property
-    def _places(self) -> dict[int, int]:
-        return {id(node): place for place, node in enumerate(self.nodes)}
+    def _indices(self) -> dict[tuple[str, ...], int]:
+        return {node.outputs: index for index, node in enumerate(self.nodes)}
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(node.op in CONVERSIONS or is_integer_op(node.op) for node in self.nodes)
 
     def channel_axis(self, tensor: str) -> int:
         """1 for a convolution's tensors, a Concat's own axis, otherwise the last."""

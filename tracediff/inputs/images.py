@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,8 @@ class Preprocessing:
     resize: str = "stretch"
 
     def __post_init__(self) -> None:
+        for name in ("mean", "std", "scale"):
+            object.__setattr__(self, name, _as_channels(name, getattr(self, name)))
         if self.preset is not None and self.preset.lower() not in PRESETS:
             raise TracediffError(f"Unknown preprocessing {self.preset!r}. Choose from {', '.join(PRESETS)}.")
         if (self.std and self.scale) or (self.preset and (self.mean or self.std or self.scale)):
@@ -55,6 +58,16 @@ class Preprocessing:
                 f"Cannot read --resize {self.resize!r}. Give stretch, crop or letterbox, a size such as "
                 "480x640 (height first), or both, as in crop:224x224."
             )
+
+
+def _as_channels(name: str, given: Any) -> Channels | None:
+    """Take one number, or any sequence or array of them."""
+    try:
+        return None if given is None else tuple(np.asarray(given, float).ravel().tolist())
+    except (TypeError, ValueError) as error:
+        raise TracediffError(
+            f"{name} takes one number, or one for each channel, but found {given!r}."
+        ) from error
 
 
 def normalisation(preprocessing: Preprocessing) -> tuple[Channels, Channels] | None:
@@ -145,3 +158,11 @@ def load_image(path: Path, spec: InputSpec, preprocessing: Preprocessing) -> Arr
     return np.ascontiguousarray(
         values.transpose(2, 0, 1) if image_channel_axis(spec.shape) == -3 else values, spec.dtype
     )
+
+
+def picture_in(values: Array) -> Array | None:
+    """The first picture of an image-shaped tensor, channels first."""
+    axis = image_channel_axis(values.shape)
+    if axis is None or not values.size:
+        return None
+    return np.moveaxis(values.reshape(-1, *values.shape[-3:])[0], axis, 0)

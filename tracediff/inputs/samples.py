@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tracediff.errors import TracediffError, WarningRecord, first_few
+from tracediff.errors import TracediffError, WarningRecord, first_few, warn
 from tracediff.graph.model import InputSpec
 from tracediff.inputs.files import SAMPLE_SUFFIXES, fit_to_input, is_test_data_set, load_sample
 from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, unit_warnings
+from tracediff.inputs.polygraphy_json import load_iterations
 from tracediff.support.arrays import Tensors
 
 PathLike = str | os.PathLike[str]
@@ -33,17 +34,28 @@ class Seed:
 Parts = Mapping[str | None, Any]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Inputs:
     """Samples that can be read any number of times, for any model's inputs."""
 
     labels: Sequence[str]
     samples: Sequence[Parts]
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
-    warnings: list[WarningRecord] = field(default_factory=list)
+    warnings: Sequence[WarningRecord] = ()
+    archives: Sequence[Path] = ()  # files of several samples, which were read at once
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that the samples are read from."""
+        return [*self.archives, *(p for parts in self.samples for p in parts.values() if isinstance(p, Path))]
+
+    def select(self, samples: Sequence[int]) -> "Inputs":
+        return replace(
+            self, labels=[self.labels[n] for n in samples], samples=[self.samples[n] for n in samples]
+        )
 
     def feed(self, sample: int, specs: Sequence[InputSpec]) -> Tensors:
         label, parts = self.labels[sample], self.samples[sample]
@@ -62,17 +74,11 @@ class Inputs:
             )
         for spec in specs:
             if getattr(values[spec.name], "dtype", None) == np.float64 and spec.dtype != np.float64:
-                self._warn("input-cast", f"The float64 values for {spec} were rounded to its type.")
+                warn("input-cast", f"The float64 values for {spec} were rounded to its type.")
         is_image = any(isinstance(p, Path) and p.suffix.lower() in IMAGE_SUFFIXES for p in parts.values())
         if self.preprocessing != Preprocessing() and not is_image:
-            self._warn(
-                "unused-preprocessing", "Preprocessing applies to images only; arrays are fed as they are."
-            )
+            warn("unused-preprocessing", "Preprocessing applies to images only; arrays are fed as they are.")
         return {spec.name: fit_to_input(values[spec.name], spec, label) for spec in specs}
-
-    def _warn(self, code: str, message: str) -> None:
-        if WarningRecord(code, message) not in self.warnings:
-            self.warnings.append(WarningRecord(code, message))
 
     def _load(self, part: Any, specs: Sequence[InputSpec], is_named: bool) -> Tensors:
         if isinstance(part, Seed):
@@ -118,7 +124,23 @@ def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inp
     if not samples:
         raise TracediffError("Found no samples. Give at least one input file or feed.")
     preprocessing = preprocessing or Preprocessing()
-    return Inputs(labels, samples, preprocessing, unit_warnings(preprocessing))
+    return _unpack_polygraphy(Inputs(labels, samples, preprocessing, unit_warnings(preprocessing)))
+
+
+def _unpack_polygraphy(inputs: Inputs) -> Inputs:
+    """A file from Polygraphy's --save-inputs holds any number of samples."""
+    paths = [parts.get(None) for parts in inputs.samples]
+    files = [path for path in paths if isinstance(path, Path) and path.suffix.lower() == ".json"]
+    if len(files) < len(paths):
+        return inputs
+    feeds = {f"{path.name}#{n}": feed for path in files for n, feed in enumerate(load_iterations(path))}
+    if not feeds:
+        raise TracediffError(
+            f"Found no samples in {first_few(files)}. Save them with Polygraphy's --save-inputs."
+        )
+    return replace(
+        inputs, labels=list(feeds), samples=[{None: f.copy} for f in feeds.values()], archives=files
+    )
 
 
 def random_inputs(count: int) -> Inputs:

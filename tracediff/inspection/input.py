@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
 
-from tracediff.graph.quantized import QUANTIZE, QuantParams, radix
+from tracediff.dumps.names import strip_quantizer_suffix
+from tracediff.graph.ops import QUANTIZERS
 from tracediff.inputs.images import image_channel_axis
+from tracediff.numerics.levels import QuantParams, radix
 from tracediff.preprocessing.original_image import (
     FittedPreprocessing,
     describe_preprocessing,
@@ -20,7 +22,6 @@ from tracediff.traces.statistics import TensorStats
 from tracediff.traces.trace import Trace
 
 _NAMED_AS_INPUT = re.compile(r"x$|((.*[/_])?input|data|image|img|pixel)s?(?![a-z])(?!.*out)", re.IGNORECASE)
-_QUANTIZER_SUFFIX = re.compile(r"_(Deq|Q)uantizeLinear_(In|Out)put$")
 _MOST_TRIES = 16  # pairs of an original and a tensor, until one matches
 _SMALLEST_PICTURE = 64  # values
 
@@ -47,7 +48,7 @@ def input_names(trace: Trace, statistics: dict[str, TensorStats], originals: Seq
     sizes = {
         name: math.prod(found.shape) for name, found in statistics.items() if _could_be_picture(trace, found)
     }
-    named = [name for name in sizes if _NAMED_AS_INPUT.match(_QUANTIZER_SUFFIX.sub("", name))]
+    named = [name for name in sizes if _NAMED_AS_INPUT.match(strip_quantizer_suffix(name))]
     coloured = [name for name in sizes if len(statistics[name].shape) > 2 and 3 in statistics[name].shape]
     if suggested := [name for name in named if name in coloured] or named or coloured:
         return suggested[:1]
@@ -59,18 +60,18 @@ def input_names(trace: Trace, statistics: dict[str, TensorStats], originals: Seq
 
 
 def review_input(trace: Trace, name: str, found: TensorStats, originals: Sequence[Path]) -> InputReview:
-    grid, step = _input_grid(trace, name), found.step()
+    params, step = _input_params(trace, name), found.step()
     is_scaled = name in trace.info.quantizations
     is_integer = "int" in found.dtype or found.dtype == "bool"
     are_codes = not is_scaled and found.holds_whole_numbers() and (is_integer or found.high - found.low > 1)
     is_picture = _could_be_picture(trace, found)
-    scale = grid.step if grid else None
+    scale = params.step if params else None
     notes = [_kind_of_values(found, is_integer, are_codes and is_picture, is_scaled)]
     if not trace.info.topology:
         notes.insert(0, "This looks like the input; --model would confirm it.")
-    if grid and scale:
-        zero_point = f" and zero point {grid.zero_point.flat[0]:g}" if grid.zero_point.any() else ""
-        notes.append(f"Its {grid.dtype} codes have {_scale_text(scale)}{zero_point}.")
+    if params and scale:
+        zero_point = f" and zero point {params.zero_point.flat[0]:g}" if params.zero_point.any() else ""
+        notes.append(f"Its {params.dtype} codes have {_scale_text(scale)}{zero_point}.")
     elif step and not (are_codes or is_integer) and radix(step) is not None:
         scale = step
         notes.append(f"The values lie on a grid, as codes with {_scale_text(step)} would.")
@@ -92,10 +93,10 @@ def _could_be_picture(trace: Trace, found: TensorStats) -> bool:
     return bool(image_channel_axis(found.shape)) or (len(found.shape) <= 2 and not trace.info.topology)
 
 
-def _input_grid(trace: Trace, name: str) -> QuantParams | None:
+def _input_params(trace: Trace, name: str) -> QuantParams | None:
     """Its own, or that of the quantizer that reads it."""
     readers = trace.info.topology.consumers(name) if trace.info.topology else []
-    names = [name, *(node.outputs[0] for node in readers if node.op == QUANTIZE)]
+    names = [name, *(node.outputs[0] for node in readers if node.op in QUANTIZERS)]
     return next((trace.info.quantizations[n] for n in names if n in trace.info.quantizations), None)
 
 
@@ -129,7 +130,7 @@ def _not_applied(trace: Trace, originals: Sequence[Path]) -> list[str]:
     if originals:
         return [
             f"No gain and offset per channel turn {originals[0].name} into this input, so it is another picture "
-            "or another crop. Give the very image that was fed, or feed sample_models/ramp.png and dump again."
+            "or another crop. Give the very image that was fed, or feed a smooth colour ramp and dump again."
         ]
     if trace.info.preprocessing or trace.info.model_path == trace.info.path.absolute():
         return []

@@ -3,24 +3,15 @@
 import numpy as np
 
 from tracediff.checks.result import WARNING, Finding
-from tracediff.graph.topology import MOVES, Topology
+from tracediff.graph.ops import MOVES, SELECTIONS
+from tracediff.graph.topology import Topology
 from tracediff.support.arrays import Array
 from tracediff.traces.statistics import TensorStats
 from tracediff.traces.trace import Trace
 
 FEW_LEVELS = 64  # a quarter of what 8 bits offer
 _LEAST_VALUES, _MORE_THAN_LOGITS = 128, 4096  # in one sample
-_MAKE_LABELS = (
-    "ArgMax",
-    "ArgMin",
-    "TopK",
-    "NonZero",
-    "NonMaxSuppression",
-    "Equal",
-    "Greater",
-    "Less",
-    "OneHot",
-)
+_MAKE_LABELS = SELECTIONS | {"Equal", "Greater", "Less", "OneHot"}
 _ADVICE = (
     "That is quantization: a smooth slope cannot come out finer than the step. Either the range was calibrated "
     "far wider than these values, or the input is not normalised as it was in calibration. Check the input "
@@ -55,9 +46,7 @@ def find_few_levels(
 
 
 def _holds_labels(topology: Topology, tensor: str) -> bool:
-    while topology.op(tensor) in MOVES | {"Cast"}:
-        tensor = topology.producers[tensor].inputs[0]
-    return topology.op(tensor) in _MAKE_LABELS
+    return topology.op(topology.origin(tensor, MOVES | {"Cast"})) in _MAKE_LABELS
 
 
 def _looks_like_stairs(values: Array, step: float) -> bool:

@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracediff.checks.result import WARNING, Finding
-from tracediff.dumps.entries import DumpOptions
-from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
-from tracediff.graph.quantized import DEQUANTIZE
+from tracediff.errors import (
+    TracediffError,
+    WarningRecord,
+    collect_warnings,
+    first_few,
+    merge_warnings,
+    pluralize,
+    warn,
+)
+from tracediff.graph.ops import DEQUANTIZERS
 from tracediff.inputs.images import IMAGE_SUFFIXES, normalisation
-from tracediff.inputs.samples import Inputs
 from tracediff.inspection.input import InputReview, input_names, review_input
 from tracediff.inspection.output_levels import find_few_levels
 from tracediff.preprocessing.original_image import agrees
-from tracediff.runners.options import RunOptions
-from tracediff.sources import is_model, open_source
+from tracediff.sources import OpenOptions, is_model, open_source
 from tracediff.support.schema import pick_fields
 from tracediff.traces.statistics import TensorStats, gather_statistics
 from tracediff.traces.trace import Trace
@@ -47,7 +52,7 @@ class Inspection:
     tensors: list[TensorRow]
     inputs: list[InputReview]
     findings: list[Finding]
-    warnings: list[WarningRecord]
+    warnings: Sequence[WarningRecord] = ()
 
     def to_dict(self) -> dict[str, object]:
         return {
@@ -60,58 +65,46 @@ class Inspection:
         }
 
 
-def inspect_source(
-    source: Path, model: Path | None, inputs: Inputs | None, options: RunOptions, dump_options: DumpOptions
-) -> Inspection:
-    """A model runs on `inputs`. For anything else, the images among them are what was fed, before normalising."""
-    given = (
-        []
-        if is_model(source) or not inputs
-        else [part for parts in inputs.samples for part in parts.values()]
-    )
-    originals = [part for part in given if isinstance(part, Path) and part.suffix.lower() in IMAGE_SUFFIXES]
+def inspect_source(source: Path, options: OpenOptions) -> Inspection:
+    """A model runs on the inputs. For anything else, the images among them are what was fed, before normalising."""
+    inputs = options.inputs
+    paths = inputs.paths if inputs and not is_model(source) else []
+    originals = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
     meant = normalisation(inputs.preprocessing) if inputs else None
-    trace = open_source(source, model, None if originals and not meant else inputs, options, dump_options)
-    inspection = inspect_trace(trace, originals, options.max_memory)
+    with collect_warnings() as warnings:
+        trace = open_source(source, replace(options, inputs=None) if originals and not meant else options)
+        inspection = _inspect_trace(trace, originals, options.run.max_memory)
     for review in inspection.inputs:
-        if (
-            inputs
-            and meant
-            and review.applied
-            and review.values == "real"
-            and not agrees(review.applied, meant, inputs.preprocessing.bgr)
-        ):
+        applied = review.applied if review.values == "real" else None
+        if inputs and meant and applied and not agrees(applied, meant, inputs.preprocessing.bgr):
             review.notes.append("That is not the preprocessing that the flags describe.")
-    return inspection
+    return replace(inspection, warnings=merge_warnings(trace.info.warnings, warnings))
 
 
-def inspect_trace(trace: Trace, originals: Sequence[Path], max_memory: int | None) -> Inspection:
+def _inspect_trace(trace: Trace, originals: Sequence[Path], max_memory: int | None) -> Inspection:
     """`originals` are the pictures that the trace's input was made from."""
-    statistics = gather_statistics(trace, trace.names, max_memory)
+    statistics = gather_statistics(trace, max_memory)
     if not statistics:
         raise TracediffError(f"{trace.info.path} holds no tensor of numbers. Check the path, or --model.")
     rows = [_row(trace, name, found) for name, found in statistics.items()]
     inputs = input_names(trace, statistics, originals)
     reviews = [review_input(trace, name, statistics[name], originals) for name in inputs]
     findings = _non_finite(trace, rows) + _staircases(trace, rows, statistics, inputs)
-    warnings = list(trace.info.warnings)
     if not inputs:
         reason = (
             "The input was not dumped"
             if trace.info.topology
             else "No tensor looks like the input (try --model)"
         )
-        warnings.append(WarningRecord("no-input", f"{reason}, so its normalisation was not checked."))
+        warn("no-input", f"{reason}, so its normalisation was not checked.")
     elif originals and all(review.fits is None for review in reviews):
-        warnings.append(
-            WarningRecord("unused-inputs", "The input is not shaped like a picture, so -i was not used.")
-        )
-    if left_out := [*(name for name in trace.names if name not in statistics), *trace.info.unplaced]:
+        warn("unused-inputs", "The input is not shaped like a picture, so -i was not used.")
+    if left_out := [*(name for name in trace.names if name not in statistics), *trace.info.unpaired]:
         message = (
             f"Not shown, as holding no numbers or fitting no tensor of the model: {first_few(left_out, 3)}."
         )
-        warnings.append(WarningRecord("left-out", message))
-    return Inspection(len(trace.samples), rows, reviews, findings, warnings)
+        warn("left-out", message)
+    return Inspection(len(trace.samples), rows, reviews, findings)
 
 
 def _row(trace: Trace, name: str, found: TensorStats) -> TensorRow:
@@ -124,10 +117,8 @@ def _row(trace: Trace, name: str, found: TensorStats) -> TensorRow:
 
 def _declared_step(trace: Trace, name: str) -> float | None:
     topology = trace.info.topology
-    if topology and topology.op(name) == DEQUANTIZE:
-        name = topology.producers[name].inputs[0]
-    grid = trace.info.quantizations.get(name)
-    return grid.step if grid and math.isfinite(grid.step or 0) else None
+    params = trace.info.quantizations.get(topology.origin(name, DEQUANTIZERS) if topology else name)
+    return params.step if params and math.isfinite(params.step or 0) else None
 
 
 def _staircases(

@@ -1,19 +1,91 @@
-"""The levels that a quantized tensor can take: declared by its model, or recovered from its values."""
+"""Scales and zero points, and the levels that they give a tensor: declared, or recovered from its values."""
 
+import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.graph.quantized import QuantParams
-from tracediff.support.arrays import Array
+from tracediff.support.arrays import Array, Shape, subsample
 
 _SAMPLED = 100_000
 _MOST_LEVELS = 1 << 16
 _TOLERANCE = 0.03  # of a step; float32 and six-decimal text are not exact
 
 
+@dataclass(frozen=True, eq=False)
+class QuantParams:
+    """real = (code - zero_point) * scale."""
+
+    scale: Array
+    zero_point: Array
+    dtype: str  # of the codes, such as "uint8" or "int4"
+    axis: int = 1
+    block_size: int = 0
+
+    def is_same(self, other: "QuantParams") -> bool:
+        return (self.dtype, self.limits) == (other.dtype, other.limits)
+
+    def dequantize(self, codes: Array) -> Array:
+        real = codes.astype(np.float32)
+        if self.zero_point.any():
+            real -= self.spread(self.zero_point, codes.shape)
+        real *= self.spread(self.scale, codes.shape)
+        return real
+
+    def quantize(self, real: Array) -> Array:
+        """The codes, held as floats."""
+        codes = real / self.spread(self.scale, real.shape)
+        if self.code_range is None:
+            return codes
+        return np.clip(np.rint(codes) + self.spread(self.zero_point, real.shape), *self.code_range)
+
+    def spread(self, parameter: Array, shape: Shape) -> Array:
+        """A scale or zero point, made to broadcast against a tensor of `shape`."""
+        if parameter.size == 1:
+            return parameter.reshape(())
+        if self.block_size:
+            return parameter.take(np.arange(shape[self.axis]) // self.block_size, self.axis)
+        return parameter.reshape([-1 if axis == self.axis % len(shape) else 1 for axis in range(len(shape))])
+
+    @property
+    def code_range(self) -> tuple[int, int] | None:
+        """The lowest and highest code. Float8 has no evenly spaced codes."""
+        return code_range(self.dtype) if re.fullmatch(r"u?int\d+", self.dtype) else None
+
+    @property
+    def step(self) -> float | None:
+        """The distance between levels, where the whole tensor has one."""
+        return abs(self.scale.item()) if self.scale.size == 1 and self.code_range else None
+
+    @property
+    def limits(self) -> tuple[float, float] | None:
+        """The lowest and highest real value, where the whole tensor has one scale."""
+        if self.step is None or self.zero_point.size != 1:
+            return None
+        low, high = sorted(self.dequantize(np.array(self.code_range)).tolist())
+        return low, high
+
+
+def code_range(dtype: str) -> tuple[int, int]:
+    """The lowest and highest code of an integer type of any width."""
+    unsigned, _, bits = dtype.partition("int")
+    levels = 2 ** int(bits)
+    return (0, levels - 1) if unsigned else (-levels // 2, levels // 2 - 1)
+
+
+def radix(scale: float, tolerance: float = 1e-3) -> int | None:
+    """The number of fractional bits, if `scale` is within `tolerance` bits of a power of two."""
+    if not 0 < scale < math.inf:
+        return None
+    bits = -math.log2(scale)
+    return round(bits) if abs(bits - round(bits)) < tolerance else None
+
+
 @dataclass(frozen=True)
 class Levels:
+    """The values that a tensor can take: evenly spaced by `step`, from `low` to `high`."""
+
     step: float | None  # None where the values lie on no single grid
     low: float
     high: float
@@ -41,11 +113,10 @@ def find_levels(values: Array, declared: QuantParams | None = None) -> Levels:
 
 def recover_step(values: Array) -> float | None:
     """The largest step of which all distances between the (finite) values are multiples."""
-    flat = values.ravel()
-    levels = np.unique(flat[:: flat.size // _SAMPLED | 1]).astype(np.float64)
+    levels = np.unique(subsample(values, _SAMPLED)).astype(np.float64)
     gaps = np.sort(np.diff(levels))
     # A few distinct values fit some grid by chance, unless they repeat.
-    if not gaps.size or (gaps.size < 4 and flat.size < 4 * levels.size):
+    if not gaps.size or (gaps.size < 4 and values.size < 4 * levels.size):
         return None
     for divisor in range(1, 2 if gaps.size < 8 else 33):
         step = gaps[0] / divisor

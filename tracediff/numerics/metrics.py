@@ -39,7 +39,7 @@ def energy(values: Array) -> float:
 
 @dataclass
 class ErrorSums:
-    """Sums over the elements of a tensor pair. `+=` pools samples, so memory is flat in their number."""
+    """Sums over the elements of a tensor pair. `+` pools samples, so memory is flat in their number."""
 
     count: int = 0
     non_finite: int = 0
@@ -50,16 +50,17 @@ class ErrorSums:
     channel_signal: Array = field(default_factory=lambda: np.zeros(0))
     channel_error: Array = field(default_factory=lambda: np.zeros(0))
 
-    def __iadd__(self, other: "ErrorSums") -> "ErrorSums":
-        self.count += other.count
-        self.non_finite += other.non_finite
-        self.candidate_energy += other.candidate_energy
-        self.dot += other.dot
-        self.abs_error += other.abs_error
-        self.max_abs_error = max(self.max_abs_error, other.max_abs_error)
-        self.channel_signal = _padded_sum(self.channel_signal, other.channel_signal)
-        self.channel_error = _padded_sum(self.channel_error, other.channel_error)
-        return self
+    def __add__(self, other: "ErrorSums") -> "ErrorSums":
+        return ErrorSums(
+            self.count + other.count,
+            self.non_finite + other.non_finite,
+            self.candidate_energy + other.candidate_energy,
+            self.dot + other.dot,
+            self.abs_error + other.abs_error,
+            max(self.max_abs_error, other.max_abs_error),
+            _padded_sum(self.channel_signal, other.channel_signal),
+            _padded_sum(self.channel_error, other.channel_error),
+        )
 
     @property
     def signal(self) -> float:

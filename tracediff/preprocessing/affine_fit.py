@@ -8,13 +8,12 @@ import numpy as np
 
 from tracediff.inputs.images import PRESETS
 from tracediff.numerics.metrics import energy, snr_db
-from tracediff.support.arrays import Array
+from tracediff.support.arrays import Array, subsample
 
 AS_IS, NHWC_AS_NCHW, NCHW_AS_NHWC, TRANSPOSED = "as is", "NHWC as NCHW", "NCHW as NHWC", "transposed"
 
 _LEAST_FIT_DB = 20.0
 _CLEARLY_BETTER_DB = 3.0
-_THUMBNAIL = 24
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def fit_affine(source: Array, target: Array) -> AffineFit | None:
         return None
     source, target = source.astype(np.float64), target.astype(np.float64)
     relation = choose_simplest([_fit(source, target, option) for option in list_layout_changes(len(source))])
-    levels = np.unique(target.ravel()[:: target.size // 20_000 | 1]).size
+    levels = np.unique(subsample(target, 20_000)).size
     # A target with a few levels is mostly rounding, so no fit can be close.
     return relation if relation.fit_db >= min(_LEAST_FIT_DB, max(6.0, 20 * np.log10(levels / 3))) else None
 
@@ -105,13 +104,6 @@ def preset_statistics(channels: int) -> dict[str, tuple[Array, Array]]:
     }
 
 
-def preset_of(mean: Array, std: Array) -> str | None:
-    """The preset with this mean and std, in pixel units, within 2% of the range."""
-    distances = {name: distance(known, (mean, std)) for name, known in preset_statistics(len(mean)).items()}
-    nearest = min(distances, key=distances.__getitem__)
-    return nearest if distances[nearest] < 0.02 else None
-
-
 def likely_preset(picture: Array) -> tuple[str, bool] | None:
     """The preset that made `picture`, and whether that is certain because it gives back whole pixels."""
     pixels = {
@@ -126,33 +118,3 @@ def likely_preset(picture: Array) -> tuple[str, bool] | None:
         if np.abs(possible[name] - np.rint(possible[name])).max() < 0.02 and np.ptp(possible[name]) > 8:
             return name, True
     return (widest_first[0], False) if widest_first and np.ptp(possible[widest_first[0]]) > 160 else None
-
-
-def same_scene(first: Array, second: Array) -> bool:
-    """Whether two pictures agree once blurred, under some central crop of either."""
-    zooms = [(height, width) for height in _ZOOMS for width in _ZOOMS]
-    whole = [_thumbnail(picture, 1, 1) for picture in (first, second)]
-    return any(
-        _thumbnail(picture, *zoom) @ other > 0.85
-        for picture, other in ((first, whole[1]), (second, whole[0]))
-        for zoom in zooms
-    )
-
-
-_ZOOMS = (1.0, 0.94, 0.875, 0.81, 0.75, 0.66, 0.56)
-
-
-def _thumbnail(picture: Array, height_share: float, width_share: float) -> Array:
-    """Grey, centred and of length 1, so that a dot product is a correlation."""
-    grey = picture.mean(axis=0, dtype=np.float64)
-    for axis, share in enumerate((height_share, width_share)):
-        size = grey.shape[axis]
-        edges = np.linspace(size * (1 - share) / 2, size * (1 + share) / 2, _THUMBNAIL + 1)
-        sums = np.insert(grey.cumsum(axis), 0, 0, axis)
-        grey = np.diff(np.apply_along_axis(_at, axis, sums, edges), axis=axis)
-    centred = (grey - grey.mean()).ravel()
-    return centred / (np.linalg.norm(centred) or 1)
-
-
-def _at(line: Array, places: Array) -> Array:
-    return np.interp(places, np.arange(len(line)), line)

@@ -1,11 +1,9 @@
 """Work out the input that a candidate really saw, from its first layer alone."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from tracediff.diff.paired_traces import LayerValues, PairedTraces
-from tracediff.graph.model import Model
-from tracediff.graph.rewrite import extract_part
-from tracediff.graph.topology import LINEAR_OPS
 from tracediff.inputs.images import image_channel_axis
 from tracediff.numerics.metrics import channel_rows, energy, snr_db
 from tracediff.preprocessing.affine_fit import (
@@ -15,46 +13,24 @@ from tracediff.preprocessing.affine_fit import (
     list_layout_changes,
     preset_statistics,
 )
-from tracediff.preprocessing.mistakes import Statistics, known_mistakes
-from tracediff.runners.session import Session
-from tracediff.support.arrays import Array, Tensors
+from tracediff.preprocessing.mistakes import Statistics, list_mistakes
+from tracediff.support.arrays import Array, subsample
 
 _SAMPLED = 20_000
 _STEPS = 8
 
 
-def picture_in(values: Array) -> Array | None:
-    """The first picture of an image-shaped tensor, channels first."""
-    axis = image_channel_axis(values.shape)
-    if axis is None or not values.size:
-        return None
-    return np.moveaxis(values.reshape(-1, *values.shape[-3:])[0], axis, 0)
-
-
-def first_layer(paired: PairedTraces, source: str) -> str | None:
-    """The first paired layer that computes on the input `source`."""
-    reached = {source}
-    for name in paired.pairs:
-        if reached.intersection(paired.sources[name]):
-            nodes = paired.nodes(name)
-            if any(node.op in LINEAR_OPS for node in nodes):
-                return name
-            reached.add(name)
-    return None
-
-
 class FirstLayer:
-    """Runs the float model up to `tensor` on altered inputs, against what the candidate produced there."""
+    """Runs the float model's first layer on altered inputs, against what the candidate produced there."""
 
     def __init__(
-        self, paired: PairedTraces, model: Model, source: str, tensor: str, view: LayerValues, feed: Tensors
+        self, run: Callable[[Array], Array], given: Array, observed: Array, channel_axis: int
     ) -> None:
-        self._session = Session(extract_part(model, [tensor], {}), paired.options)
-        self._source, self._tensor, self._feed = source, tensor, feed
-        self._stride = view.unscaled.size // _SAMPLED | 1
-        self._observed = view.unscaled.ravel()[:: self._stride].astype(np.float64)
-        self._range = (view.unscaled.min(), view.unscaled.max())
-        rows = channel_rows(view.unscaled, paired.topology.channel_axis(tensor)).astype(np.float64)
+        """`run` is the float layer, `given` the reference's input and `observed` the candidate's result."""
+        self._run, self._given = run, given
+        self._observed = subsample(observed, _SAMPLED).astype(np.float64)
+        self._range = (observed.min(), observed.max())
+        rows = channel_rows(observed, channel_axis).astype(np.float64)
         self._variation = float(rows.var(axis=1).mean()) * self._observed.size
 
     def fit_db(
@@ -102,16 +78,15 @@ class FirstLayer:
         return AffineFit(layout_change, gain, offset, snr_db(self._variation, energy(current)))
 
     def _residual(self, layout_change: LayoutChange, gain: Array | float, offset: Array | float) -> Array:
-        values = self._feed[self._source]
+        values = self._given
         axis = image_channel_axis(values.shape) or -3
         pictures = np.moveaxis(values.reshape(-1, *values.shape[-3:]), axis, 1)
         altered = np.stack([layout_change.apply(picture, gain, offset) for picture in pictures])
         given = np.moveaxis(altered, 1, axis).reshape(values.shape).astype(values.dtype, order="C")
-        result = self._session.run(self._feed | {self._source: given})[self._tensor]
-        return result.ravel()[:: self._stride].clip(*self._range) - self._observed
+        return subsample(self._run(given), _SAMPLED).clip(*self._range) - self._observed
 
 
 def _starts(channels: int, right: Statistics | None) -> list[tuple[Statistics, Statistics]]:
     """Pairs of right and mistaken statistics."""
     rights = [right] if right else preset_statistics(channels).values()
-    return [(known, wrong) for known in rights for wrong in known_mistakes(known).values()]
+    return [(known, mistake.apply(*known)) for known in rights for mistake in list_mistakes(channels)]

@@ -1,9 +1,11 @@
 """Name a preprocessing mistake in the user's words, and give the right values in the toolchain's."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.preprocessing.affine_fit import (
     NCHW_AS_NHWC,
     NHWC_AS_NCHW,
@@ -16,7 +18,6 @@ from tracediff.support.arrays import Array
 
 Statistics = tuple[Array, Array]  # mean and std, in pixel units
 
-_CLOSE = 0.02
 _LAYOUTS = {
     NHWC_AS_NCHW: "NHWC data is read as NCHW",
     NCHW_AS_NHWC: "NCHW data is read as NHWC",
@@ -37,77 +38,110 @@ _TERMS: dict[str, tuple[Callable[[Array, Array], str], str]] = {
 _PLAIN_TERMS = (lambda m, s: f"mean {listed(m)} and std {listed(s)}", "swap the channels")
 
 
-def known_mistakes(right: Statistics) -> dict[str, Statistics]:
-    """What each mistake makes of the right statistics. The empty name is no mistake."""
-    mean, std = right
-    presets = preset_statistics(len(mean))
-    mistakes = {
-        "": right,
-        "the division by 255 is missing (mean and std in 0-1 units meet 0-255 pixels)": (
-            mean / 255,
-            std / 255,
+@dataclass(frozen=True)
+class Mistake:
+    text: str  # completes "The input is wrong: ..."
+    apply: Callable[[Array, Array], Statistics]  # from the right mean and std to those that take effect
+    is_repeated_step: bool = False
+
+
+NO_MISTAKE = Mistake("", lambda m, s: (m, s))
+MISSING_DIVISION = Mistake(
+    "the division by 255 is missing (mean and std in 0-1 units meet 0-255 pixels)",
+    lambda m, s: (m / 255, s / 255),
+)
+DIVIDED_TWICE = Mistake(
+    "it is divided by 255 twice (0-1 pixels meet mean and std in 0-255 units)",
+    lambda m, s: (m * 255, s * 255),
+    True,
+)
+NORMALISED_TWICE = Mistake("it is normalised twice", lambda m, s: (m + m * s, s * s), True)
+TOO_LARGE = Mistake("it is 255 times too large", lambda m, s: (m, s / 255))
+TOO_SMALL = Mistake("it is divided by 255 once too often", lambda m, s: (m, s * 255))
+
+
+def list_mistakes(channels: int) -> list[Mistake]:
+    """The catalogue of normalisation mistakes. Of two that fit, the earlier is named."""
+    presets = preset_statistics(channels)
+    raw = presets.pop("raw")
+
+    def replacing(text: str, other: Statistics) -> Mistake:
+        return Mistake(text, lambda m, s: other)
+
+    def repeating(text: str, other: Statistics) -> Mistake:
+        return Mistake(text, lambda m, s: (m + other[0] * s, s * other[1]), True)
+
+    mistakes = [
+        NO_MISTAKE,
+        MISSING_DIVISION,
+        DIVIDED_TWICE,
+        NORMALISED_TWICE,
+        replacing("it is not normalised at all (raw 0-255 pixels)", raw),
+        *(replacing(f"it has the {name} normalisation", other) for name, other in presets.items()),
+        TOO_LARGE,
+        TOO_SMALL,
+        Mistake("the mean is not subtracted", lambda m, s: (0 * m, s)),
+        Mistake("it is not divided by the std", lambda m, s: (m, s**0)),
+        Mistake("it is multiplied by the std instead of divided", lambda m, s: (m, 1 / s)),
+        Mistake("the mean is in 0-1 units, but the pixels are 0-255", lambda m, s: (m / 255, s)),
+        Mistake(
+            "it is normalised twice, the second time in 0-1 units",
+            lambda m, s: (m + m * s / 255, s * s / 255),
+            True,
         ),
-        "it is divided by 255 twice (0-1 pixels meet mean and std in 0-255 units)": (mean * 255, std * 255),
-        "it is normalised twice": (mean + mean * std, std * std),
-        "it is not normalised at all (raw 0-255 pixels)": presets["raw"],
-        **{f"it has the {name} normalisation": other for name, other in presets.items() if name != "raw"},
-        "it is 255 times too large": (mean, std / 255),
-        "it is divided by 255 once too often": (mean, std * 255),
-        "the mean is not subtracted": (0 * mean, std),
-        "it is not divided by the std": (mean, std**0),
-        "it is multiplied by the std instead of divided": (mean, 1 / std),
-        "the mean is in 0-1 units, but the pixels are 0-255": (mean / 255, std),
-        "it is normalised twice, the second time in 0-1 units": (mean + mean * std / 255, std * std / 255),
-    }
-    for name, (other_mean, other_std) in presets.items():
-        if name != "raw":
-            mistakes[f"it has the {name} mean and std in 0-1 units, with no division by 255"] = (
-                other_mean / 255,
-                other_std / 255,
-            )
-            mistakes[f"it is normalised twice, the second time as {name}"] = (
-                mean + other_mean * std,
-                std * other_std,
-            )
+    ]
+    for name, other in presets.items():
+        text = f"it has the {name} mean and std in 0-1 units, with no division by 255"
+        mistakes.append(replacing(text, MISSING_DIVISION.apply(*other)))
+        mistakes.append(repeating(f"it is normalised twice, the second time as {name}", other))
     return mistakes
 
 
-def name_scaling(relation: AffineFit, right: Statistics | None) -> str | None:
-    """The mistake in gain and offset: "" for none, None if it has no name."""
-    swapped = relation.layout_change.swapped
+def find_mistake(fit: AffineFit, right: Statistics | None) -> Mistake | None:
+    """Find the mistake that gives this gain and offset, which may be NO_MISTAKE. None if no known one does."""
     if right is None:
-        unit = (np.zeros_like(relation.gain), np.ones_like(relation.gain))
-        factors = {"": 1, "it is 255 times too large": 255, "it is divided by 255 once too often": 1 / 255}
-        fits = (
-            n
-            for n, f in factors.items()
-            if np.allclose((relation.offset / f, relation.gain / f), unit, atol=0.03)
+        unit = (np.zeros_like(fit.gain), np.ones_like(fit.gain))
+        gains = {mistake: 1 / mistake.apply(*unit)[1] for mistake in (NO_MISTAKE, TOO_LARGE, TOO_SMALL)}
+        return next(
+            (m for m, g in gains.items() if np.allclose((fit.offset / g, fit.gain / g), unit, atol=0.03)),
+            None,
         )
-        return next(fits, None)
-    mean, std = (values[::-1] if swapped else values for values in right)
+    # Channels may be swapped before the statistics are applied, or after.
+    steps = (1, -1) if fit.layout_change.swapped else (1,)
+    mean, std = (values[:: steps[-1]] for values in right)
     with np.errstate(all="ignore"):
-        used = (mean - relation.offset * std / relation.gain, std / relation.gain)
+        used = (mean - fit.offset * std / fit.gain, std / fit.gain)
+        wrong = {mistake: mistake.apply(*right) for mistake in list_mistakes(len(mean))}
         distances = {
-            # Channels may be swapped before the statistics are applied, or after.
-            name: min(distance((m[::step], s[::step]), used) for step in ((1, -1) if swapped else (1,)))
-            for name, (m, s) in known_mistakes(right).items()
+            k: min(distance((m[::step], s[::step]), used) for step in steps) for k, (m, s) in wrong.items()
         }
-    least = min(distances.values())
-    return next((name for name, far in distances.items() if far < min(_CLOSE, least + 0.004)), None)
+    near = min(thresholds.SAME_STATISTICS, min(distances.values()) + 0.004)
+    return next((mistake for mistake, far in distances.items() if far < near), None)
 
 
-def explain(relation: AffineFit, right: Statistics | None, toolchain: str) -> tuple[str, str] | None:
+def find_preset(used: Statistics, mistake: Mistake = NO_MISTAKE) -> str | None:
+    """Find the preset that `mistake` turns into the `used` statistics, in either channel order."""
+    presets, (mean, std) = preset_statistics(len(used[0])), used
+    distances = {
+        name: min(distance(mistake.apply(*right), (mean[::step], std[::step])) for step in (1, -1))
+        for name, right in presets.items()
+    }
+    nearest = min(distances, key=distances.__getitem__)
+    return nearest if distances[nearest] < thresholds.SAME_STATISTICS else None
+
+
+def explain_fit(relation: AffineFit, right: Statistics | None, toolchain: str) -> tuple[str, str] | None:
     """What is wrong with the candidate's input and what to do, or None if nothing is."""
     statistics_in, swap = _TERMS.get(toolchain, _PLAIN_TERMS)
-    layout_change, scaling = relation.layout_change, name_scaling(relation, right)
+    layout_change, mistake = relation.layout_change, find_mistake(relation, right)
     problems, remedies = [], []
-    if scaling is None:
+    if mistake is None:
         gain, offset = (listed(values.round(6), digits=3) for values in (relation.gain, relation.offset))
         problems.append(f"its channels are the reference's times {gain}, plus {offset}")
-    elif scaling:
-        problems.append(scaling)
+    elif mistake is not NO_MISTAKE:
+        problems.append(mistake.text)
     if problems and right:
-        once = ", once" if "twice" in problems[0] else ""
+        once = ", once" if mistake and mistake.is_repeated_step else ""
         remedies.append(f"apply {statistics_in(*right)} to 0-255 pixels{once}")
     elif problems:
         remedies.append("normalise it as the reference's is")

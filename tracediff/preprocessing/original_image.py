@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.images import Channels, load_pixels
-from tracediff.preprocessing.affine_fit import AS_IS, AffineFit, distance, fit_affine, preset_of
-from tracediff.preprocessing.first_layer import picture_in
+from tracediff.inputs.images import Channels, load_pixels, picture_in
+from tracediff.preprocessing.affine_fit import AS_IS, AffineFit, distance, fit_affine
+from tracediff.preprocessing.mistakes import DIVIDED_TWICE, MISSING_DIVISION, find_preset
 from tracediff.preprocessing.value_range import preset_text
 from tracediff.support.arrays import Array
 from tracediff.support.schema import pick_fields
 
 _CLOSE_DB = 25.0
 _RESIZES = ("stretch", "crop", "letterbox")
-_SAME = 0.02  # of the range
 _BLURRED_SIDE = 24
 _MOST_ELONGATED = 4.01
 
@@ -72,7 +72,7 @@ def _applied(image: Path, relation: AffineFit, resize: str, is_rough: bool) -> F
         image=image.name,
         mean=[round(float(value), 3) + 0 for value in mean],
         std=[float(f"{value:.5g}") for value in std],
-        preset=_preset(mean, std),
+        preset=find_preset((mean, std)),
         bgr=relation.layout_change.swapped,
         layout=relation.layout_change.layout,
         resize=resize,
@@ -100,22 +100,19 @@ def describe_preprocessing(applied: FittedPreprocessing, are_codes: bool) -> lis
 
 def agrees(applied: FittedPreprocessing, statistics: tuple[Channels, Channels], bgr: bool) -> bool:
     mean, std = (np.resize(values, len(applied.mean)) for values in statistics)
-    is_near = distance((mean, std), (np.array(applied.mean), np.array(applied.std))) < _SAME
+    is_near = (
+        distance((mean, std), (np.array(applied.mean), np.array(applied.std))) < thresholds.SAME_STATISTICS
+    )
     return is_near and (applied.bgr, applied.layout) == (bgr, AS_IS)
 
 
-def _preset(mean: Array, std: Array) -> str | None:
-    return preset_of(mean, std) or preset_of(mean[::-1], std[::-1])
-
-
 def _name(mean: Array, std: Array, are_codes: bool) -> str:
-    if preset := _preset(mean, std):
+    if preset := find_preset((mean, std)):
         return f"That is {preset_text(preset)}."
-    if (preset := _preset(mean * 255, std * 255)) and preset != "yolo":
-        return f"That is {preset} in 0-1 units, applied to 0-255 pixels: a division by 255 is missing."
-    if preset := _preset(mean / 255, std / 255):
-        return f"That is {preset} after one division by 255 too many."
-    shifted = [(preset, bits) for bits in range(-8, 16) if (preset := _preset(mean, std * 2.0**bits))]
+    for mistake in (MISSING_DIVISION, DIVIDED_TWICE):
+        if preset := find_preset((mean, std), mistake):
+            return f"That is {preset}, but {mistake.text}."
+    shifted = [(preset, bits) for bits in range(-8, 16) if (preset := find_preset((mean, std * 2.0**bits)))]
     if shifted and are_codes:
         return f"As codes, that is {', or '.join(preset_text(*option) for option in shifted)}."
     if shifted:

@@ -2,30 +2,29 @@
 
 import numpy as np
 
-from tracediff.errors import WarningRecord
+from tracediff.errors import warn
 from tracediff.graph.model import Model
-from tracediff.graph.quantized import DEQUANTIZE, QUANTIZE, stored_value
+from tracediff.graph.ops import CONVERSIONS
+from tracediff.graph.quantized import QuantizedGraph
 from tracediff.support.arrays import Tensors, is_numeric
 
-_PASSES = {"Cast", "Transpose", "Identity", "Gather", QUANTIZE, DEQUANTIZE}
+_PASSES = {"Cast", "Transpose", "Identity", "Gather", *CONVERSIONS}
 _PIXEL_SIZED = (32, 300)  # a mean or a std in pixel units
 _LARGEST_NORMALISED = 8.0
 
 
-def warn_if_normalised_twice(model: Model, feed: Tensors) -> list[WarningRecord]:
-    notices = []
+def warn_if_normalised_twice(model: Model, feed: Tensors) -> None:
     for name, values in feed.items():
         if not (is_numeric(values) and values.ndim >= 3 and values.size and _expects_pixels(model, name)):
             continue
         low, high = float(values.min()), float(values.max())
         if low < high and (low < 0 or high < _LARGEST_NORMALISED):
-            message = (
+            warn(
+                "normalised-twice",
                 f"{model.path.name} normalises its input {name} by itself and expects 0-255 pixels, but was fed "
                 f"{low:.3g} to {high:.3g}: these look already normalised. Use --preprocess raw, or "
-                "--candidate-preprocess raw if only the candidate does this."
+                "--candidate-preprocess raw if only the candidate does this.",
             )
-            notices.append(WarningRecord("normalised-twice", message))
-    return notices
 
 
 def _expects_pixels(model: Model, tensor: str) -> bool:
@@ -38,7 +37,7 @@ def _expects_pixels(model: Model, tensor: str) -> bool:
         return _expects_pixels(model, node.outputs[0])
     if node.op not in ("Sub", "Add", "Div", "Mul"):
         return False
-    stored = [found[0] for name in node.inputs if (found := stored_value(model, name))]
+    stored = [found.values for found in QuantizedGraph(model).stored_operands(node)]
     if len(stored) != 1 or stored[0].size > 4:
         return False
     with np.errstate(divide="ignore"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff.preprocessing.affine_fit import preset_statistics
+from tracediff.preprocessing.mistakes import MISSING_DIVISION, NORMALISED_TWICE, TOO_SMALL
 
 _LEAST_FILL = 0.1  # of a preset's range; no real picture is flatter
 _TELLING_FILL = 0.85  # a range this well filled is no coincidence, so wider presets are not offered
@@ -83,13 +84,9 @@ def _why_real(low: float, high: float) -> list[str]:
     if span == 0:
         return ["The input is constant: the picture is blank, or never reached the model."]
     if span < 0.5:
-        return [
-            "Likeliest: it was normalised twice, or divided by 255 once too often, or the picture is almost blank."
-        ]
+        return [f"Likeliest: {NORMALISED_TWICE.text}, or {TOO_SMALL.text}, or the picture is almost blank."]
     if span > 300:
-        return [
-            "Likeliest: a mean and std in 0-1 units were applied to 0-255 pixels, with no division by 255."
-        ]
+        return [f"Likeliest: {MISSING_DIVISION.text}."]
     if low < 0 and span > 64:
         return [
             "Likeliest: a mean was subtracted from 0-255 pixels and nothing divided them, as Caffe models expect."

@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tracediff.diff.exhibits import LayerSnapshot
-from tracediff.diff.result import Layer, Report
+from tracediff.diff.result import Layer, LayerSnapshot, Report
+from tracediff.numerics.masks import find_signal
 from tracediff.render import plot_data, summary
 from tracediff.render.pictures import Picture, error_pictures, output_pictures
 from tracediff.render.text import printable
@@ -66,7 +66,7 @@ def _layers(report: Report) -> list[dict[str, Any]]:
     depths = {row.tensor: depth for depth, row in enumerate(summary.sorted_rows(report, "graph"))}
     culprits = set(report.run.get("culprits", ()))
     data = report.data.layers if report.data else {}
-    plotted = [name for name in data if data[name].view.reference.size][:_PLOTTED_LAYERS]
+    plotted = [name for name in data if data[name].values.reference.size][:_PLOTTED_LAYERS]
     topology = report.data and report.data.reference.topology
     sources = {name: topology.upstream([name], places)[1] if topology else [] for name in places}
     image = _image_size(report)
@@ -104,11 +104,11 @@ def _image_size(report: Report) -> Shape | None:
 
 
 def _plots(snapshot: LayerSnapshot, image: Shape | None) -> dict[str, Any]:
-    found, grid = plot_data.histograms(snapshot, _BINS), snapshot.grid
+    found, grid = plot_data.histograms(snapshot, _BINS), snapshot.levels
     channels, run = plot_data.shrink_to_worst(snapshot.channel_snr_db, 0, _CHANNEL_BARS, np.minimum)
-    has_range = grid.step is not None and plot_data.is_drawable(np.array([grid.low, grid.high])).all()
+    has_range = grid.step is not None and find_signal(np.array([grid.low, grid.high])).all()
     return {
-        "note": f"{plot_data.grid_text(grid)} {plot_data.undrawn_text(found)}",
+        "note": f"{plot_data.describe_levels(grid)} {plot_data.undrawn_text(found)}",
         "scatter": [_numbers(side) for side in plot_data.scatter(snapshot, _POINTS)],
         "edges": found.edges.tolist(),
         "counts": [found.reference.tolist(), found.candidate.tolist()],

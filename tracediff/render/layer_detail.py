@@ -7,10 +7,9 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
-from tracediff.diff.exhibits import LayerSnapshot
-from tracediff.diff.result import Layer, Report
+from tracediff.diff.result import Layer, LayerSnapshot, Report
 from tracediff.render import plot_data
-from tracediff.render.table import Columns, indent, table
+from tracediff.render.table import Columns, Table, indent
 from tracediff.render.terminal import paragraphs
 from tracediff.render.text import decibels, number, printable
 from tracediff.support.arrays import Array, shape_text
@@ -27,11 +26,11 @@ def render_layer(report: Report, tensor: str, width: int) -> RenderableType:
         reason = next((entry.reason for entry in report.unmatched if entry.tensor == tensor), "not paired")
         return Text(printable(f"{tensor} could not be compared: {reason}."))
     snapshot = report.data.layers.get(tensor) if report.data else None
-    if snapshot is None or not snapshot.view.reference.size:
+    if snapshot is None or not snapshot.values.reference.size:
         return paragraphs(_heading(report, row), [Text("It has no values to compare on the worst sample.")])
     sample = printable(f"sample {report.run.get('worst_sample', 0)}")
     return paragraphs(
-        [*_heading(report, row), indent(plot_data.grid_text(snapshot.grid))],
+        [*_heading(report, row), indent(plot_data.describe_levels(snapshot.levels))],
         _histograms(snapshot, sample, width),
         _channels(snapshot),
         _elements(snapshot, sample, width),
@@ -76,7 +75,7 @@ def _histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[Re
     columns: Columns = {"from": [f"{edge:.{digits}g}" for edge in found.edges[:-1]]}
     for side, counts in (("reference", found.reference), ("candidate", found.candidate)):
         columns[side] = _bars(counts, peak, length)
-    yield table(columns, "from", width)
+    yield Table(columns, "from", width)
     if undrawn := plot_data.undrawn_text(found):
         yield Text(undrawn)
 
@@ -91,7 +90,7 @@ def _bars(counts: Array, peak: int, length: int) -> list[str]:
 def _channels(snapshot: LayerSnapshot) -> Iterator[RenderableType]:
     snr = snapshot.channel_snr_db
     if len(snr) > 1:
-        axis = snapshot.channel_axis % max(1, snapshot.view.reference.ndim)
+        axis = snapshot.channel_axis % max(1, snapshot.values.reference.ndim)
         yield Text(f"Worst channels, of {len(snr)} on axis {axis}, over all samples", "bold")
         worst = ", ".join(
             f"{place} ({decibels(snr[place])} dB)" for place in np.argsort(snr, stable=True)[:_WORST]
@@ -100,7 +99,7 @@ def _channels(snapshot: LayerSnapshot) -> Iterator[RenderableType]:
 
 
 def _elements(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
-    view, worst = snapshot.view, plot_data.worst_elements(snapshot, _WORST)
+    view, worst = snapshot.values, plot_data.worst_elements(snapshot, _WORST)
     if not worst.size:
         yield Text(f"Every element is identical on {sample}.")
         return
@@ -114,6 +113,6 @@ def _elements(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[Rend
     ):
         if values is not None:
             columns[header] = [f"{float(value):.6g}" for value in values.ravel()[worst]]
-    yield table(columns, "index", width)
+    yield Table(columns, "index", width)
     if view.replayed is not None:
         yield Text("replayed: the float layer's result on the candidate's inputs.", "dim")

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps
 
-from tracediff.diff.exhibits import LayerSnapshot
+from tracediff.diff.result import LayerSnapshot
 from tracediff.numerics.layout import without_ones
-from tracediff.render.plot_data import absolute_error, is_drawable, shrink_to_worst
+from tracediff.numerics.masks import find_signal
+from tracediff.render.plot_data import absolute_error, shrink_to_worst
 from tracediff.support.arrays import Array, Shape, is_numeric, shape_text
 
 _SIDE = 192  # pixels, at most
@@ -28,11 +29,11 @@ class Picture:
 
 def error_pictures(snapshot: LayerSnapshot, image: Shape | None) -> list[Picture]:
     """Where a layer's error lies, beside where its signal does. `image` is the input's height and width."""
-    view = snapshot.view
+    view = snapshot.values
     if len(without_ones(view.reference.shape)) < 2 or not view.reference.size:
         return []
     error = absolute_error(view.reference if view.replayed is None else view.replayed, view.unscaled)
-    signal = np.where(is_drawable(view.reference), np.abs(view.reference.astype(np.float64)), 0)
+    signal = np.where(find_signal(view.reference), np.abs(view.reference.astype(np.float64)), 0)
     (signal, axes), (error, _) = (_planes(values, snapshot.channel_axis, image) for values in (signal, error))
     worst = int(error.sum(axis=(1, 2)).argmax())
     return [
@@ -80,7 +81,7 @@ def output_pictures(reference: Array, candidate: Array, channel_axis: int) -> li
         return [*_masks(ours.argmax(-1), theirs.argmax(-1)), difference]
     if ours.shape[-1] == 1 and ours.dtype.kind != "f" and len(np.unique(ours)) <= 32:
         return _masks(ours[..., 0], theirs[..., 0])
-    drawable = ours[is_drawable(ours)].astype(np.float64)
+    drawable = ours[find_signal(ours)].astype(np.float64)
     low, high = (drawable.min(), drawable.max()) if drawable.size else (0.0, 1.0)
     scale = f"{low:.3g} to {high:.3g}" + (", channels as red, green and blue" if ours.shape[-1] == 3 else "")
     return [

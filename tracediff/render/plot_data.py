@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.diff.exhibits import LayerSnapshot
+from tracediff.diff.result import LayerSnapshot
 from tracediff.numerics.levels import Levels
+from tracediff.numerics.masks import find_signal
 from tracediff.support.arrays import Array
-
-_MASK = 1e30  # values beyond this are attention masks, and would squeeze all others into one bin
 
 
 @dataclass(frozen=True)
@@ -18,10 +17,6 @@ class Histograms:
     reference: Array  # counts
     candidate: Array
     undrawn: tuple[int, int]  # NaN, infinite and mask values on each side
-
-
-def is_drawable(values: Array) -> Array:
-    return np.abs(values.astype(np.float64)) < _MASK
 
 
 def absolute_error(reference: Array, candidate: Array) -> Array:
@@ -35,8 +30,8 @@ def absolute_error(reference: Array, candidate: Array) -> Array:
 
 def histograms(snapshot: LayerSnapshot, bins: int) -> Histograms:
     """Both sides in the same bins."""
-    view = snapshot.view
-    ours, theirs = (side[is_drawable(side)].astype(np.float64) for side in (view.reference, view.candidate))
+    view = snapshot.values
+    ours, theirs = (side[find_signal(side)].astype(np.float64) for side in (view.reference, view.candidate))
     ends = [end for side in (ours, theirs) if side.size for end in (side.min(), side.max())] or [0.0]
     low, high = min(ends), max(ends)
     edges = np.linspace(low, high if high > low else low + max(1.0, abs(low)), bins + 1)
@@ -46,7 +41,7 @@ def histograms(snapshot: LayerSnapshot, bins: int) -> Histograms:
 
 def worst_elements(snapshot: LayerSnapshot, count: int) -> Array:
     """Flat indices of the largest errors, the worst first."""
-    error = absolute_error(snapshot.view.reference, snapshot.view.candidate).ravel()
+    error = absolute_error(snapshot.values.reference, snapshot.values.candidate).ravel()
     largest = np.argpartition(error, -count)[-count:] if error.size > count else np.arange(error.size)
     largest = largest[error[largest] > 0]
     return largest[np.lexsort((largest, -error[largest]))]
@@ -54,10 +49,10 @@ def worst_elements(snapshot: LayerSnapshot, count: int) -> Array:
 
 def scatter(snapshot: LayerSnapshot, count: int) -> tuple[Array, Array]:
     """A fair sample of both sides, and the extremes and worst elements, which a sample would miss."""
-    ours, theirs = snapshot.view.reference.ravel(), snapshot.view.candidate.ravel()
+    ours, theirs = snapshot.values.reference.ravel(), snapshot.values.candidate.ravel()
     drawn = np.random.default_rng(0).choice(ours.size, min(count, ours.size), replace=False)
     chosen = np.unique([*drawn, *worst_elements(snapshot, count // 30), ours.argmin(), ours.argmax()])
-    chosen = chosen[is_drawable(ours[chosen]) & is_drawable(theirs[chosen])]
+    chosen = chosen[(find_signal(ours) & find_signal(theirs))[chosen]]
     return ours[chosen], theirs[chosen]
 
 
@@ -67,15 +62,13 @@ def shrink_to_worst(values: Array, axis: int, most: int, worst: np.ufunc) -> tup
     return worst.reduceat(values, np.arange(0, values.shape[axis], run), axis), run
 
 
-def grid_text(grid: Levels) -> str:
-    span = f"{grid.low:.4g} to {grid.high:.4g}"
-    if grid.step is None:
+def describe_levels(levels: Levels) -> str:
+    span = f"{levels.low:.4g} to {levels.high:.4g}"
+    if levels.step is None:
         return f"The candidate's values run from {span}, with no single step."
-    if grid.is_declared:
-        return (
-            f"The candidate is quantized with step {grid.step:.4g} and range {span} ({grid.levels} levels)."
-        )
-    return f"The candidate's values have step {grid.step:.4g} and cover the range {span}; both are read from them."
+    if levels.is_declared:
+        return f"The candidate is quantized with step {levels.step:.4g} and range {span} ({levels.levels} levels)."
+    return f"The candidate's values have step {levels.step:.4g} and cover the range {span}; both are read from them."
 
 
 def undrawn_text(found: Histograms) -> str:

@@ -23,9 +23,7 @@ def remove_folders(report: Report, arguments: Sequence[str] = ()) -> Report:
     """`report` without folders, and with the command's `arguments` if they are given."""
     names = {name for row in report.rows for name in (row.tensor, row.node, row.candidate_tensor) if name}
     names |= {entry.tensor for entry in report.unmatched}
-    run = report.run | {side: _setting(report.run[side]) for side in SIDES if side in report.run}
-    if "worst_sample" in run:
-        run["worst_sample"] = _setting(run["worst_sample"])
+    run: Any = {key: _setting(v) if key in (*SIDES, "worst_sample") else v for key, v in report.run.items()}
     if arguments:
         run["command"] = shlex.join(["tracediff", *(_argument(word, names) for word in arguments)])
     return replace(

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tracediff.errors import first_few, pluralize
-from tracediff.render.table import Columns, table
+from tracediff.render.table import Columns, Table
 from tracediff.render.terminal import paragraphs
 from tracediff.render.text import decibels, printable
 from tracediff.repair.result import GOOD_DB, RepairResult, Step
@@ -19,7 +19,7 @@ def render(outcome: RepairResult, output: Path, width: int) -> RenderableType:
     return paragraphs(
         [_headline(outcome, output)],
         _steps(outcome, width) if outcome.steps else [],
-        [table(_before_and_after(outcome), "", width)],
+        [Table(_before_and_after(outcome), "", width)],
         _moves(outcome),
     )
 
@@ -68,7 +68,7 @@ def _steps(outcome: RepairResult, width: int) -> Iterator[RenderableType]:
         **({"held-out": list(map(decibels, held_out))} if is_proven else {}),
         "gain": ["", *gains],
     }
-    yield table(columns, "step", width)
+    yield Table(columns, "step", width)
     legend = f"SNR in dB. Steps were chosen on {pluralize(len(outcome.search_samples), 'search sample')}"
     yield Text(legend + ("; gains and the SNRs below are held-out." if is_proven else "."), "dim")
 

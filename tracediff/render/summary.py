@@ -109,7 +109,11 @@ def left_out(report: Report) -> list[str]:
 
 def setting_columns(report: Report) -> dict[str, Sequence[str]]:
     """Each side's name, hash, versions and settings."""
-    sides = {side: dict(_settings(report.run[side])) for side in SIDES if report.run.get(side)}
+    sides = {
+        side: dict(_settings(found))
+        for side in SIDES
+        if isinstance(found := report.run.get(side), dict) and found
+    }
     keys = list(dict.fromkeys(key for settings in sides.values() for key in settings))
     return {"setting": keys} | {side: [found.get(key, "-") for key in keys] for side, found in sides.items()}
 

@@ -24,7 +24,7 @@ class Table:
     columns: Columns
     name_column: str
     width: int
-    optional: Sequence[str]
+    optional: Sequence[str] = ()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         columns = {
@@ -63,10 +63,6 @@ class Table:
                 line += cell + padding if header in (self.name_column, *_WORDS) else padding + cell
             line += _GAP
         yield line.rstrip()
-
-
-def table(columns: Columns, name_column: str, width: int, optional: Sequence[str] = ()) -> Table:
-    return Table(columns, name_column, width, optional)
 
 
 def indent(text: str) -> RenderableType:

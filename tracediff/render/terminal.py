@@ -8,7 +8,7 @@ from rich.text import Text
 from tracediff.diff.result import Report
 from tracediff.errors import pluralize
 from tracediff.render import summary
-from tracediff.render.table import indent, table
+from tracediff.render.table import Table, indent
 from tracediff.render.text import printable
 
 _COLOURS = {"ok": "green", "localized": "red", "input": "red"}
@@ -38,7 +38,7 @@ def paragraphs(*sections: Iterable[RenderableType]) -> Group:
 
 def _outputs(report: Report, width: int) -> Iterator[RenderableType]:
     if report.outputs:
-        yield table(summary.output_columns(report), "output", width, optional=["MAE"])
+        yield Table(summary.output_columns(report), "output", width, optional=["MAE"])
     if line := summary.changed_pixels(report):
         yield Text(printable(line))
 
@@ -49,7 +49,7 @@ def _layers(report: Report, width: int, sort: str, top: int) -> Iterator[Rendera
     yield Text(f"{len(rows)} of {pluralize(len(report.rows), 'layer')}, by {order.get(sort, sort)}", "bold")
     columns = summary.layer_columns(rows)
     spare = ["MAE", "op", "cosine"] if "own" in columns else ["op", "MAE"]
-    yield table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
+    yield Table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
     yield Text(summary.legend(columns), "dim")
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from tracediff.diff.pairing import pair_tensors
 from tracediff.graph.model import Model
-from tracediff.graph.quantized import CONVERSIONS, QUANTIZE
-from tracediff.graph.topology import LINEAR_OPS, MOVES, Node
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, QUANTIZE
+from tracediff.graph.quantized import WEIGHTS, StoredValue
+from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import by_channel
-from tracediff.repair.calibration import CalibrationData, QuantileSketch
-from tracediff.repair.choose_params import SEVEN_BIT_REACH, Conventions
-from tracediff.repair.counterparts import WEIGHTS, StoredValue, activation_bounds, find_counterparts
+from tracediff.repair.calibration import CalibrationData, Conventions, QuantileSketch
+from tracediff.repair.counterparts import activation_bounds, find_counterparts
 from tracediff.repair.equalization import undo_equalization
 from tracediff.repair.quantizers import (
     Group,
@@ -25,11 +25,10 @@ from tracediff.repair.quantizers import (
     users,
     writers,
 )
-from tracediff.runners.options import RunOptions
+from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
+from tracediff.runners.saturation import SEVEN_BIT_REACH
 from tracediff.support.arrays import Array
-from tracediff.support.memory import split_into_chunks
-from tracediff.support.progress import track
 
 
 class LayerParts(NamedTuple):
@@ -44,8 +43,7 @@ class QdqAnalysis:
         """`reference` is the float model, running on the samples that the search may use."""
         self.model, self.topology, self.float_model = model, model.topology, reference.model
         self.reference, self.options = reference, options
-        unfused = RunOptions(opt_level="none", custom_ops=options.custom_ops)
-        pairs, _ = pair_tensors(reference, OrtTrace(model, reference.inputs, unfused))
+        pairs, _ = pair_tensors(reference, OrtTrace(model, reference.inputs, plain_options(options, "none")))
         self._names = {self._origin(pair.candidate_tensor): pair.tensor for pair in pairs}
         self.counterparts, self._gains = undo_equalization(
             self.topology, find_counterparts(self.float_model, model, self._names)
@@ -78,7 +76,7 @@ class QdqAnalysis:
         return gain.reshape(-1, *[1] * (values.ndim - axis - 1))
 
     def labels(self, nodes: Iterable[Node]) -> list[str]:
-        return [self.label(node) for node in sorted(nodes, key=self.topology.place)]
+        return [self.label(node) for node in sorted(nodes, key=self.topology.index)]
 
     def quantizer_of(self, tensor: str) -> Quantizer | None:
         """The quantizer that `tensor` comes out of."""
@@ -119,13 +117,15 @@ class QdqAnalysis:
             for node, counterpart in self.counterparts.items()
             if node.op in LINEAR_OPS
             and WEIGHTS in counterpart.stored
-            and not counterpart.stored[WEIGHTS].grid
+            and not counterpart.stored[WEIGHTS].params
         }
         return self.layers - (narrow - wide - unweighted)
 
     @cached_property
     def with_codes(self) -> set[Node]:
-        return {node for node, o in self.counterparts.items() if any(held.grid for held in o.stored.values())}
+        return {
+            node for node, o in self.counterparts.items() if any(held.params for held in o.stored.values())
+        }
 
     @cached_property
     def has_seven_bit_weights(self) -> bool:
@@ -175,22 +175,17 @@ class QdqAnalysis:
         for tensor in sorted(sources | axes.keys()):
             if (name := self.float_name(tensor)) and name in self.reference.names:
                 wanted[name].append(tensor)
-        costs = {name: 4 * size for name, size in self.reference.sizes().items()}
-        for chunk in split_into_chunks(list(wanted), costs, self.options.max_memory):
-            read = self.reference.reader(chunk)
-            uses = [(name, tensor) for name in chunk for tensor in wanted[name]]
-            for sample in track(range(len(self.reference.samples)), "Calibrating"):
-                found = read(sample)
-                for name, tensor in uses:
-                    values = found[name] * self.gain(tensor, found[name])
-                    if tensor in sources:
-                        sketches[tensor].add(values)
-                    if tensor in axes and values.size:
-                        means[tensor].append(by_channel(values, axes[tensor]).mean(axis=(0, 2), dtype=float))
+        for _, chunk, found in self.reference.stream(list(wanted), self.options.max_memory, "Calibrating"):
+            for name, tensor in ((own, tensor) for own in chunk for tensor in wanted[own]):
+                values = found[name] * self.gain(tensor, found[name])
+                if tensor in sources:
+                    sketches[tensor].add(values)
+                if tensor in axes and values.size:
+                    means[tensor].append(by_channel(values, axes[tensor]).mean(axis=(0, 2), dtype=float))
         return sketches, means
 
 
 def int8_reach(held: StoredValue) -> float:
     """The largest code of int8 weights; 0 for any other type."""
-    is_int8 = held.grid is not None and held.grid.dtype == "int8"
-    return float(np.abs(held.grid.quantize(held.values)).max(initial=0)) if held.grid and is_int8 else 0.0
+    is_int8 = held.params is not None and held.params.dtype == "int8"
+    return float(np.abs(held.params.quantize(held.values)).max(initial=0)) if held.params and is_int8 else 0.0

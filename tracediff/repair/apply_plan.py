@@ -8,11 +8,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tracediff.graph.model import Model, sort_nodes
-from tracediff.graph.quantized import DEQUANTIZE, QuantParams
+from tracediff.graph.ops import DEQUANTIZE
+from tracediff.graph.quantized import WEIGHTS, StoredValue
 from tracediff.graph.rewrite import extract_part, rebuild_model
 from tracediff.graph.topology import Node
+from tracediff.numerics.levels import QuantParams
 from tracediff.repair.analysis import QdqAnalysis
-from tracediff.repair.counterparts import WEIGHTS, StoredValue
 from tracediff.repair.plan import Plan, rescale_biases
 from tracediff.repair.quantizers import Quantizer
 from tracediff.support.arrays import Array
@@ -35,11 +36,11 @@ def apply_plan(analysis: QdqAnalysis, plan: Plan) -> Model:
         # A bias that was missing takes the type of the weights.
         like = node.inputs[place if place < len(node.inputs) else WEIGHTS]
         draft.set_input(node, place, draft.operand(like, held))
-    for quantizer, grid in plan.grids.items():
-        draft.restore_activation(quantizer, grid, analysis.folded_bounds(quantizer))
-        if grid:
-            draft.set_grid(quantizer, grid)
-    for quantizer in (quantizer for quantizer, grid in plan.grids.items() if grid is None):
+    for quantizer, params in plan.params.items():
+        draft.restore_activation(quantizer, params, analysis.folded_bounds(quantizer))
+        if params:
+            draft.set_params(quantizer, params)
+    for quantizer in (quantizer for quantizer, params in plan.params.items() if params is None):
         for node in (quantizer.writer, *quantizer.readers):
             draft.bypass(node)
     return draft.finished()
@@ -60,31 +61,33 @@ class _Draft:
 
     def operand(self, like: str, held: StoredValue) -> str:
         """Store values that take the place of the tensor `like`."""
-        real, grid = self._real_type(like), held.grid
-        if grid is None:
+        real, params = self._real_type(like), held.params
+        if params is None:
             return self._store(like, held.values.astype(real))
-        grid = replace(grid, scale=grid.scale.astype(real).astype(np.float64))
-        codes = self._store(f"{like}_codes", grid.quantize(held.values.astype(np.float64)).astype(grid.dtype))
-        node = self._add(DEQUANTIZE, [codes, *self._parameters(like, grid, real)], self._fresh(like))
-        if grid.scale.size > 1:
-            node.attribute.append(helper.make_attribute("axis", grid.axis))
-        node.domain = self._domain(grid)
+        params = replace(params, scale=params.scale.astype(real).astype(np.float64))
+        codes = self._store(
+            f"{like}_codes", params.quantize(held.values.astype(np.float64)).astype(params.dtype)
+        )
+        node = self._add(DEQUANTIZE, [codes, *self._parameters(like, params, real)], self._fresh(like))
+        if params.scale.size > 1:
+            node.attribute.append(helper.make_attribute("axis", params.axis))
+        node.domain = self._domain(params)
         return node.output[0]
 
-    def set_grid(self, quantizer: Quantizer, grid: QuantParams) -> None:
+    def set_params(self, quantizer: Quantizer, params: QuantParams) -> None:
         real = self._real_type(quantizer.readers[0].outputs[0])
-        parameters = self._parameters(quantizer.source, grid, real)
+        inputs = self._parameters(quantizer.source, params, real)
         for node in map(self._proto, (quantizer.writer, *quantizer.readers)):
-            node.input[1:] = parameters
-            node.domain = self._domain(grid)
+            node.input[1:] = inputs
+            node.domain = self._domain(params)
             node.ClearField("attribute")  # with one scale and a zero point, none of them matters
 
     def restore_activation(
-        self, quantizer: Quantizer, grid: QuantParams | None, bounds: tuple[float, float]
+        self, quantizer: Quantizer, params: QuantParams | None, bounds: tuple[float, float]
     ) -> None:
         """Put back a Relu or Clip that the old range stood for, unless the new one does too."""
-        low, high = (grid and grid.limits) or (-np.inf, np.inf)
-        slack = (grid and grid.step) or 0
+        low, high = (params and params.limits) or (-np.inf, np.inf)
+        slack = (params and params.step) or 0
         if low >= bounds[0] - slack / 2 and high <= bounds[1] + slack / 2:
             return
         tensor, real = quantizer.source, self._real_type(quantizer.readers[0].outputs[0])
@@ -124,7 +127,7 @@ class _Draft:
         return replace(self._model, proto=proto)
 
     def _proto(self, node: Node) -> onnx.NodeProto:
-        return self._graph.node[self._topology.place(node)]
+        return self._graph.node[self._topology.index(node)]
 
     def _real_type(self, tensor: str) -> np.dtype:
         """float32 or float16: that of a stored tensor, or of the scale that dequantizes it."""
@@ -134,13 +137,13 @@ class _Draft:
         value = self._model.constant(node.inputs[1] if node and node.op == DEQUANTIZE else tensor)
         return np.dtype(np.float32) if value is None else value.dtype
 
-    def _domain(self, grid: QuantParams) -> str:
-        return _CONTRIB if grid.dtype.endswith("16") and opset(self._model) < _FIRST_16_BIT_OPSET else ""
+    def _domain(self, params: QuantParams) -> str:
+        return _CONTRIB if params.dtype.endswith("16") and opset(self._model) < _FIRST_16_BIT_OPSET else ""
 
-    def _parameters(self, tensor: str, grid: QuantParams, real: np.dtype) -> list[str]:
+    def _parameters(self, tensor: str, params: QuantParams, real: np.dtype) -> list[str]:
         return [
-            self._store(f"{tensor}_scale", grid.scale.squeeze().astype(real)),
-            self._store(f"{tensor}_zero_point", grid.zero_point.squeeze().astype(grid.dtype)),
+            self._store(f"{tensor}_scale", params.scale.squeeze().astype(real)),
+            self._store(f"{tensor}_zero_point", params.zero_point.squeeze().astype(params.dtype)),
         ]
 
     def _store(self, name: str, values: Array) -> str:

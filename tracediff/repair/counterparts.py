@@ -9,25 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracediff.graph.model import Model
-from tracediff.graph.quantized import CONVERSIONS, QuantParams, stored_value
-from tracediff.graph.rewrite import extract_part
-from tracediff.graph.topology import LINEAR_OPS, Node
-from tracediff.repair.quantizers import ACTIVATIONS
-from tracediff.runners.options import RunOptions
-from tracediff.runners.session import Session
+from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS
+from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph, StoredValue
+from tracediff.graph.topology import Node
+from tracediff.runners.float_model import FloatModel
 from tracediff.support.arrays import Array
 
-WEIGHTS, BIAS = 1, 2  # places among a node's inputs
-
 _FOLDED = {*ACTIVATIONS, "BatchNormalization", "Add", "Mul", "Identity", "Dropout"}
-
-
-@dataclass(frozen=True, eq=False)
-class StoredValue:
-    """A weight, bias or other constant: its real values, and the grid that holds them unless it is float."""
-
-    values: Array
-    grid: QuantParams | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +68,7 @@ def constant_value(model: Model, name: str) -> Array | None:
         return None
     value = model.constant(name)
     if value is None and name in model.topology.producers:
-        return Session(extract_part(model, [name], {}), RunOptions(opt_level="none")).run({})[name]
+        return FloatModel(model).run_part([name], {})[name]
     return value
 
 
@@ -91,7 +79,9 @@ def activation_bounds(model: Model, node: Node) -> tuple[float, float]:
         return -given.get("beta", 0.5) / alpha, (1 - given.get("beta", 0.5)) / alpha
     if node.op == "Clip":
         ends = zip(("min", "max"), node.inputs[1:], strict=False)
-        given |= {end: found[0].item() for end, name in ends if (found := stored_value(model, name))}
+        given |= {
+            end: v.values.item() for end, name in ends if (v := QuantizedGraph(model).stored_value(name))
+        }
         return given.get("min", -np.inf), given.get("max", np.inf)
     return 0.0 if node.op == "Relu" else -np.inf, np.inf
 
@@ -110,10 +100,8 @@ def _folded_into(float_model: Model, tensor: str, op: str) -> tuple[Node, ...]:
 
 
 def _original(float_model: Model, model: Model, node: Node, nodes: tuple[Node, ...]) -> FloatCounterpart:
-    held = {place: stored_value(model, name) for place, name in enumerate(node.inputs)}
-    stored = {
-        place: StoredValue(*found) for place, found in held.items() if found and found[0].dtype.kind == "f"
-    }
+    held = {place: QuantizedGraph(model).stored_value(name) for place, name in enumerate(node.inputs)}
+    stored = {place: found for place, found in held.items() if found and found.values.dtype.kind == "f"}
     counterpart = FloatCounterpart(nodes, stored, {})
     for step in nodes[1:]:
         if step.op in ACTIVATIONS:
@@ -142,14 +130,12 @@ def _original(float_model: Model, model: Model, node: Node, nodes: tuple[Node, .
 
 
 def _output_axis(model: Model, node: Node, stored: Mapping[int, StoredValue]) -> int | None:
+    """0 or 1, where each output channel has one slice of the weights to itself."""
     if node.op not in LINEAR_OPS or WEIGHTS not in stored:
         return None
-    attributes = model.attributes(node)
-    if node.op == "ConvTranspose":
-        return 1 if attributes.get("group", 1) == 1 else None
-    if node.op == "Conv":
-        return 0
-    return int(not attributes.get("transB")) if stored[WEIGHTS].values.ndim == 2 else None
+    is_grouped_transpose = node.op == "ConvTranspose" and model.attributes(node).get("group", 1) != 1
+    is_batched = "Conv" not in node.op and stored[WEIGHTS].values.ndim != 2
+    return None if is_grouped_transpose or is_batched else QuantizedGraph(model).output_axis(node) % 2
 
 
 def _fold(float_model: Model, counterpart: FloatCounterpart, exact: Mapping[int, Array]) -> dict[int, Array]:

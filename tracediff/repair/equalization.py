@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.graph.quantized import CONVERSIONS
+from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS
+from tracediff.graph.quantized import BIAS, WEIGHTS
 from tracediff.graph.topology import Node, Topology
-from tracediff.numerics.metrics import channel_rows, snr_between
-from tracediff.repair.counterparts import BIAS, WEIGHTS, FloatCounterpart
-from tracediff.repair.quantizers import ACTIVATIONS
+from tracediff.numerics.gains import fit_gains
+from tracediff.numerics.metrics import snr_between
+from tracediff.repair.counterparts import FloatCounterpart
 from tracediff.support.arrays import Array
 
 _PASSES_GAIN = {*CONVERSIONS, *ACTIVATIONS, "LeakyRelu", "PRelu", "Pad", "Flatten", "Reshape", "Identity"}
@@ -79,13 +80,8 @@ def _weights_db(counterpart: FloatCounterpart) -> float:
 
 
 def _with_fitted_gain(counterpart: FloatCounterpart) -> tuple[FloatCounterpart, Array]:
-    exact, stored = (
-        channel_rows(values, counterpart.axis or 0)
-        for values in (counterpart.exact[WEIGHTS], counterpart.stored[WEIGHTS].values)
-    )
-    with np.errstate(all="ignore"):
-        gain = (exact * stored).sum(axis=1) / np.square(exact).sum(axis=1)
-    gain = np.where(np.isfinite(gain) & (gain > 0), gain, 1)
+    gain = fit_gains(counterpart.exact[WEIGHTS], counterpart.stored[WEIGHTS].values, counterpart.axis or 0)
+    gain = np.where(np.isfinite(gain) & (gain > 0), gain, 1).astype(np.float32)
     scaled = {
         place: values * (gain if place == BIAS else counterpart.per_output(gain))
         for place, values in counterpart.exact.items()

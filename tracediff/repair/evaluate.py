@@ -14,7 +14,7 @@ from tracediff.diff.pairing import pair_tensors
 from tracediff.errors import TracediffError, first_few
 from tracediff.graph.model import Model
 from tracediff.numerics.metrics import channel_rows, noise, snr_db
-from tracediff.runners.options import RunOptions
+from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
 from tracediff.runners.session import Session
 from tracediff.support.arrays import Array, Tensors, is_numeric
@@ -83,9 +83,7 @@ class Evaluator:
                 f"{quantized.path} has the outputs {first_few(quantized.topology.outputs)}, but the float model has "
                 f"{first_few(missing)}. Give the float model that it was made from."
             )
-        unfused = OrtTrace(
-            quantized, reference.inputs, RunOptions(opt_level="none", custom_ops=options.custom_ops)
-        )
+        unfused = OrtTrace(quantized, reference.inputs, plain_options(options, "none"))
         has_logits = choose_inner_metrics(topology, self._taps(unfused))
         paired = (
             self._taps(OrtTrace(quantized, reference.inputs, options)) if has_logits else topology.outputs

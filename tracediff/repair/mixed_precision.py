@@ -1,15 +1,21 @@
-"""The last resort: take layers to 16 bits or to float, as few as possible."""
+"""The last resort: take the most sensitive layers to 16 bits or to float, as few as possible."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 import numpy as np
 
-from tracediff.graph.quantized import QuantParams
+from tracediff.diff.output_metrics import OutputMetric
+from tracediff.graph.quantized import StoredValue
+from tracediff.numerics.levels import QuantParams
+from tracediff.numerics.metrics import noise, snr_db
 from tracediff.repair.analysis import LayerParts, QdqAnalysis
-from tracediff.repair.counterparts import StoredValue
-from tracediff.repair.plan import Change, Plan, join_plans
+from tracediff.repair.calibration import round_to_params
+from tracediff.repair.plan import Change, Plan, Remedy, join_plans
 from tracediff.repair.quantizers import Quantizer
+from tracediff.runners.float_model import FloatModel, Injector
+from tracediff.support.progress import track
 
 _ROOM_IN_16_BITS = 2.0  # one of the eight more bits guards against inputs that were not seen
 _BATCH_SHARE = 0.5  # of the impact that the budget can remove
@@ -39,35 +45,35 @@ def propose_moves(
     for batch in (chosen[:few], chosen, *([name] for name in chosen[:_SINGLES])):
         yield [
             Change(
-                "move to 16 bits",
+                (Remedy("move to 16 bits"),),
                 tuple(batch),
                 join_plans(to_16_bits(analysis, plan, parts[n]) for n in batch),
             ),
-            Change("move to float", tuple(batch), join_plans(plans[name] for name in batch)),
+            Change((Remedy("move to float"),), tuple(batch), join_plans(plans[name] for name in batch)),
         ]
 
 
 def to_16_bits(analysis: QdqAnalysis, plan: Plan, parts: LayerParts) -> Plan:
     """Widen the results. The weights keep their bits."""
-    grids: dict[Quantizer, QuantParams] = {}
+    all_params: dict[Quantizer, QuantParams] = {}
     for group in parts.groups:
-        data, now = analysis.calibration.get(group), plan.grid(group[0])
+        data, now = analysis.calibration.get(group), plan.params_of(group[0])
         if data and now and now.dtype.endswith("int8"):
             # More room would let through what a folded Clip holds back, and cost a node to restore it.
             room = _ROOM_IN_16_BITS if analysis.folded_bounds(group[0])[1] == np.inf else 1.0
-            grids |= dict.fromkeys(
+            all_params |= dict.fromkeys(
                 group, data.wide(now.dtype.replace("8", "16"), analysis.rules.widened(), room)
             )
-    return Plan(grids, in_16_bits=frozenset(analysis.around(grids)))
+    return Plan(all_params, in_16_bits=frozenset(analysis.around(all_params)))
 
 
 def to_float(analysis: QdqAnalysis, plan: Plan, parts: LayerParts) -> Plan:
     """Remove the results' quantizers. Their readers then run in float too, so all get their weights back."""
-    quantizers = [q for group in parts.groups for q in group if plan.grid(q)]
+    quantizers = [q for group in parts.groups for q in group if plan.params_of(q)]
     nodes = ({*parts.nodes, *analysis.around(quantizers)} - plan.in_float) & analysis.with_codes
     operands = {
         (node, place): StoredValue(analysis.counterparts[node].exact.get(place, held.values))
-        for node in sorted(nodes, key=analysis.topology.place)
+        for node in sorted(nodes, key=analysis.topology.index)
         for place, held in analysis.counterparts[node].stored.items()
     }
     return Plan(dict.fromkeys(quantizers), operands, in_float=frozenset(analysis.around(quantizers) | nodes))
@@ -83,3 +89,45 @@ def _with_twins(analysis: QdqAnalysis, parts: LayerParts) -> LayerParts:
                 group for group in analysis.groups if group not in groups and node in analysis.around(group)
             ]
     return LayerParts(parts.nodes, groups)
+
+
+_FULL_SAMPLES = 4
+_FINALISTS = 32  # only these are measured on the other samples
+
+
+def measure_rounding_noise(
+    analysis: QdqAnalysis, plan: Plan, metrics: list[OutputMetric], samples: list[int]
+) -> dict[str, float]:
+    """Measure what each float tensor's rounding costs the outputs, as a share of their energy.
+
+    With few outputs, such as two logits, the diagnosis's few samples are a lottery. So this uses all of `samples`,
+    which has the worst first.
+    """
+    reference = analysis.reference
+    firsts = {analysis.label(group): group[0] for group in analysis.groups if group in analysis.calibration}
+    all_params = {
+        name: params
+        for name, q in firsts.items()
+        if name in reference.names and (params := plan.params_of(q))
+    }
+    outputs = list(dict.fromkeys(metric.tensor for metric in metrics))
+    read = reference.reader([*all_params, *outputs])
+    types = {name: values.dtype for name, values in read(0).items() if name in all_params}
+    injector = Injector(FloatModel(analysis.float_model, analysis.options), types, outputs, {})
+    sums = defaultdict[str, np.ndarray](lambda: np.zeros((len(metrics), 2)))
+
+    def total(name: str) -> float:
+        return sum(noise(snr_db(*energies)) for energies in sums[name])
+
+    names = list(all_params)
+    for done, sample in enumerate(track(samples, "Measuring rounding")):
+        if done == _FULL_SAMPLES:
+            names = sorted(names, key=total, reverse=True)[:_FINALISTS]
+        exact = read(sample)
+        start = injector.run_exact(reference.feed(sample))
+        for name in names:
+            gain = analysis.gain(firsts[name].source, exact[name])
+            held = (round_to_params(exact[name] * gain, all_params[name]) / gain).astype(exact[name].dtype)
+            found = injector.run_with_errors(start, {name: held - exact[name]})
+            sums[name] += [metric.read(exact[metric.tensor], found[metric.tensor]) for metric in metrics]
+    return {name: total(name) for name in names}

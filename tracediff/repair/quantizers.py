@@ -7,18 +7,10 @@ import numpy as np
 
 from tracediff.errors import TracediffError, first_few
 from tracediff.graph.model import Model
-from tracediff.graph.quantized import (
-    CONVERSIONS,
-    DEQUANTIZE,
-    QUANTIZE,
-    QuantParams,
-    is_integer_op,
-    is_quantized,
-    parameters,
-)
-from tracediff.graph.topology import MOVES, Node, Topology
-
-ACTIVATIONS = ("Relu", "Clip")
+from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, DEQUANTIZE, MOVES, QUANTIZE, is_integer_op
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.topology import Node, Topology
+from tracediff.numerics.levels import QuantParams
 
 _SAME_VALUES = MOVES | {"MaxPool"}
 _SOME_VALUES = {"Resize", "Slice", "Split", "Gather", "Pad", "Expand", "Concat", "AveragePool", *ACTIVATIONS}
@@ -42,7 +34,7 @@ Group = tuple[Quantizer, ...]  # quantizers that must keep one scale, in graph o
 
 
 def require_qdq(float_model: Model, quantized: Model) -> None:
-    if is_quantized(float_model.topology):
+    if float_model.topology.is_quantized:
         raise TracediffError(
             f"{float_model.path} is quantized. Give the float model first, and the quantized model second."
         )
@@ -60,15 +52,15 @@ def require_qdq(float_model: Model, quantized: Model) -> None:
 
 def find_quantizers(model: Model) -> list[Quantizer]:
     """Those with one stored scale, whose integers stay inside the model. The others are left alone."""
-    topology, found = model.topology, []
+    graph, topology, found = QuantizedGraph(model), model.topology, []
     for node in topology.nodes:
         if node.op != QUANTIZE or not topology.operands(node):
             continue
         readers = _dequantizers(topology, node.outputs[0])
-        grids = [grid for step in [node, *readers] if (grid := parameters(model, step)) and grid.limits]
-        if readers and len(grids) == 1 + len(readers):
-            read = next((grid for grid in grids if not is_same(grid, grids[0])), grids[0])
-            found.append(Quantizer(node, tuple(readers), grids[0], read))
+        all_params = [params for step in [node, *readers] if (params := graph.params(step)) and params.limits]
+        if readers and len(all_params) == 1 + len(readers):
+            read = next((params for params in all_params if not params.is_same(all_params[0])), all_params[0])
+            found.append(Quantizer(node, tuple(readers), all_params[0], read))
     return found
 
 
@@ -85,10 +77,6 @@ def _dequantizers(topology: Topology, codes: str) -> list[Node]:
     return [] if codes in topology.outputs else found
 
 
-def is_same(first: QuantParams, second: QuantParams) -> bool:
-    return (first.dtype, first.limits) == (second.dtype, second.limits)
-
-
 def group_quantizers(topology: Topology, quantizers: list[Quantizer]) -> list[Group]:
     """Join quantizers across operators that compute nothing, so that no value is rounded twice."""
     by_result = {reader.outputs[0]: q for q in quantizers for reader in q.readers}
@@ -99,10 +87,10 @@ def group_quantizers(topology: Topology, quantizers: list[Quantizer]) -> list[Gr
             continue
         sources = node.outputs if node.op == DEQUANTIZE else node.inputs
         earlier = list(filter(None, map(by_result.get, sources)))
-        if node.op in _SAME_VALUES or all(is_same(q.written, later.written) for q in earlier):
+        if node.op in _SAME_VALUES or all(q.written.is_same(later.written) for q in earlier):
             joined = list(dict.fromkeys(member for q in (*earlier, later) for member in groups[q]))
             groups |= dict.fromkeys(joined, joined)
-    ordered = (sorted(group, key=lambda q: topology.place(q.writer)) for group in groups.values())
+    ordered = (sorted(group, key=lambda q: topology.index(q.writer)) for group in groups.values())
     return list(dict.fromkeys(map(tuple, ordered)))
 
 
@@ -128,6 +116,6 @@ def is_layer(node: Node) -> bool:
     return node.op not in {*MOVES, *ACTIVATIONS, *CONVERSIONS, "Shape"}
 
 
-def is_usual(grids: list[QuantParams], test: Callable[[QuantParams], object]) -> bool:
+def is_usual(all_params: list[QuantParams], test: Callable[[QuantParams], object]) -> bool:
     """Whether the quantizer that made these followed a rule. A few may be faulty, or fit it by chance."""
-    return bool(grids) and float(np.mean([bool(test(grid)) for grid in grids])) > 2 / 3
+    return bool(all_params) and float(np.mean([bool(test(params)) for params in all_params])) > 2 / 3

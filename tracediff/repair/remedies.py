@@ -1,24 +1,24 @@
 """What can be tried. A remedy gives a Plan for one node or group, empty where it has nothing to offer."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from tracediff.graph.quantized import QuantParams
+from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph, StoredValue
 from tracediff.graph.topology import Node
+from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import channel_rows, energy, noise, snr_between
 from tracediff.repair.analysis import QdqAnalysis, int8_reach
 from tracediff.repair.apply_plan import opset
-from tracediff.repair.choose_params import SEVEN_BIT_REACH, fit_weight_params, round_to_params
-from tracediff.repair.counterparts import BIAS, WEIGHTS, StoredValue
-from tracediff.repair.plan import Change, Plan, Slot
-from tracediff.repair.quantizers import Group, is_same
+from tracediff.repair.calibration import fit_weight_params, round_to_params
+from tracediff.repair.plan import Change, Plan, Remedy, Slot
+from tracediff.repair.quantizers import Group
+from tracediff.runners.saturation import SEVEN_BIT_REACH
 from tracediff.support.arrays import Array
 
 PLAIN_DAMAGE_DB = 6.0  # a tensor that a remedy improves by this much was damaged, not just rounded
+WORTH_A_RUN_DB = 1.0  # a gain on the changed tensor itself
 
 _FIRST_PER_CHANNEL_OPSET = 13
 _REQUANTIZED = ("int8", "uint8", "int16", "uint16")
@@ -27,41 +27,43 @@ _LOST_BIAS_DB = 12.0  # quantizers correct biases on purpose, but by less than t
 _LEAST_CENTRING_SAMPLES = 6
 
 
-@dataclass(frozen=True)
-class Remedy:
-    name: str
-    # Takes the least gain in dB, measured on the tensor itself, that makes the change worth a run.
-    propose: Callable[[QdqAnalysis, Plan, Any, float], Plan]
-    is_for_ranges: bool = False
-
-
-def _grids(plan: Plan, group: Group) -> list[tuple[QuantParams, QuantParams]]:
+def _current_params(plan: Plan, group: Group) -> list[tuple[QuantParams, QuantParams]]:
     """How the group's values are written and read now. Nothing once they are in float."""
-    return [(grid, plan.grids.get(q) or q.read) for q in group if (grid := plan.grid(q))]
+    return [(params, plan.params.get(q) or q.read) for q in group if (params := plan.params_of(q))]
 
 
 def _refit(analysis: QdqAnalysis, plan: Plan, group: Group, least_db: float, is_tight: bool) -> Plan:
-    data, now = analysis.calibration.get(group), _grids(plan, group)
+    data, now = analysis.calibration.get(group), _current_params(plan, group)
     if data is None or not now or now[0][0].dtype not in _REQUANTIZED:
         return Plan()
     if now[0][0].dtype != group[0].written.dtype:
         return Plan()  # it was fitted when it moved to 16 bits
-    grid = (data.tight if is_tight else data.wide)(now[0][0].dtype, analysis.rules)
+    params = (data.tight if is_tight else data.wide)(now[0][0].dtype, analysis.rules)
     bounds = analysis.folded_bounds(group[0])
     low, high = now[0][1].limits or bounds
-    leaks = low < bounds[0] - (grid.step or 0) or high > bounds[1] + (high - low) / 10  # a lost Relu or Clip
-    if not leaks and data.error(grid) >= noise(least_db) * max(data.error(*pair) for pair in now):
+    leaks = (
+        low < bounds[0] - (params.step or 0) or high > bounds[1] + (high - low) / 10
+    )  # a lost Relu or Clip
+    if not leaks and data.error(params) >= noise(least_db) * max(data.error(*pair) for pair in now):
         return Plan()
-    return Plan(dict.fromkeys(group, grid))
+    return Plan(dict.fromkeys(group, params))
 
 
 def _reconcile(analysis: QdqAnalysis, plan: Plan, group: Group, least_db: float) -> Plan:
     """Where the members of a group disagree, all take the best of the grids that they have."""
-    data, grids = analysis.calibration.get(group), [grid for pair in _grids(plan, group) for grid in pair]
-    if all(is_same(grid, grids[0]) for grid in grids) or len({grid.dtype for grid in grids}) > 1:
+    data, all_params = (
+        analysis.calibration.get(group),
+        [params for pair in _current_params(plan, group) for params in pair],
+    )
+    if (
+        all(params.is_same(all_params[0]) for params in all_params)
+        or len({params.dtype for params in all_params}) > 1
+    ):
         return Plan()
-    best = min(grids, key=data.error) if data else grids[0]
-    if data and data.error(best) >= noise(least_db) * max(data.error(*p) for p in _grids(plan, group)):
+    best = min(all_params, key=data.error) if data else all_params[0]
+    if data and data.error(best) >= noise(least_db) * max(
+        data.error(*p) for p in _current_params(plan, group)
+    ):
         return Plan()
     return Plan(dict.fromkeys(group, best))
 
@@ -71,18 +73,18 @@ def _requantized(
 ) -> StoredValue | None:
     counterpart = analysis.counterparts[node]
     exact = counterpart.exact.get(place, now.values if is_narrow else None)
-    if exact is None or now.grid is None:
+    if exact is None or now.params is None:
         return None if exact is None else StoredValue(exact)
-    if now.grid.dtype not in _REQUANTIZED or now.grid.block_size:
-        return StoredValue(exact, now.grid) if now.grid.dtype == "int32" else None
+    if now.params.dtype not in _REQUANTIZED or now.params.block_size:
+        return StoredValue(exact, now.params) if now.params.dtype == "int32" else None
     is_weights = place == WEIGHTS and counterpart.axis is not None
-    axis = now.grid.axis if now.grid.scale.size > 1 else None
+    axis = now.params.axis if now.params.scale.size > 1 else None
     # Hardware that needs powers of two has one shift for each tensor.
     if is_weights and opset(analysis.model) >= _FIRST_PER_CHANNEL_OPSET and not analysis.rules.powers_of_two:
         axis = counterpart.axis
-    is_narrow = is_weights and now.grid.dtype == "int8" and (is_narrow or analysis.has_seven_bit_weights)
+    is_narrow = is_weights and now.params.dtype == "int8" and (is_narrow or analysis.has_seven_bit_weights)
     reach = SEVEN_BIT_REACH if is_narrow else None
-    return StoredValue(exact, fit_weight_params(exact, now.grid, axis, analysis.rules.powers_of_two, reach))
+    return StoredValue(exact, fit_weight_params(exact, now.params, axis, analysis.rules.powers_of_two, reach))
 
 
 def _restore_weights(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float) -> Plan:
@@ -94,7 +96,7 @@ def _restore_weights(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: fl
         if new := _requantized(analysis, node, place, now, was_narrowed):
             operands[node, place] = new
             before, after = (
-                snr_between(exact, round_to_params(held.values, held.grid)) for held in (now, new)
+                snr_between(exact, round_to_params(held.values, held.params)) for held in (now, new)
             )
             helps |= place != BIAS and after > before + least_db and before < _EXACT_DB
     return Plan(operands=operands if helps else {})
@@ -103,8 +105,8 @@ def _restore_weights(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: fl
 def _narrow_weights(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float) -> Plan:
     """Depthwise kernels widen their operands first, so they cannot saturate and keep their eighth bit."""
     counterpart = analysis.counterparts[node]
-    if counterpart.axis is None or (
-        counterpart.groups > 1 and counterpart.stored[WEIGHTS].values.shape[1] == 1
+    if counterpart.axis is None or QuantizedGraph(analysis.model).is_depthwise(
+        node, counterpart.stored[WEIGHTS].values
     ):
         return Plan()
     now = plan.operand(analysis, node, WEIGHTS)
@@ -134,32 +136,51 @@ def _correct_bias(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float
     spread = None if mean is None else counterpart.per_input(mean)
     if spread is None or bias.values.size != weights.values.shape[counterpart.axis or 0]:
         return Plan()
-    lost = (counterpart.exact[WEIGHTS] - round_to_params(weights.values, weights.grid)) * spread
+    lost = (counterpart.exact[WEIGHTS] - round_to_params(weights.values, weights.params)) * spread
     values = counterpart.exact[BIAS] + channel_rows(lost, counterpart.axis or 0).sum(axis=1, dtype=np.float32)
     if not np.isfinite(values).all() or not energy(values - bias.values):
         return Plan()
-    return Plan(operands={(node, BIAS): StoredValue(values, bias.grid)})
+    return Plan(operands={(node, BIAS): StoredValue(values, bias.params)})
 
 
-WIDE_RANGE = Remedy("refit range", partial(_refit, is_tight=False), is_for_ranges=True)
-TIGHT_RANGE = Remedy("tighten range", partial(_refit, is_tight=True), is_for_ranges=True)
-RECONCILE = Remedy("reconcile scales", _reconcile, is_for_ranges=True)
-RESTORE_WEIGHTS = Remedy("requantize weights", _restore_weights)
-NARROW_WEIGHTS = Remedy("7-bit weights", _narrow_weights)
-RESTORE_BIAS = Remedy("restore bias", _restore_bias)
-CORRECT_BIAS = Remedy("correct bias", _correct_bias)
-CENTRE_RESULTS = "correct last bias"
+_RANGE_CAUSES = ("clipping", "coarse")
+# With a lower bar on the whole model, ranges shrink to fit the search samples, and clip the others.
+_refit_remedy = partial(
+    Remedy, is_for_ranges=True, causes=_RANGE_CAUSES, is_local=True, stage=3, least_db=WORTH_A_RUN_DB
+)
 
-# Causes are hints: these are tried first, and the other remedies after them.
-BY_CAUSE = {
-    "clipping": (RECONCILE, WIDE_RANGE, TIGHT_RANGE),
-    "coarse": (RECONCILE, WIDE_RANGE, TIGHT_RANGE),
-    "weights": (RESTORE_WEIGHTS,),
-    "dead": (RESTORE_WEIGHTS,),
-    "gain": (RESTORE_WEIGHTS, RECONCILE),
-    "offset": (RECONCILE, RESTORE_BIAS),
-}
-FOR_ANY_LAYER = (RECONCILE, RESTORE_WEIGHTS, RESTORE_BIAS, WIDE_RANGE, TIGHT_RANGE)
+# Of two that help alike, the earlier is kept. A new remedy is one function and one row.
+REMEDIES = (
+    Remedy(
+        "reconcile scales",
+        _reconcile,
+        is_for_ranges=True,
+        causes=(*_RANGE_CAUSES, "gain", "offset"),
+        is_local=True,
+    ),
+    Remedy(
+        "requantize weights",
+        _restore_weights,
+        causes=("weights", "dead", "gain"),
+        is_local=True,
+        mends_damage=True,
+        stage=1,
+        least_db=WORTH_A_RUN_DB,
+        settings=("per_channel",),
+    ),
+    Remedy("restore bias", _restore_bias, causes=("offset",), is_local=True, mends_damage=True),
+    _refit_remedy("refit range", partial(_refit, is_tight=False), mends_damage=True),
+    _refit_remedy("tighten range", partial(_refit, is_tight=True)),
+    Remedy(
+        "7-bit weights",
+        _narrow_weights,
+        causes=("kernel",),
+        stage=0,
+        settings=("per_channel", "reduce_range"),
+    ),
+    Remedy("correct bias", _correct_bias, stage=2, settings=None),
+)
+CENTRE_OUTPUTS = Remedy("correct last bias", settings=None)
 
 
 def centre_outputs(analysis: QdqAnalysis, plan: Plan, errors: Mapping[str, Array]) -> Change:
@@ -174,19 +195,19 @@ def centre_outputs(analysis: QdqAnalysis, plan: Plan, errors: Mapping[str, Array
         lasting = 1 - by_sample.var(axis=0, ddof=1).sum() / len(by_sample) / (energy(mean) or np.inf)
         if lasting > 0.5 and bias.values.size == mean.size and np.isfinite(mean).all():
             values = (bias.values - lasting * mean.reshape(bias.values.shape)).astype(np.float32)
-            grid = bias.grid
-            if grid and grid.dtype in _REQUANTIZED:
-                grid = fit_weight_params(values, grid, None, analysis.rules.powers_of_two)
-            operands[slot] = StoredValue(values, grid)
+            params = bias.params
+            if params and params.dtype in _REQUANTIZED:
+                params = fit_weight_params(values, params, None, analysis.rules.powers_of_two)
+            operands[slot] = StoredValue(values, params)
     return Change(
-        CENTRE_RESULTS, tuple(analysis.label(node) for node, _ in operands), Plan(operands=operands)
+        (CENTRE_OUTPUTS,), tuple(analysis.label(node) for node, _ in operands), Plan(operands=operands)
     )
 
 
 def _last_bias(analysis: QdqAnalysis, tensor: str) -> Slot | None:
-    topology = analysis.float_model.topology
-    while topology.op(tensor) in ("Flatten", "Identity", "Reshape", "Squeeze", "Resize"):
-        tensor = topology.producers[tensor].inputs[0]
+    tensor = analysis.float_model.topology.origin(
+        tensor, ("Flatten", "Identity", "Reshape", "Squeeze", "Resize")
+    )
     for node, counterpart in analysis.counterparts.items():
         if (
             counterpart.nodes

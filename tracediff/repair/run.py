@@ -1,11 +1,11 @@
 """A whole repair: set samples aside, search on the others, and prove the result on those."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tracediff.diff.result import Report
-from tracediff.diff.run import Job, compare_traces
+from tracediff.diff.run import CompareOptions, compare_traces
+from tracediff.diff.setup import Sides
 from tracediff.errors import TracediffError, WarningRecord, pluralize
 from tracediff.graph.model import Model
 from tracediff.inputs.samples import Inputs
@@ -50,27 +50,19 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
     require_qdq(float_model, quantized)
     searched = list(range(0, len(inputs), 2 * math.ceil(len(inputs) / 2 / _MOST_SEARCH_SAMPLES)))
     held_out = [sample for sample in range(len(inputs)) if sample not in searched]
-    reference = OrtTrace(float_model, _subset(inputs, searched), goal.options)
+    reference = OrtTrace(float_model, inputs.select(searched), goal.options)
     evaluator = held_out_evaluator = Evaluator(reference, quantized, goal.options)
     if held_out:
         held_out_evaluator = Evaluator(
-            OrtTrace(float_model, _subset(inputs, held_out), goal.options), quantized, goal.options
+            OrtTrace(float_model, inputs.select(held_out), goal.options), quantized, goal.options
         )
     analysis = QdqAnalysis(reference, quantized, goal.options)
     movable = int(len(analysis.layers) * goal.max_float_percent / 100)
 
     def diagnose(model: Model, score: Score) -> Report:
-        few = _subset(reference.inputs, score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
-        ours, theirs = (OrtTrace(side, few, goal.options) for side in (float_model, model))
-        job = Job(
-            ours,
-            theirs,
-            float_model,
-            model,
-            max_memory=goal.options.max_memory,
-            custom_ops=goal.options.custom_ops,
-        )
-        return compare_traces(job)
+        few = reference.inputs.select(score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
+        float_trace, trace = (OrtTrace(side, few, goal.options) for side in (float_model, model))
+        return compare_traces(Sides(float_trace, trace, float_model, model, goal.options), CompareOptions())
 
     search = Search(analysis, evaluator, diagnose)
     history = [(search.state, held_out_evaluator.score(quantized))]
@@ -95,7 +87,7 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
         before=_figures(analysis, evaluator, *history[0]),
         after=_figures(analysis, evaluator, *history[-1]),
         steps=[
-            Step(c.remedy, list(c.tensors), c.cause, state.score.snr_db, score.snr_db if held_out else None)
+            Step(c.name, list(c.tensors), c.cause, state.score.snr_db, score.snr_db if held_out else None)
             for state, score in history
             if (c := state.change)
         ],
@@ -104,12 +96,6 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
         warnings=list(dict.fromkeys([*reference.info.warnings, *_sample_warnings(len(inputs)), *dropped])),
         model=apply_plan(analysis, plan),
         decision=settings_from_plan(analysis, plan, [state.change for state, _ in history if state.change]),
-    )
-
-
-def _subset(inputs: Inputs, samples: Sequence[int]) -> Inputs:
-    return replace(
-        inputs, labels=[inputs.labels[n] for n in samples], samples=[inputs.samples[n] for n in samples]
     )
 
 

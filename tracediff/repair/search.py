@@ -12,16 +12,14 @@ from tracediff.repair import remedies
 from tracediff.repair.analysis import QdqAnalysis
 from tracediff.repair.apply_plan import apply_plan
 from tracediff.repair.evaluate import Evaluator, Score
-from tracediff.repair.mixed_precision import propose_moves
-from tracediff.repair.plan import AND, Change, Plan, join_plans
+from tracediff.repair.mixed_precision import measure_rounding_noise, propose_moves
+from tracediff.repair.plan import Change, Plan, Remedy, join_plans
 from tracediff.repair.quantizers import Group
-from tracediff.repair.remedies import PLAIN_DAMAGE_DB, Remedy
-from tracediff.repair.sensitivity import measure_rounding_noise
+from tracediff.repair.remedies import CENTRE_OUTPUTS, PLAIN_DAMAGE_DB, REMEDIES, WORTH_A_RUN_DB
 from tracediff.support.progress import track
 
 _LEAST_GAIN_DB = 0.3
 _SUSPECTS = 3
-_WORTH_A_RUN_DB = 1.0  # a gain on the changed tensor itself
 _BREAKTHROUGH_DB = 3.0  # after such a gain, what failed before may have been masked
 _PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be, at least
 _PREFERENCE_SHARE = 0.1  # of the gain
@@ -41,7 +39,7 @@ class Search:
     def __init__(
         self, analysis: QdqAnalysis, evaluator: Evaluator, diagnose: Callable[[Model, Score], Report]
     ) -> None:
-        self._patient, self._judge, self._diagnose = analysis, evaluator, diagnose
+        self._analysis, self._evaluator, self._diagnose = analysis, evaluator, diagnose
         self._failed: set[tuple[str, tuple[str, ...]]] = set()
         self.state = State(Plan(), evaluator.score(analysis.model))
         self._start = self.state.score
@@ -50,13 +48,13 @@ class Search:
 
     def step(self, movable: int) -> State | None:
         """The next better model, or None if nothing helps. Up to `movable` layers in all may leave int8."""
-        report = self._diagnose(apply_plan(self._patient, self.state.plan), self.state.score)
+        report = self._diagnose(apply_plan(self._analysis, self.state.plan), self.state.score)
         for options in self._options(report, movable):
             if found := self._best([change for change in options if change.plan]):
                 if found.score.merit_db > self.state.score.merit_db + _BREAKTHROUGH_DB:
                     self._failed.clear()
                     self._rounding_noise = None
-                if found.change and found.change.remedy == remedies.CENTRE_RESULTS:
+                if found.change and CENTRE_OUTPUTS in found.change.remedies:
                     self._centred = found.change.tensors
                 self.state = found
                 return found
@@ -68,30 +66,34 @@ class Search:
         suspects = [
             row for row in report.rows if row.impact_snr_db is not None and row.tensor not in self._centred
         ]
-        if any(row.cause == "kernel" for row in suspects[:_SUSPECTS]):
-            yield [self._everywhere(remedies.NARROW_WEIGHTS, 0, "kernel")]
+        for remedy in (remedy for remedy in REMEDIES if not remedy.is_local):
+            if causes := [row.cause for row in suspects[:_SUSPECTS] if row.cause in remedy.causes]:
+                yield [self._everywhere(remedy, remedy.least_db, causes[0])]
         plain = self._plain_damage()
         for row in suspects[:_SUSPECTS]:
-            parts = self._patient.parts_of(row.tensor, ends)
-            hinted = remedies.BY_CAUSE.get(row.cause or "", ())
-            ordered = dict.fromkeys([*hinted, *remedies.FOR_ANY_LAYER])
-            yield [*(self._at(row, remedy, *parts) for remedy in ordered), *plain]
+            parts = self._analysis.parts_of(row.tensor, ends)
+            # Damage that matters at the outputs can be slight in the tensor, so a diagnosis lowers the bar.
+            bars = {r: 0 if row.cause in r.causes else WORTH_A_RUN_DB for r in REMEDIES if r.is_local}
+            yield [
+                *(
+                    self._propose_change(r, *parts, bars[r], row.cause)
+                    for r in sorted(bars, key=bars.__getitem__)
+                ),
+                *plain,
+            ]
         yield plain
-        yield [self._everywhere(remedies.NARROW_WEIGHTS, 0)]
-        yield [self._everywhere(remedies.RESTORE_WEIGHTS, _WORTH_A_RUN_DB)]
-        yield [self._everywhere(remedies.CORRECT_BIAS, 0)]
-        # With a lower bar, ranges shrink to fit the search samples, and clip the others.
-        yield [self._everywhere(r, _WORTH_A_RUN_DB) for r in (remedies.WIDE_RANGE, remedies.TIGHT_RANGE)]
-        yield [remedies.centre_outputs(self._patient, self.state.plan, self.state.score.mean_errors)]
+        for stage in sorted({remedy.stage for remedy in REMEDIES if remedy.stage is not None}):
+            yield [self._everywhere(remedy, remedy.least_db) for remedy in REMEDIES if remedy.stage == stage]
+        yield [remedies.centre_outputs(self._analysis, self.state.plan, self.state.score.mean_errors)]
         if movable:
             impacts = self._impacts(suspects)
-            layers = {name: self._patient.parts_of(name, ends) for name in impacts}
-            yield from propose_moves(self._patient, self.state.plan, layers, impacts, movable)
+            layers = {name: self._analysis.parts_of(name, ends) for name in impacts}
+            yield from propose_moves(self._analysis, self.state.plan, layers, impacts, movable)
 
     def _best(self, options: Sequence[Change]) -> State | None:
         best, needed_db, now = None, _LEAST_GAIN_DB, self.state.score
         for change in track(options, "Trying remedies"):
-            key = (change.remedy, change.tensors)
+            key = (change.name, change.tensors)
             found = None if key in self._failed else self._tried(change)
             if (
                 not found
@@ -106,13 +108,13 @@ class Search:
     def _tried(self, change: Change) -> State | None:
         plan = self.state.plan | change.plan
         try:
-            score = self._judge.score(apply_plan(self._patient, plan))
+            score = self._evaluator.score(apply_plan(self._analysis, plan))
             # A change moves the results' offset, and must not be blamed for a correction that is now stale.
             if self._centred and (
-                again := remedies.centre_outputs(self._patient, plan, score.mean_errors).plan
+                again := remedies.centre_outputs(self._analysis, plan, score.mean_errors).plan
             ):
                 plan |= again
-                score = self._judge.score(apply_plan(self._patient, plan))
+                score = self._evaluator.score(apply_plan(self._analysis, plan))
         except TracediffError:
             return None  # the runtime has no kernel for it, as for some operators in 16 bits
         return State(plan, score, change)
@@ -126,37 +128,34 @@ class Search:
         cause: str | None,
     ) -> Change:
         parts: Iterable[Node | Group] = groups if remedy.is_for_ranges else nodes
-        plans = {part: remedy.propose(self._patient, self.state.plan, part, least_db) for part in parts}
-        tensors = tuple(self._patient.label(part) for part, plan in plans.items() if plan)
-        return Change(remedy.name, tensors, join_plans(plans.values()), cause)
-
-    def _at(self, row: Layer, remedy: Remedy, nodes: list[Node], groups: list[Group]) -> Change:
-        # Damage that matters at the outputs can be slight in the tensor, so a diagnosis lowers the bar.
-        is_hinted = remedy in remedies.BY_CAUSE.get(row.cause or "", ())
-        return self._propose_change(remedy, nodes, groups, 0 if is_hinted else _WORTH_A_RUN_DB, row.cause)
+        plans = {part: remedy.propose(self._analysis, self.state.plan, part, least_db) for part in parts}
+        tensors = tuple(self._analysis.label(part) for part, plan in plans.items() if plan)
+        return Change((remedy,), tensors, join_plans(plans.values()), cause)
 
     def _everywhere(self, remedy: Remedy, least_db: float, cause: str | None = None) -> Change:
-        return self._propose_change(remedy, self._patient.counterparts, self._patient.groups, least_db, cause)
+        return self._propose_change(
+            remedy, self._analysis.counterparts, self._analysis.groups, least_db, cause
+        )
 
     def _plain_damage(self) -> list[Change]:
         """One severe fault hides the gain of repairing another, so they are also tried all at once."""
-        plain = (remedies.WIDE_RANGE, remedies.RESTORE_BIAS, remedies.RESTORE_WEIGHTS)
+        plain = [remedy for remedy in reversed(REMEDIES) if remedy.mends_damage]
         found = [change for remedy in plain if (change := self._everywhere(remedy, PLAIN_DAMAGE_DB)).plan]
         if len(found) < 2:
             return found
         tensors = tuple(dict.fromkeys(name for change in found for name in change.tensors))
         plan = join_plans(change.plan for change in found)
-        return [*found, Change(AND.join(change.remedy for change in found), tensors, plan)]
+        return [*found, Change(tuple(change.remedies[0] for change in found), tensors, plan)]
 
     def _impacts(self, suspects: list[Layer]) -> dict[str, float]:
         """The noise that each layer is thought to add to the results."""
         impacts = {row.tensor: noise(row.impact_snr_db or 0) for row in suspects}
-        if self._judge.fewest_values >= _FEW_VALUES:
+        if self._evaluator.fewest_values >= _FEW_VALUES:
             return impacts
         if self._rounding_noise is None:
             samples = self.state.score.worst_samples
             self._rounding_noise = measure_rounding_noise(
-                self._patient, self.state.plan, self._judge.metrics, samples
+                self._analysis, self.state.plan, self._evaluator.metrics, samples
             )
         beyond_rounding = {
             row.tensor: impacts[row.tensor] for row in suspects if row.cause not in (None, "rounding")

@@ -1,51 +1,56 @@
 """What every runner shares: feeding a model, and checking the traced run against the untouched one."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cache, partial
 
 import numpy as np
 
-from tracediff.errors import WarningRecord
+from tracediff import thresholds
+from tracediff.errors import WarningRecord, collect_warnings, merge_warnings
 from tracediff.graph.model import InputSpec
 from tracediff.inputs.images import normalisation
 from tracediff.inputs.samples import Inputs
 from tracediff.numerics.metrics import SNR_LIMIT_DB, snr_between
+from tracediff.preprocessing.self_normalising import warn_if_normalised_twice
+from tracediff.runners.session import Run
 from tracediff.support.arrays import Array, Tensors, is_numeric
-from tracediff.traces.trace import Reader, Trace, TraceInfo
-
-Run = Callable[[Tensors], Tensors]
+from tracediff.traces.trace import ReadDeployed, ReadSample, Trace, TraceInfo
 
 CHECKED_SAMPLES = 3
-AGREEMENT_DB = 80.0  # float32 sums in another order differ by about 100 to 130 dB
 
 
 class LiveTrace(Trace):
     def __init__(
         self, names: Sequence[str], specs: Sequence[InputSpec], inputs: Inputs, info: TraceInfo
     ) -> None:
-        super().__init__(names, inputs.labels, info)
         self.specs, self.inputs = specs, inputs
         self.outputs = list(info.topology.outputs if info.topology else ())
-        self._first_outputs: list[Tensors] = []
+        preprocessing = None
         if statistics := normalisation(inputs.preprocessing):
-            mean, std = map(list, statistics)
-            info.preprocessing = asdict(inputs.preprocessing) | {"mean": mean, "std": std}
-            del info.preprocessing["scale"]
+            preprocessing = asdict(inputs.preprocessing) | {
+                "mean": list(statistics[0]),
+                "std": list(statistics[1]),
+            }
+            del preprocessing["scale"]
+        with collect_warnings() as found:
+            feed = self.feed(0)
+            if self.onnx_model:
+                warn_if_normalised_twice(self.onnx_model, feed)
+        warnings = merge_warnings(inputs.warnings, info.warnings, found)
+        super().__init__(names, inputs.labels, replace(info, preprocessing=preprocessing, warnings=warnings))
 
     @abstractmethod
-    def compile(self, names: Sequence[str] | None) -> Run:
-        """A run that returns the model's outputs and `names`; with None, the untouched model."""
+    def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
+        """Make a run that returns the model's outputs and `names`; with None, the untouched model's run."""
 
     def feed(self, sample: int) -> Tensors:
-        feed = self.inputs.feed(sample, self.specs)
-        self.info.warnings += [notice for notice in self.inputs.warnings if notice not in self.info.warnings]
-        return feed
+        return self.inputs.feed(sample, self.specs)
 
-    def reader(self, names: Sequence[str]) -> Reader:
+    def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
         fed = {spec.name for spec in self.specs}
-        run = self.compile([name for name in names if name not in fed])
+        run = self.compile([name for name in names if name not in fed], among)
 
         def read(sample: int) -> Tensors:
             feed = self.feed(sample)
@@ -53,36 +58,31 @@ class LiveTrace(Trace):
 
         return read
 
-    def will_read(self, names: Sequence[str]) -> None:
+    def deployed_reader(self) -> ReadDeployed:
         """The untouched model runs first and is let go, so that two sessions' weights never share the memory."""
-        super().will_read(names)
-        if not self._first_outputs:
-            run = self.compile(None)
-            self._first_outputs = [
-                run(self.feed(sample)) for sample in range(len(self.samples))[:CHECKED_SAMPLES]
-            ]
+        first = list(map(self.compile(None), map(self.feed, range(len(self.samples))[:CHECKED_SAMPLES])))
+        compile_again = cache(partial(self.compile, None))
 
-    @cached_property
-    def _untouched(self) -> Run:
-        return self.compile(None)
+        def read(sample: int, traced: Tensors) -> Tensors:
+            worst = SNR_LIMIT_DB if self.info.observer_snr_db is None else self.info.observer_snr_db
+            if sample >= len(first) and worst >= thresholds.FLOAT_NOISE_DB:
+                return {}
+            outputs = first[sample] if sample < len(first) else compile_again()(self.feed(sample))
+            worst = min([worst, *(_agreement_db(value, traced[name]) for name, value in outputs.items())])
+            self._record_observer_effect(worst)
+            return outputs if worst < thresholds.FLOAT_NOISE_DB else {}
 
-    def untouched_outputs(self, sample: int, traced: Tensors) -> Tensors:
-        worst = SNR_LIMIT_DB if self.info.observer_snr_db is None else self.info.observer_snr_db
-        if sample >= CHECKED_SAMPLES and worst >= AGREEMENT_DB:
-            return {}
-        is_known = sample < len(self._first_outputs)
-        outputs = self._first_outputs[sample] if is_known else self._untouched(self.feed(sample))
-        worst = min([worst, *(_agreement_db(value, traced[name]) for name, value in outputs.items())])
-        self.info.observer_snr_db = worst
-        if worst >= AGREEMENT_DB:
-            return {}
-        message = (
-            f"Tracing changed {self.info.path.name}: its outputs agree with the untouched model's to only "
-            f"{worst:.1f} dB. Output figures are the untouched model's; layer figures are the traced run's."
-        )
-        others = [notice for notice in self.info.warnings if notice.code != "observer-effect"]
-        self.info.warnings = [*others, WarningRecord("observer-effect", message)]
-        return outputs
+        return read
+
+    def _record_observer_effect(self, snr_db: float) -> None:
+        warnings = [record for record in self.info.warnings if record.code != "observer-effect"]
+        if snr_db < thresholds.FLOAT_NOISE_DB:
+            message = (
+                f"Tracing changed {self.info.path.name}: its outputs agree with the untouched model's to only "
+                f"{snr_db:.1f} dB. Output figures are the untouched model's; layer figures are the traced run's."
+            )
+            warnings.append(WarningRecord("observer-effect", message))
+        self.info = replace(self.info, observer_snr_db=snr_db, warnings=tuple(warnings))
 
 
 def _agreement_db(untouched: object, traced: object) -> float:

@@ -10,15 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tracediff.errors import TracediffError, WarningRecord, first_few
+from tracediff.errors import TracediffError, collect_warnings, first_few, warn
 from tracediff.graph.model import InputSpec, Model, file_sha256, load_model
-from tracediff.graph.quantized import is_quantized, quantizations
+from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import list_unfused_tensors
 from tracediff.inputs.samples import Inputs
-from tracediff.preprocessing.self_normalising import warn_if_normalised_twice
-from tracediff.runners.live import LiveTrace, Run
+from tracediff.runners.live import LiveTrace
 from tracediff.runners.openvino_graph import Graph, read_graph
-from tracediff.runners.options import RunOptions, describe_cpu, is_ir
+from tracediff.runners.options import RunOptions
+from tracediff.runners.saturation import describe_cpu
+from tracediff.runners.session import Run
 from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import TraceInfo
 
@@ -52,7 +53,7 @@ class OpenVinoTrace(LiveTrace):
     def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
         if not path.is_file():
             raise TracediffError(f"Expected a model file, but {path} is not one. Check the path.")
-        source = None if is_ir(path) else load_model(path)
+        self.onnx_model = source = None if is_ir(path) else load_model(path)
         self._openvino, self._path, self._options = import_openvino(), path, options
         self._core = self._openvino.Core()
         self._device = _device(options.provider, self._core.available_devices)
@@ -68,11 +69,15 @@ class OpenVinoTrace(LiveTrace):
             readers = [target.get_node() for target in port.get_target_inputs()]
             for held in [port, *(op.output(0) for op in readers if op.get_type_name() == "Result")]:
                 held.add_names({self._taps[name]})
+        with collect_warnings() as warnings:
+            runtime = self._describe_runtime()
         info = TraceInfo(
             kind="openvino",
             path=path,
             model_path=path.absolute(),
             model_sha256=file_sha256(path),
+            runtime=runtime,
+            warnings=tuple(warnings),
             topology=topology,
             quantizations=graph.quantizations,
             holds_real_values=source is None,
@@ -82,11 +87,8 @@ class OpenVinoTrace(LiveTrace):
         )
         specs = source.inputs if source else [_spec(name, graph.ports[name]) for name in topology.inputs]
         super().__init__([name for name in topology.activations if name in self._taps], specs, inputs, info)
-        self._describe_runtime()
-        if source:
-            info.warnings.extend(warn_if_normalised_twice(source, self.feed(0)))
 
-    def compile(self, names: Sequence[str] | None) -> Run:
+    def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         wanted = [*self.outputs, *(names or ())]
         compiled = self._compiled(self._with_biases(names or ()))
         ports = {name: port for port in compiled.outputs for name in port.get_names()}
@@ -111,7 +113,7 @@ class OpenVinoTrace(LiveTrace):
         shapes = {name: ports[tap].get_partial_shape() for name, tap in self._taps.items()}
         return {name: math.prod(shape.to_shape()) for name, shape in shapes.items() if shape.is_static}
 
-    def unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+    def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
         """The layer alone, on the CPU, with its quantizers simulated in float32."""
         if not self.info.holds_real_values or self.info.runtime["precision"] != "f32":
             return None  # an ONNX file is run by the diff engine; 16-bit rounding is no kernel's fault
@@ -147,10 +149,10 @@ class OpenVinoTrace(LiveTrace):
                 widened.build(), self._device, dict(self._options.provider_options)
             )
 
-    def _describe_runtime(self) -> None:
+    def _describe_runtime(self) -> dict[str, Any]:
         """A device chooses its own precision, whatever the model's: record what it chose."""
         compiled = self._compiled(())
-        self.info.runtime = runtime = {
+        runtime: dict[str, Any] = {
             "version": self._openvino.__version__,
             "provider": self._device,
             "provider_options": dict(self._options.provider_options),
@@ -169,23 +171,28 @@ class OpenVinoTrace(LiveTrace):
                 f"{self._device} runs {self._path.name} in {runtime['precision']}, which adds error of its own. "
                 "To leave that out, add --provider-option INFERENCE_PRECISION_HINT=f32."
             )
-            self.info.warnings.append(WarningRecord("reduced-precision", message))
+            warn("reduced-precision", message)
         if self._options.opt_level != "all":
             message = (
                 f"OpenVINO has no optimization levels, so --opt-level does not apply to {self._path.name}."
             )
-            self.info.warnings.append(WarningRecord("unused-option", message))
+            warn("unused-option", message)
+        return runtime
 
 
 def _onnx_graph(model: Any, source: Model) -> Graph:
     """OpenVINO keeps an ONNX file's names, so the file's own graph describes the run."""
     topology, ports = source.topology, _named_ports(model)
-    names = list_unfused_tensors(topology) if is_quantized(topology) else topology.activations
+    names = list_unfused_tensors(topology) if topology.is_quantized else topology.activations
     if lost := [name for name in topology.outputs if name not in ports]:
         raise TracediffError(
             f"OpenVINO lost the outputs {first_few(lost)} of {source.path}. Use onnxruntime."
         )
-    return Graph(topology, {name: ports[name] for name in names if name in ports}, quantizations(source))
+    return Graph(
+        topology,
+        {name: ports[name] for name in names if name in ports},
+        QuantizedGraph(source).activation_params,
+    )
 
 
 def _named_ports(model: Any) -> dict[str, Any]:
@@ -219,3 +226,11 @@ def _explained(action: str) -> Iterator[None]:
     except Exception as error:  # OpenVINO's front ends raise classes of their own
         lines = [line for line in str(error).splitlines() if not re.match(r"Exception from|Check '", line)]
         raise TracediffError(f"OpenVINO could not {action}: {' '.join(' '.join(lines).split())}") from error
+
+
+def is_ir(path: Path) -> bool:
+    """Whether a model file is OpenVINO's XML rather than ONNX."""
+    if path.suffix.lower() == ".xml" or not path.is_file():
+        return path.suffix.lower() == ".xml"
+    with path.open("rb") as file:
+        return file.read(5) == b"<?xml"

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.graph.quantized import DEQUANTIZE, QuantParams
+from tracediff.graph.ops import DEQUANTIZE
 from tracediff.graph.topology import Node, Topology
+from tracediff.numerics.levels import QuantParams
 
 # Fusing one of these often loses its name, but it is still surely the float model's activation.
 _ACTIVATIONS = {"HSwish": "HardSwish", "HSigmoid": "HardSigmoid", "Clamp": "Clip", "SoftPlus": "Softplus"}
@@ -55,7 +56,7 @@ def read_graph(model: Any) -> Graph:
                 before = names.of(quantizer.input_value(0))
                 for name, source in zip(own, before, strict=True):
                     nodes.append(Node(quantizer.get_friendly_name(), DEQUANTIZE, (source,), (name,)))
-                quantizations |= dict.fromkeys(own, grid) if (grid := _grid(quantizer)) else {}
+                quantizations |= dict.fromkeys(own, params) if (params := _read_params(quantizer)) else {}
             else:
                 nodes.append(Node(op.get_friendly_name(), _op(port, layer), read, (own[0],), _axis(op)))
                 nodes += [Node("", "Identity", (own[0],), (other,)) for other in own[1:]]
@@ -148,7 +149,7 @@ def _to_real_values(quantizer: Any) -> list[Any]:
     return [] if any(step.get_element_type().is_integral() for step in steps) else steps[:1]
 
 
-def _grid(quantizer: Any) -> QuantParams | None:
+def _read_params(quantizer: Any) -> QuantParams | None:
     """The step and range of a FakeQuantize, where the whole tensor has one."""
     levels = int(quantizer.get_attributes()["levels"])
     bounds = [_single_value(quantizer.input_value(place)) for place in (1, 2)]

@@ -6,22 +6,23 @@ import numpy as np
 from onnx import TensorProto
 
 from tracediff.graph.model import Model, bodies, file_sha256
-from tracediff.graph.quantized import is_quantized, quantizations
+from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion
 from tracediff.graph.shapes import estimate_sizes, infer_types
 from tracediff.inputs.samples import Inputs
-from tracediff.preprocessing.self_normalising import warn_if_normalised_twice
-from tracediff.runners.live import LiveTrace, Run
-from tracediff.runners.options import RunOptions, describe_cpu
+from tracediff.runners.live import LiveTrace
+from tracediff.runners.options import RunOptions
 from tracediff.runners.ort_fusion import TracedModel, trace_after_fusion
-from tracediff.runners.session import VERSION, Session, provider_name
+from tracediff.runners.saturation import describe_cpu
+from tracediff.runners.session import VERSION, Run, Session, provider_name
 from tracediff.support.arrays import Tensors
 from tracediff.traces.trace import TraceInfo
 
 
 class OrtTrace(LiveTrace):
     def __init__(self, model: Model, inputs: Inputs, options: RunOptions) -> None:
-        self.model, self._options = model, options
+        self.model = self.onnx_model = model
+        self._options = options
         runtime = {
             "version": VERSION,
             "provider": provider_name(options),
@@ -29,11 +30,11 @@ class OrtTrace(LiveTrace):
             "opt_level": options.opt_level,
             "cpu": describe_cpu(),
         }
-        if options.opt_level != "none" and is_quantized(model.topology):
-            self._taps = trace_after_fusion(model, options)
+        if options.opt_level != "none" and model.topology.is_quantized:
+            self._traced = trace_after_fusion(model, options)
         else:
-            self._taps = TracedModel(
-                model, {name: name for name in list_traceable(model)}, quantizations(model)
+            self._traced = TracedModel(
+                model, {name: name for name in list_traceable(model)}, QuantizedGraph(model).activation_params
             )
         info = TraceInfo(
             kind="onnxruntime",
@@ -42,28 +43,25 @@ class OrtTrace(LiveTrace):
             model_sha256=file_sha256(model.path),
             runtime=runtime,
             topology=model.topology,
-            quantizations=self._taps.quantizations,
-            untraced=_untraced(model, self._taps),
+            quantizations=self._traced.quantizations,
+            untraced=_untraced(model, self._traced),
         )
-        super().__init__(list(self._taps.names), model.inputs, inputs, info)
-        info.warnings.extend(warn_if_normalised_twice(model, self.feed(0)))
+        super().__init__(list(self._traced.names), model.inputs, inputs, info)
 
-    def compile(self, names: Sequence[str] | None) -> Run:
+    def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         if names is None:
             return Session(self.model, self._options).run
-        taps = self._taps
+        traced = self._traced
         wanted = [*self.model.topology.outputs, *names]
-        fetched = [taps.names[name] for name in wanted]
-        others = {taps.names[name] for name in self._announced}.difference(
-            fetched, self.model.topology.inputs
-        )
+        fetched = [traced.names[name] for name in wanted]
+        others = {traced.names[name] for name in among}.difference(fetched, self.model.topology.inputs)
         session = Session(
-            expose_tensors(prevent_fusion(taps.model, self._plain_tensors(others)), fetched), self._options
+            expose_tensors(prevent_fusion(traced.model, self._plain_tensors(others)), fetched), self._options
         )
 
         def run(feed: Tensors) -> Tensors:
             values = session.run(feed)
-            return {name: taps.restored(name, values[taps.names[name]]) for name in wanted}
+            return {name: traced.restored(name, values[traced.names[name]]) for name in wanted}
 
         return run
 
@@ -72,11 +70,13 @@ class OrtTrace(LiveTrace):
         if not names:
             return []
         types = infer_types(self.model, {})
-        coded = {name for name, grid in self._taps.quantizations.items() if grid.dtype in ("int8", "uint8")}
+        coded = {
+            name for name, params in self._traced.quantizations.items() if params.dtype in ("int8", "uint8")
+        }
         floats = {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
         return [
             tap
-            for name, tap in self._taps.names.items()
+            for name, tap in self._traced.names.items()
             if tap in names and (name in floats or name in coded)
         ]
 
@@ -85,16 +85,16 @@ class OrtTrace(LiveTrace):
         return estimate_sizes(self.model, shapes)
 
 
-def _untraced(model: Model, taps: TracedModel) -> dict[str, str]:
+def _untraced(model: Model, traced: TracedModel) -> dict[str, str]:
     fused = "fused away by the runtime; --opt-level none traces it"
     constant = "a constant: it does not depend on the inputs"
     reasons = {
         name: fused if name in model.topology.activations else constant
         for name in model.topology.producers
-        if name not in taps.names
+        if name not in traced.names
     }
     for node in model.proto.graph.node:
         inner = (name for body in bodies(node) for step in body.node for name in step.output)
         reason = f"inside the body of {node.op_type} {node.name!r}; bodies are not traced"
-        reasons |= {name: reason for name in inner if name and name not in taps.names}
+        reasons |= {name: reason for name in inner if name and name not in traced.names}
     return reasons

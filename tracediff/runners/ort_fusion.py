@@ -12,9 +12,11 @@ import numpy as np
 
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model, sort_nodes
-from tracediff.graph.quantized import QUANTIZE, QuantParams, quantizations
+from tracediff.graph.ops import ACTIVATIONS, QUANTIZE
+from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors, list_unfused_tensors
 from tracediff.graph.topology import Node, Topology
+from tracediff.numerics.levels import QuantParams
 from tracediff.runners.options import RunOptions
 from tracediff.runners.session import optimize_model
 from tracediff.support.arrays import Array
@@ -40,16 +42,18 @@ class TracedModel:
 def trace_after_fusion(model: Model, options: RunOptions) -> TracedModel:
     if sum(file.stat().st_size for file in model.weight_files) < _LARGEST_SAVED_WEIGHTS:
         try:
-            return _tap_fused_graph(model, options)
+            return _map_fused_graph(model, options)
         except TracediffError:
             pass  # a provider that compiles its nodes cannot save them
     return TracedModel(
-        model, {name: name for name in list_unfused_tensors(model.topology)}, quantizations(model)
+        model,
+        {name: name for name in list_unfused_tensors(model.topology)},
+        QuantizedGraph(model).activation_params,
     )
 
 
-def _tap_fused_graph(model: Model, options: RunOptions) -> TracedModel:
-    declared = quantizations(model)
+def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
+    declared = QuantizedGraph(model).activation_params
     # Level "all" only adds changes of layout, which lose names. It is applied after the exposure.
     level = "basic" if options.opt_level == "basic" else "extended"
     before = _numbered(expose_tensors(model, []))
@@ -58,7 +62,7 @@ def _tap_fused_graph(model: Model, options: RunOptions) -> TracedModel:
         # The basic pass may push a Transpose through a node, so names are traced back to its result.
         # That result is not what gets fused: a second basic pass would leave fewer integer kernels.
         before = _fused(before, replace(options, opt_level="basic"))
-    actual = quantizations(after)
+    actual = QuantizedGraph(after).activation_params
 
     names = {name: name for name in [*model.topology.inputs, *after.topology.activations]}
     nodes = {node.name: node for node in before.topology.nodes}
@@ -98,7 +102,7 @@ def _next_quantized(topology: Topology, node: Node, output: int) -> str | None:
     tensor = node.outputs[min(output, len(node.outputs) - 1)]
     while topology.op(tensor) != QUANTIZE:
         readers = topology.consumers(tensor)
-        if len(readers) != 1 or readers[0].op not in (QUANTIZE, "Relu", "Clip"):
+        if len(readers) != 1 or readers[0].op not in {QUANTIZE, *ACTIVATIONS}:
             return None
         tensor = readers[0].outputs[0]
     return tensor

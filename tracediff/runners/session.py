@@ -1,7 +1,7 @@
 """An onnxruntime session that takes and returns plain numpy arrays, and fails with clear messages."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from tracediff.support.arrays import Tensors
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # users' models are confidential
 
 import onnxruntime as ort
+
+Run = Callable[[Tensors], Tensors]
 
 VERSION: str = ort.__version__
 _CPU = "CPUExecutionProvider"

@@ -3,6 +3,8 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -55,17 +57,24 @@ def load_npy(path: Path) -> Array:
         return read_npy(stream, path.stat().st_size, path)
 
 
-def load_npz(path: Path) -> Tensors:
+@contextmanager
+def open_npz(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return {
-                member.filename.removesuffix(".npy"): read_npy(
-                    archive.open(member), member.file_size, f"{member.filename} in {path}"
-                )
-                for member in archive.infolist()
-            }
-    except (zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError) as error:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, KeyError, NotImplementedError, RuntimeError) as error:
         raise TracediffError(f"{path} is not a whole .npz file: {error}. Save or copy it again.") from error
+
+
+def load_npz(path: Path, only: str | None = None) -> Tensors:
+    """Load every array in the file, or `only` the one of this name."""
+    with open_npz(path) as archive:
+        return {
+            member.filename.removesuffix(".npy"): read_npy(
+                archive.open(member), member.file_size, f"{member.filename} in {path}"
+            )
+            for member in (archive.infolist() if only is None else [archive.getinfo(f"{only}.npy")])
+        }
 
 
 def resolve_inside(folder: Path, relative: str) -> Path:
@@ -81,3 +90,8 @@ def resolve_inside(folder: Path, relative: str) -> Path:
             "move the file there, or ask for the folder again."
         )
     return path
+
+
+def subsample(values: Array, count: int) -> Array:
+    """Take about `count` evenly spaced elements. The stride is odd, so that it visits every channel."""
+    return values.ravel()[:: values.size // count | 1]

@@ -37,20 +37,20 @@ def check_fits_memory(size: int, label: object) -> None:
 
 
 def split_into_chunks(
-    names: Sequence[str], costs: Mapping[str, int], max_memory: int | None
+    names: Sequence[str], sizes: Mapping[str, int], copies: int, max_memory: int | None
 ) -> list[list[str]]:
-    """Runs of `names`, each within the budget in bytes. A tensor is never split."""
+    """Split `names` into runs that fit in memory, with `copies` of each tensor of `sizes` float32 elements."""
     budget = max_memory or _available() * _SHARE_OF_FREE
-    runs: list[list[str]] = [[]]
+    chunks: list[list[str]] = [[]]
     used = 0
     for name in names:
-        cost = costs.get(name, 0)
-        if runs[-1] and used + cost > budget:
-            runs.append([])
+        cost = 4 * copies * sizes.get(name, 0)
+        if chunks[-1] and used + cost > budget:
+            chunks.append([])
             used = 0
-        runs[-1].append(name)
+        chunks[-1].append(name)
         used += cost
-    return runs
+    return chunks
 
 
 def _available() -> int:

@@ -1,5 +1,76 @@
-"""JSON fields are listed by name, so that a new or renamed attribute cannot change a file's format."""
+"""Turn JSON values into typed records and back."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache, partial
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
+
+import numpy as np
+
+from tracediff.errors import first_few
+from tracediff.support.arrays import Array
+
+Parser = Callable[[Any], Any]
+
+_WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_WORDS |= {list: "a list", dict: "an object"}
+
+
+class SchemaError(ValueError):
+    """A value of the wrong type. `where` is its path in the document."""
+
+    where = ""
+
+    def __str__(self) -> str:
+        return f"{self.where.removeprefix('.') or 'it'} {self.args[0]}"
 
 
 def pick_fields(record: object, *names: str) -> dict[str, object]:
+    """JSON fields are listed by name, so that a new or renamed attribute cannot change a file's format."""
     return {name: getattr(record, name) for name in names}
+
+
+def parse_as(kind: Any, value: object, where: object = "") -> Any:
+    """Check `value` against the annotation `kind`, and build its dataclasses. Unknown fields are ignored."""
+    try:
+        return _make_parser(kind)(value)
+    except SchemaError as error:
+        error.where = (f"[{where}]" if isinstance(where, int) else f".{where}" if where else "") + error.where
+        raise
+
+
+@cache
+def _make_parser(kind: Any) -> Parser:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if isinstance(kind, UnionType):
+        (present,) = set(arguments) - {NoneType}
+        return lambda value: None if value is None else parse_as(present, value)
+    if origin in (list, tuple):
+        return lambda value: origin(parse_as(arguments[0], v, n) for n, v in enumerate(_check(list, value)))
+    if origin is dict:
+        return lambda value: {key: parse_as(arguments[1], v, key) for key, v in _check(dict, value).items()}
+    if origin is np.ndarray or kind == Array:
+        return partial(np.array, dtype=np.float32)
+    if is_typeddict(kind):
+        return partial(_parse_record, kind, get_type_hints(kind), kind.__required_keys__)
+    if is_dataclass(kind):
+        required = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
+        return partial(_parse_record, kind, get_type_hints(kind), required)
+    return (lambda value: value) if kind is Any else partial(_check, kind)
+
+
+def _parse_record(kind: Any, hints: dict[str, Any], required: Iterable[str], value: object) -> Any:
+    found = _check(dict, value)
+    if missing := [name for name in required if name not in found]:
+        raise SchemaError(f"lacks {first_few(missing, 6)}, and holds {first_few(found)}")
+    return kind(**{name: parse_as(hints[name], found[name], name) for name in hints if name in found})
+
+
+def _check(kind: type, value: Any) -> Any:
+    is_number = kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max
+    if not (is_number if kind is float else type(value) is kind):
+        raise SchemaError(f"should be {_WORDS[kind]}, but is {json.dumps(value)[:40]}")
+    return value

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.errors import TracediffError, WarningRecord
-from tracediff.support.arrays import Array, Tensors, load_npy, load_npz, resolve_inside, shape_text
+from tracediff.errors import TracediffError, warn
+from tracediff.support.arrays import Array, load_npy, load_npz, resolve_inside, shape_text
 from tracediff.support.memory import check_fits_memory
 from tracediff.traces.manifest import StoredFile, read_manifest
-from tracediff.traces.trace import Reader, Trace
+from tracediff.traces.trace import ReadDeployed, ReadSample, Trace
 
 SEQUENCE = "sequence"
 _PLAIN_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
@@ -35,14 +35,16 @@ class SavedTrace(Trace):
         names, self._stored, info = read_manifest(folder)
         super().__init__(names, [sample.label for sample in self._stored], info)
 
-    def reader(self, names: Sequence[str]) -> Reader:
+    def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
         return lambda sample: {name: self._load(name, self._stored[sample].tensors[name]) for name in names}
 
     def sizes(self) -> dict[str, int]:
         return {name: max(math.prod(s.tensors[name].shape) for s in self._stored) for name in self.names}
 
-    def untouched_outputs(self, sample: int, traced: Tensors) -> Tensors:
-        return {name: self._load(name, file) for name, file in self._stored[sample].untouched_outputs.items()}
+    def deployed_reader(self) -> ReadDeployed:
+        return lambda sample, _: {
+            n: self._load(n, file) for n, file in self._stored[sample].untouched_outputs.items()
+        }
 
     def _load(self, name: str, stored: StoredFile) -> Any:
         path = resolve_inside(self.info.path, stored.file)
@@ -52,10 +54,7 @@ class SavedTrace(Trace):
         if name in self.info.quantizations:
             self._check_scales(name, stored)
         if checksum(value) != stored.crc32:
-            notice = WarningRecord(
-                "edited-trace", f"{path} was changed after the dump: its checksum differs."
-            )
-            self.info.warnings += [] if notice in self.info.warnings else [notice]
+            warn("edited-trace", f"{path} was changed after the dump: its checksum differs.")
         if stored.cast_from in _PLAIN_TYPES and stored.dtype == "float32":
             with np.errstate(all="ignore"):
                 return np.asarray(value).astype(stored.cast_from)

@@ -4,14 +4,15 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from tracediff.errors import TracediffError, WarningRecord
 from tracediff.graph.model import file_sha256
-from tracediff.graph.quantized import QuantParams
-from tracediff.graph.topology import Node, Topology
+from tracediff.graph.topology import Topology
+from tracediff.numerics.levels import QuantParams
+from tracediff.support.schema import parse_as
 from tracediff.traces.trace import TraceInfo
 from tracediff.version import __version__
 
@@ -33,6 +34,33 @@ class StoredSample:
     label: str
     tensors: dict[str, StoredFile]
     untouched_outputs: dict[str, StoredFile]
+
+
+class _ModelEntry(TypedDict):
+    path: str
+    relative_path: NotRequired[str | None]
+    sha256: str
+
+
+@dataclass(frozen=True)
+class _TensorEntry:
+    name: str
+    quantization: QuantParams | None
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    kind: str
+    model: _ModelEntry
+    runtime: dict[str, Any]
+    preprocessing: dict[str, Any] | None
+    observer_snr_db: float | None
+    warnings: tuple[WarningRecord, ...]
+    untraced: dict[str, str]
+    tensors: list[_TensorEntry]
+    holds_real_values: bool
+    graph: Topology | None
+    samples: list[StoredSample]
 
 
 def is_trace(folder: Path) -> bool:
@@ -62,7 +90,7 @@ def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], 
         "runtime": info.runtime,
         "preprocessing": info.preprocessing,
         "observer_snr_db": info.observer_snr_db,
-        "warnings": info.warnings,
+        "warnings": list(info.warnings),
         "untraced": info.untraced,
         "tensors": [
             {
@@ -89,21 +117,38 @@ def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInf
                 f"{folder} has trace format {document['format_version']!r}, and this tracediff reads format "
                 f"{FORMAT_VERSION}. Upgrade tracediff."
             )
-        samples = [
-            StoredSample(
-                _text(sample["label"]), _files(sample["tensors"]), _files(sample["untouched_outputs"])
-            )
-            for sample in document["samples"]
-        ]
-        names = [_text(tensor["name"]) for tensor in document["tensors"]]
-        if not samples or any(sample.tensors.keys() != set(names) for sample in samples):
-            raise ValueError("its samples and its list of tensors disagree")
-        return names, samples, _info(folder, document)
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        manifest: _Manifest = parse_as(_Manifest, document)
+        _check_consistent(manifest)
+        info = TraceInfo(
+            manifest.kind,
+            folder,
+            _model_path(folder, manifest.model),
+            manifest.model["sha256"],
+            manifest.runtime,
+            manifest.preprocessing,
+            manifest.graph,
+            {tensor.name: tensor.quantization for tensor in manifest.tensors if tensor.quantization},
+            manifest.holds_real_values,
+            manifest.untraced,
+            manifest.observer_snr_db,
+            manifest.warnings,
+        )
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         problem = f"the field {error} is missing" if isinstance(error, KeyError) else error
         raise TracediffError(
             f"{folder / MANIFEST} is damaged: {problem}. Dump or copy the trace again."
         ) from error
+    return [tensor.name for tensor in manifest.tensors], manifest.samples, info
+
+
+def _check_consistent(manifest: _Manifest) -> None:
+    names, graph = {tensor.name for tensor in manifest.tensors}, manifest.graph or Topology((), (), ())
+    if not manifest.samples or any(sample.tensors.keys() != names for sample in manifest.samples):
+        raise ValueError("its samples and its list of tensors disagree")
+    for index, node in enumerate(graph.nodes):
+        earlier = (graph.producers[name] for name in node.inputs if name in graph.producers)
+        if not node.outputs or any(graph.index(producer) >= index for producer in earlier):
+            raise ValueError(f"the node {node.name!r} is out of order")
 
 
 def _parse(folder: Path) -> Any:
@@ -123,11 +168,11 @@ def _relative(model: Path | None, folder: Path) -> str | None:
     return Path(os.path.relpath(model.parent.resolve() / model.name, folder.resolve())).as_posix()
 
 
-def _model_path(folder: Path, model: dict[str, Any]) -> Path:
+def _model_path(folder: Path, model: _ModelEntry) -> Path:
     """Where the model was, or where it is if the trace and the model have moved together."""
     places = [Path(model["path"])]
-    if model.get("relative_path"):
-        places.insert(0, Path(os.path.normpath(folder.resolve() / model["relative_path"])))
+    if relative := model.get("relative_path"):
+        places.insert(0, Path(os.path.normpath(folder.resolve() / relative)))
     found = [place for place in dict.fromkeys(places) if os.path.isfile(place)]  # noqa: PTH113 (never raises)
     if len(found) > 1:
         found.sort(key=lambda place: file_sha256(place) != model["sha256"])
@@ -139,74 +184,3 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
     return {name: held for name, held in fields.items() if held is not None or name != "cast_from"}
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"expected text but found {value!r}")
-    return value
-
-
-def _texts(values: list[object]) -> tuple[str, ...]:
-    return tuple(map(_text, values))
-
-
-def _files(entries: dict[str, Any]) -> dict[str, StoredFile]:
-    return {
-        name: StoredFile(
-            _text(e["file"]),
-            _text(e["dtype"]),
-            tuple(map(int, e["shape"])),
-            int(e["crc32"]),
-            e.get("cast_from") and _text(e["cast_from"]),
-        )
-        for name, e in entries.items()
-    }
-
-
-def _quantization(entry: dict[str, Any]) -> QuantParams:
-    scale, zero_point = (np.array(entry[key], np.float32) for key in ("scale", "zero_point"))
-    return QuantParams(scale, zero_point, _text(entry["dtype"]), int(entry["axis"]), int(entry["block_size"]))
-
-
-def _topology(graph: dict[str, Any]) -> Topology:
-    nodes = tuple(
-        Node(
-            _text(node["name"]),
-            _text(node["op"]),
-            _texts(node["inputs"]),
-            _texts(node["outputs"]),
-            None if node["axis"] is None else int(node["axis"]),
-        )
-        for node in graph["nodes"]
-    )
-    topology = Topology(nodes, _texts(graph["inputs"]), _texts(graph["outputs"]))
-    for place, node in enumerate(nodes):
-        earlier = (topology.producers[name] for name in node.inputs if name in topology.producers)
-        if not node.outputs or any(topology.place(producer) >= place for producer in earlier):
-            raise ValueError(f"the node {node.name!r} is out of order")
-    return topology
-
-
-def _info(folder: Path, document: dict[str, Any]) -> TraceInfo:
-    observer_snr_db = document["observer_snr_db"]
-    return TraceInfo(
-        kind=_text(document["kind"]),
-        path=folder,
-        model_path=_model_path(folder, document["model"]),
-        model_sha256=_text(document["model"]["sha256"]),
-        runtime=dict(document["runtime"]),
-        preprocessing=document["preprocessing"] and dict(document["preprocessing"]),
-        topology=_topology(document["graph"]) if document["graph"] else None,
-        quantizations={
-            tensor["name"]: _quantization(tensor["quantization"])
-            for tensor in document["tensors"]
-            if tensor["quantization"]
-        },
-        holds_real_values=bool(document["holds_real_values"]),
-        untraced={name: _text(reason) for name, reason in document["untraced"].items()},
-        observer_snr_db=None if observer_snr_db is None else float(observer_snr_db),
-        warnings=[
-            WarningRecord(_text(entry["code"]), _text(entry["message"])) for entry in document["warnings"]
-        ],
-    )

@@ -1,19 +1,15 @@
 """Running statistics of a trace's tensors. Their size does not grow with the number of samples."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tracediff.numerics.levels import recover_step
 from tracediff.support.arrays import Array, Shape, is_numeric
-from tracediff.support.memory import split_into_chunks
-from tracediff.support.progress import track
 from tracediff.traces.trace import Trace
 
 MOST_FREE_LEVELS = 4096  # more distinct values than this are counted only if they lie on a grid
-_BYTES_PER_ELEMENT = 8  # the tensor, and the runtime's own copy
 
 
 @dataclass
@@ -59,21 +55,13 @@ class TensorStats:
 
 
 def gather_statistics(
-    trace: Trace, names: Sequence[str], max_memory: int | None, levels: bool = True
+    trace: Trace, max_memory: int | None, count_levels: bool = True
 ) -> dict[str, TensorStats]:
-    """For those of `names` that hold numbers."""
-    costs = {name: size * _BYTES_PER_ELEMENT for name, size in trace.sizes().items()}
+    """Read the whole trace, and sum up each tensor that holds numbers."""
     found: dict[str, TensorStats] = {}
-    trace.will_read(names)
-    for chunk in split_into_chunks(names, costs, max_memory):
-        read = trace.reader(chunk)
-        for sample in track(range(len(trace.samples)), "Reading tensors"):
-            tensors = read(sample)
-            for name in chunk:
-                if is_numeric(values := tensors.get(name)) and values is not None:
-                    if name not in found:
-                        found[name] = TensorStats(values.shape, values.dtype.name)
-                        found[name].levels = found[name].levels if levels else None
-                    found[name].add(trace.real(name, values))
-            del tensors
+    for _, chunk, tensors in trace.stream(trace.names, max_memory, "Reading tensors"):
+        for name in (name for name in chunk if is_numeric(tensors.get(name))):
+            levels = np.empty(0, np.float32) if count_levels else None
+            first = TensorStats(tensors[name].shape, tensors[name].dtype.name, levels)
+            found.setdefault(name, first).add(trace.real(name, tensors[name]))
     return found

@@ -1,18 +1,25 @@
 """The one idea that the rest is built on: named tensors, sample by sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
-from tracediff.graph.quantized import QuantParams
 from tracediff.graph.topology import Topology
+from tracediff.numerics.levels import QuantParams
 from tracediff.support.arrays import Array, Tensors
+from tracediff.support.memory import split_into_chunks
+from tracediff.support.progress import track
 
-Reader = Callable[[int], Tensors]
+if TYPE_CHECKING:  # `show` starts without onnx
+    from tracediff.graph.model import Model
+
+ReadSample = Callable[[int], Tensors]
+# From a sample's index and its traced tensors to its outputs as deployed; empty where tracing changed nothing.
+ReadDeployed = Callable[[int, Tensors], Tensors]
 
 
 @dataclass(frozen=True)
@@ -23,11 +30,11 @@ class Alias:
     matched_by: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class TraceInfo:
     """All that is known about a trace besides its values."""
 
-    kind: str  # "onnxruntime", "openvino", or a vendor's reader
+    kind: str  # a runner's name, or a dump reader's
     path: Path
     model_path: Path | None = None
     model_sha256: str | None = None
@@ -37,13 +44,15 @@ class TraceInfo:
     # A tensor that reads as integers is dequantized with this; for real values it only gives step and range.
     quantizations: dict[str, QuantParams] = field(default_factory=dict)
     holds_real_values: bool = False
-    aliases: dict[str, Alias] = field(default_factory=dict)
     untraced: dict[str, str] = field(default_factory=dict)  # tensor: reason
-    unplaced: dict[str, str] = field(
-        default_factory=dict
-    )  # a dump's tensor that fits no model tensor: reason
     observer_snr_db: float | None = None  # traced against untouched outputs, at worst
-    warnings: list[WarningRecord] = field(default_factory=list)
+    warnings: tuple[WarningRecord, ...] = ()  # about how the trace was made
+    # For a vendor's dump:
+    aliases: dict[str, Alias] = field(default_factory=dict)
+    unpaired: dict[str, str] = field(
+        default_factory=dict
+    )  # a file's tensor that fits none of the model's: reason
+    guesses: tuple[str, ...] = ()  # the codes of the warnings that say which names or scales were guessed
 
 
 class Trace(ABC):
@@ -52,11 +61,10 @@ class Trace(ABC):
     The public members are `names`, `samples` and `read`.
     """
 
+    onnx_model: "Model | None" = None  # the model that is running, if it is at hand
+
     def __init__(self, names: Sequence[str], samples: Sequence[str], info: TraceInfo) -> None:
-        self.names = list(names)
-        self.samples = list(samples)
-        self.info = info
-        self._announced: list[str] = []
+        self.names, self.samples, self.info = list(names), list(samples), info
 
     def read(self, name: str, sample: int = 0) -> Array:
         """The numbers that the tensor holds: a QuantizeLinear's output reads as its integers."""
@@ -70,16 +78,25 @@ class Trace(ABC):
         return self.reader([name])(sample)[name]
 
     @abstractmethod
-    def reader(self, names: Sequence[str]) -> Reader:
-        """A function from a sample's index to at least these tensors. Making one may be slow."""
+    def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
+        """Make a function that reads at least `names` for a sample. This may be slow.
 
-    def will_read(self, names: Sequence[str]) -> None:
-        """Announce all that will be read, so that reading it in pieces gives the same values as at once."""
-        self._announced = list(names)
+        If they are one chunk `among` more tensors, they get the values that reading all at once would give.
+        """
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
         """Elements per tensor in one sample; an estimate will do."""
+
+    def stream(
+        self, names: Sequence[str], max_memory: int | None, task: str, samples: Sequence[int] = ()
+    ) -> Iterator[tuple[int, list[str], Tensors]]:
+        """Yield a sample's index, a chunk of `names` that fits in memory, and at least that chunk's values."""
+        for chunk in split_into_chunks(names, self.sizes(), 2, max_memory):  # the runtime holds a copy too
+            read = self.reader(chunk, names)
+            for sample in track(samples or range(len(self.samples)), task):
+                yield sample, chunk, (values := read(sample))
+                values.clear()  # or two samples would be in memory at once
 
     def feed(self, sample: int) -> Tensors:
         """What the model was fed, as far as the trace holds it."""
@@ -89,12 +106,12 @@ class Trace(ABC):
         values = self.reader(names)(sample)
         return {name: values[name] for name in names}
 
-    def untouched_outputs(self, sample: int, traced: Tensors) -> Tensors:
-        """The outputs as deployed, where they may differ from those in `traced`."""
-        return {}
+    def deployed_reader(self) -> ReadDeployed:
+        """Make a function that gives the untouched model's outputs. Call this before making other readers."""
+        return lambda sample, traced: {}
 
-    def unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
-        """What the model specifies for `name` given the tensors before it, if the trace can work that out."""
+    def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        """Compute `name` from the tensors before it without integer kernels, if the runtime can."""
         return None
 
     def real(self, name: str, values: Array) -> Array:

@@ -3,19 +3,24 @@
 import re
 import shutil
 from collections import Counter
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from fnmatch import fnmatchcase
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.errors import (
+    TracediffError,
+    collect_warnings,
+    first_few,
+    merge_warnings,
+    pluralize,
+    warn,
+)
 from tracediff.support.arrays import is_numeric
 from tracediff.support.atomic_write import write_atomically
-from tracediff.support.memory import size_text, split_into_chunks
-from tracediff.support.progress import track
+from tracediff.support.memory import size_text
 from tracediff.traces.folder import SEQUENCE, checksum, type_name
 from tracediff.traces.manifest import StoredFile, StoredSample, is_trace, write_manifest
 from tracediff.traces.trace import Trace
@@ -23,22 +28,6 @@ from tracediff.traces.trace import Trace
 FORMATS = ("npy", "bin", "tidl-inspector")
 _NAME_LENGTH = 48
 _LONGEST_FILE_NAME = 255
-
-
-def select_names(
-    names: Sequence[str], include: Sequence[str], exclude: Sequence[str], kept: Sequence[str] = ()
-) -> list[str]:
-    """The names that the globs choose, with those in `kept`. An exact name always counts as a match."""
-
-    def matches(name: str, patterns: Sequence[str]) -> bool:
-        return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
-
-    for pattern in include:
-        if not any(matches(name, [pattern]) for name in names):
-            raise TracediffError(
-                f"--include {pattern!r} matches no tensor. The names look like {first_few(names)}."
-            )
-    return [n for n in names if n in kept or (matches(n, include or ["*"]) and not matches(n, exclude))]
 
 
 def check_target(folder: Path, force: bool) -> None:
@@ -58,34 +47,48 @@ def check_target(folder: Path, force: bool) -> None:
         )
 
 
-def save(trace: Trace, names: list[str], folder: Path, file_format: str, max_memory: int | None) -> None:
+def save_trace(
+    trace: Trace, names: list[str], folder: Path, file_format: str, max_memory: int | None
+) -> None:
     if file_format not in FORMATS:
         raise TracediffError(f"Unknown format {file_format!r}. Choose from {', '.join(FORMATS)}.")
     if trace.info.path.resolve().is_relative_to(folder.resolve()):
         raise TracediffError(f"{folder} holds the model itself, so it is never replaced. Choose another -o.")
-    coded = trace.info.quantizations
-    sizes = {name: size * (1 if name in coded else 4) for name, size in trace.sizes().items()}
-    with write_atomically(folder) as partial, ThreadPoolExecutor() as pool:
+    with write_atomically(folder) as partial, collect_warnings() as warnings:
         partial.mkdir()
-        _check_room(partial, sum(sizes.get(name, 0) for name in names) * len(trace.samples))
-        layout = _Layout(partial, names, file_format, len(trace.samples))
-        samples = [StoredSample(label, {}, {}) for label in trace.samples]
-        trace.will_read(names)
-        for number, chunk in enumerate(split_into_chunks(names, sizes, max_memory)):
-            read = trace.reader(chunk)
-            for index, sample in enumerate(track(samples, "Dumping")):
-                values = read(index)
-                held = [name for name in chunk if _is_storable(values[name])]
-                files = pool.map(layout.write, [index] * len(held), held, [values[name] for name in held])
-                sample.tensors.update(zip(held, files, strict=True))
-                untouched = {} if number else trace.untouched_outputs(index, values)
-                for name, value in untouched.items():
-                    if name in layout.stems and _is_storable(value):
-                        sample.untouched_outputs[name] = layout.write(index, name, value, "untouched/")
-                del values
-        _drop_unstorable(trace, names, samples)
-        trace.info.warnings += layout.warnings
-        write_manifest(partial, [name for name in names if name in samples[0].tensors], samples, trace.info)
+        sizes, coded = trace.sizes(), trace.info.quantizations
+        _check_room(
+            partial, sum(sizes.get(n, 0) * (1 if n in coded else 4) for n in names) * len(trace.samples)
+        )
+        samples = _write_tensors(
+            trace, names, _Layout(partial, names, file_format, len(trace.samples)), max_memory
+        )
+        untraced = dict.fromkeys(set(trace.names) - set(names), "left out by --include or --exclude")
+        for name in (name for name in names if any(name not in sample.tensors for sample in samples)):
+            untraced[name] = "a map or an empty optional, not a tensor"
+            for sample in samples:
+                sample.tensors.pop(name, None)
+        info = replace(
+            trace.info,
+            untraced=trace.info.untraced | untraced,
+            warnings=merge_warnings(trace.info.warnings, warnings),
+        )
+        write_manifest(partial, [name for name in names if name not in untraced], samples, info)
+
+
+def _write_tensors(
+    trace: Trace, names: list[str], layout: "_Layout", max_memory: int | None
+) -> list[StoredSample]:
+    samples, read_deployed = [StoredSample(label, {}, {}) for label in trace.samples], trace.deployed_reader()
+    with ThreadPoolExecutor() as pool:
+        for index, chunk, values in trace.stream(names, max_memory, "Dumping"):
+            held = [name for name in chunk if _is_storable(values[name])]
+            files = pool.map(layout.write, [index] * len(held), held, [values[name] for name in held])
+            samples[index].tensors.update(zip(held, files, strict=True))
+            for name, value in read_deployed(index, values).items() if chunk[0] == names[0] else ():
+                if name in layout.stems and _is_storable(value):
+                    samples[index].untouched_outputs[name] = layout.write(index, name, value, "untouched/")
+    return samples
 
 
 def _check_room(folder: Path, needed: int) -> None:
@@ -103,14 +106,6 @@ def _is_storable(value: object) -> bool:
     )
 
 
-def _drop_unstorable(trace: Trace, names: list[str], samples: list[StoredSample]) -> None:
-    for name in names:
-        if any(name not in sample.tensors for sample in samples):
-            trace.info.untraced[name] = "a map or an empty optional, not a tensor"
-            for sample in samples:
-                sample.tensors.pop(name, None)
-
-
 class _Layout:
     """Where each tensor's file goes."""
 
@@ -118,7 +113,6 @@ class _Layout:
         self._folder, self._format = folder, file_format
         self._is_flat = file_format == "tidl-inspector" and sample_count == 1
         self.stems = {name: f"{number:04d}_{_safe(name)}" for number, name in enumerate(names)}
-        self.warnings: list[WarningRecord] = []
         if file_format == "tidl-inspector":
             self._use_inspector_names(names)
 
@@ -136,9 +130,7 @@ class _Layout:
         self.stems |= {name: stem for name, stem in plain.items() if name not in unfit}
         if unfit:
             message = f"TI's inspector will not find {pluralize(len(unfit), 'tensor')}: {first_few(unfit)}."
-            self.warnings.append(
-                WarningRecord("file-names", f"{message} Their names clash or cannot be file names.")
-            )
+            warn("file-names", f"{message} Their names clash or cannot be file names.")
 
     def write(self, sample: int, name: str, value: Any, subfolder: str = "") -> StoredFile:
         stem = ("" if self._is_flat else f"sample_{sample:04d}/") + subfolder + self.stems[name]

@@ -1,87 +1,105 @@
 """One layer's own error, laid out for the tests that name its cause."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from tracediff.diff.causes.candidate_layers import CandidateLayers, StoredWeights
-from tracediff.diff.output_metrics import Slices
-from tracediff.diff.paired_traces import LayerValues
-from tracediff.graph.model import Model
-from tracediff.graph.quantized import QuantParams
-from tracediff.graph.topology import Node
+from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights
+from tracediff.diff.paired_traces import PairedTraces
+from tracediff.diff.result import LayerValues
 from tracediff.numerics.levels import Levels, find_levels
-from tracediff.numerics.metrics import channel_rows, energy
+from tracediff.numerics.metrics import channel_rows, energy, snr_between
+from tracediff.runners.float_model import FloatModel
+from tracediff.runners.saturation import can_saturate
 from tracediff.support.arrays import Array, Tensors
 
-# The share of the error that a cause must explain.
-MOST, NEARLY_ALL = 0.7, 0.9
-POOR_DB = 20.0
 
-
-@dataclass
 class LayerError:
-    """Arrays have one row per channel and hold all the samples in `views`."""
+    """Arrays have one row per channel, and hold all of `samples`."""
 
-    tensor: str
-    views: list[LayerValues]
-    axis: int
-    model: Model
-    nodes: list[Node]  # the layer, in the float model
-    declared: QuantParams | None = None
-    faint: Slices | None = None
-    candidate_layers: CandidateLayers | None = None
-    # What the candidate's nodes specify for a tensor, on the inputs that its layer really had.
-    unfused: Callable[[str, list[LayerValues]], list[Array] | None] | None = None
-    can_saturate: bool = False  # the candidate ran on x86 without VNNI
-
-    @property
-    def ops(self) -> list[str]:
-        return [node.op for node in self.nodes]
+    def __init__(
+        self, paired: PairedTraces, model: FloatModel, tensor: str, samples: list[LayerValues]
+    ) -> None:
+        setup, info = paired.setup, paired.sides.candidate.info
+        self.model, self.tensor, self.samples = model, tensor, samples
+        self.nodes, self.axis = setup.nodes(tensor), setup.topology.channel_axis(tensor)
+        self.ops = [node.op for node in self.nodes]
+        self.small = setup.small_slices.get(tensor)
+        self._paired, self._declared = (
+            paired,
+            None if tensor in setup.rescaled else paired.declared_params(tensor),
+        )
+        self._is_rescaled = not setup.rescaled.isdisjoint([tensor, *setup.sources[tensor]])
+        source = paired.sides.candidate_model
+        # A rescaled layer's stored weights are in other units than the float ones.
+        self.own_nodes = (
+            CandidateLayer(paired, model.model, source, tensor) if source and not self._is_rescaled else None
+        )
+        has_integers = source is not None or any(
+            p.dtype.endswith("int8") for p in info.quantizations.values()
+        )
+        self.can_saturate = has_integers and can_saturate(info.runtime)
+        self.raw_replayed = self.rows([values.replayed for values in samples if values.replayed is not None])
+        self.raw_candidate = self.rows([values.unscaled for values in samples])
+        # Where float itself is NaN or infinite, as in a mask, no sum could be taken.
+        usable = np.isfinite(self.raw_replayed)
+        self.replayed, self.candidate = (
+            np.where(usable, self.raw_replayed, 0),
+            np.where(usable, self.raw_candidate, 0),
+        )
+        self.error = self.candidate - self.replayed
 
     def rows(self, arrays: list[Array]) -> Array:
         rows = [channel_rows(array, self.axis) for array in arrays]
         return np.concatenate([part for part in rows if len(part) == len(rows[0])], 1, dtype=np.float64)
 
     @cached_property
-    def replayed(self) -> Array:
-        return self.rows([view.replayed for view in self.views if view.replayed is not None])
+    def snr_db(self) -> float:
+        return snr_between(self.replayed, self.candidate)
 
     @cached_property
-    def candidate(self) -> Array:
-        return self.rows([view.unscaled for view in self.views])
+    def small_snr_db(self) -> float:
+        """The own SNR of the slices that are far smaller than the rest, on the worst sample."""
+        values, small = self.samples[0], self.small
+        if small is None or values.replayed is None:
+            return np.inf
+        return snr_between(small.take(values.replayed), small.take(values.unscaled))
 
     @cached_property
-    def error(self) -> Array:
-        with np.errstate(invalid="ignore"):
-            return np.where(self.candidate == self.replayed, 0, self.candidate - self.replayed)
-
-    def keep_finite(self) -> None:
-        """Zero the places where float itself is NaN or infinite, as in a mask, so that sums can be taken."""
-        usable = np.isfinite(self.replayed)
-        self.replayed, self.candidate = (
-            np.where(usable, self.replayed, 0),
-            np.where(usable, self.candidate, 0),
-        )
-        self.error = self.candidate - self.replayed
+    def unfused_snr_db(self) -> float | None:
+        """The own SNR without the runtime's integer kernels, if the candidate can be run so."""
+        if self._is_rescaled:
+            return None
+        if self.own_nodes:
+            results = self.own_nodes.run_unfused(self.samples)
+        else:
+            name = self._paired.setup.pairs[self.tensor].candidate_tensor
+            results = self._paired.sides.candidate.run_unfused(
+                name, [values.stored for values in self.samples]
+            )
+        fits = results and [r.shape for r in results] == [values.unscaled.shape for values in self.samples]
+        return snr_between(self.replayed, self.rows(results)) if results and fits else None
 
     @cached_property
-    def grid(self) -> Levels:
-        return find_levels(self.candidate, self.declared)
+    def weights(self) -> StoredWeights | None:
+        return self.own_nodes.find_weights() if self.own_nodes else None
+
+    @cached_property
+    def levels(self) -> Levels:
+        return find_levels(self.candidate, self._declared)
 
     @cached_property
     def pinned(self) -> Array:
         """Where the candidate sits at an end of its range, and should lie beyond it."""
-        grid, margin = self.grid, (self.grid.step or 0) / 2
-        below = (self.candidate <= grid.low + margin) & (self.replayed < grid.low - margin)
-        return below | ((self.candidate >= grid.high - margin) & (self.replayed > grid.high + margin))
+        levels, margin = self.levels, (self.levels.step or 0) / 2
+        below = (self.candidate <= levels.low + margin) & (self.replayed < levels.low - margin)
+        return below | ((self.candidate >= levels.high - margin) & (self.replayed > levels.high + margin))
 
     @cached_property
     def rounding(self) -> Array:
         """The error that the step alone would cause."""
-        return self.grid.snap(self.replayed) - self.replayed.clip(self.grid.low, self.grid.high)
+        return self.levels.snap(self.replayed) - self.replayed.clip(self.levels.low, self.levels.high)
 
     @cached_property
     def energies(self) -> tuple[float, float, float]:
@@ -90,30 +108,27 @@ class LayerError:
         return clipping, rounding, max(0.0, energy(self.error) - clipping - rounding)
 
     def explained_by(self, prediction: Array) -> float:
-        """The share of the error beyond rounding that goes away if `prediction` is what was expected.
+        """The share of the error beyond rounding that goes away if `prediction` stands for the replay.
 
         Both are held to the range first, so that clipping earns the prediction nothing.
         """
         rounding = self.energies[1]
         before, after = (
-            energy(self.candidate - values.clip(self.grid.low, self.grid.high)) - rounding
+            energy(self.candidate - values.clip(self.levels.low, self.levels.high)) - rounding
             for values in (self.replayed, prediction)
         )
         return min(1.0, 1 - after / before) if before > 0.1 * (energy(self.error) - rounding) > 0 else 0.0
 
-    def in_float(self, feeds: list[Tensors] | None = None, swapped: Sequence[StoredWeights] = ()) -> Array:
-        """`expected`, had the layer been given other inputs or some of the candidate's stored values."""
-        feeds = feeds or [view.inputs for view in self.views]
-        return (
-            self.rows(self.candidate_layers.run_float(self.tensor, feeds, swapped))
-            if self.candidate_layers
-            else self.replayed
-        )
+    def replay_with(self, feeds: list[Tensors] | None = None, weights: Sequence[StoredWeights] = ()) -> Array:
+        """Replay the layer on other inputs, or with some of the candidate's stored values in place of its own."""
+        feeds = feeds or [values.inputs for values in self.samples]
+        run = self.model.compile_part([self.tensor], feeds[0], {held.name: held.stored for held in weights})
+        return self.rows([run(feed)[self.tensor] for feed in feeds])
 
     @cached_property
     def dead(self) -> Array:
         """Channels that are constant in the candidate, though they should vary or lie elsewhere."""
-        reach = 1.5 * (self.grid.step or 0)
+        reach = 1.5 * (self.levels.step or 0)
         is_constant = np.ptp(self.candidate, axis=1) == 0
         if self.candidate.shape[1] < 8:
             is_constant &= self.candidate[:, 0] == 0  # a few values are often equal by chance
@@ -125,10 +140,6 @@ class LayerError:
     @cached_property
     def free(self) -> Array:
         """Where neither side is held by a Relu or by the range, so that a fit is unbiased."""
-        margin = (self.grid.step or 0) / 2
-        inside = (self.candidate > self.grid.low + margin) & (self.candidate < self.grid.high - margin)
+        margin = (self.levels.step or 0) / 2
+        inside = (self.candidate > self.levels.low + margin) & (self.candidate < self.levels.high - margin)
         return inside & (self.replayed != 0) & ~self.dead[:, np.newaxis]
-
-    @cached_property
-    def weights(self) -> StoredWeights | None:
-        return self.candidate_layers.weights(self.tensor) if self.candidate_layers else None

@@ -1,12 +1,15 @@
-"""Tell wrong weights from traces alone: their error is a linear function of what the layer reads."""
+"""Tests for wrong weights and biases: as the candidate stores them, or fitted to the traces."""
+
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tracediff.diff.causes.finding import Diagnosis, finding
-from tracediff.diff.causes.layer_error import NEARLY_ALL, LayerError
+from tracediff import thresholds
+from tracediff.diff.causes.layer_error import LayerError
 from tracediff.graph.topology import Node
-from tracediff.numerics.metrics import energy
+from tracediff.numerics.gains import remove_gain
+from tracediff.numerics.metrics import channel_rows, energy, snr_between
 from tracediff.support.arrays import Array
 
 _CHANNELS = 6  # those with most error stand for the rest
@@ -14,10 +17,41 @@ _MOST_WEIGHTS = 600  # for one channel
 _MOST_POSITIONS = 3000
 
 
-def fitted_weights(layer: LayerError) -> Diagnosis | None:
+def find_stored_weights(layer: LayerError) -> str | None:
+    if (weights := layer.weights) is None:
+        return None
+    snr = snr_between(weights.original, weights.stored)
+    original, stored = (channel_rows(values, weights.axis) for values in (weights.original, weights.stored))
+    # Zeroed or rescaled rows have their own causes, unless they are simply smaller than one step.
+    step = float(np.abs(stored[stored != 0]).min(initial=np.inf))
+    zeroed = ~stored.any(axis=1) & (np.abs(original).max(axis=1) > step)
+    without_zeroed = snr_between(original[~zeroed], stored[~zeroed]) if zeroed.any() else snr
+    without_gain = snr_between(original, remove_gain(original, stored, 0)) if original.shape[1] > 1 else snr
+    if max(without_zeroed, without_gain) > snr + thresholds.UNRELATED_DB or not stored.any():
+        return None
+    if (share := layer.explained_by(layer.replay_with(weights=[weights]))) < thresholds.CONFIRMED_SHARE:
+        return None
+    is_per_tensor = weights.params is not None and weights.params.scale.size == 1
+    return (
+        f"The stored weights{' share one scale and' * is_per_tensor} match the float ones to {snr:.1f} dB, "
+        f"which explains {share:.0%} of this layer's error."
+    )
+
+
+def find_stored_bias(layer: LayerError) -> str | None:
+    bias = layer.own_nodes and layer.own_nodes.find_bias()
+    if not bias or (snr := snr_between(bias.original, bias.stored)) > thresholds.POOR_DB:
+        return None
+    if (share := layer.explained_by(layer.replay_with(weights=[bias]))) < thresholds.MOST:
+        return None
+    state = f"matches the float one to only {snr:.1f} dB" if bias.stored.any() else "is zero or missing"
+    return f"The stored bias {state}, which explains {share:.0%} of this layer's error."
+
+
+def find_fitted_weights(layer: LayerError) -> str | None:
     """Where the stored weights are not at hand, fit the change in them that would give this error."""
     weighted = [node for node in layer.nodes if node.op in ("Conv", "MatMul", "Gemm")]
-    if layer.weights or len(weighted) != 1 or weighted[0].inputs[0] not in layer.views[0].inputs:
+    if layer.weights or len(weighted) != 1 or weighted[0].inputs[0] not in layer.samples[0].inputs:
         return None
     errors = np.square(layer.error * layer.free).sum(axis=1)
     if errors.sum() < 0.2 * energy(layer.error):
@@ -34,13 +68,15 @@ def fitted_weights(layer: LayerError) -> Diagnosis | None:
         by_weights += _unexplained(error, operands[used]) - rounding
         by_affine += _unexplained(error, layer.replayed[channel, used, np.newaxis]) - rounding
     # A gain or an offset is linear too, so the weights must explain what those cannot.
-    if not (0 < 0.03 * excess < by_affine and by_weights < min((1 - NEARLY_ALL) * excess, by_affine / 4)):
+    if not (
+        0 < 0.03 * excess < by_affine
+        and by_weights < min((1 - thresholds.NEARLY_ALL) * excess, by_affine / 4)
+    ):
         return None
     share = min(1.0, 1 - by_weights / excess)
-    evidence = (
+    return (
         f"A change in the weights, fitted to the traces, explains {share:.0%} of the worst channels' error."
     )
-    return finding("weights", evidence)
 
 
 def _unexplained(error: Array, operands: Array) -> float:
@@ -54,8 +90,8 @@ def _unexplained(error: Array, operands: Array) -> float:
 
 def _operands(layer: LayerError, node: Node, channel: int) -> Array | None:
     """For each value of the channel, the inputs that its weights multiply."""
-    inputs = [view.inputs[node.inputs[0]] for view in layer.views]
-    weights = layer.model.stored.get(node.inputs[1])
+    inputs = [view.inputs[node.inputs[0]] for view in layer.samples]
+    weights = layer.model.model.stored.get(node.inputs[1])
     if weights is None or not all(np.isfinite(values).all() for values in inputs):
         return None
     if node.op != "Conv":
@@ -64,17 +100,24 @@ def _operands(layer: LayerError, node: Node, channel: int) -> Array | None:
     outputs, depth, *kernel = weights.dims
     if len(kernel) != 2 or np.prod(weights.dims[1:]) > _MOST_WEIGHTS:
         return None
-    given = {item.name: list(item.ints) or [item.i] for item in layer.model.node_proto(node).attribute}
-    top, left, bottom, right = given.get("pads", [0] * 4)
-    (stride_y, stride_x), (gap_y, gap_x) = given.get("strides", [1, 1]), given.get("dilations", [1, 1])
-    first = channel // (outputs // given.get("group", [1])[0]) * depth
-    patches = []
-    for values in inputs:
-        padded = np.pad(values[:, first : first + depth], [(0, 0), (0, 0), (top, bottom), (left, right)])
-        reach = np.minimum(((kernel[0] - 1) * gap_y + 1, (kernel[1] - 1) * gap_x + 1), padded.shape[2:])
-        windows = sliding_window_view(padded, tuple(reach), (2, 3))[
-            :, :, ::stride_y, ::stride_x, ::gap_y, ::gap_x
-        ]
-        by_position = windows.transpose(0, 2, 3, 1, 4, 5)
-        patches.append(by_position.reshape(np.prod(by_position.shape[:3]), -1))
-    return np.concatenate(patches)
+    given = layer.model.model.attributes(node)
+    first = channel // (outputs // given.get("group", 1)) * depth
+    return np.concatenate(
+        [_take_patches(values[:, first : first + depth], kernel, given) for values in inputs]
+    )
+
+
+def _take_patches(images: Array, kernel: list[int], attributes: dict[str, Any]) -> Array:
+    """For each result of a 2-D convolution, the input values under its kernel."""
+    strides, gaps = (np.array(attributes.get(key, [1, 1])) for key in ("strides", "dilations"))
+    sizes, reach = np.array(images.shape[2:]), (np.array(kernel) - 1) * gaps + 1
+    pads = np.reshape(attributes.get("pads", [0] * 4), (2, 2)).T
+    if (mode := attributes.get("auto_pad")) in (b"SAME_UPPER", b"SAME_LOWER"):
+        total = np.maximum((-(-sizes // strides) - 1) * strides + reach - sizes, 0)
+        pads = np.stack([total // 2, total - total // 2][:: 1 if mode == b"SAME_UPPER" else -1], 1)
+    padded = np.pad(images, [(0, 0), (0, 0), *pads])
+    windows = sliding_window_view(padded, tuple(np.minimum(reach, padded.shape[2:])), (2, 3))
+    by_position = windows[:, :, :: strides[0], :: strides[1], :: gaps[0], :: gaps[1]].transpose(
+        0, 2, 3, 1, 4, 5
+    )
+    return by_position.reshape(np.prod(by_position.shape[:3]), -1)

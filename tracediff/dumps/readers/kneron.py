@@ -4,7 +4,7 @@ import re
 
 from tracediff.dumps.entries import DumpFolder, Entry
 from tracediff.dumps.files import TensorFile
-from tracediff.errors import WarningRecord, first_few
+from tracediff.errors import first_few, warn
 
 _FILE = re.compile(r"layer_(?:output|input)_(.+)_(fl|fx)\.txt")
 
@@ -25,7 +25,7 @@ def read(folder: DumpFolder) -> list[Entry]:
         message = (
             f"Only the fixed-point run in {folder.path.name} was read, and not {first_few(sorted(floating))}."
         )
-        folder.warnings.append(WarningRecord("float-run", message))
+        warn("float-run", message)
     return [
         Entry(name, files["fl"], sample, codes=files.get("fx"))
         if "fl" in files

@@ -20,7 +20,7 @@ from tracediff.dumps.readers import (
     vitis,
     vitis_pytorch,
 )
-from tracediff.errors import TracediffError, first_few
+from tracediff.errors import TracediffError, collect_warnings, first_few
 from tracediff.traces.manifest import MANIFEST
 
 
@@ -65,9 +65,15 @@ def read_dump(path: Path, options: DumpOptions) -> Dump:
     kind = options.kind or next(recognised, "generic")
     if kind not in READERS:
         raise TracediffError(f"Unknown --source-kind {kind!r}. Choose from {', '.join(READERS)}.")
-    entries = READERS[kind].read(folder)
+    with collect_warnings() as warnings:
+        dump = group_into_samples(kind, folder, _read_entries(kind, folder), READERS[kind].is_ordered)
+    return replace(dump, warnings=tuple(warnings))
+
+
+def _read_entries(kind: str, folder: DumpFolder) -> list[Entry]:
+    path, options, entries = folder.path, folder.options, READERS[kind].read(folder)
     if options.map:
-        rows = read_map(options.map, folder.warnings)
+        rows = read_map(options.map)
         if not options.is_borrowed or all(files_named(folder, row["file"]) for row in rows):
             entries = apply_map(folder, entries, rows)
     if not entries:
@@ -76,7 +82,7 @@ def read_dump(path: Path, options: DumpOptions) -> Dump:
             f"{path} is not {wanted}: found no tensor files among {first_few(map(folder.relative, folder.files))}. "
             "Give the folder that the toolchain wrote, or describe its files with --map."
         )
-    return group_into_samples(kind, folder, entries, READERS[kind].is_ordered)
+    return entries
 
 
 def _refuse_unfinished_trace(folder: DumpFolder) -> None:

@@ -10,7 +10,7 @@ from tracediff.dumps.entries import DumpFolder, Entry
 from tracediff.dumps.files import TensorFile
 from tracediff.dumps.names import strip_suffixes
 from tracediff.dumps.readers.tidl_layer_info import layer_names
-from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize, warn
 from tracediff.support.arrays import Shape
 
 _TAIL = r"_(?P<width>\d{5,})x(?P<height>\d{5,})(?:_float\.bin|\.y)"
@@ -88,7 +88,7 @@ def read(folder: DumpFolder) -> list[Entry]:
             f"{folder.path.name} mixes the traces of several runs, in {pluralize(len(leftovers), 'file')} such as "
             f"{leftovers[0]}. The newest that fit the model were used. Empty the folder, and trace one frame again."
         )
-        folder.warnings.append(WarningRecord("leftover-files", message))
+        warn("leftover-files", message)
     return entries
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from tracediff.dumps.entries import DumpFolder
 from tracediff.dumps.files import read_text
 from tracediff.dumps.names import simplify_name
-from tracediff.errors import TracediffError, WarningRecord, first_few
+from tracediff.errors import TracediffError, first_few, warn
 from tracediff.inputs.samples import natural_order
 
 LayerNames = dict[int, str]
@@ -61,7 +61,7 @@ def layer_names(folder: DumpFolder, subgraphs: list[str]) -> dict[str, LayerName
             f"Found no layer_info.txt for {first_few(unnamed)}, so its traces have no names and are paired by value "
             "alone. Name the compiled model's artifacts folder with --layer-info."
         )
-        folder.warnings.append(WarningRecord("no-layer-info", message))
+        warn("no-layer-info", message)
     order = _execution_order(files)
     return dict(sorted(names.items(), key=lambda item: (order.get(item[0], 0), natural_order(Path(item[0])))))
 

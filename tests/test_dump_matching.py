@@ -225,7 +225,7 @@ def test_a_written_map_reads_back_to_the_same_report(healthy, tmp_path, cli):
 
 
 @pytest.fixture
-def apply_map(tmp_path, cli):
+def mapped(tmp_path, cli):
     """Compares a dump of one file, which holds 8 * (y + 16) as channels-last bytes, under a given map."""
     model = write_model(tmp_path / "m.onnx", "m (float[1,2,3,4] x) => (float[1,2,3,4] y) { y = Neg(x) }")
     x = np.float32(np.arange(24).reshape(1, 2, 3, 4) / 8)
@@ -252,7 +252,7 @@ def apply_map(tmp_path, cli):
     ],
 )
 def test_a_map_describes_a_file_that_no_reader_knows(mapped, text):
-    assert "identical" in apply_map(text).prose
+    assert "identical" in mapped(text).prose
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_a_map_describes_a_file_that_no_reader_knows(mapped, text):
     ],
 )
 def test_a_wrong_map_is_refused_with_its_cause(mapped, row, complaint):
-    result = apply_map(f"file,tensor,dtype,scale\n{row}\n")
+    result = mapped(f"file,tensor,dtype,scale\n{row}\n")
     assert result.status == 2
     assert complaint in result.prose
 
@@ -280,7 +280,7 @@ def test_a_wrong_map_is_refused_with_its_cause(mapped, row, complaint):
 def test_any_tensor_name_survives_a_map(tmp_path_factory, name):
     path = tmp_path_factory.mktemp("map") / "map.csv"
     write_map(path, [{"file": "a.bin", "tensor": name}])
-    assert read_map(path, []) == [{"file": "a.bin", "tensor": name}]
+    assert read_map(path) == [{"file": "a.bin", "tensor": name}]
 
 
 @given(st.text('ab01x.,;"\n\r -\0', max_size=40))
@@ -288,7 +288,7 @@ def test_any_map_is_read_or_refused_with_a_message(tmp_path_factory, text):
     path = tmp_path_factory.mktemp("map") / "map.csv"
     path.write_text(",".join(MAP_COLUMNS) + "\n" + text)
     try:
-        assert all("file" in row for row in read_map(path, []))
+        assert all("file" in row for row in read_map(path))
     except tracediff.TracediffError as error:
         assert str(path) in str(error)
 

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 from rich.text import Text
 from typer import Option
 
-from tracediff.cli.console import say, show, table_width, warn
-from tracediff.cli.flags import choice
+from tracediff.cli.console import print_result, print_warnings, say, table_width
+from tracediff.cli.flags import choice, key_value
+from tracediff.errors import WarningRecord
 from tracediff.render.text import SORTS, printable
 
 if TYPE_CHECKING:
     from tracediff.diff.result import Report
+    from tracediff.export.toolchains import QuantizerSettings
 
 _table = functools.partial(Option, rich_help_panel="Terminal table")
 _file = functools.partial(Option, metavar="FILE", rich_help_panel="Report files")
@@ -31,13 +33,13 @@ class TableFlags:
     def print(self, report: "Report", layer: str | None = None) -> None:
         from tracediff.render.terminal import render
 
-        warn(report.warnings)
-        show(render(report, table_width(), self.sort.lower(), self.top))
+        print_warnings(report.warnings)
+        print_result(render(report, table_width(), self.sort.lower(), self.top))
         if layer:
             from tracediff.render.layer_detail import render_layer
 
             say("")
-            show(render_layer(report, layer, table_width()))
+            print_result(render_layer(report, layer, table_width()))
 
 
 @dataclass(frozen=True)
@@ -94,5 +96,47 @@ def _write_bundle(path: Path, report: "Report") -> None:
     say("")
     say(f"{path} ({decimal(path.stat().st_size)}) holds:")
     for member in bundle.members:
-        show(indent(f"{member.name}: {member.description}"))
-    show(Text(printable(" ".join(bundle.notes))))
+        print_result(indent(f"{member.name}: {member.description}"))
+    print_result(Text(printable(" ".join(bundle.notes))))
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    export: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TOOLCHAIN=FILE",
+            help="Settings for onnxruntime, nncf, tidl or vitis, as JSON. Repeats.",
+            rich_help_panel="Report files",
+        ),
+    ] = None
+
+    def targets(self) -> list[tuple[str, Path]]:
+        if not self.export:
+            return []
+        from tracediff.export.toolchains import TOOLCHAINS
+
+        given = (key_value("--export", text) for text in self.export)
+        return [
+            (choice("--export", name, tuple(TOOLCHAINS)), Path(file).expanduser()) for name, file in given
+        ]
+
+    def paths(self) -> list[Path]:
+        return [path for _, path in self.targets()]
+
+    def write(self, decision: "QuantizerSettings") -> None:
+        from tracediff.export.toolchains import export
+        from tracediff.render.csv_json import to_json, write_text
+
+        for toolchain, path in self.targets():
+            settings, notices = export(decision, toolchain)
+            write_text(path, to_json(settings))
+            print_warnings(notices)
+
+    def write_unverified(self, report: "Report") -> None:
+        if self.export:
+            from tracediff.export.from_report import settings_from_ranking
+
+            decision = settings_from_ranking(report)
+            self.write(decision)
+            print_warnings([WarningRecord("unverified-export", decision.basis)])

@@ -1,7 +1,7 @@
-"""The findings of `check` in the terminal, errors first, with repeats grouped."""
+"""The results of `check` and `inspect` in the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -9,8 +9,10 @@ from rich.text import Text
 
 from tracediff.checks.result import ERROR, NOT_CHECKED, WARNING, CheckResult, Finding
 from tracediff.errors import pluralize
-from tracediff.render.table import indent
-from tracediff.render.text import printable
+from tracediff.inspection.run import Inspection
+from tracediff.render.table import Table, indent
+from tracediff.render.text import number, printable
+from tracediff.support.arrays import shape_text
 
 _COLOURS = {ERROR: "red", WARNING: "yellow"}
 _SHOWN = {ERROR: 20, WARNING: 5}  # layers in each group
@@ -43,3 +45,33 @@ def _lines(finding: Finding) -> list[RenderableType]:
         return [indent(finding.evidence)]
     title = Padding(Text(printable(name), "bold", overflow="fold"), (0, 0, 0, 2), expand=False)
     return [title, Padding(indent(finding.evidence), (0, 0, 0, 2), expand=False)]
+
+
+def render_inspection(inspection: Inspection, width: int) -> RenderableType:
+    rows = inspection.tensors
+    columns: dict[str, Sequence[str]] = {
+        "tensor": [row.tensor for row in rows],
+        "shape": [shape_text(tuple(row.shape)) for row in rows],
+        "min": [number(row.min, ".3g") for row in rows],
+        "max": [number(row.max, ".3g") for row in rows],
+        "step": [number(row.step, ".3g") for row in rows],
+        "levels": ["many" if row.levels is None else str(row.levels) for row in rows],
+        "zeros": [_share(row.zero_share) for row in rows],
+        "NaN": [_share(row.nan_share) for row in rows],
+    }
+    if any(row.infinite_share for row in rows):
+        columns["inf"] = [_share(row.infinite_share) for row in rows]
+    parts: list[RenderableType] = [
+        Text(f"{pluralize(len(rows), 'tensor')} over {pluralize(inspection.sample_count, 'sample')}", "bold"),
+        Table(columns, "tensor", width),
+    ]
+    for review in inspection.inputs:
+        parts += ["", Text(f"Input {printable(review.tensor)}", "bold"), *map(indent, review.notes)]
+    for group in render_groups(inspection.findings):
+        parts += ["", *group]
+    return Group(*parts)
+
+
+def _share(share: float) -> str:
+    """Never rounded to none or to all."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"

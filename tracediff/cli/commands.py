@@ -1,0 +1,228 @@
+"""The commands. Each imports its work when it runs, so that `--help` stays quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from tracediff.cli.console import complain, print_result, print_warnings, say, showing_work, table_width
+from tracediff.cli.flags import InputFlags, RunFlags, VendorFlags, choice
+from tracediff.cli.outputs import check_outputs
+from tracediff.cli.report_flags import ExportFlags, FileFlags, TableFlags, TextFileFlags
+from tracediff.errors import pluralize, warn
+
+Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
+
+
+def dump(
+    model: Annotated[Path, Argument(help="An ONNX model, or an OpenVINO .xml.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="TRACE", help="The folder to write.")],
+    inputs: InputFlags,
+    run: RunFlags,
+    format: Annotated[str, Option(metavar="NAME", help="npy, bin or tidl-inspector.")] = "npy",
+    include: Include = None,
+    exclude: Exclude = None,
+    force: Annotated[bool, Option("--force", help="Replace an earlier trace.")] = False,
+) -> None:
+    """Run a model and save every tensor."""
+    from tracediff import api
+
+    with showing_work():
+        trace = api.dump(
+            model,
+            inputs.required(),
+            output,
+            format=format.lower(),
+            include=include or (),
+            exclude=exclude or (),
+            force=force,
+            options=run.options(),
+        )
+    print_warnings(trace.info.warnings)
+    say(
+        f"Wrote {pluralize(len(trace.names), 'tensor')} for {pluralize(len(trace.samples), 'sample')} to {output}."
+    )
+    if trace.info.untraced:
+        say(f"Not traced: {len(trace.info.untraced)}; manifest.json gives each one's reason.")
+
+
+def expose(
+    model: Annotated[Path, Argument(help="An ONNX model.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")],
+    include: Include = None,
+    exclude: Exclude = None,
+) -> None:
+    """Write a copy of a model with its tensors as outputs, to run on a board."""
+    from tracediff.graph.expose import save_exposed
+    from tracediff.graph.model import load_model
+
+    with showing_work():
+        count = save_exposed(load_model(model), include or (), exclude or (), output)
+    say(f"Wrote {output} with {pluralize(count, 'output')}.")
+
+
+def compare(
+    reference: Annotated[Path, Argument(help="The float model, or its trace.")],
+    candidate: Annotated[Path, Argument(help="A model, a trace or a vendor's dump.")],
+    inputs: InputFlags,
+    run: RunFlags,
+    vendor: VendorFlags,
+    table: TableFlags,
+    files: FileFlags,
+    exports: ExportFlags,
+    model: Annotated[
+        Path | None, Option(metavar="FLOAT.onnx", help="The float model, if neither side leads to it.")
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        Option(metavar="SOURCE", help="An earlier candidate: rank layers by how much worse they got."),
+    ] = None,
+    candidate_preprocess: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="The preset for a candidate that preprocesses.", rich_help_panel="Inputs"
+        ),
+    ] = None,
+    layer: Annotated[str | None, Option(metavar="TENSOR", help="Show one layer in detail.")] = None,
+    fast: Annotated[bool, Option("--fast", help="Accumulated error only: no blame or causes.")] = False,
+    fail_under: Annotated[
+        float | None, Option(metavar="DB", help="Exit with status 1 if an output's SNR is lower.")
+    ] = None,
+) -> None:
+    """Rank layers by blame, and say where accuracy breaks and why."""
+    from tracediff.comparison import run_comparison
+    from tracediff.diff.run import CompareOptions
+    from tracediff.sources import OpenOptions
+
+    preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
+    options = OpenOptions(inputs.found(), model, run.options(), vendor.options(), preprocessing)
+    check_outputs(
+        [*files.paths(), *exports.paths(), vendor.write_map],
+        [reference, candidate, model, baseline, *vendor.sources()],
+        options.inputs,
+    )
+    with showing_work():
+        report = run_comparison(
+            reference, candidate, baseline, options, CompareOptions(fast, [layer] if layer else [])
+        )
+    table.print(report, layer)
+    files.write(report)
+    exports.write_unverified(report)
+    if fail_under is not None:
+        scores = {output.tensor: output.snr_db for output in report.outputs} or {"any output": None}
+        for name, snr in scores.items():
+            if snr is None or snr < fail_under:
+                found = "could not be compared" if snr is None else f"reads {snr:.1f} dB"
+                complain("failed", "red", f"{name} {found}, and --fail-under asks for {fail_under:g} dB.")
+                raise Exit(1)
+
+
+def inspect(
+    source: Annotated[Path, Argument(help="A model, a trace or a vendor's dump.")],
+    inputs: InputFlags,
+    run: RunFlags,
+    vendor: VendorFlags,
+    model: Annotated[
+        Path | None, Option(metavar="FLOAT.onnx", help="Gives a dump its names, shapes, input and outputs.")
+    ] = None,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write every figure.")] = None,
+) -> None:
+    """Show one trace's ranges, steps and zeros, and how its input was normalised.
+
+    A model runs on the inputs. For a trace or a dump, -i names the original image.
+    """
+    from tracediff.inspection.run import inspect_source
+    from tracediff.render.checks import render_inspection
+    from tracediff.render.csv_json import to_json, write_text
+    from tracediff.sources import OpenOptions
+
+    samples = inputs.found()
+    check_outputs([json, vendor.write_map], [source, model, *vendor.sources()], samples)
+    with showing_work():
+        inspection = inspect_source(source, OpenOptions(samples, model, run.options(), vendor.options()))
+    print_warnings(inspection.warnings)
+    print_result(render_inspection(inspection, table_width()))
+    if json:
+        write_text(json, to_json(inspection.to_dict()))
+
+
+def check(
+    file: Annotated[Path, Argument(help="An ONNX model, deploy.caffemodel, or quantize_info.txt.")],
+    inputs: InputFlags,
+    run: RunFlags,
+    target: Annotated[
+        str | None, Option("--for", metavar="TARGET", help="dpu: Xilinx's shift rules. fp16: overflow.")
+    ] = None,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write every finding.")] = None,
+) -> None:
+    """Find hazards in one model. Exits with status 1 if something will surely fail."""
+    from tracediff.checks.result import ERROR
+    from tracediff.checks.run import check_file
+    from tracediff.render.checks import render_check_result
+    from tracediff.render.csv_json import to_json, write_text
+
+    target = None if target is None else choice("--for", target, ("dpu", "fp16"))
+    samples = inputs.found()
+    check_outputs([json], [file], samples)
+    with showing_work():
+        result = check_file(file, target, samples, run.options())
+    print_result(render_check_result(result))
+    if json:
+        write_text(json, to_json(result.to_dict()))
+    if result.count(ERROR):
+        raise Exit(1)
+
+
+def fix(
+    float_model: Annotated[Path, Argument(metavar="FLOAT.onnx", help="The float model.")],
+    quantized: Annotated[Path, Argument(metavar="QUANT.onnx", help="Its QDQ model, from any quantizer.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FIXED.onnx", help="The model to write.")],
+    inputs: InputFlags,
+    run: RunFlags,
+    exports: ExportFlags,
+    target_snr: Annotated[
+        float | None, Option(metavar="DB", help="Stop at this SNR; exit with status 1 if it is missed.")
+    ] = None,
+    max_float: Annotated[
+        float, Option(metavar="PERCENT", help="The share of layers that may move to 16 bits or float.")
+    ] = 10,
+    json: Annotated[
+        Path | None, Option(metavar="FILE", help="The steps and figures.", rich_help_panel="Report files")
+    ] = None,
+) -> None:
+    """Repair a quantized model, and prove the repair on held-out samples."""
+    from tracediff.graph.expose import save_model
+    from tracediff.graph.model import load_model
+    from tracediff.render.csv_json import to_json, write_text
+    from tracediff.render.repair import render, shortfall
+    from tracediff.repair.run import RepairOptions, repair
+
+    goal, samples = RepairOptions(target_snr, max_float, run.options()), inputs.required()
+    check_outputs([output, json, *exports.paths()], [float_model, quantized], samples)
+    with showing_work():
+        outcome = repair(load_model(float_model), load_model(quantized), samples, goal)
+        for record in outcome.warnings:
+            warn(record.code, record.message)
+        save_model(outcome.model, output)
+    print_result(render(outcome, output, table_width()))
+    if json:
+        write_text(json, to_json(outcome.to_dict()))
+    exports.write(outcome.decision)
+    if outcome.missed_target:
+        complain("failed", "red", shortfall(outcome))
+        raise Exit(1)
+
+
+def show(
+    report: Annotated[Path, Argument(metavar="REPORT.json", help="A report saved by `compare --json`.")],
+    table: TableFlags,
+    files: TextFileFlags,
+) -> None:
+    """Show a saved report again, as a table, CSV or Markdown, without running anything."""
+    from tracediff.render.saved_report import load_report
+
+    check_outputs(files.paths(), [report])
+    saved = load_report(report)
+    table.print(saved)
+    files.write(saved)

@@ -1,0 +1,126 @@
+"""Turn the evidence and the verdict into a Report."""
+
+from collections.abc import Iterator, Sequence
+
+from tracediff.diff.evidence import Evidence
+from tracediff.diff.measure import ComparisonStats
+from tracediff.diff.provenance import describe
+from tracediff.diff.result import Layer, LayerSnapshot, Output, Report, ReportData, RunInfo, Unmatched
+from tracediff.diff.setup import ComparisonSetup, Sides
+from tracediff.diff.verdict import Decision
+from tracediff.errors import WarningRecord, first_few, merge_warnings, pluralize
+from tracediff.numerics.metrics import ErrorSums
+from tracediff.traces.trace import TraceInfo
+from tracediff.version import __version__
+
+
+def build_report(
+    sides: Sides,
+    evidence: Evidence,
+    decision: Decision,
+    snapshots: dict[str, LayerSnapshot],
+    warnings: Sequence[WarningRecord],
+) -> Report:
+    setup, stats, ranking = evidence.setup, evidence.stats, evidence.ranking
+    reference, candidate = sides.reference.info, sides.candidate.info
+    run = RunInfo(
+        tracediff=__version__,
+        reference=describe(reference),
+        candidate=describe(candidate),
+        samples=len(evidence.labels),
+        worst_sample=evidence.labels[ranking.samples[0]],
+        ranked_by=ranking.method,
+        culprits=decision.culprits,
+        graph_order=list(stats.layers),
+    )
+    data = ReportData(
+        reference,
+        candidate,
+        sides.float_model,
+        sides.candidate_model,
+        snapshots,
+        {name: output.worst[1:] for name, output in stats.outputs.items()},
+        {name: found.cause.detail for name, found in ranking.diagnoses.items()},
+        decision.rule,
+    )
+    return Report(
+        decision.verdict,
+        [_output(name, stats) for name in setup.topology.outputs],
+        [_row(rank, name, evidence, candidate) for rank, name in enumerate(ranking.order, 1)],
+        [*setup.unmatched, *_left_out(stats)],
+        list(merge_warnings(reference.warnings, candidate.warnings, warnings, _list_warnings(setup, stats))),
+        run,
+        data,
+    )
+
+
+def _finite_metrics(sums: ErrorSums) -> tuple[float, float, float] | tuple[None, None, None]:
+    """Cosine, MAE and largest error, which need at least one value that is not NaN or infinite."""
+    return (
+        (None, None, None)
+        if sums.non_finite and not sums.count
+        else (sums.cosine, sums.mae, sums.max_abs_error)
+    )
+
+
+def _output(name: str, stats: ComparisonStats) -> Output:
+    if name not in stats.outputs or name in stats.misshapen:
+        return Output(name)  # figures for only the samples that fit would flatter it
+    found = stats.outputs[name]
+    agreement = found.same_class / found.positions if found.positions else None
+    cosine, mae, _ = _finite_metrics(found.sums)
+    return Output(name, cosine, mae, found.sums.snr_db, agreement)
+
+
+def _left_out(stats: ComparisonStats) -> list[Unmatched]:
+    reasons = {name: f"shape mismatch: {shapes}" for name, shapes in stats.misshapen.items()}
+    reasons |= dict.fromkeys(sorted(stats.not_numeric), "not a tensor of numbers")
+    return [
+        Unmatched(name, "reference", reason) for name, reason in reasons.items() if name not in stats.layers
+    ]
+
+
+def _row(rank: int, name: str, evidence: Evidence, candidate: TraceInfo) -> Layer:
+    setup, stats, ranking = evidence.setup, evidence.stats, evidence.ranking
+    layer, pair, found = stats.layers[name], setup.pairs[name], ranking.diagnoses.get(name)
+    sums = stats.outputs[name].sums if name in stats.outputs else layer.accumulated
+    node, alias = (
+        setup.topology.producers.get(name),
+        candidate.aliases.get(pair.candidate_tensor),
+    )
+    channel, channel_snr_db = sums.worst_channel() or (None, None)
+    cosine, mae, max_abs_error = _finite_metrics(sums)
+    return Layer(
+        rank=rank,
+        tensor=name,
+        node=node.name if node else None,
+        op=node.op if node else "Input" if name in setup.topology.inputs else None,
+        shape=list(layer.shape),
+        cosine=cosine,
+        mae=mae,
+        snr_db=sums.snr_db,
+        max_abs_error=max_abs_error,
+        non_finite=sums.non_finite,
+        worst_channel=channel,
+        worst_channel_snr_db=channel_snr_db,
+        own_snr_db=layer.own_snr_db if ranking.method == "blame" else None,
+        impact_snr_db=ranking.impacts.snr_db(name) if name in ranking.impacts.sums else None,
+        cause=found.cause.code if found else None,
+        evidence=found.evidence if found else None,
+        advice=found.cause.advice if found else None,
+        candidate_tensor=alias.name if alias else pair.candidate_tensor,
+        matched_by=pair.matched_by,
+    )
+
+
+def _list_warnings(setup: ComparisonSetup, stats: ComparisonStats) -> Iterator[WarningRecord]:
+    if stats.misshapen:
+        first = setup.in_graph_order(stats.misshapen)[0]
+        yield WarningRecord(
+            "shape-mismatch",
+            f"Shapes differ in {pluralize(len(stats.misshapen), 'tensor')}, first in {first}: "
+            f"{stats.misshapen[first]}. A sample in which they differ is not scored.",
+        )
+    if setup.orders:
+        message = f"The candidate holds {first_few(setup.orders, 3)} transposed; they were compared after reordering."
+        yield WarningRecord("transposed", message)

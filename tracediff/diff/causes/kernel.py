@@ -1,0 +1,44 @@
+"""Tests for a layer that does not compute what the float model specifies."""
+
+from tracediff import thresholds
+from tracediff.diff.causes.layer_error import LayerError
+from tracediff.graph.ops import LINEAR_OPS
+
+
+def find_faulty_kernel(layer: LayerError) -> str | None:
+    clipping, rounding, rest = layer.energies
+    unfused = layer.unfused_snr_db if rest >= max(rounding, clipping / 10) else None
+    if unfused is None or unfused < layer.snr_db + thresholds.KERNEL_GAIN_DB:
+        return None
+    return (
+        f"The layer reads {layer.snr_db:.1f} dB as deployed, but {unfused:.1f} dB when its nodes run unfused."
+    )
+
+
+def find_saturation(layer: LayerError) -> str | None:
+    if not layer.can_saturate or not (evidence := find_faulty_kernel(layer)):
+        return None
+    is_int8 = layer.weights and layer.weights.params and layer.weights.params.dtype == "int8"
+    if not (is_int8 if layer.own_nodes else LINEAR_OPS.intersection(layer.ops)):
+        return None
+    return f"{evidence.removesuffix('.')}: on x86 without VNNI, uint8 x int8 products saturate a 16-bit sum."
+
+
+def find_changed_attribute(layer: LayerError, surely: bool = True) -> str | None:
+    clipping, rounding, rest = layer.energies
+    changed = (
+        layer.own_nodes and rest > clipping + rounding and layer.own_nodes.find_changed_attribute(surely)
+    )
+    return f"The layer reads {layer.snr_db:.1f} dB, and {changed}." if changed else None
+
+
+def find_possible_saturation(layer: LayerError) -> str | None:
+    return find_unseen_weights(layer) if layer.can_saturate and not layer.own_nodes else None
+
+
+def find_unseen_weights(layer: LayerError) -> str | None:
+    return describe_unexplained(layer) if LINEAR_OPS.intersection(layer.ops) and not layer.weights else None
+
+
+def describe_unexplained(layer: LayerError) -> str:
+    return f"The layer reads {layer.snr_db:.1f} dB, and no step, range, offset or gain accounts for that."

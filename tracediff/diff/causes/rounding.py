@@ -1,0 +1,108 @@
+"""Tests for error that rounding explains: healthy, or with a step that is too coarse."""
+
+import numpy as np
+
+from tracediff import thresholds
+from tracediff.diff.causes.layer_error import LayerError
+from tracediff.numerics.metrics import energy, snr_db
+from tracediff.support.arrays import Array, is_numeric
+
+
+def find_negligible(layer: LayerError) -> str | None:
+    if min(layer.snr_db, layer.small_snr_db) < thresholds.NEGLIGIBLE_DB:
+        return None
+    return f"The layer's own error is {layer.snr_db:.0f} dB below its signal."
+
+
+def find_mixed_ranges(layer: LayerError) -> str | None:
+    snr, small, values = _rounding_snr_db(layer), layer.small, layer.samples[0]
+    if (
+        snr is None
+        or small is None
+        or layer.small_snr_db >= min(thresholds.POOR_DB, snr - thresholds.UNRELATED_DB)
+    ):
+        return None
+    return (
+        f"One step of {layer.levels.step:.3g} serves values up to {np.abs(layer.replayed).max():.3g} and others "
+        f"that stay below {np.abs(small.take(values.reference)).max():.3g}, "
+        f"{np.mean(small.take(values.unscaled) == 0):.0%} of which become zero."
+    )
+
+
+def find_coarse_step(layer: LayerError) -> str | None:
+    snr, levels = _rounding_snr_db(layer), layer.levels
+    if snr is None or not levels.step:
+        return None
+    used = round((max(layer.replayed.max(), 0) - min(layer.replayed.min(), 0)) / levels.step) + 1
+    is_few, is_sliver = (
+        used < thresholds.FEW_LEVELS,
+        levels.is_declared and used < (levels.levels or 0) * thresholds.SLIVER,
+    )
+    if snr >= (
+        thresholds.SLIVER_HARMLESS_DB
+        if is_sliver
+        else thresholds.SURELY_OK_DB
+        if is_few
+        else thresholds.POOR_DB
+    ):
+        return None
+    step = f"{levels.step:.3g} for values of RMS {_rms(layer.replayed):.3g}"
+    opening = (
+        f"The step is {step}, so they span only"
+        if is_few or is_sliver
+        else f"Outliers set a step of {step}, which span"
+    )
+    of = f" of {levels.levels:,}" if levels.is_declared else ""
+    return f"{opening} {used:,}{of} levels, and rounding alone gives {snr:.1f} dB."
+
+
+def find_plain_rounding(layer: LayerError) -> str | None:
+    return None if _rounding_snr_db(layer) is None else find_near_rounding(layer)
+
+
+def find_near_rounding(layer: LayerError) -> str | None:
+    step, rms = layer.levels.step, _rms(layer.error)
+    if not step or rms > thresholds.HEALTHY_STEPS * step:
+        return None
+    return f"The RMS error is {rms / step:.2f} steps of {step:.3g}; rounding alone gives 0.29."
+
+
+def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | None:
+    """Dynamic quantization rounds what a layer reads, to 256 levels between its extremes."""
+    given = [name for name, v in layer.samples[0].inputs.items() if is_numeric(v) and v.dtype.kind == "f"]
+    if len(given) != 1 or not any(
+        n.op == "DynamicQuantizeLinear" for n in (layer.own_nodes.nodes if layer.own_nodes else ())
+    ):
+        return None
+    feeds, (name,) = [values.inputs for values in layer.samples], given
+    steps = [(max(feed[name].max(), 0) - min(feed[name].min(), 0)) / 255 or 1 for feed in feeds]
+    typical = _rms(feeds[0][name])
+    if (
+        if_coarse
+        and typical >= thresholds.LEAST_DYNAMIC_STEPS * steps[0]
+        and layer.snr_db >= thresholds.POOR_DB
+    ):
+        return None
+    rounded = [
+        feed | {name: np.rint(feed[name] / step) * step} for feed, step in zip(feeds, steps, strict=True)
+    ]
+    if (share := layer.explained_by(layer.replay_with(rounded))) < thresholds.CONFIRMED_SHARE:
+        return None
+    return (
+        f"Its input is quantized at run time, with a step of {steps[0]:.3g} for values of RMS {typical:.3g}, "
+        f"which explains {share:.0%} of this layer's error."
+    )
+
+
+def _rounding_snr_db(layer: LayerError) -> float | None:
+    """The SNR that rounding alone leaves, if that is at least a third of the layer's error."""
+    clipping, rounding, rest = layer.energies
+    return (
+        snr_db(energy(layer.replayed), rounding)
+        if layer.levels.step and rest + clipping <= 2 * rounding
+        else None
+    )
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))

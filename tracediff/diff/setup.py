@@ -1,0 +1,58 @@
+"""The two sides of a comparison, and all that is decided about them before measuring."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tracediff.diff.output_metrics import OutputMetric, Slices
+from tracediff.diff.pairing import Pair
+from tracediff.diff.result import Unmatched
+from tracediff.graph.model import Model
+from tracediff.graph.topology import Node, Topology
+from tracediff.runners.options import RunOptions
+from tracediff.support.arrays import Array
+from tracediff.traces.trace import Trace
+
+
+@dataclass(frozen=True)
+class Sides:
+    """Two traces are enough to compare. The float model adds blame, and the candidate's model more causes."""
+
+    reference: Trace
+    candidate: Trace
+    float_model: Model | None = None
+    candidate_model: Model | None = None
+    options: RunOptions = field(default_factory=RunOptions)
+
+
+@dataclass(frozen=True, eq=False)
+class ComparisonSetup:
+    """Tensors go by the reference's names. A layer is the float nodes between paired tensors, named by the last."""
+
+    topology: Topology  # the float model's, or else the reference's
+    pairs: dict[str, Pair]  # in graph order
+    unmatched: list[Unmatched]
+    cuts: frozenset[str]  # the paired tensors at which layers end
+    sources: dict[str, list[str]]  # for each layer, the cuts and inputs that it reads
+    chunks: list[list[str]]  # runs of paired tensors that fit in memory together
+    # Decided on the first sample:
+    orders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of axes that the candidate transposed
+    small_slices: dict[str, Slices] = field(default_factory=dict)
+    metrics: tuple[OutputMetric, ...] = ()
+    raw_inputs: tuple[str, ...] = ()  # which the candidate preprocesses by itself, and so are not paired
+    rescaled: frozenset[str] = frozenset()  # by a gain per channel that a later layer undoes
+
+    def nodes(self, tensor: str) -> list[Node]:
+        """The float nodes of the layer that ends in `tensor`."""
+        return self.topology.upstream([tensor], self.cuts)[0]
+
+    def in_graph_order(self, tensors: Container[str]) -> list[str]:
+        return [name for name in self.pairs if name in tensors]
+
+    def channel_axis(self, tensor: str, values: Array) -> int:
+        """Without a graph, four axes are taken to be NCHW."""
+        return self.topology.channel_axis(tensor) if self.topology.nodes or values.ndim != 4 else 1
+
+    @cached_property
+    def chunk_of(self) -> dict[str, int]:
+        return {name: index for index, chunk in enumerate(self.chunks) for name in chunk}

@@ -1,0 +1,34 @@
+"""Sets of operators that several stages need."""
+
+import re
+
+# Only move values around.
+MOVES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+# Multiply their first input by a weight, their second.
+LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+# A quantizer folds these into the range of the layer before.
+ACTIVATIONS = frozenset({"Relu", "Clip"})
+RANDOM_OPS = frozenset({"RandomNormal", "RandomUniform", "Bernoulli", "Multinomial"})
+RANDOM_OPS |= {"RandomNormalLike", "RandomUniformLike"}
+# Give integers that follow from real values, and so may differ between two sides.
+SELECTIONS = frozenset({"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero"})
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+FIX_NEURON = "FixNeuron"  # Vitis AI's Q/DQ pair in one node
+_DIALECTS = ("", "Vitis", "Extended")
+QUANTIZERS = frozenset({FIX_NEURON, *(prefix + QUANTIZE for prefix in _DIALECTS)})
+DEQUANTIZERS = frozenset({FIX_NEURON, *(prefix + DEQUANTIZE for prefix in _DIALECTS)})
+CONVERSIONS = QUANTIZERS | DEQUANTIZERS
+WRITES_CODES = QUANTIZERS - DEQUANTIZERS
+
+_INTEGER_OP = re.compile("QLinear|QGemm|QAttention|Integer|DynamicQuantize|NBits")
+
+
+def is_integer_op(op: str) -> bool:
+    return bool(_INTEGER_OP.search(op))
+
+
+def float_op(op: str) -> str:
+    """The float operator that an integer one stands for."""
+    known = {"QGemm": "Gemm", "MatMulNBits": "MatMul", "FusedConv": "Conv"}
+    return known.get(op, op.removeprefix("QLinear").removesuffix("Integer"))

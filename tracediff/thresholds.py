@@ -1,0 +1,77 @@
+"""The numbers that change a rank, a cause or a verdict, each with its reason.
+
+Shares run from 0 to 1. Healthy int8 layers have an own SNR of 30 to 40 dB, and healthy int8 outputs 20 to 35 dB.
+"""
+
+# The verdict
+SURELY_OK_DB = 30.0  # 3% of error, which no user of the models tried could see
+OK_DB = 25.0  # enough if the classes agree, and no one fault causes most of the error
+LEAST_AGREEMENT = 0.9  # healthy int8 classifiers flip up to a tenth of their close calls
+POOR_DB = 20.0  # 10% of error: a sample, a layer or a bias this bad is worth naming
+NEGLIGIBLE_DB = 60.0  # float16's own precision, far below any quantizer's error
+CULPRITS_SHARE = 0.5  # culprits must cause most of the outputs' error
+DWARFING_SHARE = 0.8  # or this much of all measured blame, since impacts do not add up near 0 dB
+LEADING_SHARE = 0.6  # of all measured blame: one layer outweighs the rest together, with a margin
+NOTABLE_SHARE = 0.15  # mending less than this gains under 1 dB
+MOST_CULPRITS = 3  # more, with different causes, is loss that is spread out
+LONGEST_LAYER = (
+    4  # nodes with weights; no runtime fuses more, so beyond that a layer is a stretch of the model
+)
+CLEAR_DROP_DB = 15.0  # with no replay; healthy layers lose up to 10 dB where small values meet
+CLEAR_DB = 6.0  # one bit: the least difference that rounding alone does not make
+
+# Ranking
+LEADING_LAYERS = 8  # measured on every examined sample, and given a cause
+MOST_MEASURED_LAYERS = 32  # each costs a run of the float model
+EXAMINED_SAMPLES = 4  # enough to see whether the ranking changes from sample to sample
+ACCOUNTED_SHARE = 0.8  # of the outputs' error; the rest cannot hold a culprit
+WILD_INPUT_DB = 6.0  # a layer was never calibrated for inputs this wrong
+WRECKING_IMPACT_DB = 15.0  # a layer that alone leaves the outputs below this is faulty, whatever its peers do
+BROKEN_LAYER_DB = 12.0  # two bits of signal, which no healthy quantizer leaves
+LEAST_PEERS = 3  # layers of one operator, for their median to say what is usual
+DROP_CEILING_DB = 40.0, 100.0  # with no replay, drops count from between int8's precision and float32's
+FLOAT_NOISE_DB = 80.0  # float32 sums in another order differ by 100 to 130 dB
+STILL_MASKED = -20.0  # a Softmax gives such a score 2e-9, as good as a mask's zero
+SMALL_SLICE = 0.05  # of the largest slice's RMS: one 8-bit scale leaves such a slice a dozen levels
+SIGMOID_FLAT = 4.0  # beyond this, an error in a Sigmoid's input barely reaches its result
+NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error, and more than a victim feels
+
+# Causes
+MOST = 0.7  # of a layer's error, for a cause that is seen directly
+NEARLY_ALL = 0.9  # for a cause that is fitted, since a fit explains some error by chance
+CONFIRMED_SHARE = 0.5  # for a cause that a run of the changed layer confirms
+HEALTHY_STEPS = 0.7  # RMS error; rounding gives 0.29 steps, and the rounding of weights about as much again
+FEW_LEVELS = 40  # of 256: such a tensor wastes nearly three bits
+SLIVER = 1 / 16  # of the declared levels: four bits are wasted
+SLIVER_HARMLESS_DB = 45.0  # as with 16 bits, which have four to spare
+LEAST_DYNAMIC_STEPS = 6  # in the RMS of an input that is quantized at run time; fewer leave under 26 dB
+KERNEL_GAIN_DB = 3.0  # unfused nodes round differently, but never halve the error
+UNRELATED_DB = 10.0  # values that agree less than this are others, not a noisy copy
+LEAST_FITTED_VALUES = 8  # beyond the numbers fitted; fewer agree by chance
+
+# Gains that a later layer undoes
+RESCALED_BELOW_DB = 30.0  # a gain of 3% reads 30 dB, and a milder one hides among rounding
+LONGEST_RESCALED_CHAIN = 8  # layers; each link costs a replay
+
+# Calibration data that is unlike the inputs
+WIDESPREAD_SHARE = 0.4  # of the quantized layers; one fault's victims are fewer
+LEAST_MISCALIBRATED_LAYERS = 4  # fewer are faults of their own
+UNUSED_RANGE = 1 / 6  # of the levels; a well-calibrated sample uses a third or more
+CLIPPED_ENERGY = 0.02  # beyond a declared range; percentile calibration clips less
+CLIPPED_REPLAY_ENERGY = 0.002  # the same for replayed values, which hold only one layer's excess
+
+# Inputs
+SAME_INPUT_DB = 35.0  # what 8 bits leave of a normalised picture, with a margin
+SAME_DUMPED_INPUT_DB = 45.0  # stricter, since it only warns, and allows for clipping and rounding first
+SAME_SCENE = 0.85  # correlation of thumbnails; other photographs stay below it
+SAME_STATISTICS = 0.02  # of the range: published means and stds are rounded by less
+NAMED_FIT_DB, UNNAMED_FIT_DB = (
+    12.0,
+    25.0,
+)  # a first layer's fit; a known mistake needs less proof than a free one
+
+# Pairing a dump's files by value
+SURE_PAIR_DB = 30.0  # needs no second look
+GOOD_PAIR_DB = 12.0  # a correlation of 0.97, which neighbouring layers rarely reach
+HINTED_PAIR_DB = 6.0  # enough with a hint from the name, or for an output
+BETTER_PAIR_DB, TIED_PAIR_DB = 3.0, 1.0  # the lead of a clearly better match, and of one as good
