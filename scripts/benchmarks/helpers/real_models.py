@@ -75,17 +75,22 @@ class Recipe:
     published: str | None = None  # The repository's own quantized file.
 
 
+def find_cache() -> Path:
+    """Return the folder that holds every downloaded or built model."""
+    return Path(os.environ.get("TRACEDIFF_MODELS") or "~/.cache/tracediff-models").expanduser()
+
+
 def prepare(name: str) -> Path:
     """The model's folder, holding float.onnx, calibration/ and inputs/."""
     if name not in MODELS:
         raise ValueError(f"unknown model {name!r}; choose from {', '.join(MODELS)}")
     recipe = MODELS[name]
-    folder = Path(os.environ.get("TRACEDIFF_MODELS") or "~/.cache/tracediff-models").expanduser() / name
+    folder = find_cache() / name
     if not folder.exists():
-        with _atomically(folder) as draft:
+        with build_atomically(folder) as draft:
             feeds = recipe.feeds(recipe.repository, CALIBRATION_SAMPLES + INPUT_SAMPLES)
-            _save_feeds(feeds[:CALIBRATION_SAMPLES], draft / "calibration")
-            _save_feeds(feeds[CALIBRATION_SAMPLES:], draft / "inputs")
+            save_feeds(feeds[:CALIBRATION_SAMPLES], draft / "calibration")
+            save_feeds(feeds[CALIBRATION_SAMPLES:], draft / "inputs")
             recipe.write_float(recipe.repository, draft / "float.onnx")
     return folder
 
@@ -99,9 +104,9 @@ def quantized(name: str, form: str) -> Path:
         raise ValueError(f"{name} has no form {form!r}; choose from {', '.join(forms)}")
     path = folder / f"{form}.onnx"
     if not path.exists():
-        with _atomically(path) as draft:
+        with build_atomically(path) as draft:
             if form == "published":
-                _download(recipe.repository, recipe.published, draft)
+                download(recipe.repository, recipe.published, draft)
             else:
                 _quantize(folder, form, recipe, draft)
     return path
@@ -116,7 +121,7 @@ def output_snr_db(name: str, form: str, samples: int = 4) -> float:
 
 
 @contextmanager
-def _atomically(path: Path) -> Iterator[Path]:
+def build_atomically(path: Path) -> Iterator[Path]:
     """A place to build a file or folder, which becomes `path` only when it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as scratch:
@@ -129,7 +134,7 @@ def _atomically(path: Path) -> Iterator[Path]:
                 raise
 
 
-def _save_feeds(feeds: list[Feed], folder: Path) -> None:
+def save_feeds(feeds: list[Feed], folder: Path) -> None:
     folder.mkdir(parents=True)
     for index, feed in enumerate(feeds):
         np.savez(folder / f"{index:02}.npz", **feed)
@@ -175,7 +180,7 @@ def _quantize(folder: Path, form: str, recipe: Recipe, target: Path) -> None:
     )
 
 
-def _photograph_feeds(_repository: str, count: int) -> list[Feed]:
+def crop_photographs(_repository: str, count: int) -> list[Feed]:
     """Random crops and flips of the photographs that ship with scikit-image."""
     from PIL import Image
     from skimage import data
@@ -200,33 +205,37 @@ def _photograph_feeds(_repository: str, count: int) -> list[Feed]:
 
 
 def _sentence_feeds(repository: str, count: int) -> list[Feed]:
+    sentences = [f"{subject} {predicate}" for subject in SUBJECTS for predicate in PREDICATES]
+    return tokenize(repository, np.random.default_rng(0).permutation(sentences)[:count].tolist(), TOKENS)
+
+
+def tokenize(repository: str, texts: list[str], length: int | None = None) -> list[Feed]:
+    """Tokenize each text as a batch of one, padded or cut to `length` tokens if that is given."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    tokenizer.enable_padding(length=TOKENS)
-    tokenizer.enable_truncation(TOKENS)
-    sentences = [f"{subject} {predicate}" for subject in SUBJECTS for predicate in PREDICATES]
+    if length:
+        tokenizer.enable_padding(length=length)
+        tokenizer.enable_truncation(length)
     return [
         {
             "input_ids": np.array([encoding.ids], np.int64),
             "attention_mask": np.array([encoding.attention_mask], np.int64),
             "token_type_ids": np.array([encoding.type_ids], np.int64),
         }
-        for encoding in tokenizer.encode_batch(
-            np.random.default_rng(0).permutation(sentences)[:count].tolist()
-        )
+        for encoding in map(tokenizer.encode, texts)
     ]
 
 
-def _download(repository: str, file: str, target: Path) -> None:
+def download(repository: str, file: str, target: Path) -> None:
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download(repository, file), target)
 
 
 def _download_float(repository: str, target: Path) -> None:
-    _download(repository, "onnx/model.onnx", target)
+    download(repository, "onnx/model.onnx", target)
 
 
 def _export_classifier(repository: str, target: Path) -> None:
@@ -264,13 +273,13 @@ def _export(model: "torch.nn.Module", outputs: list[str], target: Path) -> None:
 
 
 MODELS = {
-    "resnet50": Recipe("microsoft/resnet-50", _export_classifier, _photograph_feeds),
-    "resnet18": Recipe("microsoft/resnet-18", _export_classifier, _photograph_feeds),
+    "resnet50": Recipe("microsoft/resnet-50", _export_classifier, crop_photographs),
+    "resnet18": Recipe("microsoft/resnet-18", _export_classifier, crop_photographs),
     # With every Conv and MatMul in 8 bits, the output is at 11 dB.
     "vit": Recipe(
         "facebook/dinov2-small",
         _export_dinov2,
-        _photograph_feeds,
+        crop_photographs,
         op_types=("MatMul",),
         keep_float=("*/attention/MatMul*", "*/layer.[01]/*"),
     ),
