@@ -25,8 +25,7 @@ from scripts.vendor_dumps import (
     write_text,
     write_tidl,
 )
-from tracediff.dumps.readers.tidl import parse_name
-from tracediff.dumps.readers.tidl_layer_info import parse_layer_info
+from tracediff.dumps.readers.tidl import parse_layer_info, parse_name
 from tracediff.runners.session import ort
 
 GRAPH = """

@@ -22,10 +22,8 @@ def read(folder: DumpFolder) -> list[Entry]:
     fixed = {sample for (sample, _), files in layers.items() if "fx" in files}
     quantized = {name for sample, name in layers if sample in fixed}
     if floating := {sample for sample, name in layers if name in quantized} - fixed:
-        message = (
-            f"Only the fixed-point run in {folder.path.name} was read, and not {first_few(sorted(floating))}."
-        )
-        warn("float-run", message)
+        skipped = first_few(sorted(floating))
+        warn("float-run", f"Only the fixed-point run in {folder.path.name} was read, and not {skipped}.")
     return [
         Entry(name, files["fl"], sample, codes=files.get("fx"))
         if "fl" in files

@@ -17,13 +17,9 @@ def read(folder: DumpFolder) -> list[Entry]:
     inputs = [path for path in folder.files if path not in outputs and _holds(path, b'"array"')]
     entries = []
     for paths in (inputs, outputs):
-        iterations = [
-            (path, values) for path in paths for values in load_iterations(path, folder.options.runner)
-        ]
-        for sample, (path, values) in enumerate(iterations):
-            entries += [
-                Entry(name, TensorFile(path, name, value), f"#{sample}") for name, value in values.items()
-            ]
+        runs = [(path, values) for path in paths for values in load_iterations(path, folder.options.runner)]
+        for sample, (path, values) in enumerate(runs):
+            entries += [Entry(name, TensorFile(path, name, values[name]), f"#{sample}") for name in values]
     return list(map(add_usual_hints, entries))
 
 

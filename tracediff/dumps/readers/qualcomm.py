@@ -17,18 +17,14 @@ _NATIVE = "_native"
 
 
 def recognises(folder: DumpFolder) -> bool:
-    return bool(_results(folder))
+    return bool(_list_results(folder))
 
 
 def read(folder: DumpFolder) -> list[Entry]:
-    encodings = {
-        name: encoding
-        for path in folder.files
-        if path.name.endswith("_net.json")
-        for name, encoding in _encodings(path).items()
-    }
+    descriptions = [path for path in folder.files if path.name.endswith("_net.json")]
+    encodings = {name: found for path in descriptions for name, found in _read_encodings(path).items()}
     entries = []
-    for entry in entries_of(folder, _results(folder)):
+    for entry in entries_of(folder, _list_results(folder)):
         name = entry.name.removesuffix(_NATIVE)
         entry = replace(entry, layout="NHWC", guesses=(re.sub(r"[._]n[chwf]{2,3}$", "", name),))
         if name != entry.name:
@@ -38,27 +34,21 @@ def read(folder: DumpFolder) -> list[Entry]:
     return entries
 
 
-def _results(folder: DumpFolder) -> list[Path]:
+def _list_results(folder: DumpFolder) -> list[Path]:
     raw = [path for path in folder.files if path.suffix == ".raw"]
     return [path for path in raw if any(map(_RESULT.fullmatch, folder.names_above(path)))]
 
 
-def _encodings(path: Path) -> dict[str, dict[str, Any]]:
-    """From the converter's description of the model. Its offset is the negated zero point."""
+def _read_encodings(path: Path) -> dict[str, dict[str, Any]]:
+    """Read each tensor's type, scale and zero point from the converter's description of the model."""
+    encodings = {}
     try:
-        tensors = json.loads(path.read_bytes())["graph"]["tensors"]
-        found = {
-            name: tensor.get("quant_params", {}).get("scale_offset", {}) for name, tensor in tensors.items()
-        }
-        return {
-            name: {
-                "dtypes": (f"uint{e['bitwidth']:d}",),
-                "scale": float(e["scale"]),
-                "zero_point": -float(e["offset"]),
-            }
-            for name, e in found.items()
-            if e.get("scale") and e.get("bitwidth") in (8, 16)
-        }
+        for name, tensor in json.loads(path.read_bytes())["graph"]["tensors"].items():
+            given = tensor.get("quant_params", {}).get("scale_offset", {})
+            if given.get("scale") and given.get("bitwidth") in (8, 16):
+                dtype, scale = f"uint{given['bitwidth']:d}", float(given["scale"])
+                encodings[name] = {"dtypes": (dtype,), "scale": scale, "zero_point": -float(given["offset"])}
+        return encodings
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TracediffError(
             f"{path} is not a whole model description from QNN's converter ({error!r:.100}). Copy it again."

@@ -1,5 +1,6 @@
 """Rockchip RKNN: the snapshot that `accuracy_analysis` writes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tracediff.dumps.entries import DumpFolder, Entry
@@ -13,15 +14,16 @@ _ADDED = _CONVERTED + r"|[-_](rs|sw|mm|tp|pad)"
 
 
 def recognises(folder: DumpFolder) -> bool:
-    return any((run.parent / _NAMES).is_file() or (run.parent / "golden").is_dir() for run in _runs(folder))
+    snapshots = (run.parent for run in _find_runs(folder))
+    return any((snapshot / _NAMES).is_file() or (snapshot / "golden").is_dir() for snapshot in snapshots)
 
 
 def read(folder: DumpFolder) -> list[Entry]:
     entries: list[Entry] = []
     root = folder.root.resolve()
-    for run, paths in _runs(folder).items():
+    for run, paths in _find_runs(folder).items():
         sample = run.parent.relative_to(root).as_posix() if run.parent.is_relative_to(root) else "."
-        names = _true_names(run.parent / _NAMES)
+        names = _read_names(run.parent / _NAMES)
         # The text copies keep only six decimals, and no shape.
         files = {path.stem: path for suffix in (".txt", ".npy") for path in paths if path.suffix == suffix}
         for stem in [stem for stem in names | files if stem in files]:
@@ -31,15 +33,13 @@ def read(folder: DumpFolder) -> list[Entry]:
                 e.name == stems[0] and e.sample == sample for e in entries
             )
             stage = 1 if is_read_next else -len(stems)
-            guesses = strip_suffixes(name, _ADDED)
-            entries.append(
-                Entry(name, TensorFile(files[stem]), sample, stems=stems, guesses=guesses, stage=stage)
-            )
+            entry = Entry(name, TensorFile(files[stem]), sample, stems=stems, stage=stage)
+            entries.append(replace(entry, guesses=strip_suffixes(name, _ADDED)))
     return entries
 
 
-def _runs(folder: DumpFolder) -> dict[Path, list[Path]]:
-    """The simulator's files in each snapshot, unless the folder is another run of one."""
+def _find_runs(folder: DumpFolder) -> dict[Path, list[Path]]:
+    """Group the files by run: the simulator's in each snapshot, or the run that the user named."""
     runs: dict[Path, list[Path]] = {}
     root = folder.root.resolve()
     for path in folder.files:
@@ -50,8 +50,7 @@ def _runs(folder: DumpFolder) -> dict[Path, list[Path]]:
     return runs
 
 
-def _true_names(path: Path) -> dict[str, str]:
-    rows = (
-        [line.strip().rsplit(maxsplit=1) for line in read_text(path).splitlines()] if path.is_file() else []
-    )
+def _read_names(path: Path) -> dict[str, str]:
+    lines = read_text(path).splitlines() if path.is_file() else []
+    rows = [line.strip().rsplit(maxsplit=1) for line in lines]
     return {Path(row[1]).stem: row[0] for row in rows if len(row) == 2}

@@ -7,19 +7,7 @@ from pathlib import Path
 
 from tracediff.dumps.entries import Dump, DumpFolder, DumpOptions, Entry, group_into_samples
 from tracediff.dumps.map_csv import apply_map, files_named, read_map
-from tracediff.dumps.readers import (
-    decent,
-    dnndk,
-    generic,
-    kneron,
-    polygraphy,
-    qualcomm,
-    rknn,
-    tidl,
-    vart,
-    vitis,
-    vitis_pytorch,
-)
+from tracediff.dumps.readers import generic, kneron, polygraphy, qualcomm, rknn, tidl, xilinx
 from tracediff.errors import TracediffError, collect_warnings, first_few
 from tracediff.traces.manifest import MANIFEST
 
@@ -36,11 +24,11 @@ READERS = {
     "tidl": DumpReader(tidl.recognises, tidl.read, is_ordered=True),
     "kneron": DumpReader(kneron.recognises, kneron.read),
     "rknn": DumpReader(rknn.recognises, rknn.read, is_ordered=True),
-    "dnndk": DumpReader(dnndk.recognises, dnndk.read),
-    "vart": DumpReader(vart.recognises, vart.read),
-    "vitis-pytorch": DumpReader(vitis_pytorch.recognises, vitis_pytorch.read),
-    "vitis": DumpReader(vitis.recognises, vitis.read),
-    "decent": DumpReader(decent.recognises, decent.read),
+    "dnndk": DumpReader(xilinx.is_dnndk, xilinx.read_dnndk),
+    "vart": DumpReader(xilinx.is_vart, xilinx.read_vart),
+    "vitis-pytorch": DumpReader(xilinx.is_vitis_pytorch, xilinx.read_vitis_pytorch),
+    "vitis": DumpReader(xilinx.is_vitis, xilinx.read_vitis),
+    "decent": DumpReader(xilinx.is_decent, xilinx.read_decent),
     "polygraphy": DumpReader(polygraphy.recognises, polygraphy.read, is_ordered=True),
     "qualcomm": DumpReader(qualcomm.recognises, qualcomm.read),
     "generic": DumpReader(generic.recognises, generic.read),

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracediff.dumps.entries import DumpFolder, Entry
-from tracediff.dumps.files import TensorFile
-from tracediff.dumps.names import strip_suffixes
-from tracediff.dumps.readers.tidl_layer_info import layer_names
+from tracediff.dumps.files import TensorFile, read_text
+from tracediff.dumps.names import simplify_name, strip_suffixes
 from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize, warn
+from tracediff.inputs.samples import natural_order
 from tracediff.support.arrays import Shape
 
 _TAIL = r"_(?P<width>\d{5,})x(?P<height>\d{5,})(?:_float\.bin|\.y)"
@@ -40,14 +40,14 @@ class TraceName:
 
 
 def parse_name(name: str) -> TraceName | None:
+    """Parse the name of a TIDL trace file; None for any other file."""
     found = next(filter(None, (pattern.fullmatch(name) for pattern in _PATTERNS)), None)
     if found is None:
         return None
     sizes = [*found["outer"].split("_")[1:], found["height"], found["width"]]
     subgraph = found["prefix"].partition("tidl_trace")[2].removeprefix("_").removesuffix("_")
-    return TraceName(
-        subgraph or found["prefix"], int(found["id"]), tuple(map(int, sizes)), found["core"] or ""
-    )
+    shape = tuple(map(int, sizes))
+    return TraceName(subgraph or found["prefix"], int(found["id"]), shape, found["core"] or "")
 
 
 def recognises(folder: DumpFolder) -> bool:
@@ -60,24 +60,22 @@ def read(folder: DumpFolder) -> list[Entry]:
     for path in folder.files:
         if (trace := parse_name(path.name)) and path.parent not in stitched:
             layers[folder.relative(path.parent), trace.subgraph, trace.data_id][trace].append(path)
-    names = layer_names(folder, sorted({subgraph for _, subgraph, _ in layers}))
+    names = _read_layer_names(folder, sorted({subgraph for _, subgraph, _ in layers}))
     entries, leftovers = [], []
-    places = {subgraph: place for place, subgraph in enumerate(names)}
-    for sample, subgraph, data_id in sorted(
-        layers, key=lambda key: (places.get(key[1], len(places)), key[1:])
-    ):
+    order = {subgraph: index for index, subgraph in enumerate(names)}
+    for sample, subgraph, data_id in sorted(layers, key=lambda key: (order.get(key[1], len(order)), key[1:])):
         versions = layers[sample, subgraph, data_id]
         _refuse_slices(folder, versions)
         name = names.get(subgraph, {}).get(data_id)
         is_unlisted = subgraph in names and name is None
-        newest_first = sorted(versions.items(), key=lambda item: -max(map(_written, item[1])))
+        newest_first = sorted(versions.items(), key=lambda item: -max(map(_read_mtime, item[1])))
         for number, (trace, paths) in enumerate(newest_first):
-            entry = _entry(name or f"{subgraph.rstrip('_')}_{data_id:04d}", trace.shape, paths)
+            entry = _make_entry(name or f"{subgraph.rstrip('_')}_{data_id:04d}", trace.shape, paths)
             entry = replace(entry, sample=sample, part=f"{subgraph} {data_id} {number}")
             if is_unlisted:
                 entry = replace(entry, refusal="its id is not in layer_info.txt: left by an earlier run?")
             elif name:
-                entry = _with_name_hints(entry, data_id, names[subgraph])
+                entry = _add_name_hints(entry, data_id, names[subgraph])
             else:
                 entry = replace(entry, is_input=data_id == 0)
             if is_unlisted or number or (len(paths) > 1 and entry.codes is None and _is_stale(paths)):
@@ -101,17 +99,17 @@ def _refuse_slices(folder: DumpFolder, versions: dict[TraceName, list[Path]]) ->
         )
 
 
-def _written(path: Path) -> float:
+def _read_mtime(path: Path) -> float:
     return path.stat().st_mtime
 
 
 def _is_stale(paths: list[Path]) -> bool:
     """A run at debug_level 3 rewrites the `.y` file, and leaves an earlier run's `_float.bin` beside it."""
-    written = {path.suffix: _written(path) for path in paths}
+    written = {path.suffix: _read_mtime(path) for path in paths}
     return written[".y"] > written[".bin"] + _SAME_RUN_SECONDS
 
 
-def _entry(name: str, shape: Shape, paths: list[Path]) -> Entry:
+def _make_entry(name: str, shape: Shape, paths: list[Path]) -> Entry:
     by_suffix = {path.suffix: TensorFile(path) for path in paths}
     real, codes = by_suffix.get(".bin"), by_suffix.get(".y")
     width = codes.path.stat().st_size // max(1, math.prod(shape)) if codes else 0
@@ -121,7 +119,7 @@ def _entry(name: str, shape: Shape, paths: list[Path]) -> Entry:
     return Entry(name, by_suffix[".bin"], dtypes=("float32", "int32"), shape=shape, codes=codes)
 
 
-def _with_name_hints(entry: Entry, data_id: int, names: dict[int, str]) -> Entry:
+def _add_name_hints(entry: Entry, data_id: int, names: dict[int, str]) -> Entry:
     name = entry.name
     if _INTERNAL.search(name):
         return replace(entry, refusal="a step that TIDL added, which the model does not have")
@@ -133,3 +131,78 @@ def _with_name_hints(entry: Entry, data_id: int, names: dict[int, str]) -> Entry
     # A subgraph's input is converted after its plain name, and an output before.
     is_read_next = any(other == stem and other_id < data_id for other_id, other in names.items())
     return replace(entry, stems=(stem,), stage=1 if is_read_next else -1)
+
+
+LayerNames = dict[int, str]
+
+_ROW = re.compile(r"\d{1,9}\s+(\d{1,9})\s+(\S.*)", re.ASCII)
+_CORE_MODE = re.compile(r"\d+\s+", re.ASCII)
+_NET = "_tidl_net.bin"
+
+
+def parse_layer_info(path: Path) -> LayerNames:
+    """Read a subgraph's `layer_info.txt`, which gives the name of each data id."""
+    rows = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if found := _ROW.fullmatch(line.strip()):
+            rows.append((int(found[1]), found[2]))
+        elif line.strip():
+            raise TracediffError(
+                f"Line {number} of {path} should read 'index id name', but reads {line[:60]!r}. "
+                "Give the layer_info.txt that TIDL's compiler wrote in tempDir, unchanged."
+            )
+    if not rows:
+        raise TracediffError(
+            f"{path} is empty. Give the layer_info.txt that TIDL's compiler wrote in tempDir."
+        )
+    if all(_CORE_MODE.match(name) for _, name in rows):
+        rows = [(data_id, name.split(maxsplit=1)[1]) for data_id, name in rows]
+    return dict(reversed(rows))  # the closing rows repeat id 0, and the first name holds
+
+
+def _read_layer_names(folder: DumpFolder, subgraphs: list[str]) -> dict[str, LayerNames]:
+    """Read the names of each subgraph that has a `layer_info.txt`, with the subgraphs in execution order."""
+    given = [file for path in folder.options.layer_info for file in _find_given_files(path)]
+    below = _filter_layer_info(folder.files)
+    files = below or given if folder.options.is_borrowed else given or below
+    owners = {path: simplify_name(path.name.rpartition(_NET)[0]) for path in files}
+    names = {}
+    for subgraph in subgraphs:
+        own = [path for path in files if owners[path] == simplify_name(subgraph)]
+        is_nameless = subgraph == "tidl_trace" or ".txt" in subgraph or not all(owners.values())
+        if not own and len(subgraphs) == len(files) == 1 and (given or is_nameless):
+            own = files
+        versions = [parse_layer_info(path) for path in own]
+        if any(version != versions[0] for version in versions):
+            raise TracediffError(
+                f"Found different layer_info.txt files for {subgraph}: {first_few(own)}. Name one with --layer-info."
+            )
+        if versions:
+            names[subgraph] = versions[0]
+    if unnamed := [subgraph for subgraph in subgraphs if subgraph not in names]:
+        message = (
+            f"Found no layer_info.txt for {first_few(unnamed)}, so its traces have no names and are paired by value "
+            "alone. Name the compiled model's artifacts folder with --layer-info."
+        )
+        warn("no-layer-info", message)
+    order = _read_execution_order(files)
+    return dict(sorted(names.items(), key=lambda item: (order.get(item[0], 0), natural_order(Path(item[0])))))
+
+
+def _find_given_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if found := _filter_layer_info(DumpFolder(path).files):
+        return found
+    problem = "holds no layer_info.txt" if path.exists() else "does not exist"
+    raise TracediffError(f"--layer-info {path} {problem}. TIDL's compiler writes it in artifacts/tempDir.")
+
+
+def _filter_layer_info(files: list[Path]) -> list[Path]:
+    return [path for path in files if path.name.endswith("layer_info.txt") and "_calib." not in path.name]
+
+
+def _read_execution_order(files: list[Path]) -> dict[str, int]:
+    beside = {parent / "onnxrtMetaData.txt" for path in files for parent in path.absolute().parents[:2]}
+    text = "\n".join(read_text(path) for path in sorted(beside) if path.is_file())
+    return {name.strip(): int(index) for index, name in re.findall(r"(\d{1,9}):subGraphName=(.*)", text)}
