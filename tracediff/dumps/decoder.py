@@ -1,39 +1,163 @@
-"""Try one entry as one tensor: every way to read it, scored by value and by the dump's habits."""
+"""Decode a dump's file as a tensor: list the types and axis orders that it may have, and choose among them."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import permutations
 
 import numpy as np
 
-from tracediff.dumps.decodings import Decoding, list_decodings, stored_values
 from tracediff.dumps.entries import Entry
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.value_sample import ValueSample
-from tracediff.support.arrays import Array, Shape
+from tracediff.support.arrays import Array, Shape, is_numeric, shape_text, subsample
+
+_MOST_AXES = 5
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The file holds the tensor as `dtype`, transposed by `order`."""
+
+    dtype: str
+    order: tuple[int, ...]
+    needs_scale: bool = False  # integers that stand for real values, by a scale that the dump does not give
+    scale: float | None = None
+    zero_point: float = 0.0
+
+    @property
+    def layout(self) -> str:
+        if self.order == tuple(sorted(self.order)):
+            return "NCHW"
+        return "NHWC" if self.order == _channels_last(len(self.order)) else "".join(map(str, self.order))
+
+    def arrange(self, stored: Array, shape: Shape) -> Array:
+        return stored.reshape([shape[axis] for axis in self.order]).transpose(np.argsort(self.order).tolist())
+
+    def dequantize(self, values: Array) -> Array:
+        if self.scale is None:
+            return values
+        with np.errstate(all="ignore"):
+            return (values.astype(np.float32) - np.float32(self.zero_point)) * np.float32(self.scale)
+
+
+def read_arrays(entry: Entry) -> list[Array]:
+    """Read the entry's file as each type that it may hold, the likeliest first."""
+    arrays = list(filter(is_numeric, entry.file.read(entry.dtypes)))
+    return sorted(arrays, key=_is_implausible) if len(arrays) > 1 else arrays
+
+
+def list_decodings(
+    entry: Entry, arrays: list[Array], shape: Shape, dtype: np.dtype
+) -> list[tuple[Decoding, Array]]:
+    """List each way to read `arrays` as a tensor of this shape and type, with its unscaled values."""
+    found = []
+    for array in arrays:
+        if array.size != math.prod(shape) or not array.size:
+            continue
+        if dtype.kind != "f" and array.dtype.kind == "f" and len(arrays) > 1 and _is_implausible(array):
+            continue
+        is_wide = array.dtype.kind == "i" and array.dtype.itemsize > 2 and entry.file.is_raw
+        if dtype.kind == "f" and is_wide and array.dtype.name != entry.dtypes[0]:
+            continue  # the bits of a float rise with its value, so this decoding would look plausible
+        needs_scale = dtype.kind == "f" and array.dtype.kind in "iu" and entry.scale is None
+        for order in _list_axis_orders(entry, find_stated_shape(entry, array), shape):
+            decoding = Decoding(array.dtype.name, order, needs_scale, entry.scale, entry.zero_point or 0.0)
+            found.append((decoding, decoding.arrange(array, shape)))
+    return found
+
+
+def find_stated_shape(entry: Entry, array: Array) -> Shape | None:
+    if entry.shape is not None and math.prod(entry.shape) == array.size:
+        return entry.shape
+    return array.shape if array.ndim > 1 else None
+
+
+def describe_size_mismatch(entry: Entry, arrays: list[Array], tensor: str, shape: Shape) -> str:
+    """Say, for a message, how the size of the entry's file differs from that of `tensor`."""
+    held = f"{entry.file.path.stat().st_size:,} bytes" if entry.file.is_raw else "no numbers"
+    if arrays and not entry.file.is_raw:
+        held = f"{arrays[0].size:,} values"
+    return f"size mismatch: it holds {held}, but {tensor} is {shape_text(shape)}, {math.prod(shape):,} values"
+
+
+def drop_unit_axes(order: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
+    """Leave out the axes of size 1, since their position does not change the order of the values."""
+    return tuple(axis for axis in order if shape[axis] != 1)
+
+
+def _channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
+
+
+def _list_axis_orders(entry: Entry, stated: Shape | None, shape: Shape) -> list[tuple[int, ...]]:
+    same, last = tuple(range(len(shape))), _channels_last(len(shape))
+    usual = [same, last, *[(0, 3, 1, 2)] * (len(shape) == 4)]  # the last is for a channels-last model
+    if "layout" in entry.mapped and entry.layout:
+        given = tuple(map(int, entry.layout)) if entry.layout.isdigit() else usual[entry.layout == "NHWC"]
+        return [given] if len(given) == len(shape) else []
+    sizes = [size for size in stated or () if size != 1]
+    long = drop_unit_axes(same, shape)
+    if stated and len(long) <= _MOST_AXES and sorted(sizes) == sorted(shape[axis] for axis in long):
+        # A stated shape that is the tensor's own settles the order, even if two of its sizes are equal.
+        is_own = sizes == [shape[axis] for axis in long] and len(long) > 2
+        others = [] if is_own else [_insert_unit_axes(order, shape) for order in permutations(long)]
+        usual = [o for o in [*usual, *others] if [shape[axis] for axis in drop_unit_axes(o, shape)] == sizes]
+    distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for order in usual:
+        distinct.setdefault(drop_unit_axes(order, shape), order)
+    return list(distinct.values())
+
+
+def _insert_unit_axes(order: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
+    pending = iter(order)
+    return tuple(axis if size == 1 else next(pending) for axis, size in enumerate(shape))
+
+
+def _is_implausible(array: Array) -> bool:
+    """Whether bytes look misread: as floats of absurd size, or as codes that wrap around with the wrong sign."""
+    values = subsample(array, 65536)
+    if array.dtype.kind == "f":
+        sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
+        absurd = (sizes < 1e-30) | (sizes > 1e20)
+        return bool(absurd.sum() > 0.05 * sizes.size and values.dtype.itemsize > 2)
+    limits = np.iinfo(array.dtype)
+    reach, middle = (limits.max - limits.min) // 16, (limits.max + limits.min + 1) // 2
+
+    def crossing(below: int, above: int) -> int:
+        lower = (values >= below - reach) & (values < below)
+        upper = (values > above) & (values <= above + reach)
+        return int(min(lower.sum(), upper.sum()))
+
+    return crossing(limits.max, limits.min) > crossing(middle - 1, middle)
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """A dump's entry, decoded in one way as one tensor of the reference."""
+
     entry: Entry
     tensor: str
-    reading: Decoding
-    probe: ValueSample  # of real values, or of codes where the scale is still to be found
+    decoding: Decoding
+    sampled: ValueSample  # real values, or codes where the scale is still to be found
     matched_by: str = "value"
 
     def likeness_db(self, target: ValueSample | None) -> float:
-        return target.likeness_db(self.probe) if target else 0.0
+        return target.likeness_db(self.sampled) if target else 0.0
 
     def agreement_db(self, target: ValueSample | None) -> float:
-        return target.agreement_db(self.probe, not self.reading.needs_scale) if target else 0.0
+        return target.agreement_db(self.sampled, not self.decoding.needs_scale) if target else 0.0
 
 
 class Decoder:
+    """Decodes entries as the reference's tensors, and learns which types and layouts are usual in the dump."""
+
     def __init__(self, reference: DumpReference) -> None:
         self._reference = reference
-        self.arrays = lru_cache(maxsize=4)(stored_values)
+        self.arrays = lru_cache(maxsize=4)(read_arrays)
         self._sizes: dict[Entry, set[int]] = {}
-        self._probes: dict[tuple[Entry, Shape, str], list[tuple[Decoding, ValueSample]]] = {}
+        self._sampled: dict[tuple[Entry, Shape, str], list[tuple[Decoding, ValueSample]]] = {}
         # What the values have confirmed so far. A broken layer confirms nothing, and is read like the others.
         self._layouts = Counter[tuple[int, bool | None, str]]()
         self._types = Counter[tuple[str, int]]()
@@ -43,75 +167,71 @@ class Decoder:
             self._sizes[entry] = {array.size for array in self.arrays(entry)}
         return self._reference.size(tensor) in self._sizes[entry]
 
-    def fits(self, entry: Entry, tensor: str) -> list[Pairing]:
-        """All readings, the most habitual first."""
+    def list_pairings(self, entry: Entry, tensor: str) -> list[Pairing]:
+        """List every way to decode `entry` as `tensor`, with the dump's usual type and layout first."""
         if not self.has_size(entry, tensor):
             return []
         shape, dtype = self._reference.shapes[tensor], self._reference.dtypes[tensor]
-        if (key := (entry, shape, dtype.kind)) not in self._probes:
+        if (key := (entry, shape, dtype.kind)) not in self._sampled:
             found = list_decodings(entry, self.arrays(entry), shape, dtype)
-            self._probes[key] = [
-                (reading, ValueSample(reading.real(ValueSample(a).values))) for reading, a in found
-            ]
-        fits = [Pairing(entry, tensor, reading, probe) for reading, probe in self._probes[key]]
-        return sorted(fits, key=self._habit, reverse=True)
+            self._sampled[key] = [(d, ValueSample(d.dequantize(ValueSample(a).values))) for d, a in found]
+        pairings = [Pairing(entry, tensor, decoding, sampled) for decoding, sampled in self._sampled[key]]
+        return sorted(pairings, key=self._count_confirmations, reverse=True)
 
-    def best(self, entry: Entry, tensor: str, target: ValueSample | None) -> Pairing | None:
-        """The habitual reading, unless the values clearly speak for another."""
-        fits = self.fits(entry, tensor)
-        if not (fits and target):
-            return fits[0] if fits else None
-        best = max(fits, key=lambda fit: fit.likeness_db(target))
-        is_clear = best.likeness_db(target) >= fits[0].likeness_db(target) + target.chance_db
-        return best if is_clear else fits[0]
+    def choose(self, entry: Entry, tensor: str, target: ValueSample | None) -> Pairing | None:
+        """Choose a file's type and layout: the dump's usual ones, unless others fit `target` much better."""
+        pairings = self.list_pairings(entry, tensor)
+        if not (pairings and target):
+            return pairings[0] if pairings else None
+        usual, best = pairings[0], max(pairings, key=lambda pairing: pairing.likeness_db(target))
+        return best if best.likeness_db(target) >= usual.likeness_db(target) + target.chance_db else usual
 
-    def has_usual_type(self, fit: Pairing) -> bool:
-        return not (fit.entry.file.is_raw and self._types) or self._types[_type(fit.reading.dtype)] > 0
+    def has_usual_type(self, pairing: Pairing) -> bool:
+        is_open = pairing.entry.file.is_raw and self._types
+        return not is_open or self._types[_classify(pairing.decoding.dtype)] > 0
 
-    def is_credible(self, fit: Pairing) -> bool:
-        """A truncated file of floats has the size of a whole file of narrower numbers."""
-        is_integer = self._reference.dtypes[fit.tensor].kind != "f"
-        return (
-            is_integer or self.has_usual_type(fit) or _type(fit.reading.dtype) == _type(fit.entry.dtypes[0])
-        )
+    def has_credible_type(self, pairing: Pairing) -> bool:
+        """False for an unusual type: a truncated file of floats has the size of a whole one of narrower numbers."""
+        is_integer = self._reference.dtypes[pairing.tensor].kind != "f"
+        is_likeliest = _classify(pairing.decoding.dtype) == _classify(pairing.entry.dtypes[0])
+        return is_integer or is_likeliest or self.has_usual_type(pairing)
 
-    def note(self, fit: Pairing, target: ValueSample | None) -> float:
-        """Learn the dump's habits from a fit that the values confirm. Gives its likeness, if they do."""
-        if not target or fit.likeness_db(target) < 2 * target.chance_db:
+    def learn(self, pairing: Pairing, target: ValueSample | None) -> float:
+        """If the values confirm the pairing, count its type and layout as usual, and return its likeness."""
+        if not target or pairing.likeness_db(target) < 2 * target.chance_db:
             return 0.0
-        self._types[_type(fit.reading.dtype)] += 1
-        if len({other.reading.order for other in self.fits(fit.entry, fit.tensor)}) > 1:
-            for family in (self._is_convolutional(fit.tensor), None):
-                self._layouts[len(fit.reading.order), family, fit.reading.layout] += 1
-        return fit.likeness_db(target)
+        self._types[_classify(pairing.decoding.dtype)] += 1
+        if len({other.decoding.order for other in self.list_pairings(pairing.entry, pairing.tensor)}) > 1:
+            self._layouts.update(self._list_layout_keys(pairing))
+        return pairing.likeness_db(target)
 
-    def _habit(self, fit: Pairing) -> tuple[int, ...]:
-        rank, layout = len(fit.reading.order), fit.reading.layout
-        return (
-            self._types[_type(fit.reading.dtype)],
-            self._layouts[rank, self._is_convolutional(fit.tensor), layout],
-            self._layouts[rank, None, layout],
-            layout == fit.entry.layout and rank == 4,
-        )
+    def _count_confirmations(self, pairing: Pairing) -> tuple[int, ...]:
+        decoding = pairing.decoding
+        layouts = [self._layouts[key] for key in self._list_layout_keys(pairing)]
+        is_hinted = decoding.layout == pairing.entry.layout and len(decoding.order) == 4
+        return self._types[_classify(decoding.dtype)], *layouts, is_hinted
 
-    def _is_convolutional(self, tensor: str) -> bool:
-        return self._reference.topology.channel_axis(tensor) == 1
+    def _list_layout_keys(self, pairing: Pairing) -> list[tuple[int, bool | None, str]]:
+        """A layout counts among the tensors of its family (convolutional or not), and among all of its rank."""
+        is_convolutional = self._reference.topology.channel_axis(pairing.tensor) == 1
+        rank, layout = len(pairing.decoding.order), pairing.decoding.layout
+        return [(rank, is_convolutional, layout), (rank, None, layout)]
 
-    def values(self, fit: Pairing) -> Array:
-        return real_values(self.arrays(fit.entry), fit, self._reference.shapes[fit.tensor], self._reference)
+    def decode(self, pairing: Pairing) -> Array:
+        shape, dtype = self._reference.shapes[pairing.tensor], self._reference.dtypes[pairing.tensor]
+        return decode_tensor(self.arrays(pairing.entry), pairing.decoding, shape, dtype)
 
 
-def real_values(arrays: list[Array], fit: Pairing, shape: Shape, reference: DumpReference) -> Array:
-    """The entry as the reference's tensor. Codes with no scale, and real values for labels, keep their type."""
-    stored = next((array for array in arrays if array.dtype.name == fit.reading.dtype), arrays[0])
-    values = fit.reading.real(fit.reading.arranged(stored, shape))
-    dtype = reference.dtypes[fit.tensor]
+def decode_tensor(arrays: list[Array], decoding: Decoding, shape: Shape, dtype: np.dtype) -> Array:
+    """Bring a file into `shape` and `dtype`. Codes with no scale, and real values for labels, keep their type."""
+    stored = next((array for array in arrays if array.dtype.name == decoding.dtype), arrays[0])
+    values = decoding.dequantize(decoding.arrange(stored, shape))
     with np.errstate(all="ignore"):
         converted = values.astype(dtype, order="C", copy=False)
     is_exact = dtype.kind == "f" or np.array_equal(converted, values)
-    return converted if is_exact and not (fit.reading.needs_scale and fit.reading.scale is None) else values
+    return converted if is_exact and not (decoding.needs_scale and decoding.scale is None) else values
 
 
-def _type(name: str) -> tuple[str, int]:
-    """Signed and unsigned codes mix in one dump."""
-    return "float" if "float" in name else "int", np.dtype(name).itemsize
+def _classify(dtype: str) -> tuple[str, int]:
+    """Reduce a type to its kind and width, since signed and unsigned codes mix in one dump."""
+    return "float" if "float" in dtype else "int", np.dtype(dtype).itemsize

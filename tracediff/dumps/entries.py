@@ -57,7 +57,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class DumpFolder:
-    """What a reader is given. Hidden files are not in it."""
+    """The folder or single file that a reader is given. Hidden files are left out."""
 
     path: Path
     options: DumpOptions = field(default_factory=DumpOptions)
@@ -74,7 +74,7 @@ class DumpFolder:
         for parent, folders, names in os.walk(self.path):
             folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
             found += [Path(parent, name) for name in names if not name.startswith(".")]
-        return sorted(filter(Path.is_file, found), key=lambda path: _in_order(self.relative(path)))
+        return sorted(filter(Path.is_file, found), key=lambda path: _sort_key(self.relative(path)))
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -95,7 +95,7 @@ class Dump:
 
     @cached_property
     def entries(self) -> dict[Key, Entry]:
-        """Those of the first sample."""
+        """The entries of the first sample."""
         return next(iter(self.samples.values()))
 
     def entry(self, key: Key, sample: int) -> Entry:
@@ -103,14 +103,14 @@ class Dump:
 
 
 def group_into_samples(kind: str, folder: DumpFolder, entries: Iterable[Entry], is_ordered: bool) -> Dump:
-    """Entries sorted into samples. Folders with no entry in common are parts of one sample."""
+    """Group entries by sample. Folders with no entry in common are parts of one sample."""
     groups: dict[str, dict[Key, Entry]] = {}
     for entry in entries:
         groups.setdefault(entry.sample, {}).setdefault(entry.key, entry)
     everything = {key: entry for group in groups.values() for key, entry in group.items()}
     if len(everything) == sum(map(len, groups.values())):
         return Dump(kind, folder, {folder.path.resolve().name: everything}, {}, is_ordered)
-    labels = sorted(groups, key=_in_order)
+    labels = sorted(groups, key=_sort_key)
     absent = {key: label for label in labels for key in everything if key not in groups[label]}
     incomplete = {name: f"missing from sample {label}" for (_, name), label in absent.items()}
     if absent:
@@ -119,11 +119,10 @@ def group_into_samples(kind: str, folder: DumpFolder, entries: Iterable[Entry], 
             f"went unused: {first_few((f'{name} is {reason}' for name, reason in incomplete.items()), 3)}."
         )
         warn("incomplete-dump", message)
-    samples = {
-        label: {key: groups[label][key] for key in everything if key not in absent} for label in labels
-    }
+    complete = [key for key in everything if key not in absent]
+    samples = {label: {key: groups[label][key] for key in complete} for label in labels}
     return Dump(kind, folder, samples, incomplete, is_ordered)
 
 
-def _in_order(relative: str) -> list[list[tuple[int, str]]]:
+def _sort_key(relative: str) -> list[list[tuple[int, str]]]:
     return [natural_order(Path(part)) for part in relative.split("/")]

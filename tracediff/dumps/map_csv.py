@@ -33,35 +33,32 @@ def file_label(folder: DumpFolder, file: TensorFile) -> str:
 
 
 def write_map(path: Path, rows: Iterable[Row]) -> None:
-    with (
-        write_atomically(path) as partial,
-        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
-        writer = csv.DictWriter(file, MAP_COLUMNS)
-        writer.writeheader()
-        for row in rows:
-            writer.writerow(
-                {k: f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for k, v in row.items()}
-            )
+    text = io.StringIO()
+    writer = csv.DictWriter(text, MAP_COLUMNS)
+    writer.writeheader()
+    for row in rows:
+        formulas = [column for column, cell in row.items() if isinstance(cell, str) and _FORMULA.match(cell)]
+        writer.writerow(row | {column: f"'{row[column]}" for column in formulas})
+    with write_atomically(path) as partial:
+        partial.write_bytes(text.getvalue().encode("utf-8", "replace"))
 
 
 def read_map(path: Path) -> list[Row]:
-    """The rows, each with only the cells that are filled in."""
+    """Read the map's rows, each with only the cells that are filled in."""
     if not path.is_file():
         raise TracediffError(f"--map {path} is not a file. Write a first one with --write-map.")
     text = read_text(path)
     for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator)
         try:
-            lines = [
-                [cell.strip() for cell in line] for line in csv.reader(io.StringIO(text), delimiter=separator)
-            ]
+            lines = [[cell.strip() for cell in line] for line in reader]
         except csv.Error as error:
             raise TracediffError(f"{path} is not a CSV file: {error}. Save it as UTF-8 CSV.") from error
         for start, line in enumerate(lines):
             header = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in line]
             if "file" in header and len(header) > 1:
                 _check_header(path, header)
-                return _rows(path, header, dict(enumerate(lines[start + 1 :], start + 2)), separator)
+                return _parse_rows(path, header, dict(enumerate(lines[start + 1 :], start + 2)), separator)
     raise TracediffError(
         f"{path} should have a header with the columns {', '.join(MAP_COLUMNS)} (file, and any of the others), "
         f"but starts with {text[:60]!r}. Save it as UTF-8 CSV; --write-map writes one to start from."
@@ -76,26 +73,19 @@ def _check_header(path: Path, header: list[str]) -> None:
             f"{path} has misspelt or repeated columns: {first_few(wrong)}. Use {', '.join(MAP_COLUMNS)}."
         )
     if others:
-        warn(
-            "unused-columns",
-            f"In {path.name}, only {', '.join(MAP_COLUMNS)} are read: not {first_few(others)}.",
-        )
+        message = f"In {path.name}, only {', '.join(MAP_COLUMNS)} are read: not {first_few(others)}."
+        warn("unused-columns", message)
 
 
-def _rows(path: Path, header: list[str], lines: Mapping[int, list[str]], separator: str) -> list[Row]:
+def _parse_rows(path: Path, header: list[str], lines: Mapping[int, list[str]], separator: str) -> list[Row]:
     rows: dict[str, Row] = {}
     for number, line in lines.items():
-        cells = {
-            column: cell
-            for column, cell in zip_longest(header, line)
-            if cell and column in (*MAP_COLUMNS, None)
-        }
+        cells = {key: cell for key, cell in zip_longest(header, line) if cell and key in (*MAP_COLUMNS, None)}
         try:
             if cells and not ("file" in cells and cells.keys() <= set(MAP_COLUMNS)):
-                raise ValueError(
-                    f"its cells ({first_few(line, 8)}) do not fit the header; write a shape as 1x3x8x8"
-                )
-            row = {column: _parsed(column, cell, separator) for column, cell in cells.items()}
+                found = first_few(line, 8)
+                raise ValueError(f"its cells ({found}) do not fit the header; write a shape as 1x3x8x8")
+            row = {column: _parse_cell(column, cell, separator) for column, cell in cells.items()}
             if row and rows.setdefault(row["file"], row) != row:
                 raise ValueError(f"{row['file']} has another row already")
         except ValueError as error:
@@ -103,7 +93,7 @@ def _rows(path: Path, header: list[str], lines: Mapping[int, list[str]], separat
     return list(rows.values())
 
 
-def _parsed(column: str, cell: str, separator: str) -> Any:
+def _parse_cell(column: str, cell: str, separator: str) -> Any:
     if cell.startswith("'") and _FORMULA.match(cell):
         cell = cell[1:]
     if column in ("scale", "zero_point") and separator != ",":
@@ -115,15 +105,15 @@ def _parsed(column: str, cell: str, separator: str) -> Any:
         raise ValueError(f"{column} should be {wanted}, but is {cell!r}") from error
 
 
-def _shape(cell: str) -> Shape:
+def _parse_shape(cell: str) -> Shape:
     return tuple(int(size) for size in re.split(r"[xX*,;\s\N{MULTIPLICATION SIGN}]+", cell.strip("[]() ,")))
 
 
-def _layout(cell: str) -> str:
+def _parse_layout(cell: str) -> str:
     return cell if sorted(cell) == list("0123456789"[: len(cell)]) else _LAYOUTS[cell.upper()]
 
 
-def _number(cell: str, lowest: float = -math.inf) -> float:
+def _parse_number(cell: str, lowest: float = -math.inf) -> float:
     if not lowest < float(cell) < math.inf:
         raise ValueError(cell)
     return float(cell)
@@ -133,25 +123,24 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "file": (lambda cell: cell.replace("\\", "/").removeprefix("./"), "a path"),
     "tensor": (str, "a name"),
     "dtype": (lambda cell: _TYPES[_TYPES.index(cell.lower())], f"one of {', '.join(_TYPES)}"),
-    "shape": (_shape, "sizes such as 1x3x8x8"),
-    "layout": (_layout, "NCHW, NHWC or an order of axes such as 0213"),
-    "scale": (lambda cell: _number(cell, lowest=0), "a positive number such as 0.0625"),
-    "zero_point": (_number, "a number"),
+    "shape": (_parse_shape, "sizes such as 1x3x8x8"),
+    "layout": (_parse_layout, "NCHW, NHWC or an order of axes such as 0213"),
+    "scale": (lambda cell: _parse_number(cell, lowest=0), "a positive number such as 0.0625"),
+    "zero_point": (_parse_number, "a number"),
 }
 
 
 def apply_map(folder: DumpFolder, entries: list[Entry], rows: list[Row]) -> list[Entry]:
-    """`entries` as the rows correct them, with the files that no reader knew. A row holds for every sample."""
+    """Correct `entries` by the map's rows, and add the files that no reader knew. A row holds for every sample."""
     by_label = {file_label(folder, entry.file): entry for entry in entries}
     changes = {}
     for row in rows:
         label = row["file"]
         resolve_inside(folder.root, label)
-        found = [entry for known, entry in by_label.items() if known == label] or [
-            entry for known, entry in by_label.items() if known == f"{entry.sample}/{label}"
-        ]
+        in_samples = [entry for known, entry in by_label.items() if known == f"{entry.sample}/{label}"]
+        found = [by_label[label]] if label in by_label else in_samples
         if not found:
-            found = _unread(folder, label)
+            found = _make_entries(folder, label)
             entries = entries + found
         changes[found[0].key] = row
     uses = Counter(row["tensor"] for row in changes.values() if row.get("tensor", LEFT_OUT) != LEFT_OUT)
@@ -159,28 +148,26 @@ def apply_map(folder: DumpFolder, entries: list[Entry], rows: list[Row]) -> list
         raise TracediffError(
             f"The map gives several files for {first_few(repeated)}. Keep one; further samples go in subfolders."
         )
-    return [_corrected(entry, changes[entry.key]) if entry.key in changes else entry for entry in entries]
+    return [_apply_row(entry, changes[entry.key]) if entry.key in changes else entry for entry in entries]
 
 
-def files_named(folder: DumpFolder, label: str) -> list[Path]:
+def find_files(folder: DumpFolder, label: str) -> list[Path]:
     return [path for path in folder.files if f"/{folder.relative(path)}".endswith(f"/{label}")]
 
 
-def _unread(folder: DumpFolder, label: str) -> list[Entry]:
-    paths = files_named(folder, label)
+def _make_entries(folder: DumpFolder, label: str) -> list[Entry]:
+    paths = find_files(folder, label)
     if not paths:
         raise TracediffError(
             f"The map names the file {label!r}, which is not in {folder.path}. That holds "
             f"{first_few(map(folder.relative, folder.files))}. Correct the row, or delete it."
         )
-    samples = [folder.relative(path).removesuffix(label).rstrip("/") or "." for path in paths]
+    samples = {path: folder.relative(path).removesuffix(label).rstrip("/") or "." for path in paths}
     name = Path(label).with_suffix("").as_posix()
-    return [
-        Entry(name, TensorFile(p), sample, label, ANY_TYPE) for p, sample in zip(paths, samples, strict=True)
-    ]
+    return [Entry(name, TensorFile(path), sample, label, ANY_TYPE) for path, sample in samples.items()]
 
 
-def _corrected(entry: Entry, row: Row) -> Entry:
+def _apply_row(entry: Entry, row: Row) -> Entry:
     if row.get("tensor") == LEFT_OUT:
         return replace(entry, refusal="left out by the map")
     given = {column: value for column, value in row.items() if column not in ("file", "dtype")}

@@ -1,4 +1,4 @@
-"""Names that several toolchains use alike."""
+"""Undo what toolchains do to tensors' names, and look up the tensor that a file's name means."""
 
 import re
 from collections import defaultdict
@@ -10,18 +10,16 @@ from tracediff.dumps.entries import Entry
 # What quantizers append, and the stage of each: the next layer reads the dequantized value.
 _CONVERSIONS = {"_DequantizeLinear_Output": 1, "_QuantizeLinear_Output": -1, "_QuantizeLinear_Input": -2}
 _INPUT = re.compile(r"(input|data|image)s?([_.]?\d)?", re.IGNORECASE)
-_PARAMETER = re.compile(
-    r"[_./](weights?|bias(es)?|wquant)(_DequantizeLinear_Output|_QuantizeLinear_Output)?$"
-)
+_PARAMETER = re.compile(r"[_./](weights?|bias(es)?|wquant)(_(Dequantize|Quantize)Linear_Output)?$")
 
 
 def simplify_name(name: str) -> str:
-    """What is left of a name under any toolchain's mangling."""
+    """Replace each run of punctuation with one underscore, since every toolchain mangles it differently."""
     return re.sub(r"[\W_]+", "_", name).strip("_") or name
 
 
 def strip_suffixes(name: str, suffix: str) -> tuple[str, ...]:
-    """`name` less one match of the pattern `suffix`, then less another, and so on."""
+    """List `name` with one match of the pattern `suffix` removed, then with two, and so on."""
     stems = []
     while (shorter := re.sub(f"(?:{suffix})$", "", name)) and shorter != name:
         stems.append(name := shorter)
@@ -37,7 +35,7 @@ def is_parameter(name: str) -> bool:
 
 
 def add_usual_hints(entry: Entry) -> Entry:
-    """Reads the suffixes of an ONNX quantizer, and names that stand for the input."""
+    """Add the hints that hold in any toolchain: an ONNX quantizer's suffixes, and names that mean the input."""
     for suffix, stage in _CONVERSIONS.items():
         if entry.name.endswith(suffix):
             entry = replace(entry, stems=(entry.name.removesuffix(suffix), *entry.stems), stage=stage)
@@ -56,21 +54,21 @@ class NameIndex:
             self._tables.append(table)
 
     def meant_by(self, entry: Entry) -> dict[str, int]:
-        """What the entry's name surely means, each with how far it was mangled. More than one is a collision."""
-        return {entry.tensor: 0} if entry.tensor else self._first([entry.name, *entry.stems])
+        """Find the tensors that the entry's name means, each with how far it was mangled. Several are a collision."""
+        return {entry.tensor: 0} if entry.tensor else self._look_up([entry.name, *entry.stems])
 
     def guessed_from(self, entry: Entry) -> dict[str, int]:
-        return self._first(entry.guesses)
+        return self._look_up(entry.guesses)
 
-    def _first(self, names: Iterable[str]) -> dict[str, int]:
+    def _look_up(self, names: Iterable[str]) -> dict[str, int]:
         for name in names:
             for table in self._tables:
                 if found := table.get(simplify_name(name)):
-                    return {tensor: _distance(spelling, name) for spelling, tensor in found}
+                    return {tensor: _rate_mangling(spelling, name) for spelling, tensor in found}
         return {}
 
 
-def _distance(spelling: str, name: str) -> int:
+def _rate_mangling(spelling: str, name: str) -> int:
     if name in (spelling, spelling.replace("/", "_")):
         return int(name != spelling)
     return 2 + (len(name) != len(spelling))

@@ -1,39 +1,46 @@
-"""Turn dumps into traces, with the help of a float model or another trace where there is one."""
+"""Open a dump against a float model or another trace, with the dump's own inputs where none are given."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice, product
 
-from tracediff.dumps.decoder import Decoder
-from tracediff.dumps.dumped_inputs import list_dumped_inputs, make_blank_inputs
-from tracediff.dumps.entries import Dump
+import numpy as np
+
+from tracediff.dumps.decoder import Decoder, Decoding, find_stated_shape, list_decodings, read_arrays
+from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.map_csv import write_map
 from tracediff.dumps.matcher import match_dump
+from tracediff.dumps.names import NameIndex
 from tracediff.dumps.pair_by_name import match_by_name
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.traces import MatchedDump, RawDump
 from tracediff.errors import TracediffError, first_few, pluralize
-from tracediff.graph.model import Model
+from tracediff.graph.model import InputSpec, Model
 from tracediff.inputs.samples import Inputs
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
+from tracediff.support.arrays import Array, Shape, Tensors
+
+_MOST_TRIED = 4  # ways to read a dump's copy of the inputs
 
 
 def find_dumped_inputs(model: Model, dumps: Iterable[Dump], options: RunOptions) -> Inputs | None:
-    """Read the inputs that a dump holds. Of several ways to read them, take the one that the rest bears out."""
+    """Read the inputs that a dump holds, in the way under which its other tensors best match the model's."""
 
     def confirmation_db(dump: Dump, inputs: Inputs) -> float:
         reference = run_reference(model, inputs, options)
         return match_by_name(dump, reference, Decoder(reference)).confirmation_db
 
     for dump in dumps:
-        if ways := list_dumped_inputs(dump, model):
+        if ways := _list_dumped_inputs(dump, model):
             return max(ways, key=partial(confirmation_db, dump)) if len(ways) > 1 else ways[0]
     return None
 
 
 def run_reference(model: Model, inputs: Inputs | None, options: RunOptions) -> DumpReference:
     """Run the float model on `inputs`, or with none only for its shapes."""
-    trace = OrtTrace(model, inputs or make_blank_inputs(model), plain_options(options))
+    trace = OrtTrace(model, inputs or _make_blank_inputs(model), plain_options(options))
     return DumpReference(trace, model, options, has_values=inputs is not None)
 
 
@@ -60,3 +67,71 @@ def open_matched(dump: Dump, reference: DumpReference, with_graph: bool = False)
 def write_requested_map(trace: RawDump | MatchedDump) -> None:
     if path := trace.dump.folder.options.write_map:
         write_map(path, trace.map_rows())
+
+
+def _list_dumped_inputs(dump: Dump, model: Model) -> list[Inputs]:
+    """List the ways to read the dump's copy of the inputs, the likeliest first; none if it has no usable copy."""
+    names = NameIndex(model.topology.activations)
+    choices = []
+    for spec in model.inputs:
+        entries = [entry for entry in dump.entries.values() if not entry.refusal]
+        named = [entry for entry in entries if spec.name in names.meant_by(entry)]
+        likely = [entry for entry in entries if entry.is_input and len(model.inputs) == 1]
+        usable = {entry: found for entry in named or likely if (found := _decode_input(entry, spec))}
+        if not usable or (len(usable) > 1 and not named):
+            return []
+        entry = min(usable, key=lambda entry: (entry.tensor is None, abs(entry.stage)))  # before any rounding
+        choices.append([(spec, entry, decoding) for decoding, _ in usable[entry]])
+    ways, samples = islice(product(*choices), _MOST_TRIED), range(len(dump.samples))
+    feeds = ([partial(_read_feed, dump, sample, way) for sample in samples] for way in ways)
+    return [Inputs(list(dump.samples), [{None: feed} for feed in by_sample]) for by_sample in feeds]
+
+
+def _make_blank_inputs(model: Model) -> Inputs:
+    """Make one sample of zeros, which serves only to find the tensors' shapes."""
+    feed: dict[str | None, Array] = {}
+    for spec in model.inputs:
+        if spec.dtype is None or spec.shape is None or None in spec.shape[1:]:
+            raise TracediffError(
+                f"The dump does not hold the input {spec}, whose size is open, so the shapes of its tensors are "
+                "unknown. Give the samples that it was made from, with -i."
+            )
+        feed[spec.name] = np.zeros([size or 1 for size in spec.shape], spec.dtype)
+    return Inputs(["blank"], [feed])
+
+
+def _decode_input(entry: Entry, spec: InputSpec) -> list[tuple[Decoding, Array]]:
+    found = []
+    for array in read_arrays(entry):
+        for shape in _list_shapes(spec, find_stated_shape(entry, array), array.size):
+            found += list_decodings(entry, [array], shape, spec.dtype or array.dtype)
+    found = [(decoding, values) for decoding, values in found if not decoding.needs_scale]
+    # Bytes that are codes could pass as narrow floats, so only the likeliest type counts.
+    is_likeliest = not entry.file.is_raw or spec.dtype is None or spec.dtype.kind != "f"
+    found = [pair for pair in found if is_likeliest or pair[0].dtype in (entry.dtypes[0], spec.dtype)]
+    return sorted(found, key=lambda pair: pair[0].layout != (entry.layout or "NCHW"))
+
+
+def _list_shapes(spec: InputSpec, stated: Shape | None, size: int) -> list[Shape]:
+    """List the shapes that the input may have, with its open sizes filled in from the file."""
+    if spec.shape is None:
+        return [stated or (size,)]
+    if None not in spec.shape[1:]:
+        known = math.prod(filter(None, spec.shape))
+        return [tuple(wanted or size // known for wanted in spec.shape)]
+    last = ((1,) * len(spec.shape) + (stated or (size,)))[-len(spec.shape) :]
+    orders = [last, (last[0], last[-1], *last[1:-1])][: 1 + (len(last) > 2)]
+    fitting = (s for s in orders if all(b in (a, None) for a, b in zip(s, spec.shape, strict=True)))
+    return list(dict.fromkeys(fitting))
+
+
+def _read_feed(dump: Dump, sample: int, choice: tuple[tuple[InputSpec, Entry, Decoding], ...]) -> Tensors:
+    feed = {}
+    for spec, first, chosen in choice:
+        entry = dump.entry(first.key, sample)
+        found = [pair for pair in _decode_input(entry, spec) if pair[0].order == chosen.order]
+        if not found:
+            raise TracediffError(f"{entry.file.path} does not fit the input {spec}. Copy the dump again.")
+        decoding, values = found[0]
+        feed[spec.name] = decoding.dequantize(values).astype(spec.dtype)
+    return feed

@@ -1,4 +1,4 @@
-"""Sort a dump's entries by what their names claim."""
+"""Pair a dump's entries with the tensors that their names mean."""
 
 import math
 from collections import defaultdict
@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from tracediff import thresholds
-from tracediff.dumps.decoder import Decoder
-from tracediff.dumps.decodings import size_mismatch
+from tracediff.dumps.decoder import Decoder, describe_size_mismatch
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.names import is_parameter
 from tracediff.dumps.reference import DumpReference
@@ -18,60 +17,57 @@ from tracediff.support.arrays import Array, Shape
 @dataclass
 class NameMatches:
     named: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))  # by tensor, best first
-    free: dict[Entry, set[str]] = field(
-        default_factory=dict
-    )  # to pair by value, with the tensors they hint at
+    free: dict[Entry, set[str]] = field(default_factory=dict)  # to pair by value, with the tensors hinted at
     refused: dict[Entry, str] = field(default_factory=dict)
     wrong_size: list[Entry] = field(default_factory=list)  # those refused for their size
-    confirmation_db: float = 0.0  # how far the values bear out the names, in sum
+    confirmation_db: float = 0.0  # how far the values confirm the names, in sum
 
     def refuse_size(self, entry: Entry, arrays: list[Array], tensor: str, shape: Shape) -> None:
-        self.refused[entry] = size_mismatch(entry, arrays, tensor, shape)
+        self.refused[entry] = describe_size_mismatch(entry, arrays, tensor, shape)
         self.wrong_size.append(entry)
 
 
 def match_by_name(dump: Dump, reference: DumpReference, decoder: Decoder) -> NameMatches:
-    claims = NameMatches()
+    matches = NameMatches()
     for entry in dump.entries.values():
         _check_shape(entry, decoder)
         if entry.refusal:
-            claims.refused[entry] = entry.refusal
+            matches.refused[entry] = entry.refusal
         elif meant := reference.names.meant_by(entry):
             _check_map(entry, reference, decoder)
-            _claim(claims, entry, meant, reference, decoder)
+            _assign(matches, entry, meant, reference, decoder)
         elif not (is_parameter(entry.name) or reference.constants.meant_by(entry)):
-            claims.free[entry] = set(reference.names.guessed_from(entry))
-    for tensor, entries in claims.named.items():
+            matches.free[entry] = set(reference.names.guessed_from(entry))
+    for tensor, entries in matches.named.items():
         entries.sort(key=lambda entry: (entry.tensor is None, -entry.stage, entry.name != tensor))
-    return claims
+    return matches
 
 
-def _claim(
-    claims: NameMatches, entry: Entry, meant: dict[str, int], reference: DumpReference, decoder: Decoder
+def _assign(
+    matches: NameMatches, entry: Entry, meant: dict[str, int], reference: DumpReference, decoder: Decoder
 ) -> None:
-    fits = [fit for name in meant if (fit := decoder.best(entry, name, reference.probes.get(name)))]
-    if not fits:
+    """Give the entry to one of the tensors that its name means, or refuse it."""
+    pairings = {name: p for name in meant if (p := decoder.choose(entry, name, reference.sampled.get(name)))}
+    if not pairings:
         tensor = min(meant, key=meant.__getitem__)
-        claims.refuse_size(entry, decoder.arrays(entry), tensor, reference.shapes[tensor])
+        matches.refuse_size(entry, decoder.arrays(entry), tensor, reference.shapes[tensor])
         return
-    scores = {fit.tensor: fit.agreement_db(reference.probes.get(fit.tensor)) for fit in fits}
+    scores = {name: pairing.agreement_db(reference.sampled.get(name)) for name, pairing in pairings.items()}
     # Of names that collide, the values choose; failing that, the closest spelling.
-    fits = [fit for fit in fits if scores[fit.tensor] > max(scores.values()) - thresholds.BETTER_PAIR_DB]
-    fits = [fit for fit in fits if meant[fit.tensor] == min(meant[other.tensor] for other in fits)]
-    if len(fits) > 1:
-        claims.refused[entry] = (
-            f"its name fits {first_few(fit.tensor for fit in fits)} alike; choose with --map"
-        )
+    close = [name for name in scores if scores[name] > max(scores.values()) - thresholds.BETTER_PAIR_DB]
+    best = [name for name in close if meant[name] == min(meant[other] for other in close)]
+    if len(best) > 1:
+        matches.refused[entry] = f"its name fits {first_few(best)} alike; choose with --map"
         return
-    claims.named[fits[0].tensor].append(entry)
-    claims.confirmation_db += decoder.note(fits[0], reference.probes.get(fits[0].tensor))
+    matches.named[best[0]].append(entry)
+    matches.confirmation_db += decoder.learn(pairings[best[0]], reference.sampled.get(best[0]))
 
 
 def _check_shape(entry: Entry, decoder: Decoder) -> None:
     if entry.refusal or not (entry.shape and "shape" in entry.mapped):
         return
     if all(array.size != math.prod(entry.shape) for array in decoder.arrays(entry)):
-        mismatch = size_mismatch(entry, decoder.arrays(entry), "the map's shape", entry.shape)
+        mismatch = describe_size_mismatch(entry, decoder.arrays(entry), "the map's shape", entry.shape)
         raise TracediffError(f"Cannot read {entry.file.path} ({mismatch}). Correct the row's shape or dtype.")
 
 
@@ -82,11 +78,10 @@ def _check_map(entry: Entry, reference: DumpReference, decoder: Decoder) -> None
     if entry.tensor not in reference.shapes:
         nearest = first_few(get_close_matches(entry.tensor, reference.shapes, 3) or reference.shapes)
         raise TracediffError(f"{row}, which the reference does not have. The nearest names are {nearest}.")
-    if not decoder.fits(entry, entry.tensor):
-        mismatch = size_mismatch(entry, decoder.arrays(entry), entry.tensor, reference.shapes[entry.tensor])
-        problem = (
-            f"layout {entry.layout} has other axes" if decoder.has_size(entry, entry.tensor) else mismatch
-        )
-        raise TracediffError(
-            f"{row}, which does not fit ({problem}). Correct the row's tensor, dtype or layout."
-        )
+    if decoder.list_pairings(entry, entry.tensor):
+        return
+    problem = f"layout {entry.layout} has other axes"
+    if not decoder.has_size(entry, entry.tensor):
+        shape = reference.shapes[entry.tensor]
+        problem = describe_size_mismatch(entry, decoder.arrays(entry), entry.tensor, shape)
+    raise TracediffError(f"{row}, which does not fit ({problem}). Correct the row's tensor, dtype or layout.")

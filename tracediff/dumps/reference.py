@@ -1,4 +1,4 @@
-"""What a dump is placed against: the reference's names, shapes and values, and its float model if there is one."""
+"""What a dump is matched against: the reference's names, shapes and values, and its float model if any."""
 
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -17,7 +17,7 @@ from tracediff.runners.options import RunOptions
 from tracediff.support.arrays import Array, Shape, Tensors, is_numeric
 from tracediff.traces.trace import Trace
 
-_LONGEST_REPLAY = 64  # nodes; so far from the last placed tensor, the reference's own values are as good
+_LONGEST_REPLAY = 64  # nodes; so far from the last paired tensor, the reference's own values are as good
 _LONGEST_FUSION = 5  # nodes, as in a decomposed GELU
 _UNFUSED = ("Conv", "MatMul", "Gemm")
 _SIZED_BY_VALUES = {"NonMaxSuppression", "NonZero", "Unique", "Compress", "If", "Loop"}
@@ -30,33 +30,27 @@ class DumpReference:
         """Without `has_values`, the trace ran on made-up inputs, and only its shapes count."""
         self.trace, self.model, self.has_values, self._options = trace, model, has_values, options
         self.topology = (model.topology if model else trace.info.topology) or Topology((), (), ())
-        groups, traced = (
-            ValueGroups(self.topology if self.topology.nodes else Topology((), tuple(trace.names), ())),
-            set(trace.names),
-        )
-        chosen = {
-            group: groups.choose_traced(group, traced, trace.info.quantizations) for group in groups.members
-        }
+        groups = ValueGroups(self.topology if self.topology.nodes else Topology((), tuple(trace.names), ()))
+        traced, coded = set(trace.names), trace.info.quantizations
+        chosen = {group: groups.choose_traced(group, traced, coded) for group in groups.members}
         self._labels = {name: groups.label(group) for group, name in chosen.items() if name}
         self.shapes: dict[str, Shape] = {}  # in graph order
         self.dtypes: dict[str, np.dtype] = {}
-        self.probes: dict[str, ValueSample] = {}
+        self.sampled: dict[str, ValueSample] = {}
         self._later_shapes: dict[int, dict[str, Shape]] = {}
         for name, value in self._read(0):
             self.shapes[name] = value.shape
             # With no graph to say otherwise, integers are codes: real values, in units of their step.
             self.dtypes[name] = value.dtype if self.topology.nodes else np.dtype(np.float32)
             if has_values:
-                self.probes[name] = ValueSample(value)
+                self.sampled[name] = ValueSample(value)
 
     def _read(self, sample: int) -> Iterator[tuple[str, Array]]:
         """Yield each tensor's real values, under the float model's name."""
-        for _, chunk, values in self.trace.stream(
-            list(self._labels), self._options.max_memory, "Reading", [sample]
-        ):
-            yield from (
-                (self._labels[n], self.trace.real(n, values[n])) for n in chunk if is_numeric(values[n])
-            )
+        chunks = self.trace.stream(list(self._labels), self._options.max_memory, "Reading", [sample])
+        for _, chunk, values in chunks:
+            for name in (name for name in chunk if is_numeric(values[name])):
+                yield self._labels[name], self.trace.real(name, values[name])
 
     @cached_property
     def has_open_shapes(self) -> bool:
@@ -64,14 +58,14 @@ class DumpReference:
         return any(spec.shape is None or None in spec.shape[1:] for spec in specs)
 
     def shape_in(self, tensor: str, sample: int) -> Shape:
-        """For a model whose shapes vary from sample to sample."""
+        """The tensor's shape in a given sample, for a model whose shapes vary."""
         if sample not in self._later_shapes:
             values = self._read(sample % len(self.trace.samples))
             self._later_shapes[sample] = {name: value.shape for name, value in values}
         return self._later_shapes[sample].get(tensor, self.shapes[tensor])
 
     def is_sized_by_values(self, tensor: str, sample: int) -> bool:
-        """Like a detector's boxes, whose number the candidate may get wrong."""
+        """Whether the tensor's size depends on values, as the number of a detector's boxes does."""
         if self.shape_in(tensor, sample) != self.shapes[tensor] and not self.has_open_shapes:
             return True
         return any(node.op in _SIZED_BY_VALUES for node in self.topology.upstream([tensor], ())[0])
@@ -89,8 +83,8 @@ class DumpReference:
     def size(self, tensor: str) -> int:
         return math.prod(self.shapes.get(tensor, (0,)))
 
-    def followers(self, tensor: str) -> list[str]:
-        """The tensors of the same size that a toolchain could fuse into this one, nearest first."""
+    def list_followers(self, tensor: str) -> list[str]:
+        """List the later tensors of the same size that a toolchain could fuse into this one, nearest first."""
         found, last = [], [tensor]
         for _ in range(_LONGEST_FUSION):
             readers = [node for name in last for node in self.topology.consumers(name)]
@@ -99,14 +93,14 @@ class DumpReference:
             found += last
         return list(dict.fromkeys(found))
 
-    def expected(
-        self, tensors: Sequence[str], placed: Container[str], values: Callable[[str], Array]
+    def predict(
+        self, tensors: Sequence[str], paired: Container[str], values: Callable[[str], Array]
     ) -> dict[str, ValueSample]:
-        """What the float model makes of the dump's `placed` tensors. A fault upstream does not spoil that."""
-        fallback = {name: self.probes[name] for name in tensors if name in self.probes}
+        """Replay `tensors` from the dump's `paired` ones, so that a fault upstream does not spoil the match."""
+        fallback = {name: self.sampled[name] for name in tensors if name in self.sampled}
         computed = [name for name in tensors if name in self.topology.producers]
-        nodes, sources = self.topology.upstream(computed, placed)
-        cuts = [name for name in sources if name in placed and name not in computed]
+        nodes, sources = self.topology.upstream(computed, paired)
+        cuts = [name for name in sources if name in paired and name not in computed]
         is_fed = self.has_values or len(cuts) == len(sources)
         if not (self.model and cuts and is_fed) or (len(nodes) > _LONGEST_REPLAY and self.has_values):
             return fallback
@@ -115,9 +109,8 @@ class DumpReference:
             results = FloatModel(self.model, self._options).compile_part(computed, fed)(self._feed | fed)
         except TracediffError:
             return fallback  # the dump's values drove an index or a shape out of range
-        return fallback | {
-            name: ValueSample(results[name]) for name in computed if results[name].shape == self.shapes[name]
-        }
+        fitting = [name for name in computed if results[name].shape == self.shapes[name]]
+        return fallback | {name: ValueSample(results[name]) for name in fitting}
 
     @cached_property
     def _feed(self) -> Tensors:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.dumps.decodings import Decoding
+from tracediff.dumps.decoder import Decoding
 from tracediff.dumps.entries import Entry
 from tracediff.dumps.files import CODES
 from tracediff.dumps.value_sample import ValueSample
@@ -17,11 +17,11 @@ _KEPT = 0.7  # of the values, in a fit; the rest may be the layer's fault
 _RECTIFIED = 0.1  # so many exact zeros, and nothing below them, come from a Relu
 _FEW_LEVELS = 32
 _LOOSE = 0.1  # of the energy, left unexplained
-_OFF_GRID = 0.05  # of a step
+_OFF_LEVEL = 0.05  # of a step
 
 
-def fit_scale(reading: Decoding, codes: Array, expected: Array) -> Decoding:
-    """The scale that turns `codes` into `expected`, as little swayed as may be by a fault in the layer."""
+def fit_scale(decoding: Decoding, codes: Array, expected: Array) -> Decoding:
+    """Fit the scale and zero point that turn `codes` into `expected`, robustly, since the layer may be faulty."""
     all_x, all_y = x, y = codes.astype(np.float64), expected.astype(np.float64)
     # Clipped values sit at the extremes, and dead ones at the most common code.
     levels, counts = np.unique(x, return_counts=True)
@@ -31,42 +31,39 @@ def fit_scale(reading: Decoding, codes: Array, expected: Array) -> Decoding:
         if chosen.sum() >= 4 and np.ptp(x[chosen]) > 1:
             x, y = x[chosen], y[chosen]
             break
-    zero_point = reading.zero_point
-    scale, _, error = _line(x - zero_point, y, has_offset=False)
-    free_scale, free_zero_point, free_error = _line(x, y, has_offset=True)
+    zero_point = decoding.zero_point
+    scale, _, error = _fit_line(x - zero_point, y, has_offset=False)
+    free_scale, free_zero_point, free_error = _fit_line(x, y, has_offset=True)
     if (all_y == 0).mean() > _RECTIFIED and all_y.min() == 0 and commonest == levels[0]:
         zero_point = commonest
     elif x.size > 2 and free_scale > 0 and free_error < error / 2:
         zero_point = round(free_zero_point)
-    scale, _, error = _line(x - zero_point, y, has_offset=False)
+    scale, _, error = _fit_line(x - zero_point, y, has_offset=False)
     # A line through loosely related values is too flat, so give those the expected size.
     if not scale > 0 or (levels.size > _FEW_LEVELS and error > _LOOSE * energy(y) / y.size):
         scale = math.sqrt(energy(all_y) / (energy(all_x - zero_point) or math.inf))
     elif levels.size <= _FEW_LEVELS:
-        scale, zero_point = _best_rounding(
-            all_x, all_y, scale, [zero_point, round(free_zero_point), commonest]
-        )
-    return replace(reading, scale=scale or 1.0, zero_point=float(zero_point))
+        zero_points = [zero_point, round(free_zero_point), commonest]
+        scale, zero_point = _search_rounding(all_x, all_y, scale, zero_points)
+    return replace(decoding, scale=scale or 1.0, zero_point=float(zero_point))
 
 
-def _best_rounding(
+def _search_rounding(
     codes: Array, expected: Array, scale: float, zero_points: list[float]
 ) -> tuple[float, float]:
-    """A line through a few wide steps has the wrong slope, so seek the grid that rounds to just these codes."""
+    """Search for the scale that rounds to just these codes. A line through a few wide steps has the wrong slope."""
     scales = scale * np.geomspace(0.5, 2, 281)
     rounded = np.rint(expected / scales[:, np.newaxis])
     hits = {zero: (rounded == codes - zero).mean(axis=1) for zero in zero_points}
     zero_point = max(hits, key=lambda zero: hits[zero].max())
-    best = hits[zero_point] == hits[zero_point].max()
-    return (
-        (float(np.median(scales[best])), zero_point)
-        if hits[zero_point].max() > _KEPT
-        else (scale, zero_points[0])
-    )
+    best = hits[zero_point].max()
+    if best > _KEPT:
+        return float(np.median(scales[hits[zero_point] == best])), zero_point
+    return scale, zero_points[0]
 
 
-def _line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
-    """Scale, zero point and mean squared error of y = (x - zero point) * scale, over the values that fit best."""
+def _fit_line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
+    """Fit y = (x - zero point) * scale without outliers. Return scale, zero point and mean squared error."""
     kept = np.ones(x.size, bool)
     for _ in range(4):
         mean_x, mean_y = (x[kept].mean(), y[kept].mean()) if has_offset else (0.0, 0.0)
@@ -78,28 +75,24 @@ def _line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
     return scale, float(mean_x - mean_y / scale) if scale else 0.0, float(errors[kept].mean())
 
 
-def find_stored_params(entry: Entry, reading: Decoding, stored: Array) -> QuantParams | None:
-    """The grid of an entry whose integers the dump holds."""
-    if reading.scale is not None and stored.dtype.kind in "iu":
-        return _read_params(reading.scale, reading.zero_point, stored, entry.file.is_text)
+def find_stored_params(entry: Entry, decoding: Decoding, stored: Array) -> QuantParams | None:
+    """Find an entry's scale and zero point, where the dump states them or holds both codes and real values."""
+    if decoding.scale is not None and stored.dtype.kind in "iu":
+        return _make_params(decoding.scale, decoding.zero_point, stored, entry.file.is_text)
     if entry.codes is None or stored.dtype.kind != "f":
         return None
     real = ValueSample(stored).values.astype(np.float64)
     # Codes that fit both signs are never negative, which is what unsigned types are for, unless they stop at 127.
-    fitting = [
-        codes for codes in entry.codes.read(CODES) if codes.size == stored.size and codes.dtype.kind != "f"
-    ]
-    for codes in sorted(
-        fitting, key=lambda codes: (codes.dtype.kind == "i") != (codes.max() in (127, 32767))
-    ):
+    arrays = [a for a in entry.codes.read(CODES) if a.size == stored.size and a.dtype.kind != "f"]
+    for codes in sorted(arrays, key=lambda codes: (codes.dtype.kind == "i") != (codes.max() in (127, 32767))):
         x = ValueSample(codes).values.astype(np.float64)
-        scale, zero_point, _ = _line(x, real, has_offset=True)
-        if scale > 0 and np.abs((x - round(zero_point)) - real / scale).max() < _OFF_GRID:
-            return _read_params(scale, round(zero_point), codes, entry.codes.is_text)
+        scale, zero_point, _ = _fit_line(x, real, has_offset=True)
+        if scale > 0 and np.abs((x - round(zero_point)) - real / scale).max() < _OFF_LEVEL:
+            return _make_params(scale, round(zero_point), codes, entry.codes.is_text)
     return None
 
 
-def _read_params(scale: float, zero_point: float, codes: Array, is_text: bool) -> QuantParams | None:
+def _make_params(scale: float, zero_point: float, codes: Array, is_text: bool) -> QuantParams | None:
     """Text does not say how wide its codes are, so they are taken to be of the narrowest type that holds them."""
     low, high = codes.min(), codes.max()
     types = CODES if is_text else [codes.dtype.name]

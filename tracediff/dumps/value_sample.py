@@ -15,10 +15,9 @@ _FEW = 8  # values; so few correlate by chance
 
 class ValueSample:
     def __init__(self, array: Array) -> None:
+        chosen = array.flat[_choose_indices(array.size)] if array.size > _SIZE else array.ravel()
         with np.errstate(all="ignore"):
-            values = (array.flat[_places(array.size)] if array.size > _SIZE else array.ravel()).astype(
-                np.float32
-            )
+            values = chosen.astype(np.float32)
         self.values = np.where(find_signal(values), values, 0)  # misread bytes are absurd too
         self.size = values.size
         self._mean = float(self.values.mean(dtype=np.float64)) if self.size else 0.0
@@ -32,14 +31,14 @@ class ValueSample:
         """The SNR after the best positive gain and offset; 0 for unrelated values."""
         dot = float(self._centred @ other._centred)
         spreads = self._spread * other._spread
-        return _decibels(1 - dot * dot / spreads) if dot > 0 and spreads else 0.0
+        return _to_decibels(1 - dot * dot / spreads) if dot > 0 and spreads else 0.0
 
     def agreement_db(self, other: "ValueSample", is_scaled: bool) -> float:
-        """Likeness, less a part if `other` holds real values and they are not close as they stand."""
+        """For real values, the mean of `likeness_db` and the SNR with no gain fitted; for codes, the first alone."""
         if not is_scaled:
             return self.likeness_db(other) if self.size >= _FEW else 0.0
         difference = self.values - other.values
-        closeness = _decibels(float(difference @ difference) / self._spread) if self._spread else 0.0
+        closeness = _to_decibels(float(difference @ difference) / self._spread) if self._spread else 0.0
         return closeness if self.size < _FEW else (closeness + self.likeness_db(other)) / 2
 
     @property
@@ -48,10 +47,10 @@ class ValueSample:
         return max(1.25, 80 / max(1, self.size - 2 if self.size >= _FEW else self.size + 1))
 
 
-def _decibels(unexplained: float) -> float:
+def _to_decibels(unexplained: float) -> float:
     return min(_CAP_DB, max(0.0, -10 * math.log10(max(unexplained, 1e-9))))
 
 
 @lru_cache(maxsize=64)
-def _places(size: int) -> Array:
+def _choose_indices(size: int) -> Array:
     return np.sort(np.random.default_rng(size).choice(size, _SIZE, replace=False))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracediff.dumps.entries import Dump, DumpFolder, DumpOptions, Entry, group_into_samples
-from tracediff.dumps.map_csv import apply_map, files_named, read_map
+from tracediff.dumps.map_csv import apply_map, find_files, read_map
 from tracediff.dumps.readers import generic, kneron, polygraphy, qualcomm, rknn, tidl, xilinx
 from tracediff.errors import TracediffError, collect_warnings, first_few
 from tracediff.traces.manifest import MANIFEST
@@ -62,7 +62,7 @@ def _read_entries(kind: str, folder: DumpFolder) -> list[Entry]:
     path, options, entries = folder.path, folder.options, READERS[kind].read(folder)
     if options.map:
         rows = read_map(options.map)
-        if not options.is_borrowed or all(files_named(folder, row["file"]) for row in rows):
+        if not options.is_borrowed or all(find_files(folder, row["file"]) for row in rows):
             entries = apply_map(folder, entries, rows)
     if not entries:
         wanted = f"a {kind} dump" if options.kind else f"a trace (it has no {MANIFEST}) or a vendor's dump"
