@@ -48,7 +48,7 @@ class CaffeLayer:
 
 def check_caffemodel(path: Path) -> CheckResult:
     try:
-        layers = _layers(_net_class().FromString(path.read_bytes()))
+        layers = _list_layers(_make_net_class().FromString(path.read_bytes()))
     except DecodeError:
         layers = []
     if not layers:
@@ -69,17 +69,14 @@ def check_fix_info(path: Path) -> CheckResult:
         typed = {layer.name: layer for layer in _read_prototxt(prototxt)}
         layers = [replace(typed.get(layer.name, layer), positions=layer.positions) for layer in layers]
     result = _check(path, layers)
-    scope = result.scope
-    if untyped := sum(layer.type is None for layer in layers):
-        where = (
-            f"{prototxt.name} lacks {pluralize(untyped, 'layer')}"
-            if prototxt
-            else "There is no deploy.prototxt"
-        )
-        scope += (
-            f" {where} to give types, so lines with four positions were taken for layers with weights, and the"
-            " rest were left out."
-        )
+    if not (untyped := sum(layer.type is None for layer in layers)):
+        return result
+    count = pluralize(untyped, "layer")
+    problem = f"{prototxt.name} lacks {count}" if prototxt else "There is no deploy.prototxt"
+    scope = (
+        f"{result.scope} {problem} to give types, so lines with four positions were taken for layers with "
+        "weights, and the rest were left out."
+    )
     return replace(result, scope=scope)
 
 
@@ -89,23 +86,18 @@ def _check(path: Path, layers: list[CaffeLayer]) -> CheckResult:
             f"{path} has {pluralize(len(layers), 'layer')} but no fixed-point positions. Give the "
             "deploy.caffemodel or quantize_info.txt that the quantizer wrote."
         )
-    found = list(map(_fixed, layers))
-    skipped = [layer for layer in found if isinstance(layer, Finding)]
-    return check_layers([layer for layer in found if isinstance(layer, FixedLayer)], [VITIS], skipped)
+    return check_layers(list(map(_read_layer, layers)), [VITIS])
 
 
-def _fixed(layer: CaffeLayer) -> FixedLayer | Finding | None:
+def _read_layer(layer: CaffeLayer) -> FixedLayer | Finding | None:
     kind, positions = (layer.type or "").lower(), layer.positions
     is_weighted = _WEIGHTED.fullmatch(kind) if kind else len(positions) == 4
     if is_weighted and len(positions) in (3, 4):
         data, output, *stored = positions
-        doubt = _NO_TYPE if not kind else _NO_BIAS if len(stored) == 1 else ""
-        looks_like_join = not kind and bool(
-            len(set(positions)) == 1 or _NAMED_AS_JOIN.match(layer.name.lower())
-        )
-        return FixedLayer(
-            layer.name, layer.top, "weighted", (data, *stored), output, doubt=doubt, is_guess=looks_like_join
-        )
+        caveat = _NO_TYPE if not kind else _NO_BIAS if len(stored) == 1 else ""
+        looks_like_join = len(set(positions)) == 1 or bool(_NAMED_AS_JOIN.match(layer.name.lower()))
+        fixed = FixedLayer(layer.name, layer.top, "weighted", (data, *stored), output)
+        return replace(fixed, caveat=caveat, is_guess=looks_like_join and not kind)
     if is_weighted:
         reason = f"this {layer.type} has {pluralize(len(positions), 'position')} instead of 4"
         return not_checked(layer.name, layer.top, reason, "It may be meant to run on the CPU.")
@@ -115,13 +107,13 @@ def _fixed(layer: CaffeLayer) -> FixedLayer | Finding | None:
 
 
 @cache
-def _net_class() -> Any:
+def _make_net_class() -> Any:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Net"))
 
 
-def _layers(net: Any) -> list[CaffeLayer]:
+def _list_layers(net: Any) -> list[CaffeLayer]:
     return [
         CaffeLayer(
             layer.name.decode(errors="replace"),
@@ -135,12 +127,13 @@ def _layers(net: Any) -> list[CaffeLayer]:
 
 def _read_prototxt(path: Path) -> list[CaffeLayer]:
     try:
-        return _layers(text_format.Merge(_text(path), _net_class()(), allow_unknown_field=True))
+        net = text_format.Merge(_read_utf8(path), _make_net_class()(), allow_unknown_field=True)
     except (text_format.ParseError, RecursionError) as error:
         raise TracediffError(f"{path} is not a whole Caffe prototxt: {error}. Copy it again.") from error
+    return _list_layers(net)
 
 
-def _text(path: Path) -> str:
+def _read_utf8(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -150,7 +143,7 @@ def _text(path: Path) -> str:
 def _read_fix_info(path: Path) -> list[CaffeLayer]:
     """Each line is an index, a name, then pairs of bits and position."""
     layers, passed_over = [], []
-    for number, line in enumerate(_text(path).replace("\N{MINUS SIGN}", "-").split("\n"), start=1):
+    for number, line in enumerate(_read_utf8(path).replace("\N{MINUS SIGN}", "-").split("\n"), start=1):
         words = [word.strip("\"'") for word in re.findall(r"[^\s,;|]+", line.partition(" #")[0])]
         words = list(filter(None, words))
         if not words or words[0].startswith("#"):
@@ -172,8 +165,6 @@ def _read_fix_info(path: Path) -> list[CaffeLayer]:
             "fix_info.txt, deploy.caffemodel, or an ONNX model."
         )
     if passed_over:
-        warn(
-            "skipped-lines",
-            f"These lines of {path.name} describe no layer, and were passed over: {first_few(passed_over)}.",
-        )
+        lines = first_few(passed_over)
+        warn("skipped-lines", f"These lines of {path.name} describe no layer, and were passed over: {lines}.")
     return layers

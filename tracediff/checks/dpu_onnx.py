@@ -22,6 +22,7 @@ _KINDS = {
     "HardSwish": "hard swish",
     "HardSigmoid": "hard sigmoid",
 }
+_OPERAND_COUNTS = {"weighted": 3, "add": 2, "subtract": 2, "multiply": 2, "swish": 2}
 _FUSED_ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "PRelu", "Clip"})
 # Quantizers put a Mul by a float constant after these, to imitate the DPU's arithmetic.
 _CORRECTED = ("AveragePool", "GlobalAveragePool", "HardSigmoid")
@@ -41,15 +42,12 @@ def check_onnx(graph: QuantizedGraph) -> CheckResult:
             f"{graph.model.path} is a float model, and the DPU's rules are about quantized ones. Give the "
             "quantizer's output: a QDQ model, deploy.caffemodel or quantize_info.txt."
         )
-    found = [_layer(graph, node, kind) for node in topology.nodes if (kind := _kind(graph, node))]
-    return check_layers(
-        [layer for layer in found if isinstance(layer, FixedLayer)],
-        [QUARK] if "quark" in graph.model.proto.producer_name.lower() else [VITIS, QUARK],
-        [skipped for skipped in found if isinstance(skipped, Finding)],
-    )
+    found = [_read_layer(graph, node, kind) for node in topology.nodes if (kind := _find_kind(graph, node))]
+    is_quark = "quark" in graph.model.proto.producer_name.lower()
+    return check_layers(found, [QUARK] if is_quark else [VITIS, QUARK])
 
 
-def _kind(graph: QuantizedGraph, node: Node) -> str | None:
+def _find_kind(graph: QuantizedGraph, node: Node) -> str | None:
     op = float_op(node.op)
     if op not in _KINDS or not graph.topology.operands(node):
         return None
@@ -65,7 +63,7 @@ def _kind(graph: QuantizedGraph, node: Node) -> str | None:
     return _KINDS[op]
 
 
-def _constants(graph: QuantizedGraph, node: Node) -> list[str]:
+def _list_constants(graph: QuantizedGraph, node: Node) -> list[str]:
     return [o.tensor for o in graph.operands(node) if o.tensor not in graph.topology.activations]
 
 
@@ -76,55 +74,46 @@ def _is_dpu_hard_sigmoid(graph: QuantizedGraph, node: Node) -> bool:
 
 def _is_gate_of_swish(graph: QuantizedGraph, gate: Node, factors: list[Node | None]) -> bool:
     source = graph.producer(gate.inputs[0]) if gate.inputs else None
-    if gate.op == "Mul" and source and source.op == "HardSigmoid" and _constants(graph, gate):
+    if gate.op == "Mul" and source and source.op == "HardSigmoid" and _list_constants(graph, gate):
         gate, source = source, graph.producer(source.inputs[0])
     return gate.op == "HardSigmoid" and any(source is factor for factor in factors)
 
 
-def _layer(graph: QuantizedGraph, node: Node, kind: str) -> FixedLayer | Finding | None:
-    """None for a node that is no DPU layer, such as arithmetic on shapes."""
+def _read_layer(graph: QuantizedGraph, node: Node, kind: str) -> FixedLayer | Finding | None:
+    """Read a node's positions. Return None for one that is no DPU layer, such as arithmetic on shapes."""
     name, tensor = node.name or node.outputs[0], node.outputs[0]
-    read = graph.operands(node)[: None if node.op.endswith("Concat") else _operand_count(kind)]
+    read = graph.operands(node)[: None if node.op.endswith("Concat") else _OPERAND_COUNTS.get(kind, 1)]
     if kind == "weighted" and float_op(node.op) == "Mul":
         read.sort(key=lambda operand: operand.tensor not in graph.topology.activations)
     is_estimated = node.op == "BatchNormalization" and len(read) > 1 and read[1].params is None
     if is_estimated:
         read = [read[0], Operand(read[1].tensor, _estimate_batch_norm_params(graph, node))]
-    through = _FUSED_ACTIVATIONS | _fused_arithmetic(graph, node)
+    through = _FUSED_ACTIVATIONS | _find_fused_arithmetic(graph, node)
     roles = ["input", "weights", "bias"] if kind == "weighted" else ["input"] * len(read)
-    all_params = [(role, operand.params) for role, operand in zip(roles, read, strict=False)]
-    all_params.append(("output", graph.output_params(node, through)))
+    by_role = [(role, operand.params) for role, operand in zip(roles, read, strict=False)]
     # A bias in float or in 32 bits has no shift of its own.
-    all_params = [
-        (role, params)
-        for role, params in all_params
-        if role != "bias" or (params and params.dtype != "int32")
-    ]
-    if kind != "weighted" and not all(params for _, params in all_params):
+    by_role = [(role, p) for role, p in by_role if role != "bias" or (p and p.dtype != "int32")]
+    by_role.append(("output", graph.output_params(node, through)))
+    if kind != "weighted" and not all(params for _, params in by_role):
         return None
-    if problem := next(filter(None, (_problem(role, params) for role, params in all_params)), None):
+    if problem := next(filter(None, (_describe_problem(role, params) for role, params in by_role)), None):
         return not_checked(name, tensor, problem, _HOW_TO_QUANTIZE)
-    *inputs, output = (round(-math.log2(params.scale.flat[0])) for _, params in all_params if params)
-    if len(inputs) < min(2, _operand_count(kind)):
+    *inputs, output = (round(-math.log2(params.scale.flat[0])) for _, params in by_role if params)
+    if len(inputs) < min(2, _OPERAND_COUNTS.get(kind, 1)):
         return None
     is_leaky = any(reader.op == "LeakyRelu" for reader in graph.topology.consumers(tensor))
-    return FixedLayer(
-        name, tensor, kind, tuple(inputs), output, is_leaky, _ESTIMATED * is_estimated, is_guess=is_estimated
-    )
+    caveat = _ESTIMATED if is_estimated else ""
+    return FixedLayer(name, tensor, kind, tuple(inputs), output, is_leaky, caveat, is_guess=is_estimated)
 
 
-def _operand_count(kind: str) -> int:
-    return {"weighted": 3, "add": 2, "subtract": 2, "multiply": 2, "swish": 2}.get(kind, 1)
-
-
-def _fused_arithmetic(graph: QuantizedGraph, node: Node) -> set[str]:
-    """What may stand between this node and its quantizer: a correcting Mul, or a bias as its own Add."""
+def _find_fused_arithmetic(graph: QuantizedGraph, node: Node) -> set[str]:
+    """Find what may stand between this node and its quantizer: a correcting Mul, or a bias as its own Add."""
     op = "Mul" if node.op in _CORRECTED else "Add" if node.op in ("MatMul", "Mul") else None
     readers = graph.topology.consumers(node.outputs[0])
-    return {reader.op for reader in readers if reader.op == op and _constants(graph, reader)}
+    return {reader.op for reader in readers if reader.op == op and _list_constants(graph, reader)}
 
 
-def _problem(role: str, params: QuantParams | None) -> str | None:
+def _describe_problem(role: str, params: QuantParams | None) -> str | None:
     if params is None:
         return f"the model holds no scale for its {role}"
     if np.unique(params.scale).size != 1:

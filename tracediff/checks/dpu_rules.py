@@ -1,6 +1,6 @@
 """The shift rules of Xilinx's DPU. A tensor at position p holds integers that stand for steps of 2**-p."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -19,7 +19,7 @@ class FixedLayer:
     inputs: tuple[int, ...]  # positions; for a layer with weights: input, weights, and bias if it has one
     output: int
     before_leaky_relu: bool = False
-    doubt: str = ""  # why its kind or a position is uncertain
+    caveat: str = ""  # why its kind or a position is uncertain
     is_guess: bool = False  # so uncertain that it cannot be an error
 
 
@@ -59,12 +59,12 @@ _ADVICE = {
 }
 
 
-def check_layers(
-    layers: Sequence[FixedLayer], quantizers: Sequence[str], skipped: list[Finding]
-) -> CheckResult:
-    """A shift is a finding if it is out of bounds for any of `quantizers`."""
+def check_layers(read: Sequence[FixedLayer | Finding | None], quantizers: Sequence[str]) -> CheckResult:
+    """Report each shift that is out of bounds for any of `quantizers`. A Finding stands for a skipped layer."""
+    layers = [layer for layer in read if isinstance(layer, FixedLayer)]
+    skipped = [layer for layer in read if isinstance(layer, Finding)]
     shifts = [(layer, shift) for layer in layers for shift in RULES[layer.kind](layer)]
-    findings = [found for layer, shift in shifts if (found := _broken(layer, shift, quantizers))]
+    findings = [found for layer, shift in shifts if (found := _check_shift(layer, shift, quantizers))]
     cuts = [shift.value for _, shift in shifts if shift.code == "shift_cut"]
     scope = f"Checked {pluralize(len(layers), 'layer')} against the DPU's shift rules"
     scope += f"; shift_cut runs from {min(cuts)} to {max(cuts)}." if cuts else "."
@@ -77,7 +77,7 @@ def not_checked(name: str, tensor: str | None, reason: str, advice: str) -> Find
     return Finding(NOT_CHECKED, WARNING, name, tensor, f"This layer was not checked: {reason}.", advice)
 
 
-def _broken(layer: FixedLayer, shift: Shift, quantizers: Sequence[str]) -> Finding | None:
+def _check_shift(layer: FixedLayer, shift: Shift, quantizers: Sequence[str]) -> Finding | None:
     for quantizer in quantizers:
         low, high = shift.bounds.get(quantizer, (-inf, inf))
         if low <= shift.value <= high:
@@ -91,7 +91,7 @@ def _broken(layer: FixedLayer, shift: Shift, quantizers: Sequence[str]) -> Findi
             advice = _CUT_TOO_LOW if shift.value < 0 else _CUT_TOO_HIGH
         else:
             severity, advice = WARNING, _ADVICE[shift.code] + _UNCONFIRMED
-        evidence, advice = f"{evidence} {shift.remedy}".strip(), f"{advice} {layer.doubt}".strip()
+        evidence, advice = f"{evidence} {shift.remedy}".strip(), f"{advice} {layer.caveat}".strip()
         return Finding(shift.code, severity, layer.name, layer.tensor, evidence, advice)
     return None
 
@@ -100,13 +100,13 @@ def _both(low: float, high: float) -> Bounds:
     return {VITIS: (low, high), QUARK: (low, high)}
 
 
-def _terms(*positions: int) -> list[str]:
+def _format_terms(*positions: int) -> list[str]:
     return [f"({position})" if position < 0 else str(position) for position in positions]
 
 
-def _weighted(layer: FixedLayer) -> Iterator[Shift]:
+def _list_weighted_shifts(layer: FixedLayer) -> Iterator[Shift]:
     data, weights, *biases = layer.inputs
-    i, w, o = _terms(data, weights, layer.output)
+    i, w, o = _format_terms(data, weights, layer.output)
     cut = data + weights - layer.output
     remedy = f"Lower the weights' position to {weights - (cut - 16)}."
     if cut < 0:
@@ -114,87 +114,70 @@ def _weighted(layer: FixedLayer) -> Iterator[Shift]:
             f"Lower the output's position to {data + weights}, or raise the weights' to {weights - cut}, "
             "which can clip them."
         )
-    yield Shift(
-        "shift_cut", f"shift_cut = input + weights - output = {i} + {w} - {o}", cut, _both(0, 16), remedy
-    )
+    arithmetic = f"shift_cut = input + weights - output = {i} + {w} - {o}"
+    yield Shift("shift_cut", arithmetic, cut, _both(0, 16), remedy)
     for bias in biases:
         low = min(0, cut - 16)
         bounds = {VITIS: (low, 16), QUARK: (0 if layer.before_leaky_relu else low, 15)}
-        arithmetic = f"shift_bias = input + weights - bias = {i} + {w} - {_terms(bias)[0]}"
+        arithmetic = f"shift_bias = input + weights - bias = {i} + {w} - {_format_terms(bias)[0]}"
         yield Shift("shift_bias", arithmetic, data + weights - bias, bounds)
 
 
-def _read(layer: FixedLayer, bounds: Bounds) -> Shift:
+def _shift_read(layer: FixedLayer, bounds: Bounds) -> Shift:
     high, low = max(layer.inputs), min(layer.inputs)
-    arithmetic = f"shift_read = highest input - lowest input = {' - '.join(_terms(high, low))}"
+    arithmetic = f"shift_read = highest input - lowest input = {' - '.join(_format_terms(high, low))}"
     return Shift("shift_read", arithmetic, high - low, bounds)
 
 
-def _write(layer: FixedLayer, bounds: Bounds) -> Shift:
-    arithmetic = (
-        f"shift_write = lowest input - output = {' - '.join(_terms(min(layer.inputs), layer.output))}"
-    )
-    return Shift("shift_write", arithmetic, min(layer.inputs) - layer.output, bounds)
+def _shift_write(layer: FixedLayer, bounds: Bounds) -> Shift:
+    low = min(layer.inputs)
+    arithmetic = f"shift_write = lowest input - output = {' - '.join(_format_terms(low, layer.output))}"
+    return Shift("shift_write", arithmetic, low - layer.output, bounds)
 
 
-def _product(layer: FixedLayer, code: str, bounds: Bounds) -> Shift:
-    *inputs, output = _terms(*layer.inputs, layer.output)
+def _shift_product(layer: FixedLayer, code: str, bounds: Bounds) -> Shift:
+    *inputs, output = _format_terms(*layer.inputs, layer.output)
     arithmetic = f"{code} = both inputs - output = {' + '.join(inputs)} - {output}"
     return Shift(code, arithmetic, sum(layer.inputs) - layer.output, bounds)
 
 
-def _add(layer: FixedLayer) -> Iterator[Shift]:
-    yield _read(layer, {VITIS: (0, 15), QUARK: (0, 7)})
-    yield _write(layer, {VITIS: (-15, 15), QUARK: (-7, 25)})
-
-
-def _subtract(layer: FixedLayer) -> Iterator[Shift]:
-    yield _read(layer, {QUARK: (0, 7)})
-
-
-def _multiply(layer: FixedLayer) -> Iterator[Shift]:
-    yield _read(layer, {VITIS: (0, 15)})
-    yield _write(layer, {VITIS: (-15, 15)})
-    yield _product(layer, "shift_write", {QUARK: (0, 32)})
-
-
-def _swish(layer: FixedLayer) -> Iterator[Shift]:
-    yield _product(layer, "shift_swish", _both(0, 15))
-
-
-def _hard_swish(layer: FixedLayer) -> Iterator[Shift]:
+def _list_hard_swish_shifts(layer: FixedLayer) -> Iterator[Shift]:
     data = layer.inputs[0]
     yield Shift("hard_swish", "The input's position", data, _both(0, inf))
-    arithmetic = f"output - input = {' - '.join(_terms(layer.output, data))}"
+    arithmetic = f"output - input = {' - '.join(_format_terms(layer.output, data))}"
     yield Shift("hard_swish", arithmetic, layer.output - data, _both(-inf, 7))
 
 
-def _hard_sigmoid(layer: FixedLayer) -> Iterator[Shift]:
+def _list_hard_sigmoid_shifts(layer: FixedLayer) -> Iterator[Shift]:
     data, output = layer.inputs[0], layer.output
-    i, o = _terms(data, output)
+    i, o = _format_terms(data, output)
     yield Shift("hard_sigmoid", "The input's position", data, _both(0, 15))
     yield Shift("hard_sigmoid", "The output's position", output, _both(7, inf))
     arithmetic = f"14 + input - output = 14 + {i} - {o}"
     yield Shift("hard_sigmoid", arithmetic, 14 + data - output, _both(0, 31))
 
 
-def _aligned(layer: FixedLayer, quantizers: Sequence[str] = (VITIS, QUARK)) -> Iterator[Shift]:
-    positions = [*layer.inputs, layer.output]
-    arithmetic = (
-        f"With input positions {', '.join(map(str, layer.inputs))} and output position {layer.output}, "
-        "highest - lowest"
-    )
-    yield Shift("alignment", arithmetic, max(positions) - min(positions), dict.fromkeys(quantizers, (0, 0)))
+def _shift_alignment(layer: FixedLayer, bounds: Bounds) -> Shift:
+    positions, inputs = [*layer.inputs, layer.output], ", ".join(map(str, layer.inputs))
+    arithmetic = f"With input positions {inputs} and output position {layer.output}, highest - lowest"
+    return Shift("alignment", arithmetic, max(positions) - min(positions), bounds)
 
 
-RULES: dict[str, Callable[[FixedLayer], Iterator[Shift]]] = {
-    "weighted": _weighted,
-    "add": _add,
-    "subtract": _subtract,
-    "multiply": _multiply,
-    "swish": _swish,
-    "hard swish": _hard_swish,
-    "hard sigmoid": _hard_sigmoid,
-    "aligned": _aligned,
-    "cut or padded": lambda layer: _aligned(layer, [QUARK]),
+RULES: dict[str, Callable[[FixedLayer], Iterable[Shift]]] = {
+    "weighted": _list_weighted_shifts,
+    "add": lambda layer: [
+        _shift_read(layer, {VITIS: (0, 15), QUARK: (0, 7)}),
+        _shift_write(layer, {VITIS: (-15, 15), QUARK: (-7, 25)}),
+    ],
+    "subtract": lambda layer: [_shift_read(layer, {QUARK: (0, 7)})],
+    "multiply": lambda layer: [
+        _shift_read(layer, {VITIS: (0, 15)}),
+        _shift_write(layer, {VITIS: (-15, 15)}),
+        _shift_product(layer, "shift_write", {QUARK: (0, 32)}),
+    ],
+    "swish": lambda layer: [_shift_product(layer, "shift_swish", _both(0, 15))],
+    "hard swish": _list_hard_swish_shifts,
+    "hard sigmoid": _list_hard_sigmoid_shifts,
+    "aligned": lambda layer: [_shift_alignment(layer, _both(0, 0))],
+    "cut or padded": lambda layer: [_shift_alignment(layer, {QUARK: (0, 0)})],
 }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from tracediff.checks.result import ERROR, NOT_CHECKED, WARNING, Finding
+from tracediff.checks.result import ERROR, WARNING, Finding
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS
 from tracediff.graph.topology import Node
@@ -16,7 +16,8 @@ from tracediff.traces.statistics import TensorStats
 LARGEST = 65504.0
 _OVERFLOWS, _VANISHES = 65520.0, 2.0**-25  # from here on, rounding gives infinity; up to here, zero
 _FEW_VALUES = 16  # in a constant this small, every value matters
-_ONLY_COMPARED = ("Clip", "Min", "Max", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_ONLY_COMPARED = ("Clip", "Min", "Max", *_COMPARISONS)
 
 _OVERFLOW = (
     "float16 ends at 65,504, and anything larger becomes infinity, then often NaN. Keep these nodes and the "
@@ -31,25 +32,14 @@ _UNDERFLOW = (
     "float16 rounds anything below 3e-8 to zero, and a zero epsilon or divisor gives NaN. Raise an epsilon to "
     "1e-4 or so, or keep the node in float32."
 )
-TENSORS_NOT_CHECKED = Finding(
-    NOT_CHECKED,
-    WARNING,
-    None,
-    None,
-    "Computed tensors were not checked for overflow.",
-    "That needs real inputs: give them with -i.",
-)
 
 
-def constant_findings(model: Model) -> Iterator[Finding]:
+def check_constants(model: Model) -> Iterator[Finding]:
     for name, tensor in model.stored.items():
-        readers = [
-            n for n in model.topology.consumers(name) if n.op not in (*CONVERSIONS, *_ONLY_COMPARED[3:])
-        ]
-        if readers and tensor.data_type in (TensorProto.FLOAT, TensorProto.DOUBLE):
-            values = model.constant(name)
-            if values is not None:
-                yield from _constant(name, values[np.isfinite(values) & (values != 0)], readers)
+        readers = [n for n in model.topology.consumers(name) if n.op not in (*CONVERSIONS, *_COMPARISONS)]
+        is_wide = tensor.data_type in (TensorProto.FLOAT, TensorProto.DOUBLE)
+        if readers and is_wide and (values := model.constant(name)) is not None:
+            yield from _check_constant(name, values[np.isfinite(values) & (values != 0)], readers)
     for node in model.topology.nodes:
         epsilon = model.attributes(node).get("epsilon") if "Norm" in node.op else None
         if isinstance(epsilon, float) and 0 < epsilon <= _VANISHES:
@@ -57,7 +47,7 @@ def constant_findings(model: Model) -> Iterator[Finding]:
             yield Finding("fp16-underflow", WARNING, node.name or None, node.outputs[0], evidence, _UNDERFLOW)
 
 
-def _constant(name: str, values: Array, readers: list[Node]) -> Iterator[Finding]:
+def _check_constant(name: str, values: Array, readers: list[Node]) -> Iterator[Finding]:
     node, sizes = readers[0].name or None, np.abs(values)
     large = np.unique(values[sizes >= _OVERFLOWS])
     if large.size and not all(reader.op in _ONLY_COMPARED for reader in readers):
@@ -74,8 +64,8 @@ def _constant(name: str, values: Array, readers: list[Node]) -> Iterator[Finding
         yield Finding("fp16-underflow", WARNING, node, name, evidence, _UNDERFLOW)
 
 
-def tensor_findings(model: Model, statistics: dict[str, TensorStats], masks: set[str]) -> Iterator[Finding]:
-    """`masks` are constants that were reported already; the values that they hand on are not repeated."""
+def check_tensors(model: Model, statistics: dict[str, TensorStats], masks: set[str]) -> Iterator[Finding]:
+    """Find the tensors that overflow or nearly do, except for values handed on from the constants in `masks`."""
     topology, masked, overflowing = model.topology, set(masks), set()
     for node in topology.nodes:
         if masked.intersection(node.inputs):

@@ -43,32 +43,27 @@ def find_hazards(graph: QuantizedGraph) -> list[Finding]:
     ]
 
 
-def _invalid_scale(graph: QuantizedGraph, node: Node) -> str | None:
-    params = None if node.op in CONVERSIONS else graph.output_params(node)
-    all_params = [params, *(o.params for o in graph.operands(node) if _is_input_of_model(graph, o))]
-    for scale in (params.scale for params in all_params if params):
+def _check_scales(graph: QuantizedGraph, node: Node) -> str | None:
+    written = None if node.op in CONVERSIONS else graph.output_params(node)
+    activations = [o for o in graph.operands(node) if o.tensor in graph.topology.activations]
+    model_inputs = [operand.params for operand in activations if graph.producer(operand.tensor) is None]
+    for scale in (params.scale for params in [written, *model_inputs] if params):
         if (invalid := scale[~np.isfinite(scale) | (scale == 0)]).size:
             return f"It is quantized with a scale of {invalid.flat[0]:g}."
     return None
 
 
-def _is_input_of_model(graph: QuantizedGraph, operand: Operand) -> bool:
-    return operand.tensor in graph.topology.activations and graph.producer(operand.tensor) is None
-
-
-def _unfolded_batch_norm(graph: QuantizedGraph, node: Node) -> str | None:
+def _check_batch_norm(graph: QuantizedGraph, node: Node) -> str | None:
     source = graph.producer(node.inputs[0])
     if source and source.op == "Add" and len(graph.topology.operands(source)) == 1:  # a bias
         source = graph.producer(graph.topology.operands(source)[0])
     if source is None or float_op(source.op) not in LINEAR_OPS or len(graph.consumers(source)) != 1:
         return None
-    is_rounded = graph.output_params(source) is not None
-    return f"It follows the {source.op} {source.name or source.outputs[0]}" + (
-        ", whose output is rounded first." if is_rounded else "."
-    )
+    rounded = ", whose output is rounded first" if graph.output_params(source) else ""
+    return f"It follows the {source.op} {source.name or source.outputs[0]}{rounded}."
 
 
-def _depthwise_under_one_scale(graph: QuantizedGraph, node: Node) -> str | None:
+def _check_depthwise(graph: QuantizedGraph, node: Node) -> str | None:
     weights = graph.operands(node)[1]
     if graph.model.attributes(node).get("group", 1) == 1 or not (weights.params and weights.params.step):
         return None
@@ -84,7 +79,7 @@ def _depthwise_under_one_scale(graph: QuantizedGraph, node: Node) -> str | None:
     )
 
 
-def _bias_at_limit(graph: QuantizedGraph, node: Node) -> str | None:
+def _check_bias(graph: QuantizedGraph, node: Node) -> str | None:
     for bias in graph.operands(node)[1:]:
         codes = graph.stored_codes(bias) if bias.params and bias.params.dtype == "int32" else None
         # A quantizer that widens a weight scale to make the bias fit stops 0.01% short of the limit.
@@ -93,12 +88,12 @@ def _bias_at_limit(graph: QuantizedGraph, node: Node) -> str | None:
     return None
 
 
-def _stretched_by_mask(graph: QuantizedGraph, node: Node) -> str | None:
+def _check_mask(graph: QuantizedGraph, node: Node) -> str | None:
     params = graph.output_params(node, through=MOVES | {"Cast"})
     if not (params and params.limits and params.step) or params.limits[0] > _MILDEST_MASK * 0.9:
         return None
     low, high = params.limits
-    stored = (_lowest_stored(graph, operand) for operand in graph.operands(node))
+    stored = (_find_lowest_stored(graph, operand) for operand in graph.operands(node))
     adds_mask = any(lowest <= max(low / 2, MASK_LEVEL) for lowest in stored)
     is_mask_like = low <= MASK_LEVEL and (high < -low / 20 or _feeds_softmax(graph, node))
     if params.step < 0.1 or not (adds_mask or is_mask_like):
@@ -106,7 +101,7 @@ def _stretched_by_mask(graph: QuantizedGraph, node: Node) -> str | None:
     return f"Its range is {low:.4g} to {high:.4g}, so one step is {params.step:.3g}."
 
 
-def _lowest_stored(graph: QuantizedGraph, operand: Operand) -> float:
+def _find_lowest_stored(graph: QuantizedGraph, operand: Operand) -> float:
     codes = graph.stored_codes(operand)
     if codes is None or not codes.size:
         return 0.0
@@ -120,9 +115,9 @@ def _feeds_softmax(graph: QuantizedGraph, node: Node) -> bool:
     )
 
 
-def _mixed_ranges(graph: QuantizedGraph, node: Node) -> str | None:
+def _check_concat(graph: QuantizedGraph, node: Node) -> str | None:
     params = graph.output_params(node, through=MOVES)
-    widths = {operand.tensor: width for operand in graph.operands(node) if (width := _width(graph, operand))}
+    widths = {o.tensor: width for o in graph.operands(node) if (width := _find_width(graph, o))}
     if not (params and params.limits and params.step and widths):
         return None
     name = min(widths, key=widths.__getitem__)
@@ -136,8 +131,8 @@ def _mixed_ranges(graph: QuantizedGraph, node: Node) -> str | None:
     )
 
 
-def _width(graph: QuantizedGraph, operand: Operand) -> float | None:
-    """How far apart an activation's values can lie. A quantizer may give a Concat's parts its scale."""
+def _find_width(graph: QuantizedGraph, operand: Operand) -> float | None:
+    """Find the narrowest known range of an activation. Its own may be that of the Concat that reads it."""
     if operand.tensor not in graph.topology.activations:
         return None
     source = graph.producer(operand.tensor, through=CONVERSIONS | MOVES)
@@ -147,8 +142,8 @@ def _width(graph: QuantizedGraph, operand: Operand) -> float | None:
     return min(filter(None, widths), default=None)
 
 
-def _dropped_relu(graph: QuantizedGraph, node: Node) -> str | None:
-    """A quantizer that drops a Relu hands its name to the value before it."""
+def _check_dropped_relu(graph: QuantizedGraph, node: Node) -> str | None:
+    """Find a signed range under a Relu's name: a quantizer that drops a Relu gives its name to its input."""
     named = _NAMED_AS_RELU.search(node.outputs[0].lower())
     params = graph.output_params(node) if named else None
     if not (named and params and params.limits and params.step):
@@ -161,8 +156,8 @@ def _dropped_relu(graph: QuantizedGraph, node: Node) -> str | None:
     return f"Its output {node.outputs[0]} is named like a Relu's, but has a range of {low:.3g} to {high:.3g}."
 
 
-def _saturation(graph: QuantizedGraph, node: Node) -> str | None:
-    """AVX2 adds two neighbouring products of an unsigned and a signed byte in 16 bits."""
+def _check_saturation(graph: QuantizedGraph, node: Node) -> str | None:
+    """Find weights that can overflow on AVX2, which adds two neighbouring byte products in 16 bits."""
     data, weights = graph.operands(node)[:2]
     if not (node.op.endswith("Integer") or (data.params and data.params.dtype in ("uint8", "int8"))):
         return None
@@ -185,7 +180,7 @@ HAZARDS = (
     Hazard(
         "invalid-scale",
         None,
-        _invalid_scale,
+        _check_scales,
         "No value survives a scale that is zero, infinite or NaN. Calibration met an infinity, as in a mask, "
         "or a constant tensor: leave this node in float, or calibrate on real data.",
         ERROR,
@@ -193,49 +188,49 @@ HAZARDS = (
     Hazard(
         "unfolded-batchnorm",
         ("BatchNormalization",),
-        _unfolded_batch_norm,
+        _check_batch_norm,
         "A BatchNorm left on its own magnifies the rounding of the layer before it. Fold it into that layer "
         "before quantizing, as onnxruntime's quant_pre_process does, unless your toolchain does so itself.",
     ),
     Hazard(
         "depthwise-one-scale",
         ("Conv",),
-        _depthwise_under_one_scale,
+        _check_depthwise,
         "Under one scale, the small channels of a depthwise convolution lose their precision. Quantize the "
         "weights per channel, or use cross-layer equalization.",
     ),
     Hazard(
         "bias-limit",
         (*LINEAR_OPS, "Add"),
-        _bias_at_limit,
+        _check_bias,
         "The bias was probably clipped, because the input's scale times the weights' is tiny, and the sum can "
         "overflow. Give those channels a larger weight scale, or keep this layer in float.",
     ),
     Hazard(
         "mask-scale",
         ("Add", "Sub", "Where"),
-        _stretched_by_mask,
+        _check_mask,
         "A mask's large negative value seems to have set the scale, which leaves few levels or none for the "
         "real scores. Keep this node and its Softmax in float, or mask with a small value such as -20.",
     ),
     Hazard(
         "concat-ranges",
         ("Concat",),
-        _mixed_ranges,
+        _check_concat,
         "One scale serves every part of a Concat, so the narrow part is rounded away, as scores are beside "
         "boxes. Keep it in float or 16 bits, or make its parts separate outputs.",
     ),
     Hazard(
         "dropped-relu",
         (*LINEAR_OPS, "Add", "Mul", "BatchNormalization"),
-        _dropped_relu,
+        _check_dropped_relu,
         "Quantizers drop a Relu where the range starts at zero. This range does not, so if the float model has "
         "a Relu here, negative values now pass. Keep the Relu, or quantize with an asymmetric range.",
     ),
     Hazard(
         "x86-saturation",
         ("Conv", "Gemm", "MatMul"),
-        _saturation,
+        _check_saturation,
         "On x86 CPUs without VNNI, integer kernels add pairs of products in 16 bits, and full 8-bit weights can "
         "saturate them. For such CPUs, quantize with reduce_range=True or with uint8 weights. Other hardware "
         "is not affected.",

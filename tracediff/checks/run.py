@@ -10,7 +10,7 @@ from tracediff.checks import fp16
 from tracediff.checks.dpu_caffe import check_caffemodel, check_fix_info, check_prototxt
 from tracediff.checks.dpu_onnx import check_onnx
 from tracediff.checks.hazards import HAZARDS, find_hazards
-from tracediff.checks.result import CheckResult
+from tracediff.checks.result import NOT_CHECKED, WARNING, CheckResult, Finding
 from tracediff.errors import TracediffError, pluralize, warn
 from tracediff.graph.model import Model, bodies, load_model
 from tracediff.graph.quantized import QuantizedGraph
@@ -75,11 +75,12 @@ def _check_hazards(model: Model) -> CheckResult:
 
 
 def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> CheckResult:
-    findings = list(fp16.constant_findings(model))
+    findings = list(fp16.check_constants(model))
     if inputs is None:
-        return CheckResult(
-            [*findings, fp16.TENSORS_NOT_CHECKED], "Checked the constants against the range of float16."
-        )
+        evidence = "Computed tensors were not checked for overflow."
+        advice = "That needs real inputs: give them with -i."
+        findings.append(Finding(NOT_CHECKED, WARNING, None, None, evidence, advice))
+        return CheckResult(findings, "Checked the constants against the range of float16.")
     if options.runtime != RunOptions.runtime:
         warn("unused-option", f"--for fp16 needs every tensor in float32, so {options.runtime} was not used.")
         options = plain_options(options)
@@ -92,4 +93,4 @@ def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> Che
         f"Checked the constants, and {pluralize(len(statistics), 'tensor')} on {pluralize(len(inputs), 'sample')}, "
         "against the range of float16. Sums inside an operator are not seen."
     )
-    return CheckResult([*fp16.tensor_findings(model, statistics, masks), *findings], scope)
+    return CheckResult([*fp16.check_tensors(model, statistics, masks), *findings], scope)

@@ -20,16 +20,15 @@ from tracediff.support.atomic_write import write_atomically
 def select_names(
     names: Sequence[str], include: Sequence[str], exclude: Sequence[str], kept: Sequence[str] = ()
 ) -> list[str]:
-    """The names that the globs choose, with those in `kept`. An exact name always counts as a match."""
+    """Select the names that the globs choose, and those in `kept`. An exact name always counts as a match."""
 
     def matches(name: str, patterns: Sequence[str]) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
     for pattern in include:
         if not any(matches(name, [pattern]) for name in names):
-            raise TracediffError(
-                f"--include {pattern!r} matches no tensor. The names look like {first_few(names)}."
-            )
+            examples = first_few(names)
+            raise TracediffError(f"--include {pattern!r} matches no tensor. The names look like {examples}.")
     return [n for n in names if n in kept or (matches(n, include or ["*"]) and not matches(n, exclude))]
 
 
@@ -38,7 +37,7 @@ def save_exposed(model: Model, include: Sequence[str], exclude: Sequence[str], t
     topology = model.topology
     names = list_unfused_tensors(topology) if topology.is_quantized else list_traceable(model)
     names = select_names([name for name in names if name not in topology.inputs], include, exclude)
-    save_model(replace(model, proto=_with_outputs(model, names)), target)
+    save_model(replace(model, proto=_add_outputs(model, names)), target)
     if any(params.dtype == "int8" for params in QuantizedGraph(model).activation_params.values()):
         warn(
             "observer-effect",
@@ -62,25 +61,21 @@ def save_model(model: Model, target: Path) -> None:
             moved[file] = home / f"{target.name}.{number}.data"
             with write_atomically(moved[file]) as duplicate:
                 shutil.copyfile(file, duplicate)
-            warn(
-                "weights-copied",
-                f"Copied the weights to {moved[file].name}. To share them instead, write beside the model.",
-            )
+            advice = "To share them instead, write beside the model."
+            warn("weights-copied", f"Copied the weights to {moved[file].name}. {advice}")
         for entry in map(location, external_tensors(proto.graph)):
             entry.value = moved[model.weights_folder / entry.value].relative_to(home).as_posix()
         partial.write_bytes(proto.SerializeToString())
 
 
-def _with_outputs(model: Model, tensors: Sequence[str]) -> onnx.ModelProto:
-    """A copy that differs only in its outputs. Other tools want their types, so those are given where known."""
+def _add_outputs(model: Model, tensors: Sequence[str]) -> onnx.ModelProto:
+    """Copy the model with more outputs. Other tools want their types, so those are given where known."""
     proto = copy.deepcopy(model.proto)
     graph, types = proto.graph, infer_types(model, {})
     # Inference stops at a contrib operator. A stored shape may be stale, but a wrong type would not have run.
     kinds = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
-    kinds |= {
-        name: getattr(onnx.TensorProto, params.dtype.upper(), 0)
-        for name, params in QuantizedGraph(model).activation_params.items()
-    }
+    for name, params in QuantizedGraph(model).activation_params.items():
+        kinds[name] = getattr(onnx.TensorProto, params.dtype.upper(), 0)
     added = [name for name in dict.fromkeys(tensors) if name not in model.topology.outputs]
     for name in added:
         output = graph.output.add(name=name)
