@@ -41,9 +41,8 @@ class Bundle:
     notes: list[str] = field(default_factory=list)  # what the reproducer shows, and what is missing and why
 
     def add(self, name: str, content: str | bytes, description: str) -> None:
-        self.members.append(
-            Member(name, encode_text(content) if isinstance(content, str) else content, description)
-        )
+        data = encode_text(content) if isinstance(content, str) else content
+        self.members.append(Member(name, data, description))
 
 
 def write_bundle(path: Path, report: Report) -> Bundle:
@@ -58,7 +57,7 @@ def write_bundle(path: Path, report: Report) -> Bundle:
         bundle.notes.append(f"No reproducer, and no weights: {reason}.")
     names = {row.tensor for row in report.rows}
     bundle.notes = [without_folders(note, names) for note in bundle.notes]
-    bundle.add("README.md", _readme(bundle, report), "this list")
+    bundle.add("README.md", _make_readme(bundle, report), "this list")
     with write_atomically(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
         for member in bundle.members:
             archive.writestr(member.name, member.content)
@@ -66,11 +65,8 @@ def write_bundle(path: Path, report: Report) -> Bundle:
 
 
 def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
-    role = (
-        "the culprit"
-        if found.tensor in report.run.get("culprits", ())
-        else "the leading suspect (no culprit was named)"
-    )
+    is_culprit = found.tensor in report.run.get("culprits", ())
+    role = "the culprit" if is_culprit else "the leading suspect (no culprit was named)"
     bundle.notes.append(
         f"The reproducer is {role}, {found.tensor}. On this sample, its observed output reads "
         f"{snr_between(found.expected, found.observed):.1f} dB against the expected one."
@@ -82,16 +78,13 @@ def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
         f"model's {found.all_weights:,} weights",
     )
     _add_candidate(bundle, report, found)
-    for place, (name, values) in enumerate(found.inputs.items()):
+    for index, (name, values) in enumerate(found.inputs.items()):
         origin = "your own input data" if name in found.model_inputs else "what the layer read"
-        _add_tensor(bundle, f"input_{place}.pb", name, values, origin)
+        _add_tensor(bundle, f"input_{index}.pb", name, values, origin)
     _add_tensor(bundle, "output_0.pb", found.tensor, found.expected, "expected: the float layer's result")
     _add_tensor(bundle, "observed_0.pb", found.tensor, found.observed, "observed: the candidate's result")
-    bundle.add(
-        "reproducer/reproduce.py",
-        files("tracediff.bundle").joinpath("reproduce.py").read_bytes(),
-        "runs them with onnxruntime and numpy",
-    )
+    script = files("tracediff.bundle").joinpath("reproduce.py").read_bytes()
+    bundle.add("reproducer/reproduce.py", script, "runs them with onnxruntime and numpy")
 
 
 def _add_candidate(bundle: Bundle, report: Report, found: Reproducer) -> None:
@@ -100,9 +93,8 @@ def _add_candidate(bundle: Bundle, report: Report, found: Reproducer) -> None:
     except NotIncluded as reason:
         bundle.notes.append(f"No candidate.onnx: {reason}.")
         return
-    bundle.add(
-        "reproducer/candidate.onnx", model.SerializeToString(), "the candidate's version of that layer"
-    )
+    content = model.SerializeToString()
+    bundle.add("reproducer/candidate.onnx", content, "the candidate's version of that layer")
     bundle.notes.append(fidelity)
 
 
@@ -111,7 +103,7 @@ def _add_tensor(bundle: Bundle, file: str, name: str, values: Array, description
     bundle.add(f"{_DATA}/{file}", content, f"{description}, {shape_text(values.shape)}")
 
 
-def _readme(bundle: Bundle, report: Report) -> str:
+def _make_readme(bundle: Bundle, report: Report) -> str:
     blocks = [
         "# A tracediff report",
         prose(report.verdict.summary),

@@ -1,16 +1,20 @@
-"""The smallest reproducer: one layer as its own model, with its real inputs and both outputs."""
+"""The smallest reproducer: one layer as a self-contained model, with its real inputs and both outputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
+import onnx.compose
+from google.protobuf.message import Message
+from onnx import helper, numpy_helper
 
-from tracediff.bundle import submodel
 from tracediff.diff.result import LayerValues, Report, ReportData
 from tracediff.errors import TracediffError, pluralize
 from tracediff.graph.model import Model
+from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
+from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import extract_part
 from tracediff.numerics.metrics import snr_between
 from tracediff.runners.options import RunOptions
@@ -20,6 +24,8 @@ from tracediff.support.arrays import Array, Tensors, is_numeric
 _MOST_MATRICES = 4  # beyond that a "layer" is a stretch of the model
 _MOST_WEIGHTS = 1 << 28  # a gigabyte of float32; no ticket takes that, and ONNX stops at two
 _SAME_DB = 60.0
+_PREFIX = "candidate/"
+_FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
 
 
 class NotIncluded(Exception):
@@ -39,7 +45,7 @@ class Reproducer:
 
 
 def cut_reproducer(report: Report) -> Reproducer:
-    """The first culprit, or with none the leading suspect."""
+    """Cut out the float layer of the first culprit or, if there is none, of the leading suspect."""
     tensor = next(iter(report.run.get("culprits", ())), report.rows[0].tensor)
     data = report.data
     if report.verdict.status == "ok":
@@ -52,9 +58,9 @@ def cut_reproducer(report: Report) -> Reproducer:
     view = data.layers[tensor].values if tensor in data.layers else None
     if view is None or view.replayed is None or not all(map(is_numeric, view.inputs.values())):
         raise NotIncluded(f"{tensor} could not be replayed on its own inputs")
-    part = _part(whole, tensor, view.inputs)
-    weights, all_weights = (sum(map(math.prod, submodel.weight_shapes(m.proto))) for m in (part, whole))
-    matrices = len(submodel.matrix_sizes(part.proto))
+    part = _cut_part(whole, tensor, view.inputs)
+    weights, all_weights = (sum(map(math.prod, _list_weight_shapes(m.proto))) for m in (part, whole))
+    matrices = len(_list_matrix_sizes(part.proto))
     if matrices > _MOST_MATRICES or (matrices > 1 and weights > all_weights / 2):
         raise NotIncluded(
             f"the layer that ends at {tensor} spans {pluralize(len(part.topology.nodes), 'node')}, and would give "
@@ -62,37 +68,35 @@ def cut_reproducer(report: Report) -> Reproducer:
         )
     if weights > _MOST_WEIGHTS:
         raise NotIncluded(f"the layer that ends at {tensor} holds {weights:,} weights, too many to send")
-    model = submodel.standalone(part, view.inputs, {tensor: view.replayed})
+    model = _make_standalone(part, view.inputs, {tensor: view.replayed})
     _run(replace(part, proto=model), view.inputs)
     observed = view.unscaled.astype(view.replayed.dtype)
-    return Reproducer(
-        tensor, view.inputs, view.replayed, observed, model, weights, all_weights, whole.topology.inputs
-    )
+    model_inputs = whole.topology.inputs
+    return Reproducer(tensor, view.inputs, view.replayed, observed, model, weights, all_weights, model_inputs)
 
 
 def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, str]:
-    """The candidate's own layer on the same data set, and a sentence on how well it reproduces the fault."""
+    """Cut out the candidate's version of that layer, and say in a sentence how well it reproduces the fault."""
     data = report.data
     if data is None or data.candidate_model is None:
         raise NotIncluded("the candidate is not an ONNX model at hand")
     whole, view = data.candidate_model, data.layers[found.tensor].values
-    theirs = {row.tensor: row.candidate_tensor for row in report.rows}
-    target = theirs[found.tensor]
-    nodes, sources = whole.topology.upstream([target], set(theirs.values()))
-    inputs = {name: theirs[name] for name in found.inputs if theirs.get(name) in sources}
-    if not nodes or set(inputs.values()) != set(sources) or not _holds_the_same(data, view, inputs):
+    names = {row.tensor: row.candidate_tensor for row in report.rows}
+    target = names[found.tensor]
+    nodes, sources = whole.topology.upstream([target], set(names.values()))
+    inputs = {name: names[name] for name in found.inputs if names.get(name) in sources}
+    if not nodes or set(inputs.values()) != set(sources) or not _has_same_inputs(data, view, inputs):
         raise NotIncluded("the candidate's layer reads other inputs than the float layer")
-    part = _part(whole, target, {name: view.stored[name] for name in sources})
-    if sum(submodel.matrix_sizes(part.proto)) > 2 * found.weights:
+    part = _cut_part(whole, target, {name: view.stored[name] for name in sources})
+    if sum(_list_matrix_sizes(part.proto)) > 2 * found.weights:
         raise NotIncluded("the candidate's layer holds the weights of other layers too")
-    outputs = {found.tensor: found.expected}
-    part = submodel.with_real_ends(part, whole, inputs, (found.tensor, target), view.stored, outputs)
-    model = submodel.standalone(part, found.inputs, outputs)
-    return model, _fidelity(replace(part, proto=model), found)
+    part = _add_conversions(part, whole, inputs | {found.tensor: target}, view.stored, found)
+    model = _make_standalone(part, found.inputs, {found.tensor: found.expected})
+    return model, _describe_fidelity(replace(part, proto=model), found)
 
 
-def _fidelity(candidate: Model, found: Reproducer) -> str:
-    """A runtime may fuse a layer by itself that it left unfused in the whole model, so both ways are tried."""
+def _describe_fidelity(candidate: Model, found: Reproducer) -> str:
+    """Say whether the layer gives the observed output, fused or not: alone, a runtime may fuse it differently."""
     fused, unfused = (_run(candidate, found.inputs, level)[found.tensor] for level in ("all", "none"))
     if fused.shape != found.observed.shape:
         raise NotIncluded("the candidate's layer gives its result in another shape than the float layer")
@@ -106,27 +110,108 @@ def _fidelity(candidate: Model, found: Reproducer) -> str:
     )
 
 
-def _part(whole: Model, tensor: str, inputs: Tensors) -> Model:
+def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:
     part = extract_part(whole, [tensor], {name: values.dtype for name, values in inputs.items()})
-    submodel.drop_unused_functions(part.proto)
+    _drop_unused_functions(part.proto)
     return part
 
 
-def _holds_the_same(data: ReportData, view: LayerValues, inputs: dict[str, str]) -> bool:
-    """Not so where the candidate keeps an input transposed, or rescaled by channel."""
-    for ours, theirs in inputs.items():
-        if theirs not in view.stored:
+def _has_same_inputs(data: ReportData, view: LayerValues, inputs: dict[str, str]) -> bool:
+    """Whether the candidate's inputs hold the replayed values. They do not if it transposes or rescales them."""
+    for name, source in inputs.items():
+        if source not in view.stored:
             return False
-        params = None if data.candidate.holds_real_values else data.candidate.quantizations.get(theirs)
-        real = params.dequantize(view.stored[theirs]) if params else view.stored[theirs]
-        if not np.array_equal(real.astype(view.inputs[ours].dtype), view.inputs[ours], equal_nan=True):
+        params = None if data.candidate.holds_real_values else data.candidate.quantizations.get(source)
+        real = params.dequantize(view.stored[source]) if params else view.stored[source]
+        if not np.array_equal(real.astype(view.inputs[name].dtype), view.inputs[name], equal_nan=True):
             return False
     return True
 
 
 def _run(model: Model, inputs: Tensors, opt_level: str = "all") -> Tensors:
-    """Nothing goes into the bundle that has not run by itself."""
+    """Run a layer in plain onnxruntime, to prove that it works by itself."""
     try:
         return Session(model, RunOptions(opt_level=opt_level)).run(inputs)
     except TracediffError as error:
         raise NotIncluded(f"plain onnxruntime cannot run the layer by itself ({error})") from error
+
+
+def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> onnx.ModelProto:
+    """Copy `part` with these inputs and outputs, its weights embedded, and no doc strings, which hold paths."""
+    proto = onnx.ModelProto(producer_name="tracediff")
+    proto.MergeFrom(part.proto)
+    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS)
+    proto.graph.name = "layer"
+    for declared, tensors in ((proto.graph.input, inputs), (proto.graph.output, outputs)):
+        del declared[:]
+        declared.extend(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values.dtype), values.shape)
+            for name, values in tensors.items()
+        )
+    for message in _walk_messages(proto):
+        if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
+            message.CopyFrom(part.embedded(message))
+        for field in {"doc_string", "metadata_props"}.intersection(message.DESCRIPTOR.fields_by_name):
+            message.ClearField(field)
+    return proto
+
+
+def _drop_unused_functions(proto: onnx.ModelProto) -> None:
+    """Remove the local functions that nothing calls. They hold the rest of the architecture, and its weights."""
+    unused = {(function.domain, function.name, function.overload): function for function in proto.functions}
+    callers: list[Message] = [proto.graph]
+    while callers:
+        for node in (node for node in _walk_messages(callers.pop()) if isinstance(node, onnx.NodeProto)):
+            if (key := (node.domain, node.op_type, node.overload)) in unused:
+                callers.append(unused.pop(key))
+    for function in unused.values():
+        proto.functions.remove(function)
+
+
+def _list_weight_shapes(proto: onnx.ModelProto) -> list[tuple[int, ...]]:
+    """List the shape of every stored tensor, those in bodies and functions included."""
+    return [tuple(message.dims) for message in _walk_messages(proto) if isinstance(message, onnx.TensorProto)]
+
+
+def _list_matrix_sizes(proto: onnx.ModelProto) -> list[int]:
+    """List the sizes of the weight matrices and kernels, without biases, scales and shapes."""
+    return [math.prod(shape) for shape in _list_weight_shapes(proto) if sum(size > 1 for size in shape) > 1]
+
+
+def _add_conversions(
+    part: Model, whole: Model, names: dict[str, str], stored: Tensors, layer: Reproducer
+) -> Model:
+    """Make a part of the candidate read and write real values, under the reference's names.
+
+    Both layers can then share one data set. The quantizers at the ends also let a runtime fuse the layer as it
+    does in the whole model. `names` gives the candidate's name for each input and for the output.
+    """
+    proto = onnx.compose.add_prefix(part.proto, _PREFIX, rename_nodes=False, rename_functions=False)
+    quantizations, graph = QuantizedGraph(whole).activation_params, proto.graph
+    domain = next((node.domain for node in whole.proto.graph.node if node.op_type == DEQUANTIZE), "")
+
+    def convert(op: str, name: str, dtype: np.dtype) -> onnx.NodeProto:
+        source, target = (name, _PREFIX + names[name]) if op == QUANTIZE else (_PREFIX + names[name], name)
+        if (params := quantizations.get(names[name])) is None:
+            return helper.make_node("Cast", [source], [target], to=helper.np_dtype_to_tensor_dtype(dtype))
+        inputs = [source, f"{target}/scale", f"{target}/zero_point"]
+        values = [params.scale, params.zero_point.astype(params.dtype)]
+        graph.initializer.extend(map(numpy_helper.from_array, values, inputs[1:]))
+        axis, block_size = params.axis if params.scale.size > 1 else None, params.block_size or None
+        return helper.make_node(op, inputs, [target], domain=domain, axis=axis, block_size=block_size)
+
+    for name in (name for name in names if name != layer.tensor):
+        graph.node.insert(0, convert(QUANTIZE, name, stored[names[name]].dtype))
+    graph.node.append(convert(DEQUANTIZE, layer.tensor, layer.expected.dtype))
+    return Model(proto, part.path, part.weights_folder)
+
+
+def _walk_messages(message: Message) -> Iterator[Message]:
+    """Yield `message` and all that it holds. A tensor's data is not touched, since reading it would copy it."""
+    yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type:
+            value = getattr(message, field.name)
+            is_absent = isinstance(value, Message) and not message.HasField(field.name)
+            for inner in () if is_absent else [value] if isinstance(value, Message) else value:
+                yield from _walk_messages(inner)
