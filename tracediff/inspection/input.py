@@ -16,7 +16,7 @@ from tracediff.preprocessing.original_image import (
     describe_preprocessing,
     fit_preprocessing,
 )
-from tracediff.preprocessing.value_range import fitting_presets, verdict_on_range
+from tracediff.preprocessing.value_range import describe_range, find_fitting_presets
 from tracediff.support.schema import pick_fields
 from tracediff.traces.statistics import TensorStats
 from tracediff.traces.trace import Trace
@@ -41,48 +41,46 @@ class InputReview:
         return found | {"applied": self.applied and self.applied.to_dict()}
 
 
-def input_names(trace: Trace, statistics: dict[str, TensorStats], originals: Sequence[Path]) -> list[str]:
-    """Without a graph, the one tensor that its name, its shape or its likeness to an original suggests."""
+def find_inputs(trace: Trace, statistics: dict[str, TensorStats], originals: Sequence[Path]) -> list[str]:
+    """Find the inputs. With no graph, guess one from its name, its shape or its likeness to an original."""
     if trace.info.topology:
         return [name for name in trace.info.topology.inputs if name in statistics]
-    sizes = {
-        name: math.prod(found.shape) for name, found in statistics.items() if _could_be_picture(trace, found)
-    }
+    sizes = {name: math.prod(s.shape) for name, s in statistics.items() if _could_be_picture(trace, s)}
     named = [name for name in sizes if _NAMED_AS_INPUT.match(strip_quantizer_suffix(name))]
     coloured = [name for name in sizes if len(statistics[name].shape) > 2 and 3 in statistics[name].shape]
     if suggested := [name for name in named if name in coloured] or named or coloured:
         return suggested[:1]
     flat = [name for name, size in sizes.items() if size % 3 == 0]
     if originals:
-        return list(islice((name for name in flat[:_MOST_TRIES] if _applied(trace, name, originals[:1])), 1))
+        return next(([name] for name in flat[:_MOST_TRIES] if _fit_originals(trace, name, originals[:1])), [])
     square = [name for name in flat if math.sqrt(sizes[name] / 3).is_integer()]
     return square if len(square) == 1 < len(statistics) else []
 
 
 def review_input(trace: Trace, name: str, found: TensorStats, originals: Sequence[Path]) -> InputReview:
-    params, step = _input_params(trace, name), found.step()
+    params, step = _find_params(trace, name), found.step()
     is_scaled = name in trace.info.quantizations
     is_integer = "int" in found.dtype or found.dtype == "bool"
     are_codes = not is_scaled and found.holds_whole_numbers() and (is_integer or found.high - found.low > 1)
     is_picture = _could_be_picture(trace, found)
     scale = params.step if params else None
-    notes = [_kind_of_values(found, is_integer, are_codes and is_picture, is_scaled)]
+    notes = [_describe_values(found, is_integer, are_codes and is_picture, is_scaled)]
     if not trace.info.topology:
         notes.insert(0, "This looks like the input; --model would confirm it.")
     if params and scale:
         zero_point = f" and zero point {params.zero_point.flat[0]:g}" if params.zero_point.any() else ""
-        notes.append(f"Its {params.dtype} codes have {_scale_text(scale)}{zero_point}.")
+        notes.append(f"Its {params.dtype} codes have {_describe_scale(scale)}{zero_point}.")
     elif step and not (are_codes or is_integer) and radix(step) is not None:
         scale = step
-        notes.append(f"The values lie on a grid, as codes with {_scale_text(step)} would.")
+        notes.append(f"The values lie on a grid, as codes with {_describe_scale(step)} would.")
     fits, applied = None, None
     if is_picture and found.low <= found.high:
-        fitting = fitting_presets(found.low, found.high, scale or 0.0, are_codes)
+        fitting = find_fitting_presets(found.low, found.high, scale or 0.0, are_codes)
         fits = [fit.preset for fit in fitting]
-        applied = _applied(trace, name, originals)
+        applied = _fit_originals(trace, name, originals)
         if not (applied and fits):
-            notes += verdict_on_range(found.low, found.high, fitting, are_codes)[: 1 if applied else None]
-        notes += describe_preprocessing(applied, are_codes) if applied else _not_applied(trace, originals)
+            notes += describe_range(found.low, found.high, fitting, are_codes)[: 1 if applied else None]
+        notes += describe_preprocessing(applied, are_codes) if applied else _explain_no_fit(trace, originals)
     kind = "codes" if are_codes or is_integer else "real"
     return InputReview(name, kind, scale, radix(scale) if scale else None, fits, applied, notes)
 
@@ -93,14 +91,14 @@ def _could_be_picture(trace: Trace, found: TensorStats) -> bool:
     return bool(image_channel_axis(found.shape)) or (len(found.shape) <= 2 and not trace.info.topology)
 
 
-def _input_params(trace: Trace, name: str) -> QuantParams | None:
-    """Its own, or that of the quantizer that reads it."""
+def _find_params(trace: Trace, name: str) -> QuantParams | None:
+    """Find the input's scale and zero point: its own, or those of the quantizer that reads it."""
     readers = trace.info.topology.consumers(name) if trace.info.topology else []
     names = [name, *(node.outputs[0] for node in readers if node.op in QUANTIZERS)]
     return next((trace.info.quantizations[n] for n in names if n in trace.info.quantizations), None)
 
 
-def _kind_of_values(found: TensorStats, is_integer: bool, are_codes: bool, is_scaled: bool) -> str:
+def _describe_values(found: TensorStats, is_integer: bool, are_codes: bool, is_scaled: bool) -> str:
     if found.low > found.high:
         return "It holds no finite value."
     span = f"from {found.low:.4g} to {found.high:.4g}"
@@ -113,11 +111,11 @@ def _kind_of_values(found: TensorStats, is_integer: bool, are_codes: bool, is_sc
     return f"It holds {'integers' if is_integer else 'real numbers'} {span}."
 
 
-def _scale_text(scale: float) -> str:
+def _describe_scale(scale: float) -> str:
     return f"scale {scale:.6g}" + ("" if radix(scale) is None else f" (radix {radix(scale)})")
 
 
-def _applied(trace: Trace, name: str, originals: Sequence[Path]) -> FittedPreprocessing | None:
+def _fit_originals(trace: Trace, name: str, originals: Sequence[Path]) -> FittedPreprocessing | None:
     pairs = product(range(len(trace.samples)), originals)
     named = [(trace.samples.index(image.name), image) for image in originals if image.name in trace.samples]
     for sample, image in named[:1] or islice(pairs, _MOST_TRIES):
@@ -126,7 +124,7 @@ def _applied(trace: Trace, name: str, originals: Sequence[Path]) -> FittedPrepro
     return None
 
 
-def _not_applied(trace: Trace, originals: Sequence[Path]) -> list[str]:
+def _explain_no_fit(trace: Trace, originals: Sequence[Path]) -> list[str]:
     if originals:
         return [
             f"No gain and offset per channel turn {originals[0].name} into this input, so it is another picture "

@@ -1,10 +1,9 @@
-"""Tell an output that has too few levels from one that is meant to have few."""
+"""Find outputs that quantization left with too few levels, as opposed to labels and masks."""
 
 import numpy as np
 
 from tracediff.checks.result import WARNING, Finding
 from tracediff.graph.ops import MOVES, SELECTIONS
-from tracediff.graph.topology import Topology
 from tracediff.support.arrays import Array
 from tracediff.traces.statistics import TensorStats
 from tracediff.traces.trace import Trace
@@ -22,11 +21,12 @@ _ADVICE = (
 def find_few_levels(
     trace: Trace, name: str, found: TensorStats, step: float | None, is_output: bool
 ) -> Finding | None:
-    """A tensor that may not be an output has to look like stairs, besides having few levels."""
+    """Report a tensor with few levels. Unless it is surely an output map, it must also change in single steps."""
     size, topology = np.prod(found.shape), trace.info.topology
     if not step or found.levels is None or not 2 <= found.levels.size <= FEW_LEVELS or size < _LEAST_VALUES:
         return None
-    if found.dtype in ("bool", "int64") or (topology and _holds_labels(topology, name)):
+    source = topology.op(topology.origin(name, MOVES | {"Cast"})) if topology else None
+    if found.dtype in ("bool", "int64") or source in _MAKE_LABELS:
         return None
     is_mask = found.levels.size == 2 and found.low == 0
     if is_mask or found.zeros > 0.9 * found.count:  # the second are scores that are almost all zero
@@ -45,13 +45,9 @@ def find_few_levels(
     return Finding("coarse", WARNING, (node.name or None) if node else None, name, evidence, _ADVICE)
 
 
-def _holds_labels(topology: Topology, tensor: str) -> bool:
-    return topology.op(topology.origin(tensor, MOVES | {"Cast"})) in _MAKE_LABELS
-
-
 def _looks_like_stairs(values: Array, step: float) -> bool:
-    """Flat treads, and risers of one step. Labels and logits jump by any amount."""
+    """Whether neighbours are mostly equal or one step apart. Labels and logits jump by any amount."""
     jumps = np.abs(np.diff(values.astype(np.float64).ravel())) / step
-    risers = jumps[jumps > 0.5]
-    # In a flat file, the jump at the end of each row cannot be told from a riser.
-    return bool(0 < risers.size <= jumps.size * 0.6 and np.mean(risers < 1.5) >= 0.7)
+    changes = jumps[jumps > 0.5]
+    # In a flat file, the jump at the end of each row cannot be told from any other.
+    return bool(0 < changes.size <= jumps.size * 0.6 and np.mean(changes < 1.5) >= 0.7)

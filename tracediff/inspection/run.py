@@ -17,7 +17,7 @@ from tracediff.errors import (
 )
 from tracediff.graph.ops import DEQUANTIZERS
 from tracediff.inputs.images import IMAGE_SUFFIXES, normalisation
-from tracediff.inspection.input import InputReview, input_names, review_input
+from tracediff.inspection.input import InputReview, find_inputs, review_input
 from tracediff.inspection.output_levels import find_few_levels
 from tracediff.preprocessing.original_image import agrees
 from tracediff.sources import OpenOptions, is_model, open_source
@@ -36,7 +36,7 @@ class TensorRow:
     min: float | None
     max: float | None
     step: float | None
-    levels: int | None  # None: thousands, on no grid
+    levels: int | None  # None: thousands, not evenly spaced
     zero_share: float
     nan_share: float
     infinite_share: float
@@ -61,12 +61,12 @@ class Inspection:
             "tensors": [row.to_dict() for row in self.tensors],
             "inputs": [review.to_dict() for review in self.inputs],
             "findings": [finding.to_dict() for finding in self.findings],
-            "warnings": [pick_fields(notice, "code", "message") for notice in self.warnings],
+            "warnings": [pick_fields(record, "code", "message") for record in self.warnings],
         }
 
 
 def inspect_source(source: Path, options: OpenOptions) -> Inspection:
-    """A model runs on the inputs. For anything else, the images among them are what was fed, before normalising."""
+    """Inspect a model, a trace or a dump. For the last two, images among the inputs are the originals fed."""
     inputs = options.inputs
     paths = inputs.paths if inputs and not is_model(source) else []
     originals = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
@@ -86,64 +86,47 @@ def _inspect_trace(trace: Trace, originals: Sequence[Path], max_memory: int | No
     statistics = gather_statistics(trace, max_memory)
     if not statistics:
         raise TracediffError(f"{trace.info.path} holds no tensor of numbers. Check the path, or --model.")
-    rows = [_row(trace, name, found) for name, found in statistics.items()]
-    inputs = input_names(trace, statistics, originals)
+    rows = [_make_row(trace, name, found) for name, found in statistics.items()]
+    inputs = find_inputs(trace, statistics, originals)
     reviews = [review_input(trace, name, statistics[name], originals) for name in inputs]
-    findings = _non_finite(trace, rows) + _staircases(trace, rows, statistics, inputs)
+    findings = _check_for_nan(trace, rows) + _check_output_levels(trace, rows, statistics, inputs)
     if not inputs:
-        reason = (
-            "The input was not dumped"
-            if trace.info.topology
-            else "No tensor looks like the input (try --model)"
-        )
+        unnamed = "No tensor looks like the input (try --model)"
+        reason = "The input was not dumped" if trace.info.topology else unnamed
         warn("no-input", f"{reason}, so its normalisation was not checked.")
     elif originals and all(review.fits is None for review in reviews):
         warn("unused-inputs", "The input is not shaped like a picture, so -i was not used.")
     if left_out := [*(name for name in trace.names if name not in statistics), *trace.info.unpaired]:
-        message = (
-            f"Not shown, as holding no numbers or fitting no tensor of the model: {first_few(left_out, 3)}."
-        )
-        warn("left-out", message)
+        names = first_few(left_out, 3)
+        warn("left-out", f"Not shown, as holding no numbers or fitting no tensor of the model: {names}.")
     return Inspection(len(trace.samples), rows, reviews, findings)
 
 
-def _row(trace: Trace, name: str, found: TensorStats) -> TensorRow:
+def _make_row(trace: Trace, name: str, found: TensorStats) -> TensorRow:
     low, high = (end if math.isfinite(end) else None for end in (found.low, found.high))
     zeros, nans, infinities = (n / max(1, found.count) for n in (found.zeros, found.nans, found.infinities))
     levels = None if found.levels is None else found.levels.size
-    step = _declared_step(trace, name) or found.step()
+    topology = trace.info.topology
+    params = trace.info.quantizations.get(topology.origin(name, DEQUANTIZERS) if topology else name)
+    step = params.step if params and params.step and math.isfinite(params.step) else found.step()
     return TensorRow(name, list(found.shape), found.dtype, low, high, step, levels, zeros, nans, infinities)
 
 
-def _declared_step(trace: Trace, name: str) -> float | None:
-    topology = trace.info.topology
-    params = trace.info.quantizations.get(topology.origin(name, DEQUANTIZERS) if topology else name)
-    return params.step if params and math.isfinite(params.step or 0) else None
-
-
-def _staircases(
+def _check_output_levels(
     trace: Trace, rows: list[TensorRow], statistics: dict[str, TensorStats], inputs: list[str]
 ) -> list[Finding]:
-    """Without a graph, any tensor may be an output. A name, or being the only one left, makes that sure."""
+    """Find outputs with few levels. With no graph, any tensor may be one; its name, or being alone, settles it."""
     topology = trace.info.topology
-    rows = [
-        row for row in rows if row.tensor not in inputs and (not topology or row.tensor in topology.outputs)
-    ]
-    found = (
-        find_few_levels(
-            trace,
-            row.tensor,
-            statistics[row.tensor],
-            row.step,
-            is_output=bool(topology) or len(rows) == 1 or row.tensor.lower().startswith("out"),
-        )
-        for row in rows
-    )
-    return [finding for finding in found if finding]
+    rows = [r for r in rows if r.tensor not in inputs and (not topology or r.tensor in topology.outputs)]
+    found = []
+    for row in rows:
+        is_output = bool(topology) or len(rows) == 1 or row.tensor.lower().startswith("out")
+        found.append(find_few_levels(trace, row.tensor, statistics[row.tensor], row.step, is_output))
+    return list(filter(None, found))
 
 
-def _non_finite(trace: Trace, rows: list[TensorRow]) -> list[Finding]:
-    """Infinity alone is left to the table, since masks hold it on purpose."""
+def _check_for_nan(trace: Trace, rows: list[TensorRow]) -> list[Finding]:
+    """Report the first tensor with NaN. Infinity is left to the table, since masks hold it on purpose."""
     broken = [row for row in rows if row.nan_share]
     if not broken:
         return []

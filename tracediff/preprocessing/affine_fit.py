@@ -1,4 +1,4 @@
-"""How one picture tensor was made from another. Arrays here are channels x height x width."""
+"""Fit how one picture tensor was made from another. Arrays here are channels x height x width."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class LayoutChange:
 
 @dataclass(frozen=True, eq=False)
 class AffineFit:
-    """target = arrangement.apply(source, gain, offset), with a gain and an offset per channel."""
+    """target = layout_change.apply(source, gain, offset), with a gain and an offset per channel."""
 
     layout_change: LayoutChange
     gain: Array
@@ -43,27 +43,27 @@ class AffineFit:
 
 
 def list_layout_changes(channels: int) -> Iterator[LayoutChange]:
-    """The simplest first."""
+    """Yield each mistake in layout and channel order, starting with none."""
     layouts = (AS_IS, NHWC_AS_NCHW, NCHW_AS_NHWC, TRANSPOSED) if channels > 1 else (AS_IS, TRANSPOSED)
     for layout, swapped in product(layouts, (False, True)[: 1 + (channels > 1)]):
         yield LayoutChange(layout, swapped)
 
 
-def choose_simplest(relations: list[AffineFit]) -> AffineFit:
-    """In a grey picture swapped channels fit as well, and must not be claimed."""
-    best = min(100.0, max(relation.fit_db for relation in relations))
-    return next(relation for relation in relations if relation.fit_db > best - _CLEARLY_BETTER_DB)
+def choose_simplest(fits: list[AffineFit]) -> AffineFit:
+    """Choose the first fit that is about as good as the best: in a grey picture, swapped channels fit too."""
+    best = min(100.0, max(fit.fit_db for fit in fits))
+    return next(fit for fit in fits if fit.fit_db > best - _CLEARLY_BETTER_DB)
 
 
 def fit_affine(source: Array, target: Array) -> AffineFit | None:
-    """The relation that gives `target`, up to its rounding and clipping, or None if there is none."""
+    """Fit the change that turns `source` into `target`, up to rounding and clipping. None if there is none."""
     if source.shape != target.shape or not (np.isfinite(source).all() and np.isfinite(target).all()):
         return None
     source, target = source.astype(np.float64), target.astype(np.float64)
-    relation = choose_simplest([_fit(source, target, option) for option in list_layout_changes(len(source))])
+    fit = choose_simplest([_fit(source, target, option) for option in list_layout_changes(len(source))])
     levels = np.unique(subsample(target, 20_000)).size
     # A target with a few levels is mostly rounding, so no fit can be close.
-    return relation if relation.fit_db >= min(_LEAST_FIT_DB, max(6.0, 20 * np.log10(levels / 3))) else None
+    return fit if fit.fit_db >= min(_LEAST_FIT_DB, max(6.0, 20 * np.log10(levels / 3))) else None
 
 
 def _fit(source: Array, target: Array, layout_change: LayoutChange) -> AffineFit:
@@ -80,20 +80,18 @@ def _fit(source: Array, target: Array, layout_change: LayoutChange) -> AffineFit
         offset[index] = y.mean() - gain[index] * x.mean()
     fitted = layout_change.apply(source, gain, offset).clip(target.min(), target.max())
     variation = sum(energy(target[channel == i] - target[channel == i].mean()) for i in range(len(source)))
-    return AffineFit(
-        layout_change, gain, offset, snr_db(variation, energy(target - fitted)) if variation else 0.0
-    )
+    fit_db = snr_db(variation, energy(target - fitted)) if variation else 0.0
+    return AffineFit(layout_change, gain, offset, fit_db)
 
 
-def distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> float:
-    """How far apart two (mean, std) put black and white, as a share of the first one's range."""
+def measure_distance(first: tuple[Array, Array], second: tuple[Array, Array]) -> float:
+    """Measure how far apart two (mean, std) put black and white, as a share of the first one's range."""
     ends = np.array([[0.0], [255.0]])
-    ours, theirs = ((ends - mean) / std for mean, std in (first, second))
+    right, other = ((ends - mean) / std for mean, std in (first, second))
     # Where the range is tiny beside its offset, as after normalising twice, the offset sets the precision.
-    reach = np.maximum(np.abs(ours[1] - ours[0]), np.abs(ours).max(axis=0) / 4)
-    return float(
-        max((np.abs(ours - theirs) / reach).max(), np.abs(np.log(np.abs(first[1] / second[1]))).max() / 10)
-    )
+    reach = np.maximum(np.abs(right[1] - right[0]), np.abs(right).max(axis=0) / 4)
+    std_ratio = np.abs(np.log(np.abs(first[1] / second[1]))).max()
+    return float(max((np.abs(right - other) / reach).max(), std_ratio / 10))
 
 
 def preset_statistics(channels: int) -> dict[str, tuple[Array, Array]]:
@@ -106,13 +104,11 @@ def preset_statistics(channels: int) -> dict[str, tuple[Array, Array]]:
 
 def likely_preset(picture: Array) -> tuple[str, bool] | None:
     """The preset that made `picture`, and whether that is certain because it gives back whole pixels."""
-    pixels = {
-        name: LayoutChange().apply(picture.astype(np.float64), std, mean)
-        for name, (mean, std) in preset_statistics(len(picture)).items()
-    }
-    possible = {
-        name: values for name, values in pixels.items() if values.min() > -0.5 and values.max() < 255.5
-    }
+    possible = {}
+    for name, (mean, std) in preset_statistics(len(picture)).items():
+        pixels = LayoutChange().apply(picture.astype(np.float64), std, mean)
+        if pixels.min() > -0.5 and pixels.max() < 255.5:
+            possible[name] = pixels
     widest_first = sorted(possible, key=lambda name: -np.ptp(possible[name]))
     for name in widest_first:
         if np.abs(possible[name] - np.rint(possible[name])).max() < 0.02 and np.ptp(possible[name]) > 8:

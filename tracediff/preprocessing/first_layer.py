@@ -33,15 +33,14 @@ class FirstLayer:
         rows = channel_rows(observed, channel_axis).astype(np.float64)
         self._variation = float(rows.var(axis=1).mean()) * self._observed.size
 
-    def fit_db(
-        self, layout_change: LayoutChange, gain: Array | float = 1.0, offset: Array | float = 0.0
-    ) -> float:
-        """The layer's variation against what is left of it under this input."""
-        return snr_db(self._variation, energy(self._residual(layout_change, gain, offset)))
+    def fit_db(self, change: LayoutChange, gain: Array | float = 1.0, offset: Array | float = 0.0) -> float:
+        """The SNR to which the float layer, on an input changed like this, matches the candidate's result."""
+        return snr_db(self._variation, energy(self._residual(change, gain, offset)))
 
     def fit_affine(self, channels: int, right: Statistics | None) -> AffineFit:
-        """Start from the likeliest known mistake in each arrangement, and refine its gains and offsets."""
-        starts = _starts(channels, right)
+        """Start from the likeliest known mistake in each layout, and refine its gains and offsets."""
+        rights = [right] if right else preset_statistics(channels).values()
+        starts = [(known, mistake.apply(*known)) for known in rights for mistake in list_mistakes(channels)]
         fits = []
         for layout_change in list_layout_changes(channels):
             step = -1 if layout_change.swapped else 1
@@ -50,12 +49,12 @@ class FirstLayer:
                 for (mean, std), (other_mean, other_std) in starts
             ]
             best = max(options, key=lambda option: self.fit_db(layout_change, *option))
-            fits.append(self._refined(layout_change, np.concatenate(best)))
+            fits.append(self._refine(layout_change, np.concatenate(best)))
             if fits[-1].fit_db > 60:
                 break
         return choose_simplest(fits)
 
-    def _refined(self, layout_change: LayoutChange, guess: Array) -> AffineFit:
+    def _refine(self, layout_change: LayoutChange, guess: Array) -> AffineFit:
         """Gauss-Newton, with slopes by finite differences."""
 
         def residual(parameters: Array) -> Array:
@@ -64,9 +63,8 @@ class FirstLayer:
         current = residual(guess)
         for _ in range(_STEPS):
             nudge = 0.01 * np.abs(np.split(guess, 2)[0]).mean()
-            slopes = np.stack(
-                [(residual(guess + nudge * unit) - current) / nudge for unit in np.eye(len(guess))], 1
-            )
+            nudged = [residual(guess + nudge * unit) for unit in np.eye(len(guess))]
+            slopes = np.stack([(moved - current) / nudge for moved in nudged], 1)
             if not np.isfinite(slopes).all():
                 break
             better = guess - np.linalg.lstsq(slopes, current)[0]
@@ -84,9 +82,3 @@ class FirstLayer:
         altered = np.stack([layout_change.apply(picture, gain, offset) for picture in pictures])
         given = np.moveaxis(altered, 1, axis).reshape(values.shape).astype(values.dtype, order="C")
         return subsample(self._run(given), _SAMPLED).clip(*self._range) - self._observed
-
-
-def _starts(channels: int, right: Statistics | None) -> list[tuple[Statistics, Statistics]]:
-    """Pairs of right and mistaken statistics."""
-    rights = [right] if right else preset_statistics(channels).values()
-    return [(known, mistake.apply(*known)) for known in rights for mistake in list_mistakes(channels)]

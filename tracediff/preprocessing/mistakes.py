@@ -11,7 +11,7 @@ from tracediff.preprocessing.affine_fit import (
     NHWC_AS_NCHW,
     TRANSPOSED,
     AffineFit,
-    distance,
+    measure_distance,
     preset_statistics,
 )
 from tracediff.support.arrays import Array
@@ -25,17 +25,17 @@ _LAYOUTS = {
 }
 
 
-def listed(values: Array, separator: str = ", ", digits: int = 6) -> str:
-    return separator.join(f"{value:.{digits}g}" for value in values)
+def _join(values: Array, digits: int = 6) -> str:
+    return ", ".join(f"{value:.{digits}g}" for value in values)
 
 
 # By the candidate's kind: its words for a mean and a std, and for swapping channels.
 _TERMS: dict[str, tuple[Callable[[Array, Array], str], str]] = {
-    "openvino": (lambda m, s: f"mean {listed(m)} and scale {listed(s)}", "reverse the input channels"),
-    "tidl": (lambda m, s: f"input_mean {listed(m)} and input_scale {listed(1 / s)}", "swap the channels"),
-    "rknn": (lambda m, s: f"mean_values {listed(m)} and std_values {listed(s)}", "swap the channels"),
+    "openvino": (lambda m, s: f"mean {_join(m)} and scale {_join(s)}", "reverse the input channels"),
+    "tidl": (lambda m, s: f"input_mean {_join(m)} and input_scale {_join(1 / s)}", "swap the channels"),
+    "rknn": (lambda m, s: f"mean_values {_join(m)} and std_values {_join(s)}", "swap the channels"),
 }
-_PLAIN_TERMS = (lambda m, s: f"mean {listed(m)} and std {listed(s)}", "swap the channels")
+_PLAIN_TERMS = (lambda m, s: f"mean {_join(m)} and std {_join(s)}", "swap the channels")
 
 
 @dataclass(frozen=True)
@@ -102,41 +102,39 @@ def find_mistake(fit: AffineFit, right: Statistics | None) -> Mistake | None:
     if right is None:
         unit = (np.zeros_like(fit.gain), np.ones_like(fit.gain))
         gains = {mistake: 1 / mistake.apply(*unit)[1] for mistake in (NO_MISTAKE, TOO_LARGE, TOO_SMALL)}
-        return next(
-            (m for m, g in gains.items() if np.allclose((fit.offset / g, fit.gain / g), unit, atol=0.03)),
-            None,
-        )
+        near = (m for m, g in gains.items() if np.allclose((fit.offset / g, fit.gain / g), unit, atol=0.03))
+        return next(near, None)
     # Channels may be swapped before the statistics are applied, or after.
     steps = (1, -1) if fit.layout_change.swapped else (1,)
     mean, std = (values[:: steps[-1]] for values in right)
     with np.errstate(all="ignore"):
         used = (mean - fit.offset * std / fit.gain, std / fit.gain)
-        wrong = {mistake: mistake.apply(*right) for mistake in list_mistakes(len(mean))}
-        distances = {
-            k: min(distance((m[::step], s[::step]), used) for step in steps) for k, (m, s) in wrong.items()
-        }
-    near = min(thresholds.SAME_STATISTICS, min(distances.values()) + 0.004)
-    return next((mistake for mistake, far in distances.items() if far < near), None)
+        distances = {}
+        for mistake in list_mistakes(len(mean)):
+            m, s = mistake.apply(*right)
+            distances[mistake] = min(measure_distance((m[::step], s[::step]), used) for step in steps)
+    limit = min(thresholds.SAME_STATISTICS, min(distances.values()) + 0.004)
+    return next((mistake for mistake, distance in distances.items() if distance < limit), None)
 
 
 def find_preset(used: Statistics, mistake: Mistake = NO_MISTAKE) -> str | None:
     """Find the preset that `mistake` turns into the `used` statistics, in either channel order."""
     presets, (mean, std) = preset_statistics(len(used[0])), used
     distances = {
-        name: min(distance(mistake.apply(*right), (mean[::step], std[::step])) for step in (1, -1))
+        name: min(measure_distance(mistake.apply(*right), (mean[::step], std[::step])) for step in (1, -1))
         for name, right in presets.items()
     }
     nearest = min(distances, key=distances.__getitem__)
     return nearest if distances[nearest] < thresholds.SAME_STATISTICS else None
 
 
-def explain_fit(relation: AffineFit, right: Statistics | None, toolchain: str) -> tuple[str, str] | None:
-    """What is wrong with the candidate's input and what to do, or None if nothing is."""
+def explain_fit(fit: AffineFit, right: Statistics | None, toolchain: str) -> tuple[str, str] | None:
+    """Say what is wrong with the candidate's input and what to do. None if nothing is."""
     statistics_in, swap = _TERMS.get(toolchain, _PLAIN_TERMS)
-    layout_change, mistake = relation.layout_change, find_mistake(relation, right)
+    layout_change, mistake = fit.layout_change, find_mistake(fit, right)
     problems, remedies = [], []
     if mistake is None:
-        gain, offset = (listed(values.round(6), digits=3) for values in (relation.gain, relation.offset))
+        gain, offset = (_join(values.round(6), digits=3) for values in (fit.gain, fit.offset))
         problems.append(f"its channels are the reference's times {gain}, plus {offset}")
     elif mistake is not NO_MISTAKE:
         problems.append(mistake.text)

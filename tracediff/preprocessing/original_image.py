@@ -1,4 +1,4 @@
-"""Which normalisation turned an original picture into the input that a trace holds."""
+"""Fit the normalisation that turned an original picture into the input that a trace holds."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.graph.model import InputSpec
 from tracediff.inputs.images import Channels, load_pixels, picture_in
-from tracediff.preprocessing.affine_fit import AS_IS, AffineFit, distance, fit_affine
+from tracediff.preprocessing.affine_fit import AS_IS, AffineFit, fit_affine, measure_distance
 from tracediff.preprocessing.mistakes import DIVIDED_TWICE, MISSING_DIVISION, find_preset
 from tracediff.preprocessing.value_range import preset_text
 from tracediff.support.arrays import Array
@@ -40,73 +40,68 @@ class FittedPreprocessing:
 
 
 def fit_preprocessing(image: Path, values: Array) -> FittedPreprocessing | None:
-    options = [(target, resize) for target in _pictures(image, values) for resize in _RESIZES]
+    options = [(target, resize) for target in _list_pictures(image, values) for resize in _RESIZES]
     # Another resize filter changes the fine detail, but not what is left after a blur. It is also quick.
-    rough = [_relation(image, target, resize, _blurred) for target, resize in options]
-    ranked = sorted(range(len(options)), key=lambda at: -_closeness(rough[at]))
+    rough = [_fit_image(image, target, resize, _blur) for target, resize in options]
+    closeness = [round(fit.fit_db) if fit else -math.inf for fit in rough]
+    ranked = sorted(range(len(options)), key=lambda at: -closeness[at])
     if not options or (values.squeeze().ndim == 1 and not rough[ranked[0]]):
         return None
     # A wrong layout does not survive the blur, so a tensor with a shape is tried in full under each resize.
     for target, resize in (options[at] for at in ranked[: len(_RESIZES)]):
-        if exact := _relation(image, target, resize, np.asarray):
-            return _applied(image, exact, resize, exact.fit_db < _CLOSE_DB)
+        if exact := _fit_image(image, target, resize, np.asarray):
+            return _make_result(image, exact, resize, exact.fit_db < _CLOSE_DB)
     best = rough[ranked[0]]
     if best is None or best.layout_change.layout != AS_IS:
         return None
-    return _applied(image, best, options[ranked[0]][1], is_rough=True)
+    return _make_result(image, best, options[ranked[0]][1], is_rough=True)
 
 
-def _relation(image: Path, target: Array, resize: str, view: Callable[[Array], Array]) -> AffineFit | None:
+def _fit_image(image: Path, target: Array, resize: str, view: Callable[[Array], Array]) -> AffineFit | None:
     pixels = load_pixels(image, InputSpec("input", None, target.shape), resize).transpose(2, 0, 1)
-    relation = fit_affine(view(pixels), view(target))
-    return relation if relation and (relation.gain > 0).all() else None
+    fit = fit_affine(view(pixels), view(target))
+    return fit if fit and (fit.gain > 0).all() else None
 
 
-def _closeness(relation: AffineFit | None) -> float:
-    return -math.inf if relation is None else round(relation.fit_db)
-
-
-def _applied(image: Path, relation: AffineFit, resize: str, is_rough: bool) -> FittedPreprocessing:
-    mean, std = -relation.offset / relation.gain, 1 / relation.gain
+def _make_result(image: Path, fit: AffineFit, resize: str, is_rough: bool) -> FittedPreprocessing:
+    mean, std = -fit.offset / fit.gain, 1 / fit.gain
     return FittedPreprocessing(
         image=image.name,
         mean=[round(float(value), 3) + 0 for value in mean],
         std=[float(f"{value:.5g}") for value in std],
         preset=find_preset((mean, std)),
-        bgr=relation.layout_change.swapped,
-        layout=relation.layout_change.layout,
+        bgr=fit.layout_change.swapped,
+        layout=fit.layout_change.layout,
         resize=resize,
         is_rough=is_rough,
     )
 
 
-def describe_preprocessing(applied: FittedPreprocessing, are_codes: bool) -> list[str]:
-    mean, std = np.array(applied.mean), np.array(applied.std)
-    order = "" if len(mean) == 1 else f", in {'BGR' if applied.bgr else 'RGB'} order"
+def describe_preprocessing(fitted: FittedPreprocessing, are_codes: bool) -> list[str]:
+    mean, std = np.array(fitted.mean), np.array(fitted.std)
+    order = "" if len(mean) == 1 else f", in {'BGR' if fitted.bgr else 'RGB'} order"
     lines = [
-        f"Applied to {applied.image}: (pixel - mean) / std with mean {_listed(mean.round(1))} and std "
-        f"{_listed(std)}{order}. {_name(mean, std, are_codes)}"
+        f"Applied to {fitted.image}: (pixel - mean) / std with mean {_join_distinct(mean.round(1))} and std "
+        f"{_join_distinct(std)}{order}. {_name_normalisation(mean, std, are_codes)}"
     ]
-    if applied.layout != AS_IS:
+    if fitted.layout != AS_IS:
         lines.append(
-            f"The values are in the wrong order ({applied.layout}): transpose the picture before feeding it."
+            f"The values are in the wrong order ({fitted.layout}): transpose the picture before feeding it."
         )
-    if applied.is_rough:
+    if fitted.is_rough:
         lines.append("These figures are rough: another resize filter or coarse rounding changed the detail.")
-    if applied.resize != "stretch":
-        lines.append(f"The picture was resized as by --resize {applied.resize}.")
+    if fitted.resize != "stretch":
+        lines.append(f"The picture was resized as by --resize {fitted.resize}.")
     return lines
 
 
-def agrees(applied: FittedPreprocessing, statistics: tuple[Channels, Channels], bgr: bool) -> bool:
-    mean, std = (np.resize(values, len(applied.mean)) for values in statistics)
-    is_near = (
-        distance((mean, std), (np.array(applied.mean), np.array(applied.std))) < thresholds.SAME_STATISTICS
-    )
-    return is_near and (applied.bgr, applied.layout) == (bgr, AS_IS)
+def agrees(fitted: FittedPreprocessing, statistics: tuple[Channels, Channels], bgr: bool) -> bool:
+    mean, std = (np.resize(values, len(fitted.mean)) for values in statistics)
+    distance = measure_distance((mean, std), (np.array(fitted.mean), np.array(fitted.std)))
+    return distance < thresholds.SAME_STATISTICS and (fitted.bgr, fitted.layout) == (bgr, AS_IS)
 
 
-def _name(mean: Array, std: Array, are_codes: bool) -> str:
+def _name_normalisation(mean: Array, std: Array, are_codes: bool) -> str:
     if preset := find_preset((mean, std)):
         return f"That is {preset_text(preset)}."
     for mistake in (MISSING_DIVISION, DIVIDED_TWICE):
@@ -121,13 +116,13 @@ def _name(mean: Array, std: Array, are_codes: bool) -> str:
     return "That is none of the usual normalisations."
 
 
-def _listed(values: Array) -> str:
+def _join_distinct(values: Array) -> str:
     texts = [f"{value + 0:.4g}" for value in values]
     return texts[0] if len(set(texts)) == 1 else ", ".join(texts)
 
 
-def _pictures(image: Path, values: Array) -> Iterator[Array]:
-    """`values` as channels x height x width. Without a shape, every likely one, nearest the image's first."""
+def _list_pictures(image: Path, values: Array) -> Iterator[Array]:
+    """Yield `values` as channels x height x width: if flat, in every likely shape, nearest the image's first."""
     if (picture := picture_in(values)) is not None:
         yield picture
         return
@@ -151,10 +146,9 @@ def _pictures(image: Path, values: Array) -> Iterator[Array]:
             yield values.reshape(*shape[1:], shape[0]).transpose(2, 0, 1)
 
 
-def _blurred(picture: Array) -> Array:
+def _blur(picture: Array) -> Array:
     channels, height, width = picture.shape
     tall, wide = max(1, height // _BLURRED_SIDE), max(1, width // _BLURRED_SIDE)
     whole = picture[:, : height // tall * tall, : width // wide * wide]
-    return whole.reshape(channels, height // tall, tall, width // wide, wide).mean(
-        axis=(2, 4), dtype=np.float64
-    )
+    blocks = whole.reshape(channels, height // tall, tall, width // wide, wide)
+    return blocks.mean(axis=(2, 4), dtype=np.float64)

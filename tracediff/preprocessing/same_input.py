@@ -1,5 +1,6 @@
 """Decide whether two sides saw the same input: exactly, up to quantization, or as the same scene."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,36 +11,31 @@ from tracediff.numerics.metrics import energy, snr_between
 from tracediff.support.arrays import Array
 
 _THUMBNAIL = 24
-
-
 _ZOOMS = (1.0, 0.94, 0.875, 0.81, 0.75, 0.66, 0.56)
 
 
 def is_same_scene(first: Array, second: Array) -> bool:
     """Whether two pictures agree once blurred, under some central crop of either."""
     zooms = [(height, width) for height in _ZOOMS for width in _ZOOMS]
-    whole = [_thumbnail(picture, 1, 1) for picture in (first, second)]
+    whole = [_make_thumbnail(picture, 1, 1) for picture in (first, second)]
     return any(
-        _thumbnail(picture, *zoom) @ other > thresholds.SAME_SCENE
+        _make_thumbnail(picture, *zoom) @ other > thresholds.SAME_SCENE
         for picture, other in ((first, whole[1]), (second, whole[0]))
         for zoom in zooms
     )
 
 
-def _thumbnail(picture: Array, height_share: float, width_share: float) -> Array:
-    """Grey, centred and of length 1, so that a dot product is a correlation."""
+def _make_thumbnail(picture: Array, height_share: float, width_share: float) -> Array:
+    """Make a small grey copy, centred and of length 1, so that a dot product is a correlation."""
     grey = picture.mean(axis=0, dtype=np.float64)
     for axis, share in enumerate((height_share, width_share)):
         size = grey.shape[axis]
         edges = np.linspace(size * (1 - share) / 2, size * (1 + share) / 2, _THUMBNAIL + 1)
         sums = np.insert(grey.cumsum(axis), 0, 0, axis)
-        grey = np.diff(np.apply_along_axis(_at, axis, sums, edges), axis=axis)
+        at_edges = np.apply_along_axis(partial(np.interp, edges, np.arange(size + 1)), axis, sums)
+        grey = np.diff(at_edges, axis=axis)
     centred = (grey - grey.mean()).ravel()
     return centred / (np.linalg.norm(centred) or 1)
-
-
-def _at(line: Array, places: Array) -> Array:
-    return np.interp(places, np.arange(len(line)), line)
 
 
 def is_same_feed(first: Any, second: Any) -> bool:
@@ -47,19 +43,16 @@ def is_same_feed(first: Any, second: Any) -> bool:
     if not isinstance(first, np.ndarray) or first.dtype.kind != "f" or first.shape != np.shape(second):
         return not isinstance(first, np.ndarray) or np.array_equal(first, second)
     with np.errstate(all="ignore"):  # a float16 model is fed rounded values
-        return any(
-            np.array_equal(a.astype(b.dtype), b, equal_nan=True)
-            for a, b in ((first, second), (second, first))
-        )
+        both_ways = ((first, second), (second, first))
+        return any(np.array_equal(a.astype(b.dtype), b, equal_nan=True) for a, b in both_ways)
 
 
 def is_only_quantized(reference: Array, candidate: Array) -> bool:
     """Whether rounding and clipping the reference's input gives the candidate's."""
     if reference.dtype.kind != "f" or np.ptp(candidate) == 0:
         return False
-    return energy(candidate - find_levels(candidate).snap(reference)) <= 0.01 * energy(
-        candidate - candidate.mean()
-    )
+    unexplained = candidate - find_levels(candidate).snap(reference)
+    return energy(unexplained) <= 0.01 * energy(candidate - candidate.mean())
 
 
 def differs_beyond_rounding(given: Array, held: Array) -> bool:
@@ -69,7 +62,5 @@ def differs_beyond_rounding(given: Array, held: Array) -> bool:
         return snr_between(given, held) < thresholds.SAME_DUMPED_INPUT_DB
     step = np.diff(levels).min()
     within = given.clip(levels[0], levels[-1]).astype(np.float64)
-    return (
-        energy(within - held) > held.size * step**2 / 2
-        and snr_between(within, held) < thresholds.SAME_DUMPED_INPUT_DB
-    )
+    exceeds_rounding = energy(within - held) > held.size * step**2 / 2
+    return exceeds_rounding and snr_between(within, held) < thresholds.SAME_DUMPED_INPUT_DB

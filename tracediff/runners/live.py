@@ -13,7 +13,7 @@ from tracediff.graph.model import InputSpec
 from tracediff.inputs.images import normalisation
 from tracediff.inputs.samples import Inputs
 from tracediff.numerics.metrics import SNR_LIMIT_DB, snr_between
-from tracediff.preprocessing.self_normalising import warn_if_normalised_twice
+from tracediff.preprocessing.value_range import warn_if_normalised_twice
 from tracediff.runners.session import Run
 from tracediff.support.arrays import Array, Tensors, is_numeric
 from tracediff.traces.trace import ReadDeployed, ReadSample, Trace, TraceInfo
