@@ -1,4 +1,4 @@
-"""All that is known about the model under repair before anything is tried."""
+"""Analyse the QDQ model under repair: its quantizers and layers, their float counterparts and calibration data."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -14,8 +14,7 @@ from tracediff.graph.quantized import WEIGHTS, StoredValue
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import by_channel
 from tracediff.repair.calibration import CalibrationData, Conventions, QuantileSketch
-from tracediff.repair.counterparts import activation_bounds, find_counterparts
-from tracediff.repair.equalization import undo_equalization
+from tracediff.repair.counterparts import activation_bounds, find_counterparts, undo_equalization
 from tracediff.repair.quantizers import (
     Group,
     Quantizer,
@@ -32,7 +31,7 @@ from tracediff.support.arrays import Array
 
 
 class LayerParts(NamedTuple):
-    """What makes up one layer."""
+    """The nodes and the groups of quantizers that make up one layer."""
 
     nodes: list[Node]
     groups: list[Group]
@@ -45,9 +44,9 @@ class QdqAnalysis:
         self.reference, self.options = reference, options
         pairs, _ = pair_tensors(reference, OrtTrace(model, reference.inputs, plain_options(options, "none")))
         self._names = {self._origin(pair.candidate_tensor): pair.tensor for pair in pairs}
-        self.counterparts, self._gains = undo_equalization(
-            self.topology, find_counterparts(self.float_model, model, self._names)
-        )
+        counterparts = find_counterparts(self.float_model, model, self._names)
+        self.counterparts, self._gains = undo_equalization(self.topology, counterparts)
+        self._linear = [node for node in self.counterparts if node.op in LINEAR_OPS]
         self.quantizers = find_quantizers(model)
         self.groups = group_quantizers(self.topology, self.quantizers)
         self.rules = Conventions.of([quantizer.written for quantizer in self.quantizers])
@@ -68,7 +67,7 @@ class QdqAnalysis:
         return tensor in self._gains
 
     def gain(self, tensor: str, values: Array) -> Array:
-        """What turns the float model's `values` for a tensor into this model's units."""
+        """The equalization gain that turns the float model's `values` for a tensor into this model's units."""
         gain = self._gains.get(tensor)
         axis = self.topology.channel_axis(tensor) % max(values.ndim, 1)
         if gain is None or values.shape[axis : axis + 1] != gain.shape:
@@ -87,7 +86,7 @@ class QdqAnalysis:
         return self.counterparts[node].bounds if node in self.counterparts else (-np.inf, np.inf)
 
     def around(self, quantizers: Iterable[Quantizer]) -> set[Node]:
-        """The nodes that leave int8 if these quantizers do."""
+        """The nodes that write or read these quantizers, and so leave int8 if they do."""
         sides = (writers, users)
         return {node for q in quantizers for side in sides for node in side(self.topology, q)}
 
@@ -104,38 +103,30 @@ class QdqAnalysis:
     @cached_property
     def layers(self) -> set[Node]:
         """The nodes that have weights or touch a quantizer. Activations and moves count as part of these."""
-        linear = {node for node in self.counterparts if node.op in LINEAR_OPS}
-        return set(filter(is_layer, self.around(self.quantizers) | linear | self.with_codes))
+        return set(filter(is_layer, self.around(self.quantizers).union(self._linear, self.with_codes)))
 
     @cached_property
     def outside_int8(self) -> set[Node]:
         """The layers that were in 16 bits or float to begin with."""
         narrow = self.around(q for q in self.quantizers if q.written.dtype.endswith("int8"))
         wide = self.around(q for q in self.quantizers if q.written.dtype.endswith("int16"))
-        unweighted = {
-            node
-            for node, counterpart in self.counterparts.items()
-            if node.op in LINEAR_OPS
-            and WEIGHTS in counterpart.stored
-            and not counterpart.stored[WEIGHTS].params
-        }
-        return self.layers - (narrow - wide - unweighted)
+        weights = {node: self.counterparts[node].stored.get(WEIGHTS) for node in self._linear}
+        with_float_weights = {node for node, stored in weights.items() if stored and not stored.params}
+        return self.layers - (narrow - wide - with_float_weights)
 
     @cached_property
     def with_codes(self) -> set[Node]:
-        return {
-            node for node, o in self.counterparts.items() if any(held.params for held in o.stored.values())
-        }
+        return {node for node, c in self.counterparts.items() if any(s.params for s in c.stored.values())}
 
     @cached_property
     def has_seven_bit_weights(self) -> bool:
         weights = (o.stored[WEIGHTS] for o in self.counterparts.values() if o.axis is not None)
-        reaches = [reach for held in weights if (reach := int8_reach(held))]
+        reaches = [reach for stored in weights if (reach := int8_reach(stored))]
         return bool(reaches) and float(np.quantile(reaches, 0.75)) <= SEVEN_BIT_REACH
 
     @cached_property
     def calibration(self) -> dict[Group, CalibrationData]:
-        """For the groups whose tensors have a counterpart in the float model."""
+        """The calibration data of each group whose tensors have a counterpart in the float model."""
         sketches, _ = self._observed
         found = {
             group: CalibrationData.of((sketches[q.source], self._useful_bounds(q)) for q in group)
@@ -144,16 +135,15 @@ class QdqAnalysis:
         return {group: data for group, data in found.items() if data}
 
     def mean_input(self, node: Node) -> Array | None:
-        """Of each input channel of a linear layer."""
+        """The mean of each input channel of a linear layer, in the float model."""
         means = self._observed[1].get(node.inputs[0])
         return np.mean(means, axis=0) if means and len({mean.size for mean in means}) == 1 else None
 
     def _useful_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
         ends = [activation_bounds(self.model, node) for node in users(self.topology, quantizer)]
         results = [reader.outputs[0] for reader in quantizer.readers]
-        if any(node.op == QUANTIZE for name in results for node in self.topology.consumers(name)) or (
-            not ends or set(results).intersection(self.topology.outputs)
-        ):
+        is_requantized = any(n.op == QUANTIZE for name in results for n in self.topology.consumers(name))
+        if is_requantized or not ends or set(results).intersection(self.topology.outputs):
             ends.append((-np.inf, np.inf))
         low, high = self.folded_bounds(quantizer)
         return max(low, min(end[0] for end in ends)), min(high, max(end[1] for end in ends))
@@ -161,16 +151,10 @@ class QdqAnalysis:
     @cached_property
     def _observed(self) -> tuple[dict[str, QuantileSketch], dict[str, list[Array]]]:
         """One pass of the float model: each quantizer's values, and each linear layer's mean input."""
-        sketches, means = (
-            defaultdict[str, QuantileSketch](QuantileSketch),
-            defaultdict[str, list[Array]](list),
-        )
+        sketches = defaultdict[str, QuantileSketch](QuantileSketch)
+        means = defaultdict[str, list[Array]](list)
         sources = {quantizer.source for quantizer in self.quantizers}
-        axes = {
-            node.inputs[0]: 1 if node.op == "Conv" else -1
-            for node in self.counterparts
-            if node.op in LINEAR_OPS
-        }
+        axes = {node.inputs[0]: 1 if node.op == "Conv" else -1 for node in self._linear}
         wanted = defaultdict(list)
         for tensor in sorted(sources | axes.keys()):
             if (name := self.float_name(tensor)) and name in self.reference.names:
@@ -185,7 +169,8 @@ class QdqAnalysis:
         return sketches, means
 
 
-def int8_reach(held: StoredValue) -> float:
+def int8_reach(stored: StoredValue) -> float:
     """The largest code of int8 weights; 0 for any other type."""
-    is_int8 = held.params is not None and held.params.dtype == "int8"
-    return float(np.abs(held.params.quantize(held.values)).max(initial=0)) if held.params and is_int8 else 0.0
+    if stored.params is None or stored.params.dtype != "int8":
+        return 0.0
+    return float(np.abs(stored.params.quantize(stored.values)).max(initial=0))

@@ -23,30 +23,29 @@ _FIRST_16_BIT_OPSET = 21
 
 
 def opset(model: Model) -> int:
-    return max(
-        (entry.version for entry in model.proto.opset_import if entry.domain in ("", "ai.onnx")), default=0
-    )
+    versions = (entry.version for entry in model.proto.opset_import if entry.domain in ("", "ai.onnx"))
+    return max(versions, default=0)
 
 
 def apply_plan(analysis: QdqAnalysis, plan: Plan) -> Model:
     if not plan:
         return analysis.model
-    plan, draft = rescale_biases(analysis, plan), _Draft(analysis.model)
-    for (node, place), held in plan.operands.items():
+    plan, editor = rescale_biases(analysis, plan), _GraphEditor(analysis.model)
+    for (node, index), stored in plan.operands.items():
         # A bias that was missing takes the type of the weights.
-        like = node.inputs[place if place < len(node.inputs) else WEIGHTS]
-        draft.set_input(node, place, draft.operand(like, held))
+        like = node.inputs[index if index < len(node.inputs) else WEIGHTS]
+        editor.set_input(node, index, editor.store_operand(like, stored))
     for quantizer, params in plan.params.items():
-        draft.restore_activation(quantizer, params, analysis.folded_bounds(quantizer))
+        editor.restore_activation(quantizer, params, analysis.folded_bounds(quantizer))
         if params:
-            draft.set_params(quantizer, params)
+            editor.set_params(quantizer, params)
     for quantizer in (quantizer for quantizer, params in plan.params.items() if params is None):
         for node in (quantizer.writer, *quantizer.readers):
-            draft.bypass(node)
-    return draft.finished()
+            editor.bypass(node)
+    return editor.finish()
 
 
-class _Draft:
+class _GraphEditor:
     def __init__(self, model: Model) -> None:
         self._model, self._topology = model, model.topology
         self._graph = onnx.GraphProto(node=model.proto.graph.node)
@@ -54,21 +53,20 @@ class _Draft:
         self._names |= {node.name for node in self._topology.nodes}
         self._bypassed: dict[str, str] = {}
 
-    def set_input(self, node: Node, place: int, name: str) -> None:
+    def set_input(self, node: Node, index: int, name: str) -> None:
         inputs = self._proto(node).input
-        inputs.extend([""] * (place + 1 - len(inputs)))
-        inputs[place] = name
+        inputs.extend([""] * (index + 1 - len(inputs)))
+        inputs[index] = name
 
-    def operand(self, like: str, held: StoredValue) -> str:
+    def store_operand(self, like: str, stored: StoredValue) -> str:
         """Store values that take the place of the tensor `like`."""
-        real, params = self._real_type(like), held.params
+        real, params = self._real_type(like), stored.params
         if params is None:
-            return self._store(like, held.values.astype(real))
+            return self._store(like, stored.values.astype(real))
         params = replace(params, scale=params.scale.astype(real).astype(np.float64))
-        codes = self._store(
-            f"{like}_codes", params.quantize(held.values.astype(np.float64)).astype(params.dtype)
-        )
-        node = self._add(DEQUANTIZE, [codes, *self._parameters(like, params, real)], self._fresh(like))
+        codes = params.quantize(stored.values.astype(np.float64)).astype(params.dtype)
+        inputs = [self._store(f"{like}_codes", codes), *self._store_params(like, params, real)]
+        node = self._add(DEQUANTIZE, inputs, self._make_name(like))
         if params.scale.size > 1:
             node.attribute.append(helper.make_attribute("axis", params.axis))
         node.domain = self._domain(params)
@@ -76,7 +74,7 @@ class _Draft:
 
     def set_params(self, quantizer: Quantizer, params: QuantParams) -> None:
         real = self._real_type(quantizer.readers[0].outputs[0])
-        inputs = self._parameters(quantizer.source, params, real)
+        inputs = self._store_params(quantizer.source, params, real)
         for node in map(self._proto, (quantizer.writer, *quantizer.readers)):
             node.input[1:] = inputs
             node.domain = self._domain(params)
@@ -94,7 +92,7 @@ class _Draft:
         layer = self._proto(self._topology.producers[tensor])
         if layer.output[0] != tensor:
             return  # for another quantizer of the same tensor
-        layer.output[0] = self._fresh(f"{tensor}_unclipped")
+        layer.output[0] = self._make_name(f"{tensor}_unclipped")
         if bounds == (0, np.inf):
             self._add("Relu", layer.output[:1], tensor)
         else:
@@ -106,11 +104,11 @@ class _Draft:
         proto.CopyFrom(helper.make_node("Identity", proto.input[:1], proto.output, proto.name))
         self._bypassed[proto.output[0]] = proto.input[0]
 
-    def finished(self) -> Model:
+    def finish(self) -> Model:
         for node in self._graph.node:
-            for place, name in enumerate(node.input):
+            for index, name in enumerate(node.input):
                 while name in self._bypassed:  # the Identity stays only for an output or a subgraph
-                    name = node.input[place] = self._bypassed[name]
+                    name = node.input[index] = self._bypassed[name]
         sort_nodes(self._graph)
         outputs, source = self._topology.outputs, self._model.proto
         whole = rebuild_model(self._model, self._graph.node, outputs, weights=self._graph.initializer)
@@ -130,7 +128,7 @@ class _Draft:
         return self._graph.node[self._topology.index(node)]
 
     def _real_type(self, tensor: str) -> np.dtype:
-        """float32 or float16: that of a stored tensor, or of the scale that dequantizes it."""
+        """Find whether a tensor is float32 or float16, from its stored value or the scale that dequantizes it."""
         node = self._topology.producers.get(tensor)
         if node and node.op == "Cast":
             return helper.tensor_dtype_to_np_dtype(int(str(self._model.attributes(node)["to"])))
@@ -140,21 +138,21 @@ class _Draft:
     def _domain(self, params: QuantParams) -> str:
         return _CONTRIB if params.dtype.endswith("16") and opset(self._model) < _FIRST_16_BIT_OPSET else ""
 
-    def _parameters(self, tensor: str, params: QuantParams, real: np.dtype) -> list[str]:
+    def _store_params(self, tensor: str, params: QuantParams, real: np.dtype) -> list[str]:
         return [
             self._store(f"{tensor}_scale", params.scale.squeeze().astype(real)),
             self._store(f"{tensor}_zero_point", params.zero_point.squeeze().astype(params.dtype)),
         ]
 
     def _store(self, name: str, values: Array) -> str:
-        self._graph.initializer.append(numpy_helper.from_array(np.asarray(values), self._fresh(name)))
+        self._graph.initializer.append(numpy_helper.from_array(np.asarray(values), self._make_name(name)))
         return self._graph.initializer[-1].name
 
     def _add(self, op: str, inputs: list[str], output: str) -> onnx.NodeProto:
-        self._graph.node.append(helper.make_node(op, inputs, [output], self._fresh(f"{output}_{op}")))
+        self._graph.node.append(helper.make_node(op, inputs, [output], self._make_name(f"{output}_{op}")))
         return self._graph.node[-1]
 
-    def _fresh(self, stem: str) -> str:
+    def _make_name(self, stem: str) -> str:
         names = (f"{stem}_fixed{number or ''}" for number in count())
         name = next(name for name in names if name not in self._names)
         self._names.add(name)

@@ -22,30 +22,25 @@ class Conventions:
     centred: frozenset[str] = frozenset()  # the types whose zero point is always the middle code
 
     @classmethod
-    def of(cls, all_params: list[QuantParams]) -> "Conventions":
-        by_type = {
-            params.dtype: [other for other in all_params if other.dtype == params.dtype]
-            for params in all_params
-        }
-        return cls(
-            is_usual(all_params, lambda params: (np.frexp(params.scale)[0] == 0.5).all()),
-            frozenset(dtype for dtype, alike in by_type.items() if is_usual(alike, is_centred)),
-        )
+    def of(cls, quantizations: list[QuantParams]) -> "Conventions":
+        powers_of_two = is_usual(quantizations, lambda params: (np.frexp(params.scale)[0] == 0.5).all())
+        dtypes = {params.dtype for params in quantizations}
+        centred = (d for d in dtypes if is_usual([p for p in quantizations if p.dtype == d], is_centred))
+        return cls(powers_of_two, frozenset(centred))
 
     def widened(self) -> "Conventions":
         return replace(self, centred=frozenset(dtype.replace("8", "16") for dtype in self.centred))
 
 
 def is_centred(params: QuantParams) -> bool:
-    return params.code_range is not None and bool(
-        (params.zero_point == (sum(params.code_range) + 1) // 2).all()
-    )
+    codes = params.code_range
+    return codes is not None and bool((params.zero_point == (sum(codes) + 1) // 2).all())
 
 
 def fit_range(
     low: Array | float, high: Array | float, dtype: str, rules: Conventions, reach: int | None = None
 ) -> QuantParams:
-    """The finest grid that holds `low`, zero and `high`, with codes within `reach` of the middle one."""
+    """Fit the smallest scale that holds `low`, zero and `high`, with codes within `reach` of the middle one."""
     low, high = np.minimum(low, 0, dtype=np.float64), np.maximum(high, 0, dtype=np.float64)
     first, last = code_range(dtype)
     middle = (first + last + 1) // 2
@@ -56,9 +51,7 @@ def fit_range(
     scale = np.where(scale > 0, np.maximum(scale, _SMALLEST_SCALE), 1.0)
     if rules.powers_of_two:
         scale = np.exp2(np.ceil(np.log2(scale)))
-    zero_point = (
-        np.full(scale.shape, middle) if is_fixed else np.clip(np.rint(first - low / scale), first, last)
-    )
+    zero_point = np.full(scale.shape, middle) if is_fixed else np.rint(first - low / scale).clip(first, last)
     return QuantParams(np.asarray(scale, np.float32), np.asarray(zero_point, np.float32), dtype)
 
 
@@ -69,12 +62,11 @@ def round_to_params(values: Array, params: QuantParams | None) -> Array:
 def fit_weight_params(
     values: Array, like: QuantParams, axis: int | None, powers_of_two: bool, reach: int | None = None
 ) -> QuantParams:
-    """A grid of the same type as `like`, with one scale for each slice along `axis`, or one in all."""
+    """Fit parameters of the same type as `like`, with one scale for each slice along `axis`, or one in all."""
     rules = Conventions(powers_of_two, frozenset([like.dtype] if is_centred(like) else []))
     rows = values.ravel() if axis is None else channel_rows(values, axis)
-    params = replace(
-        fit_range(rows.min(axis=-1), rows.max(axis=-1), like.dtype, rules, reach), axis=axis or 0
-    )
+    params = fit_range(rows.min(axis=-1), rows.max(axis=-1), like.dtype, rules, reach)
+    params = replace(params, axis=axis or 0)
     if powers_of_two and not reach:  # rounding a scale up can waste most of a bit
         finer = replace(params, scale=params.scale / 2)
         return min(params, finer, key=lambda option: energy(round_to_params(values, option) - values))
@@ -96,13 +88,13 @@ class QuantileSketch:
     def add(self, values: Array) -> None:
         flat = np.sort(values, axis=None).astype(np.float32, copy=False)
         flat = _soften_mask(flat[: np.searchsorted(flat, np.inf)])
-        places = np.arange(flat.size)
+        ranks = np.arange(flat.size)
         if flat.size > _BULK + 2 * _TAIL:
             bulk = np.linspace(_TAIL, flat.size - _TAIL - 1, _BULK).astype(int)
-            places = np.concatenate([places[:_TAIL], bulk, places[-_TAIL:]])
+            ranks = np.concatenate([ranks[:_TAIL], bulk, ranks[-_TAIL:]])
         if flat.size:
-            self.values.append(flat[places])
-            self.counts.append(np.gradient(places) if flat.size > 1 else np.ones(1))
+            self.values.append(flat[ranks])
+            self.counts.append(np.gradient(ranks) if flat.size > 1 else np.ones(1))
 
 
 def _soften_mask(ordered: Array) -> Array:
@@ -113,7 +105,7 @@ def _soften_mask(ordered: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class CalibrationData:
-    """What a group of quantizers has to hold."""
+    """The values that a group of quantizers has to represent, each with how often it occurs."""
 
     values: Array
     counts: Array
@@ -122,27 +114,27 @@ class CalibrationData:
 
     @classmethod
     def of(cls, sketches: Iterable[tuple[QuantileSketch, tuple[float, float]]]) -> "CalibrationData | None":
-        """Each sketch comes with the bounds beyond which its values make no difference."""
+        """Join sketches. Each comes with the bounds beyond which its values make no difference."""
         values, counts, lows, highs = [], [], [], []
         for sketch, bounds in sketches:
             if sketch.values:
                 kept = [sample.clip(*bounds) for sample in sketch.values]
                 values += kept
                 counts += sketch.counts
-                lows.append(max(bounds[0], -_reach([-sample[0] for sample in kept])))
-                highs.append(min(bounds[1], _reach([sample[-1] for sample in kept])))
+                lows.append(max(bounds[0], -_extend_peak([-sample[0] for sample in kept])))
+                highs.append(min(bounds[1], _extend_peak([sample[-1] for sample in kept])))
         return cls(np.concatenate(values), np.concatenate(counts), min(lows), max(highs)) if values else None
 
     def error(self, written: QuantParams, read: QuantParams | None = None) -> float:
         errors = (read or written).dequantize(written.quantize(self.values)) - self.values
         return float(np.einsum("i,i,i", errors, errors, self.counts))
 
-    def wide(self, dtype: str, rules: Conventions, room: float = 1.0) -> QuantParams:
-        """Clips nothing."""
+    def fit_wide(self, dtype: str, rules: Conventions, room: float = 1.0) -> QuantParams:
+        """Fit a range that clips nothing."""
         return fit_range(self.low * room, self.high * room, dtype, rules)
 
-    def tight(self, dtype: str, rules: Conventions) -> QuantParams:
-        """Gives up the rarest values for a finer step, where that lowers the squared error."""
+    def fit_tight(self, dtype: str, rules: Conventions) -> QuantParams:
+        """Fit a range that clips the rarest values for a finer step, where that lowers the squared error."""
 
         def params(low: float, high: float) -> QuantParams:
             return fit_range(self.low * low, self.high * high, dtype, rules)
@@ -152,7 +144,7 @@ class CalibrationData:
         return min((params(share, high) for share in _SHRINKS), key=self.error)
 
 
-def _reach(peaks: Sequence[float]) -> float:
-    """The largest of the samples' peaks, and more as they are few and differ. Below zero it stays there."""
+def _extend_peak(peaks: Sequence[float]) -> float:
+    """Add a margin to the largest peak, wider where the peaks are few and differ. A negative peak gets none."""
     largest = float(max(peaks))
     return largest + min(max(largest, 0) / 2, 2 * float(np.std(peaks)) / np.sqrt(len(peaks)))

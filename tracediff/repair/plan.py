@@ -15,7 +15,7 @@ from tracediff.repair.analysis import QdqAnalysis
 from tracediff.repair.quantizers import Quantizer
 from tracediff.support.arrays import Array
 
-Slot = tuple[Node, int]  # a place among a node's inputs
+Slot = tuple[Node, int]  # a node, and an index among its inputs
 
 
 _INT32_REACH = 2.0**31 - 128  # the largest float32 that fits
@@ -43,11 +43,11 @@ class Plan:
     def params_of(self, quantizer: Quantizer) -> QuantParams | None:
         return self.params.get(quantizer, quantizer.written)
 
-    def operand(self, analysis: QdqAnalysis, node: Node, place: int) -> StoredValue:
-        return self.operands.get((node, place)) or analysis.counterparts[node].stored[place]
+    def operand(self, analysis: QdqAnalysis, node: Node, index: int) -> StoredValue:
+        return self.operands.get((node, index)) or analysis.counterparts[node].stored[index]
 
     def moved(self, analysis: QdqAnalysis) -> set[Node]:
-        """The layers that this takes to more bits."""
+        """The layers that this plan takes to 16 bits or to float."""
         return analysis.layers & (self.in_float | self.in_16_bits)
 
 
@@ -82,7 +82,7 @@ def join_plans(plans: Iterable[Plan]) -> Plan:
 
 
 def rescale_biases(analysis: QdqAnalysis, plan: Plan) -> Plan:
-    """Integer kernels take an int32 bias's scale to be the input's times the weights', whatever it says."""
+    """Give each affected int32 bias the input's scale times the weights', which integer kernels assume."""
     operands = dict(plan.operands)
     for node, counterpart in analysis.counterparts.items():
         if not {WEIGHTS, BIAS} <= counterpart.stored.keys():
@@ -90,15 +90,14 @@ def rescale_biases(analysis: QdqAnalysis, plan: Plan) -> Plan:
         source = analysis.quantizer_of(node.inputs[0])
         if source not in plan.params and not {(node, WEIGHTS), (node, BIAS)} & plan.operands.keys():
             continue
-        weights, bias = (plan.operand(analysis, node, place) for place in (WEIGHTS, BIAS))
+        weights, bias = (plan.operand(analysis, node, index) for index in (WEIGHTS, BIAS))
         read = source and plan.params_of(source)
         if not (read and weights.params and bias.params and bias.params.dtype == "int32"):
             continue
         if weights.params.scale.size not in (1, bias.values.size):
             continue
-        values = (
-            bias.values if (node, BIAS) in plan.operands else _unrounded(bias, counterpart.exact.get(BIAS))
-        )
+        is_planned = (node, BIAS) in plan.operands
+        values = bias.values if is_planned else _recover_bias(bias, counterpart.exact.get(BIAS))
         scale = weights.params.scale
         excess = np.abs(values.ravel()) / (read.scale.item() * scale.ravel().astype(float) * _INT32_REACH)
         if excess.max() > 1:  # only a coarser step for the weights makes room
@@ -111,8 +110,8 @@ def rescale_biases(analysis: QdqAnalysis, plan: Plan) -> Plan:
     return replace(plan, operands=operands)
 
 
-def _unrounded(bias: StoredValue, exact: Array | None) -> Array:
-    """The float values, except where the quantizer changed the bias on purpose."""
+def _recover_bias(bias: StoredValue, exact: Array | None) -> Array:
+    """Take the float model's bias, except where the quantizer changed it by more than rounding."""
     if exact is None or bias.params is None:
         return bias.values
     step = bias.params.spread(bias.params.scale, exact.shape)

@@ -41,36 +41,34 @@ def require_qdq(float_model: Model, quantized: Model) -> None:
     ops = dict.fromkeys(node.op for node in quantized.topology.nodes)
     integer_ops = list(filter(is_integer_op, ops))
     if integer_ops or DEQUANTIZE not in ops:
-        found = (
-            f"has integer operators ({first_few(integer_ops, 3)})" if integer_ops else f"has no {DEQUANTIZE}"
-        )
+        found = f"integer operators ({first_few(integer_ops, 3)})" if integer_ops else f"no {DEQUANTIZE}"
         raise TracediffError(
-            f"fix repairs QDQ models only, but {quantized.path} {found}. Quantize statically in the QDQ format, "
+            f"fix repairs QDQ models only, but {quantized.path} has {found}. Quantize statically in the QDQ format, "
             "or run compare with --export for lists to give your toolchain."
         )
 
 
 def find_quantizers(model: Model) -> list[Quantizer]:
-    """Those with one stored scale, whose integers stay inside the model. The others are left alone."""
+    """Find the quantizers with one stored scale, whose integers stay inside the model. Others are not repaired."""
     graph, topology, found = QuantizedGraph(model), model.topology, []
     for node in topology.nodes:
         if node.op != QUANTIZE or not topology.operands(node):
             continue
-        readers = _dequantizers(topology, node.outputs[0])
-        all_params = [params for step in [node, *readers] if (params := graph.params(step)) and params.limits]
-        if readers and len(all_params) == 1 + len(readers):
-            read = next((params for params in all_params if not params.is_same(all_params[0])), all_params[0])
-            found.append(Quantizer(node, tuple(readers), all_params[0], read))
+        readers = _find_dequantizers(topology, node.outputs[0])
+        params = [p for step in [node, *readers] if (p := graph.params(step)) and p.limits]
+        if readers and len(params) == 1 + len(readers):
+            read = next((other for other in params if not other.is_same(params[0])), params[0])
+            found.append(Quantizer(node, tuple(readers), params[0], read))
     return found
 
 
-def _dequantizers(topology: Topology, codes: str) -> list[Node]:
-    """Nothing, unless every use of `codes` ends in a DequantizeLinear."""
+def _find_dequantizers(topology: Topology, codes: str) -> list[Node]:
+    """Find the DequantizeLinear nodes that read `codes`; none unless every use ends in one."""
     found = []
     for node in topology.consumers(codes):
         if node.op == DEQUANTIZE:
             found.append(node)
-        elif node.op in _SAME_VALUES and (further := _dequantizers(topology, node.outputs[0])):
+        elif node.op in _SAME_VALUES and (further := _find_dequantizers(topology, node.outputs[0])):
             found += further
         else:
             return []
@@ -116,6 +114,6 @@ def is_layer(node: Node) -> bool:
     return node.op not in {*MOVES, *ACTIVATIONS, *CONVERSIONS, "Shape"}
 
 
-def is_usual(all_params: list[QuantParams], test: Callable[[QuantParams], object]) -> bool:
-    """Whether the quantizer that made these followed a rule. A few may be faulty, or fit it by chance."""
-    return bool(all_params) and float(np.mean([bool(test(params)) for params in all_params])) > 2 / 3
+def is_usual(quantizations: list[QuantParams], test: Callable[[QuantParams], object]) -> bool:
+    """Whether over two thirds pass `test`. A few may be faulty, or pass it by chance."""
+    return bool(quantizations) and float(np.mean([bool(test(params)) for params in quantizations])) > 2 / 3

@@ -1,4 +1,4 @@
-"""What can be tried. A remedy gives a Plan for one node or group, empty where it has nothing to offer."""
+"""The remedies that `fix` tries. Each gives a Plan for one node or group, empty if it does not apply."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -22,13 +22,14 @@ WORTH_A_RUN_DB = 1.0  # a gain on the changed tensor itself
 
 _FIRST_PER_CHANNEL_OPSET = 13
 _REQUANTIZED = ("int8", "uint8", "int16", "uint16")
+_KEEPS_OFFSET = ("Flatten", "Identity", "Reshape", "Squeeze", "Resize")
 _EXACT_DB = 60.0
 _LOST_BIAS_DB = 12.0  # quantizers correct biases on purpose, but by less than this
 _LEAST_CENTRING_SAMPLES = 6
 
 
 def _current_params(plan: Plan, group: Group) -> list[tuple[QuantParams, QuantParams]]:
-    """How the group's values are written and read now. Nothing once they are in float."""
+    """List the parameters that each quantizer is now written and read with; none once it is in float."""
     return [(params, plan.params.get(q) or q.read) for q in group if (params := plan.params_of(q))]
 
 
@@ -38,46 +39,37 @@ def _refit(analysis: QdqAnalysis, plan: Plan, group: Group, least_db: float, is_
         return Plan()
     if now[0][0].dtype != group[0].written.dtype:
         return Plan()  # it was fitted when it moved to 16 bits
-    params = (data.tight if is_tight else data.wide)(now[0][0].dtype, analysis.rules)
+    params = (data.fit_tight if is_tight else data.fit_wide)(now[0][0].dtype, analysis.rules)
     bounds = analysis.folded_bounds(group[0])
     low, high = now[0][1].limits or bounds
-    leaks = (
-        low < bounds[0] - (params.step or 0) or high > bounds[1] + (high - low) / 10
-    )  # a lost Relu or Clip
-    if not leaks and data.error(params) >= noise(least_db) * max(data.error(*pair) for pair in now):
+    lost_activation = low < bounds[0] - (params.step or 0) or high > bounds[1] + (high - low) / 10
+    if not lost_activation and data.error(params) >= noise(least_db) * max(data.error(*pair) for pair in now):
         return Plan()
     return Plan(dict.fromkeys(group, params))
 
 
 def _reconcile(analysis: QdqAnalysis, plan: Plan, group: Group, least_db: float) -> Plan:
-    """Where the members of a group disagree, all take the best of the grids that they have."""
-    data, all_params = (
-        analysis.calibration.get(group),
-        [params for pair in _current_params(plan, group) for params in pair],
-    )
-    if (
-        all(params.is_same(all_params[0]) for params in all_params)
-        or len({params.dtype for params in all_params}) > 1
-    ):
+    """Where the quantizers of a group disagree, give all of them the best scale that any has."""
+    data, now = analysis.calibration.get(group), _current_params(plan, group)
+    options = [params for pair in now for params in pair]
+    if all(params.is_same(options[0]) for params in options) or len({params.dtype for params in options}) > 1:
         return Plan()
-    best = min(all_params, key=data.error) if data else all_params[0]
-    if data and data.error(best) >= noise(least_db) * max(
-        data.error(*p) for p in _current_params(plan, group)
-    ):
+    best = min(options, key=data.error) if data else options[0]
+    if data and data.error(best) >= noise(least_db) * max(data.error(*pair) for pair in now):
         return Plan()
     return Plan(dict.fromkeys(group, best))
 
 
-def _requantized(
-    analysis: QdqAnalysis, node: Node, place: int, now: StoredValue, is_narrow: bool
+def _requantize(
+    analysis: QdqAnalysis, node: Node, index: int, now: StoredValue, is_narrow: bool
 ) -> StoredValue | None:
     counterpart = analysis.counterparts[node]
-    exact = counterpart.exact.get(place, now.values if is_narrow else None)
+    exact = counterpart.exact.get(index, now.values if is_narrow else None)
     if exact is None or now.params is None:
         return None if exact is None else StoredValue(exact)
     if now.params.dtype not in _REQUANTIZED or now.params.block_size:
         return StoredValue(exact, now.params) if now.params.dtype == "int32" else None
-    is_weights = place == WEIGHTS and counterpart.axis is not None
+    is_weights = index == WEIGHTS and counterpart.axis is not None
     axis = now.params.axis if now.params.scale.size > 1 else None
     # Hardware that needs powers of two has one shift for each tensor.
     if is_weights and opset(analysis.model) >= _FIRST_PER_CHANNEL_OPSET and not analysis.rules.powers_of_two:
@@ -88,29 +80,25 @@ def _requantized(
 
 
 def _restore_weights(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float) -> Plan:
-    """The bias comes back with them, since it may have been changed to suit the old weights."""
+    """Quantize the float weights again. The bias too, since it may have been changed to suit the old weights."""
     counterpart, operands, helps = analysis.counterparts[node], {}, False
-    for place, exact in counterpart.exact.items():
-        now = plan.operand(analysis, node, place)
-        was_narrowed = (node, place) in plan.operands and 0 < int8_reach(now) <= SEVEN_BIT_REACH
-        if new := _requantized(analysis, node, place, now, was_narrowed):
-            operands[node, place] = new
-            before, after = (
-                snr_between(exact, round_to_params(held.values, held.params)) for held in (now, new)
-            )
-            helps |= place != BIAS and after > before + least_db and before < _EXACT_DB
+    for index, exact in counterpart.exact.items():
+        now = plan.operand(analysis, node, index)
+        was_narrowed = (node, index) in plan.operands and 0 < int8_reach(now) <= SEVEN_BIT_REACH
+        if new := _requantize(analysis, node, index, now, was_narrowed):
+            operands[node, index] = new
+            before, after = (snr_between(exact, round_to_params(v.values, v.params)) for v in (now, new))
+            helps |= index != BIAS and after > before + least_db and before < _EXACT_DB
     return Plan(operands=operands if helps else {})
 
 
 def _narrow_weights(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float) -> Plan:
-    """Depthwise kernels widen their operands first, so they cannot saturate and keep their eighth bit."""
-    counterpart = analysis.counterparts[node]
-    if counterpart.axis is None or QuantizedGraph(analysis.model).is_depthwise(
-        node, counterpart.stored[WEIGHTS].values
-    ):
+    """Quantize int8 weights to 7 bits, except in depthwise kernels, which widen first and cannot saturate."""
+    counterpart, graph = analysis.counterparts[node], QuantizedGraph(analysis.model)
+    if counterpart.axis is None or graph.is_depthwise(node, counterpart.stored[WEIGHTS].values):
         return Plan()
     now = plan.operand(analysis, node, WEIGHTS)
-    new = _requantized(analysis, node, WEIGHTS, now, True) if int8_reach(now) > SEVEN_BIT_REACH else None
+    new = _requantize(analysis, node, WEIGHTS, now, True) if int8_reach(now) > SEVEN_BIT_REACH else None
     return Plan(operands={(node, WEIGHTS): new} if new else {})
 
 
@@ -119,7 +107,7 @@ def _restore_bias(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float
     if exact is None or (node, BIAS) in plan.operands:
         return Plan()
     now = plan.operand(analysis, node, BIAS)
-    new = _requantized(analysis, node, BIAS, now, False)
+    new = _requantize(analysis, node, BIAS, now, False)
     is_wrong = snr_between(exact, now.values) < (_LOST_BIAS_DB if least_db >= PLAIN_DAMAGE_DB else _EXACT_DB)
     return Plan(operands={(node, BIAS): new} if new and is_wrong else {})
 
@@ -129,10 +117,8 @@ def _correct_bias(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float
     counterpart = analysis.counterparts[node]
     if node.op not in ("Conv", "Gemm") or not {WEIGHTS, BIAS} <= counterpart.exact.keys():
         return Plan()
-    weights, bias, mean = (
-        *(plan.operand(analysis, node, at) for at in (WEIGHTS, BIAS)),
-        analysis.mean_input(node),
-    )
+    weights, bias = (plan.operand(analysis, node, index) for index in (WEIGHTS, BIAS))
+    mean = analysis.mean_input(node)
     spread = None if mean is None else counterpart.per_input(mean)
     if spread is None or bias.values.size != weights.values.shape[counterpart.axis or 0]:
         return Plan()
@@ -144,6 +130,7 @@ def _correct_bias(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float
 
 
 _RANGE_CAUSES = ("clipping", "coarse")
+_SEVEN_BIT_SETTINGS = ("per_channel", "reduce_range")
 # With a lower bar on the whole model, ranges shrink to fit the search samples, and clip the others.
 _refit_remedy = partial(
     Remedy, is_for_ranges=True, causes=_RANGE_CAUSES, is_local=True, stage=3, least_db=WORTH_A_RUN_DB
@@ -171,13 +158,7 @@ REMEDIES = (
     Remedy("restore bias", _restore_bias, causes=("offset",), is_local=True, mends_damage=True),
     _refit_remedy("refit range", partial(_refit, is_tight=False), mends_damage=True),
     _refit_remedy("tighten range", partial(_refit, is_tight=True)),
-    Remedy(
-        "7-bit weights",
-        _narrow_weights,
-        causes=("kernel",),
-        stage=0,
-        settings=("per_channel", "reduce_range"),
-    ),
+    Remedy("7-bit weights", _narrow_weights, causes=("kernel",), stage=0, settings=_SEVEN_BIT_SETTINGS),
     Remedy("correct bias", _correct_bias, stage=2, settings=None),
 )
 CENTRE_OUTPUTS = Remedy("correct last bias", settings=None)
@@ -187,7 +168,7 @@ def centre_outputs(analysis: QdqAnalysis, plan: Plan, errors: Mapping[str, Array
     """Take a lasting offset of the results out of the last biases. `errors` are by sample and channel."""
     operands = {}
     for tensor, by_sample in errors.items():
-        slot = _last_bias(analysis, tensor)
+        slot = _find_last_bias(analysis, tensor)
         if slot is None or len(by_sample) < _LEAST_CENTRING_SAMPLES:
             continue
         bias, mean = plan.operand(analysis, *slot), by_sample.mean(axis=0)
@@ -199,23 +180,15 @@ def centre_outputs(analysis: QdqAnalysis, plan: Plan, errors: Mapping[str, Array
             if params and params.dtype in _REQUANTIZED:
                 params = fit_weight_params(values, params, None, analysis.rules.powers_of_two)
             operands[slot] = StoredValue(values, params)
-    return Change(
-        (CENTRE_OUTPUTS,), tuple(analysis.label(node) for node, _ in operands), Plan(operands=operands)
-    )
+    tensors = tuple(analysis.label(node) for node, _ in operands)
+    return Change((CENTRE_OUTPUTS,), tensors, Plan(operands=operands))
 
 
-def _last_bias(analysis: QdqAnalysis, tensor: str) -> Slot | None:
-    tensor = analysis.float_model.topology.origin(
-        tensor, ("Flatten", "Identity", "Reshape", "Squeeze", "Resize")
-    )
+def _find_last_bias(analysis: QdqAnalysis, output: str) -> Slot | None:
+    tensor = analysis.float_model.topology.origin(output, _KEEPS_OFFSET)
     for node, counterpart in analysis.counterparts.items():
-        if (
-            counterpart.nodes
-            and tensor in counterpart.nodes[-1].outputs
-            and counterpart.bounds == (-np.inf, np.inf)
-        ):
-            places = (
-                counterpart.stored if node.op == "Add" else [BIAS] if counterpart.axis is not None else []
-            )
-            return next(((node, place) for place in places if place in counterpart.stored), None)
+        is_last = counterpart.nodes and tensor in counterpart.nodes[-1].outputs
+        if is_last and counterpart.bounds == (-np.inf, np.inf):
+            indices = counterpart.stored if node.op == "Add" else [] if counterpart.axis is None else [BIAS]
+            return next(((node, index) for index in indices if index in counterpart.stored), None)
     return None

@@ -13,9 +13,8 @@ from tracediff.repair.analysis import QdqAnalysis
 from tracediff.repair.apply_plan import apply_plan
 from tracediff.repair.evaluate import SLIP_DB, Evaluator, Score
 from tracediff.repair.quantizers import require_qdq
-from tracediff.repair.result import GOOD_DB, Figures, MetricFigure, RepairResult, Step
+from tracediff.repair.result import GOOD_DB, Figures, MetricFigure, RepairResult, Step, settings_from_plan
 from tracediff.repair.search import Search, State
-from tracediff.repair.settings import settings_from_plan
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort import OrtTrace
 

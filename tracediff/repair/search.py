@@ -8,14 +8,19 @@ from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import noise
-from tracediff.repair import remedies
-from tracediff.repair.analysis import QdqAnalysis
+from tracediff.repair.analysis import LayerParts, QdqAnalysis
 from tracediff.repair.apply_plan import apply_plan
 from tracediff.repair.evaluate import Evaluator, Score
 from tracediff.repair.mixed_precision import measure_rounding_noise, propose_moves
 from tracediff.repair.plan import Change, Plan, Remedy, join_plans
 from tracediff.repair.quantizers import Group
-from tracediff.repair.remedies import CENTRE_OUTPUTS, PLAIN_DAMAGE_DB, REMEDIES, WORTH_A_RUN_DB
+from tracediff.repair.remedies import (
+    CENTRE_OUTPUTS,
+    PLAIN_DAMAGE_DB,
+    REMEDIES,
+    WORTH_A_RUN_DB,
+    centre_outputs,
+)
 from tracediff.support.progress import track
 
 _LEAST_GAIN_DB = 0.3
@@ -40,6 +45,7 @@ class Search:
         self, analysis: QdqAnalysis, evaluator: Evaluator, diagnose: Callable[[Model, Score], Report]
     ) -> None:
         self._analysis, self._evaluator, self._diagnose = analysis, evaluator, diagnose
+        self._whole = LayerParts(list(analysis.counterparts), analysis.groups)
         self._failed: set[tuple[str, tuple[str, ...]]] = set()
         self.state = State(Plan(), evaluator.score(analysis.model))
         self._start = self.state.score
@@ -47,10 +53,10 @@ class Search:
         self._rounding_noise: dict[str, float] | None = None
 
     def step(self, movable: int) -> State | None:
-        """The next better model, or None if nothing helps. Up to `movable` layers in all may leave int8."""
+        """Find the next better model, or None if nothing helps. Up to `movable` layers in all may leave int8."""
         report = self._diagnose(apply_plan(self._analysis, self.state.plan), self.state.score)
-        for options in self._options(report, movable):
-            if found := self._best([change for change in options if change.plan]):
+        for options in self._list_options(report, movable):
+            if found := self._choose_best([change for change in options if change.plan]):
                 if found.score.merit_db > self.state.score.merit_db + _BREAKTHROUGH_DB:
                     self._failed.clear()
                     self._rounding_noise = None
@@ -60,106 +66,78 @@ class Search:
                 return found
         return None
 
-    def _options(self, report: Report, movable: int) -> Iterator[list[Change]]:
-        """Sets of rival changes, the least invasive first. The first set with a winner ends the step."""
+    def _list_options(self, report: Report, movable: int) -> Iterator[list[Change]]:
+        """Yield sets of rival changes, the least invasive first. The first set with a winner ends the step."""
         ends = {row.tensor for row in report.rows}
-        suspects = [
-            row for row in report.rows if row.impact_snr_db is not None and row.tensor not in self._centred
-        ]
+        suspects = [r for r in report.rows if r.impact_snr_db is not None and r.tensor not in self._centred]
         for remedy in (remedy for remedy in REMEDIES if not remedy.is_local):
             if causes := [row.cause for row in suspects[:_SUSPECTS] if row.cause in remedy.causes]:
-                yield [self._everywhere(remedy, remedy.least_db, causes[0])]
-        plain = self._plain_damage()
+                yield [self._propose(remedy, self._whole, remedy.least_db, causes[0])]
+        plain = self._propose_for_damage()
         for row in suspects[:_SUSPECTS]:
             parts = self._analysis.parts_of(row.tensor, ends)
             # Damage that matters at the outputs can be slight in the tensor, so a diagnosis lowers the bar.
-            bars = {r: 0 if row.cause in r.causes else WORTH_A_RUN_DB for r in REMEDIES if r.is_local}
-            yield [
-                *(
-                    self._propose_change(r, *parts, bars[r], row.cause)
-                    for r in sorted(bars, key=bars.__getitem__)
-                ),
-                *plain,
-            ]
+            least_db = {r: 0 if row.cause in r.causes else WORTH_A_RUN_DB for r in REMEDIES if r.is_local}
+            local = sorted(least_db, key=least_db.__getitem__)
+            yield [*(self._propose(remedy, parts, least_db[remedy], row.cause) for remedy in local), *plain]
         yield plain
         for stage in sorted({remedy.stage for remedy in REMEDIES if remedy.stage is not None}):
-            yield [self._everywhere(remedy, remedy.least_db) for remedy in REMEDIES if remedy.stage == stage]
-        yield [remedies.centre_outputs(self._analysis, self.state.plan, self.state.score.mean_errors)]
+            yield [self._propose(r, self._whole, r.least_db) for r in REMEDIES if r.stage == stage]
+        yield [centre_outputs(self._analysis, self.state.plan, self.state.score.mean_errors)]
         if movable:
-            impacts = self._impacts(suspects)
+            impacts = self._estimate_impacts(suspects)
             layers = {name: self._analysis.parts_of(name, ends) for name in impacts}
             yield from propose_moves(self._analysis, self.state.plan, layers, impacts, movable)
 
-    def _best(self, options: Sequence[Change]) -> State | None:
+    def _choose_best(self, options: Sequence[Change]) -> State | None:
         best, needed_db, now = None, _LEAST_GAIN_DB, self.state.score
         for change in track(options, "Trying remedies"):
             key = (change.name, change.tensors)
-            found = None if key in self._failed else self._tried(change)
-            if (
-                not found
-                or not found.score.beats(now, _LEAST_GAIN_DB)
-                or found.score.is_worse_than(self._start)
-            ):
+            found = None if key in self._failed else self._try(change)
+            is_better = found and found.score.beats(now, _LEAST_GAIN_DB)
+            if not (found and is_better) or found.score.is_worse_than(self._start):
                 self._failed.add(key)
             elif (gain := found.score.merit_db - now.merit_db) >= needed_db:
                 best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
         return best
 
-    def _tried(self, change: Change) -> State | None:
+    def _try(self, change: Change) -> State | None:
         plan = self.state.plan | change.plan
         try:
             score = self._evaluator.score(apply_plan(self._analysis, plan))
             # A change moves the results' offset, and must not be blamed for a correction that is now stale.
-            if self._centred and (
-                again := remedies.centre_outputs(self._analysis, plan, score.mean_errors).plan
-            ):
+            if self._centred and (again := centre_outputs(self._analysis, plan, score.mean_errors).plan):
                 plan |= again
                 score = self._evaluator.score(apply_plan(self._analysis, plan))
         except TracediffError:
             return None  # the runtime has no kernel for it, as for some operators in 16 bits
         return State(plan, score, change)
 
-    def _propose_change(
-        self,
-        remedy: Remedy,
-        nodes: Iterable[Node],
-        groups: Iterable[Group],
-        least_db: float,
-        cause: str | None,
+    def _propose(
+        self, remedy: Remedy, parts: LayerParts, least_db: float, cause: str | None = None
     ) -> Change:
-        parts: Iterable[Node | Group] = groups if remedy.is_for_ranges else nodes
-        plans = {part: remedy.propose(self._analysis, self.state.plan, part, least_db) for part in parts}
+        targets: Iterable[Node | Group] = parts.groups if remedy.is_for_ranges else parts.nodes
+        plans = {part: remedy.propose(self._analysis, self.state.plan, part, least_db) for part in targets}
         tensors = tuple(self._analysis.label(part) for part, plan in plans.items() if plan)
         return Change((remedy,), tensors, join_plans(plans.values()), cause)
 
-    def _everywhere(self, remedy: Remedy, least_db: float, cause: str | None = None) -> Change:
-        return self._propose_change(
-            remedy, self._analysis.counterparts, self._analysis.groups, least_db, cause
-        )
-
-    def _plain_damage(self) -> list[Change]:
-        """One severe fault hides the gain of repairing another, so they are also tried all at once."""
+    def _propose_for_damage(self) -> list[Change]:
+        """Propose repairs of badly damaged tensors, also all at once: one severe fault hides the gain on another."""
         plain = [remedy for remedy in reversed(REMEDIES) if remedy.mends_damage]
-        found = [change for remedy in plain if (change := self._everywhere(remedy, PLAIN_DAMAGE_DB)).plan]
+        found = [change for r in plain if (change := self._propose(r, self._whole, PLAIN_DAMAGE_DB)).plan]
         if len(found) < 2:
             return found
         tensors = tuple(dict.fromkeys(name for change in found for name in change.tensors))
         plan = join_plans(change.plan for change in found)
         return [*found, Change(tuple(change.remedies[0] for change in found), tensors, plan)]
 
-    def _impacts(self, suspects: list[Layer]) -> dict[str, float]:
-        """The noise that each layer is thought to add to the results."""
+    def _estimate_impacts(self, suspects: list[Layer]) -> dict[str, float]:
+        """Estimate the noise that each layer adds to the outputs."""
         impacts = {row.tensor: noise(row.impact_snr_db or 0) for row in suspects}
         if self._evaluator.fewest_values >= _FEW_VALUES:
             return impacts
         if self._rounding_noise is None:
-            samples = self.state.score.worst_samples
-            self._rounding_noise = measure_rounding_noise(
-                self._analysis, self.state.plan, self._evaluator.metrics, samples
-            )
-        beyond_rounding = {
-            row.tensor: impacts[row.tensor] for row in suspects if row.cause not in (None, "rounding")
-        }
-        return beyond_rounding | {
-            name: max(found, beyond_rounding.get(name, 0)) for name, found in self._rounding_noise.items()
-        }
+            plan, metrics, samples = self.state.plan, self._evaluator.metrics, self.state.score.worst_samples
+            self._rounding_noise = measure_rounding_noise(self._analysis, plan, metrics, samples)
+        faults = {row.tensor: impacts[row.tensor] for row in suspects if row.cause not in (None, "rounding")}
+        return faults | {name: max(own, faults.get(name, 0)) for name, own in self._rounding_noise.items()}
