@@ -56,21 +56,23 @@ class OpenVinoTrace(LiveTrace):
         self.onnx_model = source = None if is_ir(path) else load_model(path)
         self._openvino, self._path, self._options = import_openvino(), path, options
         self._core = self._openvino.Core()
-        self._device = _device(options.provider, self._core.available_devices)
-        with _explained(f"load {path}" + ("" if source else " with the .bin file beside it")):
+        self._device = _choose_device(options.provider, self._core.available_devices)
+        with _explain_errors(f"load {path}" + ("" if source else " with the .bin file beside it")):
             for library in options.custom_ops:
                 self._core.add_extension(str(library))
             self._model = self._core.read_model(path)
-        graph = _onnx_graph(self._model, source) if source else read_graph(self._model)
+        graph = _read_onnx_graph(self._model, source) if source else read_graph(self._model)
         self._topology = topology = graph.topology
-        self._taps = {name: f"tracediff_tap_{number}" for number, name in enumerate(graph.ports)}
+        self._aliases = {name: f"tracediff_port_{number}" for number, name in enumerate(graph.ports)}
         for name, port in graph.ports.items():
             # A Result has names of its own, which take the place of its input's in a clone.
             readers = [target.get_node() for target in port.get_target_inputs()]
             for held in [port, *(op.output(0) for op in readers if op.get_type_name() == "Result")]:
-                held.add_names({self._taps[name]})
+                held.add_names({self._aliases[name]})
         with collect_warnings() as warnings:
             runtime = self._describe_runtime()
+        traced = [name for name in topology.activations if name in self._aliases]
+        lost = [name for name in topology.activations if name not in self._aliases]
         info = TraceInfo(
             kind="openvino",
             path=path,
@@ -81,24 +83,22 @@ class OpenVinoTrace(LiveTrace):
             topology=topology,
             quantizations=graph.quantizations,
             holds_real_values=source is None,
-            untraced={
-                name: "fused away by OpenVINO" for name in topology.activations if name not in self._taps
-            },
+            untraced=dict.fromkeys(lost, "fused away by OpenVINO"),
         )
-        specs = source.inputs if source else [_spec(name, graph.ports[name]) for name in topology.inputs]
-        super().__init__([name for name in topology.activations if name in self._taps], specs, inputs, info)
+        specs = source.inputs if source else [_read_spec(name, graph.ports[name]) for name in topology.inputs]
+        super().__init__(traced, specs, inputs, info)
 
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         wanted = [*self.outputs, *(names or ())]
-        compiled = self._compiled(self._with_biases(names or ()))
+        compiled = self._compile_with_outputs(self._add_bias_outputs(names or ()))
         ports = {name: port for port in compiled.outputs for name in port.get_names()}
-        fed = [spec.name for spec in self.specs if spec.name in self._taps]
+        fed = {self._aliases[spec.name]: spec.name for spec in self.specs if spec.name in self._aliases}
 
         def run(feed: Tensors) -> Tensors:
-            with _explained(f"run {self._path} on these inputs"):
+            with _explain_errors(f"run {self._path} on these inputs"):
                 # A request of its own, so that a model with state starts each sample afresh.
-                values = compiled.create_infer_request().infer({self._taps[name]: feed[name] for name in fed})
-            return {name: values[ports[self._taps[name]]] for name in wanted}
+                values = compiled.create_infer_request().infer({alias: feed[fed[alias]] for alias in fed})
+            return {name: values[ports[self._aliases[name]]] for name in wanted}
 
         return run
 
@@ -106,20 +106,18 @@ class OpenVinoTrace(LiveTrace):
         model, feed = self._model.clone(), self.feed(0)
         if model.is_dynamic():
             with suppress(RuntimeError):  # the run will explain
-                model.reshape(
-                    {self._taps[n]: list(value.shape) for n, value in feed.items() if n in self._taps}
-                )
-        ports = _named_ports(model)
-        shapes = {name: ports[tap].get_partial_shape() for name, tap in self._taps.items()}
+                model.reshape({self._aliases[n]: list(feed[n].shape) for n in feed if n in self._aliases})
+        ports = _list_ports(model)
+        shapes = {name: ports[alias].get_partial_shape() for name, alias in self._aliases.items()}
         return {name: math.prod(shape.to_shape()) for name, shape in shapes.items() if shape.is_static}
 
     def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
-        """The layer alone, on the CPU, with its quantizers simulated in float32."""
+        """Run the layer alone, on the CPU, with its quantizers simulated in float32."""
         if not self.info.holds_real_values or self.info.runtime["precision"] != "f32":
             return None  # an ONNX file is run by the diff engine; 16-bit rounding is no kernel's fault
-        ports = _named_ports(self._model.clone())
-        target = ports[self._taps[name]]
-        sources = {ports[self._taps[source]]: source for source in feeds[0]}
+        ports = _list_ports(self._model.clone())
+        target = ports[self._aliases[name]]
+        sources = {ports[self._aliases[source]]: source for source in feeds[0]}
         sources.pop(target, None)
         parameters = []
         for port in sources:
@@ -131,27 +129,26 @@ class OpenVinoTrace(LiveTrace):
             return [layer([feed[source] for source in sources.values()])[0] for feed in feeds]
         return None
 
-    def _with_biases(self, names: Sequence[str]) -> list[str]:
-        """The CPU device miscomputes the bias between a tapped MatMul and a quantizer, unless that is tapped too."""
+    def _add_bias_outputs(self, names: Sequence[str]) -> list[str]:
+        """Also expose the Adds that follow: the CPU device miscomputes a bias after an exposed MatMul otherwise."""
         readers = (node for name in names for node in self._topology.consumers(name))
         sums = [node.outputs[0] for node in readers if node.op.endswith("Add")]
-        return [*names, *filter(self._taps.__contains__, sums)]
+        return [*names, *filter(self._aliases.__contains__, sums)]
 
-    def _compiled(self, names: Sequence[str]) -> Any:
+    def _compile_with_outputs(self, names: Sequence[str]) -> Any:
         model = self._model.clone()
-        with _explained(f"compile {self._path} for {self._device}"):
-            model.add_outputs([self._taps[name] for name in names])
+        with _explain_errors(f"compile {self._path} for {self._device}"):
+            model.add_outputs([self._aliases[name] for name in names])
             widened = self._openvino.preprocess.PrePostProcessor(model)
-            for place, port in enumerate(model.outputs):
+            for index, port in enumerate(model.outputs):
                 if _NOT_IN_NUMPY.fullmatch(port.get_element_type().get_type_name()):
-                    widened.output(place).tensor().set_element_type(self._openvino.Type.f32)
-            return self._core.compile_model(
-                widened.build(), self._device, dict(self._options.provider_options)
-            )
+                    widened.output(index).tensor().set_element_type(self._openvino.Type.f32)
+            settings = dict(self._options.provider_options)
+            return self._core.compile_model(widened.build(), self._device, settings)
 
     def _describe_runtime(self) -> dict[str, Any]:
-        """A device chooses its own precision, whatever the model's: record what it chose."""
-        compiled = self._compiled(())
+        """Record the version and settings, and the precision that the device chose, whatever the model's."""
+        compiled, name = self._compile_with_outputs(()), self._path.name
         runtime: dict[str, Any] = {
             "version": self._openvino.__version__,
             "provider": self._device,
@@ -168,50 +165,41 @@ class OpenVinoTrace(LiveTrace):
             runtime["kernel_precisions"] = dict(Counter(k["runtimePrecision"].astype(str) for k in working))
         if runtime["precision"] in ("f16", "bf16"):
             message = (
-                f"{self._device} runs {self._path.name} in {runtime['precision']}, which adds error of its own. "
+                f"{self._device} runs {name} in {runtime['precision']}, which adds error of its own. "
                 "To leave that out, add --provider-option INFERENCE_PRECISION_HINT=f32."
             )
             warn("reduced-precision", message)
         if self._options.opt_level != "all":
-            message = (
-                f"OpenVINO has no optimization levels, so --opt-level does not apply to {self._path.name}."
-            )
+            message = f"OpenVINO has no optimization levels, so --opt-level does not apply to {name}."
             warn("unused-option", message)
         return runtime
 
 
-def _onnx_graph(model: Any, source: Model) -> Graph:
-    """OpenVINO keeps an ONNX file's names, so the file's own graph describes the run."""
-    topology, ports = source.topology, _named_ports(model)
+def _read_onnx_graph(model: Any, source: Model) -> Graph:
+    """Describe the run by the ONNX file's own graph, since OpenVINO keeps its names."""
+    topology, ports = source.topology, _list_ports(model)
     names = list_unfused_tensors(topology) if topology.is_quantized else topology.activations
     if lost := [name for name in topology.outputs if name not in ports]:
-        raise TracediffError(
-            f"OpenVINO lost the outputs {first_few(lost)} of {source.path}. Use onnxruntime."
-        )
-    return Graph(
-        topology,
-        {name: ports[name] for name in names if name in ports},
-        QuantizedGraph(source).activation_params,
-    )
+        missing = first_few(lost)
+        raise TracediffError(f"OpenVINO lost the outputs {missing} of {source.path}. Use onnxruntime.")
+    traced = {name: ports[name] for name in names if name in ports}
+    return Graph(topology, traced, QuantizedGraph(source).activation_params)
 
 
-def _named_ports(model: Any) -> dict[str, Any]:
+def _list_ports(model: Any) -> dict[str, Any]:
     ops = [op for op in model.get_ordered_ops() if op.get_type_name() != "Result"]
     return {name: port for op in ops for port in op.outputs() for name in port.get_names()}
 
 
-def _spec(name: str, port: Any) -> InputSpec:
-    shape = port.get_partial_shape()
-    sizes = (
-        tuple(size.get_length() if size.is_static else None for size in shape)
-        if shape.rank.is_static
-        else None
-    )
-    return InputSpec(name, port.get_element_type().to_dtype(), sizes)
+def _read_spec(name: str, port: Any) -> InputSpec:
+    shape, dtype = port.get_partial_shape(), port.get_element_type().to_dtype()
+    if shape.rank.is_dynamic:
+        return InputSpec(name, dtype, None)
+    return InputSpec(name, dtype, tuple(size.get_length() if size.is_static else None for size in shape))
 
 
-def _device(wanted: str | None, available: Sequence[str]) -> str:
-    """Names such as GPU, GPU.1, AUTO and HETERO:GPU,CPU, in any letter case."""
+def _choose_device(wanted: str | None, available: Sequence[str]) -> str:
+    """Check a device's name, such as GPU, GPU.1, AUTO or HETERO:GPU,CPU, in any letter case."""
     device = (wanted or "CPU").upper().removesuffix("EXECUTIONPROVIDER")
     kinds = {"AUTO", "HETERO", "MULTI", "BATCH", *(name.partition(".")[0] for name in available)}
     if re.split("[.:]", device)[0] not in kinds:
@@ -220,7 +208,7 @@ def _device(wanted: str | None, available: Sequence[str]) -> str:
 
 
 @contextmanager
-def _explained(action: str) -> Iterator[None]:
+def _explain_errors(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # OpenVINO's front ends raise classes of their own

@@ -4,7 +4,7 @@ OpenVINO splits an ONNX node into several, and only the last keeps the tensor's 
 all the operations between the ports that are worth tracing. Ports and operations are OpenVINO's objects.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,11 @@ _QUANTIZER = "FakeQuantize"
 class Graph:
     topology: Topology
     ports: dict[str, Any]  # where each tensor is read
-    quantizations: dict[str, QuantParams] = field(default_factory=dict)
+    quantizations: dict[str, QuantParams]
 
 
 def read_graph(model: Any) -> Graph:
-    ops = _varying_ops(model)
+    ops = _list_varying_ops(model)
     names = _Names(model, ops)
     ports = {names.of(port)[0]: port for port in model.inputs}
     inputs = tuple(ports)
@@ -58,13 +58,14 @@ def read_graph(model: Any) -> Graph:
                     nodes.append(Node(quantizer.get_friendly_name(), DEQUANTIZE, (source,), (name,)))
                 quantizations |= dict.fromkeys(own, params) if (params := _read_params(quantizer)) else {}
             else:
-                nodes.append(Node(op.get_friendly_name(), _op(port, layer), read, (own[0],), _axis(op)))
+                axis = int(op.get_attributes()["axis"]) if kind == "Concat" else None
+                nodes.append(Node(op.get_friendly_name(), _name_op(port, layer), read, (own[0],), axis))
                 nodes += [Node("", "Identity", (own[0],), (other,)) for other in own[1:]]
     outputs = tuple(dict.fromkeys(names.output(result) for result in model.get_results()))
     return Graph(Topology(tuple(nodes), inputs, outputs), ports, quantizations)
 
 
-def _varying_ops(model: Any) -> list[Any]:
+def _list_varying_ops(model: Any) -> list[Any]:
     """The operations that depend on an input, or give an output, in order."""
     varying = set(model.inputs)
     ends = {result.input_value(0) for result in model.get_results()}
@@ -84,7 +85,7 @@ class _Names:
         self.quantizers: dict[Any, Any] = {}  # the port that holds a quantizer's real values: the quantizer
         codes = set()
         for op in ops:
-            if op.get_type_name() == _QUANTIZER and (steps := _to_real_values(op)):
+            if op.get_type_name() == _QUANTIZER and (steps := _follow_to_real_values(op)):
                 self.quantizers[steps[-1]] = op
                 codes.update(steps[:-1])
         ends = {*model.inputs, *(result.input_value(0) for result in model.get_results())}
@@ -97,11 +98,11 @@ class _Names:
             names = sorted(port.get_names())
             if port in self.quantizers:
                 count = len(self.of(self.quantizers[port].input_value(0)))
-                names = [*names, *(self._invented(port) for _ in range(count - len(names)))][:count]
+                names = [*names, *(self._invent(port) for _ in range(count - len(names)))][:count]
             elif port in model.inputs:
-                names = [port.get_any_name() if names else self._invented(port)]
+                names = [port.get_any_name() if names else self._invent(port)]
             elif not names and (port in needed or not has_names or _kind(port) in _ACTIVATIONS):
-                names = [self._invented(port)]
+                names = [self._invent(port)]
             self._names[port] = names
 
     def of(self, port: Any) -> list[str]:
@@ -111,8 +112,8 @@ class _Names:
         names = self.of(result.input_value(0))
         return next((name for name in names if name in result.output(0).get_names()), names[0])
 
-    def _invented(self, port: Any) -> str:
-        """After the operation, whose name may also be that of some tensor in the float model."""
+    def _invent(self, port: Any) -> str:
+        """Name a port after its operation, avoiding the names that tensors already have."""
         name = f"{port.get_node().get_friendly_name()}:{port.get_index()}"
         while name in self._taken:
             name += "'"
@@ -124,17 +125,13 @@ def _kind(port: Any) -> str:
     return port.get_node().get_type_name()
 
 
-def _op(port: Any, layer: str | None) -> str:
-    """An unnamed port may hold only part of an ONNX node's work, so it must not pass for that node."""
+def _name_op(port: Any, layer: str | None) -> str:
+    """Give the ONNX operator's name, except to an unnamed port, which may hold only part of that node's work."""
     kind = layer or _ONNX_NAMES.get(_kind(port), _kind(port))
     return kind if port.get_names() or _kind(port) in _ACTIVATIONS else f"openvino.{kind}"
 
 
-def _axis(op: Any) -> int | None:
-    return int(op.get_attributes()["axis"]) if op.get_type_name() == "Concat" else None
-
-
-def _to_real_values(quantizer: Any) -> list[Any]:
+def _follow_to_real_values(quantizer: Any) -> list[Any]:
     """The ports from a FakeQuantize to its real values. One made from ONNX's QuantizeLinear writes codes,
     which Convert, Subtract and Multiply turn back. Empty if they do not."""
     steps = [quantizer.output(0)]
@@ -152,15 +149,14 @@ def _to_real_values(quantizer: Any) -> list[Any]:
 def _read_params(quantizer: Any) -> QuantParams | None:
     """The step and range of a FakeQuantize, where the whole tensor has one."""
     levels = int(quantizer.get_attributes()["levels"])
-    bounds = [_single_value(quantizer.input_value(place)) for place in (1, 2)]
-    low, high = bounds
+    low, high = (_read_scalar(quantizer.input_value(index)) for index in (1, 2))
     if low is None or high is None or high <= low or levels & (levels - 1):
         return None
     step = np.array((high - low) / (levels - 1), np.float32)
     return QuantParams(step, np.array(-low / step, np.float32), f"uint{levels.bit_length() - 1}")
 
 
-def _single_value(port: Any) -> float | None:
+def _read_scalar(port: Any) -> float | None:
     if _kind(port) == "Convert":  # stored as float16
         port = port.get_node().input_value(0)
     values = set(port.get_node().get_vector()) if _kind(port) == "Constant" else set()

@@ -5,6 +5,7 @@ Letting the runtime fuse first, and exposing tensors of the fused graph, keeps t
 """
 
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,33 +36,29 @@ class TracedModel:
     made_unsigned: frozenset[str] = frozenset()
 
     def restored(self, name: str, value: Array) -> Array:
-        """On x86 the runtime turns int8 activations into uint8, by adding 128."""
+        """Convert back to int8 an activation that the runtime turned into uint8 on x86, by adding 128."""
         return (value ^ np.uint8(_UNSIGNED_SHIFT)).view(np.int8) if name in self.made_unsigned else value
 
 
 def trace_after_fusion(model: Model, options: RunOptions) -> TracedModel:
     if sum(file.stat().st_size for file in model.weight_files) < _LARGEST_SAVED_WEIGHTS:
-        try:
+        with suppress(TracediffError):  # a provider that compiles its nodes cannot save them
             return _map_fused_graph(model, options)
-        except TracediffError:
-            pass  # a provider that compiles its nodes cannot save them
-    return TracedModel(
-        model,
-        {name: name for name in list_unfused_tensors(model.topology)},
-        QuantizedGraph(model).activation_params,
-    )
+    names = {name: name for name in list_unfused_tensors(model.topology)}
+    return TracedModel(model, names, QuantizedGraph(model).activation_params)
 
 
 def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     declared = QuantizedGraph(model).activation_params
+    signed = {name for name, params in declared.items() if params.dtype == "int8"}
     # Level "all" only adds changes of layout, which lose names. It is applied after the exposure.
     level = "basic" if options.opt_level == "basic" else "extended"
-    before = _numbered(expose_tensors(model, []))
-    after = _fused(before, replace(options, opt_level=level))
-    if level == "extended" and any(found.dtype == "int8" for found in declared.values()):
+    before = _number_nodes(expose_tensors(model, []))
+    after = _fuse(before, replace(options, opt_level=level))
+    if level == "extended" and signed:
         # The basic pass may push a Transpose through a node, so names are traced back to its result.
         # That result is not what gets fused: a second basic pass would leave fewer integer kernels.
-        before = _fused(before, replace(options, opt_level="basic"))
+        before = _fuse(before, replace(options, opt_level="basic"))
     actual = QuantizedGraph(after).activation_params
 
     names = {name: name for name in [*model.topology.inputs, *after.topology.activations]}
@@ -69,35 +66,36 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     for name, quantization in actual.items():
         producer = after.topology.producers.get(name)
         if name not in before.topology.activations and producer and producer.name in nodes:
-            source = _next_quantized(before.topology, nodes[producer.name], producer.outputs.index(name))
+            source = _find_fused_quantizer(
+                before.topology, nodes[producer.name], producer.outputs.index(name)
+            )
             if source in declared and np.array_equal(declared[source].scale, quantization.scale):
                 names.setdefault(source, name)
     names = {name: names[name] for name in model.topology.activations if name in names}
 
     found = {name: actual[names[name]] for name in names if names[name] in actual}
-    unsigned = {
-        n for n in found if n in declared and (declared[n].dtype, found[n].dtype) == ("int8", "uint8")
-    }
+
+    unsigned = {name for name in found if name in signed and found[name].dtype == "uint8"}
     for name in unsigned:
         found[name] = replace(found[name], zero_point=found[name].zero_point - _UNSIGNED_SHIFT, dtype="int8")
     return TracedModel(after, names, found, frozenset(unsigned))
 
 
-def _fused(model: Model, options: RunOptions) -> Model:
+def _fuse(model: Model, options: RunOptions) -> Model:
     with tempfile.TemporaryDirectory() as scratch:
         result = optimize_model(model, options, Path(scratch))
     sort_nodes(result.proto.graph)
     return result
 
 
-def _numbered(model: Model) -> Model:
+def _number_nodes(model: Model) -> Model:
     """Name the nodes of a private copy. A fused node keeps a name, and new tensors are named after nodes."""
     for number, node in enumerate(model.proto.graph.node):
         node.name = f"tracediff_node_{number}_{node.op_type}"
     return replace(model)
 
 
-def _next_quantized(topology: Topology, node: Node, output: int) -> str | None:
+def _find_fused_quantizer(topology: Topology, node: Node, output: int) -> str | None:
     """The output of the QuantizeLinear that was fused into `node`, past any folded activation."""
     tensor = node.outputs[min(output, len(node.outputs) - 1)]
     while topology.op(tensor) != QUANTIZE:
