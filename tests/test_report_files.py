@@ -19,10 +19,9 @@ from support import write_model
 
 from tracediff.diff.result import COLUMNS
 from tracediff.errors import TracediffError, WarningRecord
-from tracediff.render.csv_json import to_csv, to_json
+from tracediff.render.csv_json import load_report, to_csv, to_json
 from tracediff.render.markdown import to_markdown
 from tracediff.render.privacy import remove_folders, without_folders
-from tracediff.render.saved_report import load_report
 from tracediff.render.terminal import render
 from tracediff.render.text import printable
 

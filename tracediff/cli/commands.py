@@ -220,7 +220,7 @@ def show(
     files: TextFileFlags,
 ) -> None:
     """Show a saved report again, as a table, CSV or Markdown, without running anything."""
-    from tracediff.render.saved_report import load_report
+    from tracediff.render.csv_json import load_report
 
     check_outputs(files.paths(), [report])
     saved = load_report(report)

@@ -1,14 +1,17 @@
-"""A report as JSON or CSV."""
+"""Write a report as JSON or CSV, and read the JSON again."""
 
 import csv
 import io
 import json
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tracediff.diff.result import COLUMNS, Report
+from tracediff.diff.result import COLUMNS, SCHEMA, Layer, Output, Report, RunInfo, Unmatched, Verdict
+from tracediff.errors import TracediffError, WarningRecord
 from tracediff.support.arrays import shape_text
 from tracediff.support.atomic_write import write_atomically
+from tracediff.support.schema import parse_as
 
 # Where a spreadsheet would start a formula: at a cell's start, and wherever another locale's separator or a
 # careless import would start a new cell. Apostrophes already there count, so that the escape can be undone.
@@ -24,12 +27,12 @@ def to_csv(report: Report) -> str:
     text.write("\ufeff")  # without this mark, Excel misreads non-Latin names
     csv.writer(text).writerow(COLUMNS)
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # quotes mark a name such as 1e5 as text
-    writer.writerows([_cell(getattr(row, column)) for column in COLUMNS] for row in report.rows)
+    writer.writerows([_escape_cell(getattr(row, column)) for column in COLUMNS] for row in report.rows)
     return text.getvalue()
 
 
 def encode_text(text: str) -> bytes:
-    """A file name that is not UTF-8 reaches Python as lone surrogates; those are spelled out."""
+    """Encode as UTF-8, spelling out the lone surrogates that come from file names in other encodings."""
     return text.encode("utf-8", "backslashreplace")
 
 
@@ -38,7 +41,45 @@ def write_text(path: Path, text: str) -> None:
         partial.write_bytes(encode_text(text))
 
 
-def _cell(value: object) -> object:
+def _escape_cell(value: object) -> object:
     if isinstance(value, list):
         return shape_text(tuple(value))
     return _FORMULA_START.sub("'", value).replace("\0", r"\x00") if isinstance(value, str) else value
+
+
+def load_report(path: Path) -> Report:
+    """Read a JSON report again. It may be a stranger's, or damaged, so every field is checked."""
+    if not path.is_file():
+        found = "is a folder" if path.is_dir() else "does not exist"
+        raise TracediffError(
+            f"Expected a report saved by `compare --json`, but {path} {found}. Check the path."
+        )
+    try:
+        return _parse_report(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        is_syntax = isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError)
+        problem = f"it is not whole JSON ({error})" if is_syntax else error
+        raise TracediffError(
+            f"{path} is not a tracediff report: {problem}. Give a file saved by `tracediff compare --json`."
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Document:
+    schema: int
+    verdict: Verdict
+    outputs: list[Output]
+    layers: list[Layer]
+    unmatched: list[Unmatched]
+    warnings: list[WarningRecord]
+    run: RunInfo = field(default_factory=RunInfo)
+
+
+def _parse_report(document: object) -> Report:
+    if (schema := parse_as(dict, document).get("schema", SCHEMA)) != SCHEMA:
+        raise TracediffError(
+            f"The report has schema {json.dumps(schema)[:40]}, and this tracediff reads schema {SCHEMA}. "
+            "Show it with the version that saved it."
+        )
+    saved: _Document = parse_as(_Document, document)
+    return Report(saved.verdict, saved.outputs, saved.layers, saved.unmatched, saved.warnings, saved.run)

@@ -27,29 +27,31 @@ def render_layer(report: Report, tensor: str, width: int) -> RenderableType:
         return Text(printable(f"{tensor} could not be compared: {reason}."))
     snapshot = report.data.layers.get(tensor) if report.data else None
     if snapshot is None or not snapshot.values.reference.size:
-        return paragraphs(_heading(report, row), [Text("It has no values to compare on the worst sample.")])
+        return paragraphs(
+            _render_heading(report, row), [Text("It has no values to compare on the worst sample.")]
+        )
     sample = printable(f"sample {report.run.get('worst_sample', 0)}")
     return paragraphs(
-        [*_heading(report, row), indent(plot_data.describe_levels(snapshot.levels))],
-        _histograms(snapshot, sample, width),
-        _channels(snapshot),
-        _elements(snapshot, sample, width),
+        [*_render_heading(report, row), indent(plot_data.describe_levels(snapshot.levels))],
+        _render_histograms(snapshot, sample, width),
+        _render_channels(snapshot),
+        _render_elements(snapshot, sample, width),
     )
 
 
-def _heading(report: Report, row: Layer) -> Iterator[RenderableType]:
+def _render_heading(report: Report, row: Layer) -> Iterator[RenderableType]:
     yield Text(printable(f"Layer {row.tensor}"), "bold")
     yield indent(
         f"Rank {row.rank} of {len(report.rows)}, {row.op or 'tensor'}, shape {shape_text(tuple(row.shape))}. "
         f"Paired by {row.matched_by} with {row.candidate_tensor}."
     )
-    readings = {
+    snrs = {
         "SNR": row.snr_db,
         "own": row.own_snr_db,
         "impact": row.impact_snr_db,
         "baseline": row.baseline_snr_db,
     }
-    measured = ", ".join(f"{name} {decibels(snr)} dB" for name, snr in readings.items() if snr is not None)
+    measured = ", ".join(f"{name} {decibels(snr)} dB" for name, snr in snrs.items() if snr is not None)
     yield indent(
         f"{measured}; cosine {number(row.cosine, '.4f')}, MAE {number(row.mae, '.3g')}, "
         f"largest error {number(row.max_abs_error, '.3g')}."
@@ -58,14 +60,11 @@ def _heading(report: Report, row: Layer) -> Iterator[RenderableType]:
         yield indent(f"Cause: {row.cause}. {row.evidence or ''}")
     if row.advice:
         is_culprit = row.tensor in report.run.get("culprits", ())
-        yield indent(
-            row.advice
-            if is_culprit
-            else f"It is not named as a culprit, so this may gain little: {row.advice}"
-        )
+        caveat = "" if is_culprit else "It is not named as a culprit, so this may gain little: "
+        yield indent(caveat + row.advice)
 
 
-def _histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
+def _render_histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
     found = plot_data.histograms(snapshot, _BINS)
     peak = max(found.reference.max(), found.candidate.max(), 1)
     length = max(4, min(_LONGEST_BAR, (width - _BESIDE_BARS) // 2))
@@ -74,43 +73,38 @@ def _histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[Re
     yield Text(f"Histograms, on {sample} (bars are logarithmic)", "bold")
     columns: Columns = {"from": [f"{edge:.{digits}g}" for edge in found.edges[:-1]]}
     for side, counts in (("reference", found.reference), ("candidate", found.candidate)):
-        columns[side] = _bars(counts, peak, length)
+        columns[side] = _draw_bars(counts, peak, length)
     yield Table(columns, "from", width)
     if undrawn := plot_data.undrawn_text(found):
         yield Text(undrawn)
 
 
-def _bars(counts: Array, peak: int, length: int) -> list[str]:
+def _draw_bars(counts: Array, peak: int, length: int) -> list[str]:
     sizes = np.ceil(length * (np.log1p(counts) / np.log1p(peak))).astype(int)
-    return [
-        f"{'#' * size:>{length}} {count:>{len(str(peak))}}" for size, count in zip(sizes, counts, strict=True)
-    ]
+    digits = len(str(peak))
+    return [f"{'#' * size:>{length}} {count:>{digits}}" for size, count in zip(sizes, counts, strict=True)]
 
 
-def _channels(snapshot: LayerSnapshot) -> Iterator[RenderableType]:
+def _render_channels(snapshot: LayerSnapshot) -> Iterator[RenderableType]:
     snr = snapshot.channel_snr_db
     if len(snr) > 1:
         axis = snapshot.channel_axis % max(1, snapshot.values.reference.ndim)
         yield Text(f"Worst channels, of {len(snr)} on axis {axis}, over all samples", "bold")
-        worst = ", ".join(
-            f"{place} ({decibels(snr[place])} dB)" for place in np.argsort(snr, stable=True)[:_WORST]
-        )
+        channels = np.argsort(snr, stable=True)[:_WORST]
+        worst = ", ".join(f"{channel} ({decibels(snr[channel])} dB)" for channel in channels)
         yield indent(f"{worst}. The median channel reads {decibels(np.median(snr))} dB.")
 
 
-def _elements(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
+def _render_elements(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
     view, worst = snapshot.values, plot_data.worst_elements(snapshot, _WORST)
     if not worst.size:
         yield Text(f"Every element is identical on {sample}.")
         return
     yield Text(f"Worst elements, on {sample}", "bold")
-    places = (np.unravel_index(place, view.reference.shape) for place in worst)
-    columns: Columns = {"index": [str(list(map(int, place))) for place in places]}
-    for header, values in (
-        ("reference", view.reference),
-        ("replayed", view.replayed),
-        ("candidate", view.candidate),
-    ):
+    indices = (np.unravel_index(flat, view.reference.shape) for flat in worst)
+    columns: Columns = {"index": [str(list(map(int, index))) for index in indices]}
+    sides = {"reference": view.reference, "replayed": view.replayed, "candidate": view.candidate}
+    for header, values in sides.items():
         if values is not None:
             columns[header] = [f"{float(value):.6g}" for value in values.ravel()[worst]]
     yield Table(columns, "index", width)

@@ -28,27 +28,32 @@ class Picture:
 
 
 def error_pictures(snapshot: LayerSnapshot, image: Shape | None) -> list[Picture]:
-    """Where a layer's error lies, beside where its signal does. `image` is the input's height and width."""
+    """Draw a layer's error beside the reference's magnitude. `image` is the input's height and width."""
     view = snapshot.values
     if len(without_ones(view.reference.shape)) < 2 or not view.reference.size:
         return []
     error = absolute_error(view.reference if view.replayed is None else view.replayed, view.unscaled)
     signal = np.where(find_signal(view.reference), np.abs(view.reference.astype(np.float64)), 0)
-    (signal, axes), (error, _) = (_planes(values, snapshot.channel_axis, image) for values in (signal, error))
+    (signal, axes), (error, _) = (
+        _to_matrices(values, snapshot.channel_axis, image) for values in (signal, error)
+    )
     worst = int(error.sum(axis=(1, 2)).argmax())
     return [
-        Picture(
-            _png(_scaled(_thinned(signal[worst]), 0, signal[worst].max())), f"Reference magnitude, {axes}"
-        ),
-        _heat(error[worst], "Error" if view.replayed is None else "Own error"),
+        Picture(_draw(signal[worst], 0, signal[worst].max()), f"Reference magnitude, {axes}"),
+        _draw_error(error[worst], "Error" if view.replayed is None else "Own error"),
     ]
 
 
-def _planes(values: Array, channel_axis: int, image: Shape | None) -> tuple[Array, str]:
-    """A stack of matrices, and in words what their axes are."""
-    if values.ndim == 3 and channel_axis == -1 and image and (grid := _patches(values.shape[1], image)):
-        tokens = values.mean(-1)[:, -math.prod(grid) :]
-        return tokens.reshape(-1, *grid), f"with axis 1 read as {shape_text(grid)} patches"
+def _to_matrices(values: Array, channel_axis: int, image: Shape | None) -> tuple[Array, str]:
+    """Reduce a tensor to a stack of matrices, and say in words what their axes are."""
+    if (
+        values.ndim == 3
+        and channel_axis == -1
+        and image
+        and (patches := _find_patch_layout(values.shape[1], image))
+    ):
+        tokens = values.mean(-1)[:, -math.prod(patches) :]
+        return tokens.reshape(-1, *patches), f"with axis 1 read as {shape_text(patches)} patches"
     if len(without_ones(values.shape)) > 2 or (values.ndim == 4 and channel_axis == 1):
         values, axes = values.mean(channel_axis), "mean over channels"
     else:
@@ -56,43 +61,47 @@ def _planes(values: Array, channel_axis: int, image: Shape | None) -> tuple[Arra
     return values.reshape(-1, *values.shape[-2:]), axes
 
 
-def _patches(tokens: int, image: Shape) -> Shape | None:
-    """The grid of a vision transformer that has this many tokens, perhaps after a class token."""
-    grids = ((image[0] // side, image[1] // side) for side in (2, 4, 8, 14, 16, 32))
-    return next((grid for grid in grids if min(grid) > 3 and tokens - math.prod(grid) in (0, 1)), None)
+def _find_patch_layout(tokens: int, image: Shape) -> Shape | None:
+    """Find the rows and columns of patches that give a vision transformer this many tokens, or one fewer."""
+    layouts = ((image[0] // side, image[1] // side) for side in (2, 4, 8, 14, 16, 32))
+    return next(
+        (patches for patches in layouts if min(patches) > 3 and tokens - math.prod(patches) in (0, 1)), None
+    )
 
 
 def output_pictures(reference: Array, candidate: Array, channel_axis: int) -> list[Picture]:
-    """Both sides and their difference, if the output is shaped like an image."""
+    """Draw both sides and their difference, if the output is shaped like an image."""
     if not (is_numeric(reference) and reference.shape == candidate.shape and reference.size):
         return []
-    axis = _image_channels(reference.shape, channel_axis)
+    axis = _find_image_channels(reference.shape, channel_axis)
     if axis is None:
         return []
-    ours, theirs = (
-        np.moveaxis(side.reshape((*side.shape, 1) if side.ndim < 4 else side.shape), axis, -1)
-        for side in (reference, candidate)
-    )
-    ours, theirs = (side.reshape(-1, *side.shape[-3:]) for side in (ours, theirs))
-    worst = int(absolute_error(ours, theirs).sum(axis=(1, 2, 3)).argmax())
-    ours, theirs = ours[worst], theirs[worst]
-    difference = _heat(absolute_error(ours, theirs).max(-1), "Difference in value")
-    if ours.shape[-1] not in (1, 3):
-        return [*_masks(ours.argmax(-1), theirs.argmax(-1)), difference]
-    if ours.shape[-1] == 1 and ours.dtype.kind != "f" and len(np.unique(ours)) <= 32:
-        return _masks(ours[..., 0], theirs[..., 0])
-    drawable = ours[find_signal(ours)].astype(np.float64)
+    reference, candidate = _to_images(reference, axis), _to_images(candidate, axis)
+    worst = int(absolute_error(reference, candidate).sum(axis=(1, 2, 3)).argmax())
+    reference, candidate = reference[worst], candidate[worst]
+    difference = _draw_error(absolute_error(reference, candidate).max(-1), "Difference in value")
+    if reference.shape[-1] not in (1, 3):
+        return [*_draw_classes(reference.argmax(-1), candidate.argmax(-1)), difference]
+    if reference.shape[-1] == 1 and reference.dtype.kind != "f" and len(np.unique(reference)) <= 32:
+        return _draw_classes(reference[..., 0], candidate[..., 0])
+    drawable = reference[find_signal(reference)].astype(np.float64)
     low, high = (drawable.min(), drawable.max()) if drawable.size else (0.0, 1.0)
-    scale = f"{low:.3g} to {high:.3g}" + (", channels as red, green and blue" if ours.shape[-1] == 3 else "")
+    colours = ", channels as red, green and blue" if reference.shape[-1] == 3 else ""
     return [
-        Picture(_png(_scaled(_thinned(ours), low, high).squeeze()), f"Reference, {scale}"),
-        Picture(_png(_scaled(_thinned(theirs), low, high).squeeze()), "Candidate, on the same scale"),
+        Picture(_draw(reference, low, high), f"Reference, {low:.3g} to {high:.3g}{colours}"),
+        Picture(_draw(candidate, low, high), "Candidate, on the same scale"),
         difference,
     ]
 
 
-def _image_channels(shape: Shape, channel_axis: int) -> int | None:
-    """The axis whose removal leaves an image; -1 also stands for an image that has no such axis."""
+def _to_images(values: Array, channel_axis: int) -> Array:
+    """Arrange `values` as images x height x width x channels."""
+    values = np.moveaxis(values[..., np.newaxis] if values.ndim < 4 else values, channel_axis, -1)
+    return values.reshape(-1, *values.shape[-3:])
+
+
+def _find_image_channels(shape: Shape, channel_axis: int) -> int | None:
+    """Find the axis whose removal leaves an image; -1 also stands for an image that has no such axis."""
     planes: dict[int, Shape]
     if len(shape) == 4:
         planes = {1: shape[2:], -1: shape[1:3]}
@@ -104,49 +113,39 @@ def _image_channels(shape: Shape, channel_axis: int) -> int | None:
     return next((a for a in axes if max(_LEAST_SIDE, max(planes[a]) / _MOST_OBLONG) <= min(planes[a])), None)
 
 
-def _masks(ours: Array, theirs: Array) -> list[Picture]:
-    labels, differs = np.union1d(ours, theirs), ours != theirs
-    first, second = (
-        _png(_scaled(np.searchsorted(labels, _thinned(side)), 0, len(labels) - 1), _LABELS)
-        for side in (ours, theirs)
-    )
+def _draw_classes(reference: Array, candidate: Array) -> list[Picture]:
+    labels, differs = np.union1d(reference, candidate), reference != candidate
+    shades = (np.searchsorted(labels, side) for side in (reference, candidate))
+    first, second = (_draw(side, 0, len(labels) - 1, _LABELS) for side in shades)
+    share = f"{differs.mean():.1%} of the pixels"
     return [
         Picture(first, "Reference, a shade for each class (argmax)"),
         Picture(second, "Candidate"),
-        Picture(
-            _png(_scaled(_thinned(differs), 0, 1), _HEAT),
-            f"Bright where the class differs: {differs.mean():.1%} of the pixels",
-        ),
+        Picture(_draw(differs, 0, 1, _HEAT), f"Bright where the class differs: {share}"),
     ]
 
 
-def _heat(error: Array, title: str) -> Picture:
-    """Shrinking keeps the worst of each block, so that a single bad pixel stays visible."""
+def _draw_error(error: Array, title: str) -> Picture:
+    """Draw an error as a heat map. Shrinking keeps the worst of each block, so one bad pixel stays visible."""
     is_finite = np.isfinite(error)
     peak = error[is_finite].max(initial=0)
     for axis in (0, 1):
         error, _ = shrink_to_worst(error, axis, _SIDE, np.maximum)
     brightest = f"{peak:.3g}" + ("" if is_finite.all() else ", NaN or infinity")
-    return Picture(_png(_scaled(error, 0, peak), _HEAT), f"{title}: dark is 0, brightest is {brightest}")
+    return Picture(_draw(error, 0, peak, _HEAT), f"{title}: dark is 0, brightest is {brightest}")
 
 
-def _thinned(image: Array) -> Array:
-    return image[:: -(-image.shape[0] // _SIDE), :: -(-image.shape[1] // _SIDE)]
-
-
-def _scaled(values: Array, low: float, high: float) -> Array:
+def _draw(values: Array, low: float, high: float, colours: dict[str, str] | None = None) -> str:
+    """Draw height x width (x channels) values as a data: URL, from dark at `low` to bright at `high`."""
+    values = values[:: math.ceil(values.shape[0] / _SIDE), :: math.ceil(values.shape[1] / _SIDE)]
     with np.errstate(all="ignore"):
         shares = np.nan_to_num((values.astype(np.float64) - low) / (high - low))
-    return np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
-
-
-def _png(pixels: Array, colours: dict[str, str] | None = None) -> str:
-    image = Image.fromarray(pixels)
+    pixels = np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
     if colours:
         ramp = Image.fromarray(np.arange(256, dtype=np.uint8)[np.newaxis])
-        image.putpalette(
-            ImageOps.colorize(ramp, colours["black"], colours["white"], colours["mid"]).tobytes()
-        )
+        palette = ImageOps.colorize(ramp, colours["black"], colours["white"], colours["mid"])
+        image.putpalette(palette.tobytes())
     file = io.BytesIO()
     image.save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

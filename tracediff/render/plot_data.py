@@ -20,23 +20,24 @@ class Histograms:
 
 
 def absolute_error(reference: Array, candidate: Array) -> Array:
-    """0 where both sides hold the same NaN or infinity, and infinite where only one does."""
-    ours, theirs = reference.astype(np.float64), candidate.astype(np.float64)
+    """The error of each element: 0 where both sides hold the same NaN or infinity, infinite where one does."""
+    reference, candidate = reference.astype(np.float64), candidate.astype(np.float64)
     with np.errstate(all="ignore"):
-        error = np.abs(theirs - ours)
-    agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        error = np.abs(candidate - reference)
+    agree = (reference == candidate) | (np.isnan(reference) & np.isnan(candidate))
     return np.where(agree, 0.0, np.where(np.isnan(error), np.inf, error))
 
 
 def histograms(snapshot: LayerSnapshot, bins: int) -> Histograms:
-    """Both sides in the same bins."""
+    """Count both sides' values in the same bins."""
     view = snapshot.values
-    ours, theirs = (side[find_signal(side)].astype(np.float64) for side in (view.reference, view.candidate))
-    ends = [end for side in (ours, theirs) if side.size for end in (side.min(), side.max())] or [0.0]
+    sides = [side[find_signal(side)].astype(np.float64) for side in (view.reference, view.candidate)]
+    ends = [end for side in sides if side.size for end in (side.min(), side.max())] or [0.0]
     low, high = min(ends), max(ends)
     edges = np.linspace(low, high if high > low else low + max(1.0, abs(low)), bins + 1)
-    undrawn = (view.reference.size - ours.size, view.candidate.size - theirs.size)
-    return Histograms(edges, np.histogram(ours, edges)[0], np.histogram(theirs, edges)[0], undrawn)
+    reference, candidate = (np.histogram(side, edges)[0] for side in sides)
+    undrawn = (view.reference.size - sides[0].size, view.candidate.size - sides[1].size)
+    return Histograms(edges, reference, candidate, undrawn)
 
 
 def worst_elements(snapshot: LayerSnapshot, count: int) -> Array:
@@ -48,16 +49,17 @@ def worst_elements(snapshot: LayerSnapshot, count: int) -> Array:
 
 
 def scatter(snapshot: LayerSnapshot, count: int) -> tuple[Array, Array]:
-    """A fair sample of both sides, and the extremes and worst elements, which a sample would miss."""
-    ours, theirs = snapshot.values.reference.ravel(), snapshot.values.candidate.ravel()
-    drawn = np.random.default_rng(0).choice(ours.size, min(count, ours.size), replace=False)
-    chosen = np.unique([*drawn, *worst_elements(snapshot, count // 30), ours.argmin(), ours.argmax()])
-    chosen = chosen[(find_signal(ours) & find_signal(theirs))[chosen]]
-    return ours[chosen], theirs[chosen]
+    """Choose points to plot: a random sample, and the extremes and worst elements, which it would miss."""
+    reference, candidate = snapshot.values.reference.ravel(), snapshot.values.candidate.ravel()
+    drawn = np.random.default_rng(0).choice(reference.size, min(count, reference.size), replace=False)
+    extremes = [*worst_elements(snapshot, count // 30), reference.argmin(), reference.argmax()]
+    chosen = np.unique([*drawn, *extremes])
+    chosen = chosen[(find_signal(reference) & find_signal(candidate))[chosen]]
+    return reference[chosen], candidate[chosen]
 
 
 def shrink_to_worst(values: Array, axis: int, most: int, worst: np.ufunc) -> tuple[Array, int]:
-    """At most `most` entries along `axis`, each the worst of a run; and the length of a run."""
+    """Shrink `axis` to at most `most` entries, each the worst of a run. Also return the length of a run."""
     run = max(1, math.ceil(values.shape[axis] / most))
     return worst.reduceat(values, np.arange(0, values.shape[axis], run), axis), run
 
@@ -72,9 +74,5 @@ def describe_levels(levels: Levels) -> str:
 
 
 def undrawn_text(found: Histograms) -> str:
-    ours, theirs = found.undrawn
-    if not (ours or theirs):
-        return ""
-    return (
-        f"Not drawn: NaN, infinite or mask values, {ours:,} in the reference and {theirs:,} in the candidate."
-    )
+    counts = "{:,} in the reference and {:,} in the candidate".format(*found.undrawn)
+    return f"Not drawn: NaN, infinite or mask values, {counts}." if any(found.undrawn) else ""

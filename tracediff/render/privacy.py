@@ -14,18 +14,17 @@ from tracediff.render.summary import SIDES
 # A path that leaves the working folder, with the rest of its line, since a folder's name may hold spaces.
 _PATH_ONWARD = re.compile(r"(?<![\w./\\-])(?:/|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\).*")
 _HOME = re.compile(r"(/home|/Users|[A-Za-z]:[/\\]Users)[/\\][^/\\]+[/\\](\S*[/\\])?")
-_ARGUMENT = re.compile(
-    r"((?:--[\w-]+=|-\w)?(?:[^=/\\]*=)?)(.*)", re.DOTALL
-)  # --flag=, -f or NAME=, and the rest
+# --flag=, -f or NAME=, and the rest.
+_ARGUMENT = re.compile(r"((?:--[\w-]+=|-\w)?(?:[^=/\\]*=)?)(.*)", re.DOTALL)
 
 
 def remove_folders(report: Report, arguments: Sequence[str] = ()) -> Report:
-    """`report` without folders, and with the command's `arguments` if they are given."""
+    """Remove the folders from every path in `report`, and record the command's `arguments` if they are given."""
     names = {name for row in report.rows for name in (row.tensor, row.node, row.candidate_tensor) if name}
     names |= {entry.tensor for entry in report.unmatched}
-    run: Any = {key: _setting(v) if key in (*SIDES, "worst_sample") else v for key, v in report.run.items()}
+    run: Any = {k: _shorten_all(v) if k in (*SIDES, "worst_sample") else v for k, v in report.run.items()}
     if arguments:
-        run["command"] = shlex.join(["tracediff", *(_argument(word, names) for word in arguments)])
+        run["command"] = shlex.join(["tracediff", *(_shorten_argument(word, names) for word in arguments)])
     return replace(
         report,
         verdict=replace(report.verdict, summary=without_folders(report.verdict.summary, names)),
@@ -36,7 +35,7 @@ def remove_folders(report: Report, arguments: Sequence[str] = ()) -> Report:
 
 
 def without_folders(prose: str, names: Container[str] = ()) -> str:
-    """Tensors are often named like paths, so only homes and folders that exist go, and `names` stay."""
+    """Remove home folders and folders that exist from `prose`. Tensors' `names` often look like paths, and stay."""
     kept = ""
     while match := _PATH_ONWARD.search(prose):
         onward = match.group()
@@ -54,21 +53,21 @@ def _folder_length(text: str) -> int:
     return max([*existing, home.end() if home else 0])
 
 
-def _setting(value: Any) -> Any:
+def _shorten_all(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _setting(item) for key, item in value.items()}
+        return {key: _shorten_all(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_setting(item) for item in value]
-    return _short(value) if isinstance(value, str) else value
+        return [_shorten_all(item) for item in value]
+    return _shorten_path(value) if isinstance(value, str) else value
 
 
-def _argument(word: str, names: Container[str]) -> str:
+def _shorten_argument(word: str, names: Container[str]) -> str:
     prefix, value = _ARGUMENT.findall(word)[0]
-    return word if word in names or value in names else prefix + _short(value)
+    return word if word in names or value in names else prefix + _shorten_path(value)
 
 
-def _short(text: str) -> str:
-    """A path that stays below the working folder is kept as typed, unless it passes through the home folder."""
+def _shorten_path(text: str) -> str:
+    """Cut a path down to its name, unless it stays below the working folder and outside the home folder."""
     path = PureWindowsPath(text)  # this flavour knows both separators
     passed = (Path.cwd().joinpath(*folder.parts) for folder in path.parents[:-1])
     return path.name if path.root or ".." in path.parts or Path.home() in passed else text

@@ -15,73 +15,71 @@ from tracediff.repair.result import GOOD_DB, RepairResult, Step
 from tracediff.support.memory import size_text
 
 
-def render(outcome: RepairResult, output: Path, width: int) -> RenderableType:
+def render(result: RepairResult, output: Path, width: int) -> RenderableType:
     return paragraphs(
-        [_headline(outcome, output)],
-        _steps(outcome, width) if outcome.steps else [],
-        [Table(_before_and_after(outcome), "", width)],
-        _moves(outcome),
+        [_render_headline(result, output)],
+        _render_steps(result, width) if result.steps else [],
+        [Table(_tabulate_figures(result), "", width)],
+        _render_moves(result),
     )
 
 
-def shortfall(outcome: RepairResult) -> str:
-    found = f"The best model found reads {outcome.after.snr_db:.1f} dB"
-    return f"{found}, and --target-snr asks for {outcome.target_snr_db:g} dB. {_way_on(outcome)}"
+def shortfall(result: RepairResult) -> str:
+    found = f"The best model found reads {result.after.snr_db:.1f} dB"
+    return f"{found}, and --target-snr asks for {result.target_snr_db:g} dB. {_suggest_next_step(result)}"
 
 
-def _way_on(outcome: RepairResult) -> str:
-    moved = len(outcome.moved_to_16_bits) + len(outcome.moved_to_float)
+def _suggest_next_step(result: RepairResult) -> str:
+    moved = len(result.moved_to_16_bits) + len(result.moved_to_float)
     return (
-        f"--max-float lets {outcome.movable_layer_count} of {pluralize(outcome.layer_count, 'layer')} leave int8, "
+        f"--max-float lets {result.movable_layer_count} of {pluralize(result.layer_count, 'layer')} leave int8, "
         f"and {moved} did. Allow more, or run compare on the new model to see what is left."
     )
 
 
-def _headline(outcome: RepairResult, output: Path) -> Text:
-    before, after, held_out = outcome.before.snr_db, outcome.after.snr_db, outcome.held_out_samples
+def _render_headline(result: RepairResult, output: Path) -> Text:
+    before, after, held_out = result.before.snr_db, result.after.snr_db, result.held_out_samples
     samples = pluralize(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
-    if outcome.steps:
+    if result.steps:
         label = ("IMPROVED: ", "bold green") if held_out else ("UNPROVEN: ", "bold yellow")
         summary = f"From {before:.1f} to {after:.1f} dB on {samples}. Wrote {output}."
     else:
-        is_met = outcome.target_snr_db is not None and not outcome.missed_target
+        is_met = result.target_snr_db is not None and not result.missed_target
         label = ("UNCHANGED: ", "bold")
         reason = "which meets the target" if is_met else "and no remedy gave a sure gain"
         summary = f"The model reads {before:.1f} dB on {samples}, {reason}. Wrote it as it is to {output}."
-    if outcome.target_snr_db is None and after < GOOD_DB:
-        summary += f" Below {GOOD_DB:g} dB, results may still differ from float. {_way_on(outcome)}"
+    if result.target_snr_db is None and after < GOOD_DB:
+        summary += f" Below {GOOD_DB:g} dB, results may still differ from float. {_suggest_next_step(result)}"
     return Text.assemble(label, printable(summary))
 
 
-def _steps(outcome: RepairResult, width: int) -> Iterator[RenderableType]:
-    searched = [outcome.before.search_snr_db, *(step.search_snr_db for step in outcome.steps)]
-    held_out = [
-        outcome.before.snr_db,
-        *(s.held_out_snr_db for s in outcome.steps if s.held_out_snr_db is not None),
-    ]
-    is_proven = bool(outcome.held_out_samples)
+def _render_steps(result: RepairResult, width: int) -> Iterator[RenderableType]:
+    searched = [result.before.search_snr_db, *(step.search_snr_db for step in result.steps)]
+    held_out = [result.before.snr_db]
+    held_out += [step.held_out_snr_db for step in result.steps if step.held_out_snr_db is not None]
+    is_proven = bool(result.held_out_samples)
     gains = [f"{later - earlier:+.1f}" for earlier, later in pairwise(held_out if is_proven else searched)]
     columns: Columns = {
-        "step": ["start", *(f"{number}. {_described(step)}" for number, step in enumerate(outcome.steps, 1))],
-        "cause": ["", *(step.cause or "-" for step in outcome.steps)],
+        "step": ["start", *(f"{n}. {_describe_step(step)}" for n, step in enumerate(result.steps, 1))],
+        "cause": ["", *(step.cause or "-" for step in result.steps)],
         "search": list(map(decibels, searched)),
         **({"held-out": list(map(decibels, held_out))} if is_proven else {}),
         "gain": ["", *gains],
     }
     yield Table(columns, "step", width)
-    legend = f"SNR in dB. Steps were chosen on {pluralize(len(outcome.search_samples), 'search sample')}"
+    legend = f"SNR in dB. Steps were chosen on {pluralize(len(result.search_samples), 'search sample')}"
     yield Text(legend + ("; gains and the SNRs below are held-out." if is_proven else "."), "dim")
 
 
-def _described(step: Step) -> str:
-    place = ", ".join(step.tensors) if len(step.tensors) < 3 else pluralize(len(step.tensors), "tensor")
-    return f"{step.remedy}: {place}"
+def _describe_step(step: Step) -> str:
+    where = ", ".join(step.tensors) if len(step.tensors) < 3 else pluralize(len(step.tensors), "tensor")
+    return f"{step.remedy}: {where}"
 
 
-def _before_and_after(outcome: RepairResult) -> Columns:
-    rows = [f"SNR of {metric.description}" for metric in outcome.before.metrics]
-    columns: Columns = {"": [*rows, f"layers outside int8, of {outcome.layer_count}", "file size", "latency"]}
-    for header, figures in (("before", outcome.before), ("after", outcome.after)):
+def _tabulate_figures(result: RepairResult) -> Columns:
+    rows = [f"SNR of {metric.description}" for metric in result.before.metrics]
+    columns: Columns = {"": [*rows, f"layers outside int8, of {result.layer_count}", "file size", "latency"]}
+    for header, figures in (("before", result.before), ("after", result.after)):
         columns[header] = [
             *(f"{metric.snr_db:.1f} dB" for metric in figures.metrics),
             str(figures.layer_count_outside_int8),
@@ -91,7 +89,7 @@ def _before_and_after(outcome: RepairResult) -> Columns:
     return columns
 
 
-def _moves(outcome: RepairResult) -> Iterator[RenderableType]:
-    for where, tensors in (("16 bits", outcome.moved_to_16_bits), ("float", outcome.moved_to_float)):
+def _render_moves(result: RepairResult) -> Iterator[RenderableType]:
+    for where, tensors in (("16 bits", result.moved_to_16_bits), ("float", result.moved_to_float)):
         if tensors:
             yield Text(printable(f"Moved to {where}: {first_few(tensors)}."))

@@ -11,7 +11,7 @@ LEGEND = {
 
 
 def printable(text: str) -> str:
-    """Control characters in a name could steer a terminal or break a row, so they are spelled out."""
+    """Spell out control characters, which in a name could steer a terminal or break a row."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
