@@ -406,9 +406,8 @@ def test_real_quantizers_models_go_back_to_float_whole(name):
     from tracediff.graph.model import load_model
     from tracediff.inputs.samples import find_inputs
     from tracediff.repair.analysis import LayerParts, QdqAnalysis
-    from tracediff.repair.apply_plan import apply_plan
     from tracediff.repair.mixed_precision import to_float
-    from tracediff.repair.plan import Plan
+    from tracediff.repair.plan import Plan, apply_plan
     from tracediff.runners.options import RunOptions
     from tracediff.runners.ort import OrtTrace
 

@@ -40,7 +40,7 @@ def snr(expected: Any, found: Any) -> str:
 
 def main() -> None:
     layer = session("model.onnx")
-    feed = {spec.name: read(f"input_{place}.pb", spec) for place, spec in enumerate(layer.get_inputs())}
+    feed = {spec.name: read(f"input_{index}.pb", spec) for index, spec in enumerate(layer.get_inputs())}
     expected, observed = (read(name, layer.get_outputs()[0]) for name in ("output_0.pb", "observed_0.pb"))
     results = {"model.onnx, run here": layer.run(None, feed)[0], "observed by the sender": observed}
     if (HERE / "candidate.onnx").exists():

@@ -1,8 +1,9 @@
 """What may cost a model accuracy, as far as its graph and weights show. Weights are read one at a time."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -31,16 +32,11 @@ class Hazard:
     severity: str = WARNING
 
 
-def find_hazards(graph: QuantizedGraph) -> list[Finding]:
-    nodes = [node for node in graph.topology.nodes if graph.topology.operands(node)]
-    return [
-        Finding(
-            hazard.code, hazard.severity, node.name or node.outputs[0], node.outputs[0], text, hazard.advice
-        )
-        for hazard in HAZARDS
-        for node in nodes
-        if (hazard.ops is None or float_op(node.op) in hazard.ops) and (text := hazard.evidence(graph, node))
-    ]
+def find_hazards(graph: QuantizedGraph) -> Iterator[Finding]:
+    for hazard, node in product(HAZARDS, filter(graph.topology.operands, graph.topology.nodes)):
+        if (hazard.ops is None or float_op(node.op) in hazard.ops) and (text := hazard.evidence(graph, node)):
+            name = node.name or node.outputs[0]
+            yield Finding(hazard.code, hazard.severity, name, node.outputs[0], text, hazard.advice)
 
 
 def _check_scales(graph: QuantizedGraph, node: Node) -> str | None:

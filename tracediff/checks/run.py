@@ -71,7 +71,7 @@ def _check_hazards(model: Model) -> CheckResult:
     scope = f"Checked {pluralize(len(model.topology.nodes), 'node')} for {len(HAZARDS)} known hazards."
     if not model.topology.is_quantized:
         scope += " This is a float model, and most hazards show only in the quantized one."
-    return CheckResult(find_hazards(QuantizedGraph(model)), scope)
+    return CheckResult(list(find_hazards(QuantizedGraph(model))), scope)
 
 
 def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> CheckResult:

@@ -11,7 +11,7 @@ import numpy as np
 from tracediff.dumps.entries import Entry
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.value_sample import ValueSample
-from tracediff.support.arrays import Array, Shape, is_numeric, shape_text, subsample
+from tracediff.support.arrays import Array, Shape, is_numeric, subsample
 
 _MOST_AXES = 5
 
@@ -62,24 +62,10 @@ def list_decodings(
         if dtype.kind == "f" and is_wide and array.dtype.name != entry.dtypes[0]:
             continue  # the bits of a float rise with its value, so this decoding would look plausible
         needs_scale = dtype.kind == "f" and array.dtype.kind in "iu" and entry.scale is None
-        for order in _list_axis_orders(entry, find_stated_shape(entry, array), shape):
+        for order in _list_axis_orders(entry, entry.find_shape(array), shape):
             decoding = Decoding(array.dtype.name, order, needs_scale, entry.scale, entry.zero_point or 0.0)
             found.append((decoding, decoding.arrange(array, shape)))
     return found
-
-
-def find_stated_shape(entry: Entry, array: Array) -> Shape | None:
-    if entry.shape is not None and math.prod(entry.shape) == array.size:
-        return entry.shape
-    return array.shape if array.ndim > 1 else None
-
-
-def describe_size_mismatch(entry: Entry, arrays: list[Array], tensor: str, shape: Shape) -> str:
-    """Say, for a message, how the size of the entry's file differs from that of `tensor`."""
-    held = f"{entry.file.path.stat().st_size:,} bytes" if entry.file.is_raw else "no numbers"
-    if arrays and not entry.file.is_raw:
-        held = f"{arrays[0].size:,} values"
-    return f"size mismatch: it holds {held}, but {tensor} is {shape_text(shape)}, {math.prod(shape):,} values"
 
 
 def drop_unit_axes(order: tuple[int, ...], shape: Shape) -> tuple[int, ...]:

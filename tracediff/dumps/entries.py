@@ -1,5 +1,6 @@
 """What every reader gives: the entries of a dump, with hints on how to read and name them."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from pathlib import Path
 from tracediff.dumps.files import TensorFile
 from tracediff.errors import WarningRecord, first_few, pluralize, warn
 from tracediff.inputs.samples import natural_order
-from tracediff.support.arrays import Shape
+from tracediff.support.arrays import Array, Shape, shape_text
 
 Key = tuple[str, str]
 
@@ -53,6 +54,19 @@ class Entry:
     @property
     def key(self) -> Key:
         return self.part, self.name
+
+    def find_shape(self, array: Array) -> Shape | None:
+        """Find the shape in which the file's `array` was stored, if the dump or the file states it."""
+        if self.shape is not None and math.prod(self.shape) == array.size:
+            return self.shape
+        return array.shape if array.ndim > 1 else None
+
+    def describe_mismatch(self, arrays: list[Array], tensor: str, shape: Shape) -> str:
+        """Say, for a message, how the size of the file's `arrays` differs from that of `tensor`."""
+        held = f"{arrays[0].size:,} values" if arrays else "no numbers"
+        if self.file.is_raw:
+            held = f"{self.file.path.stat().st_size:,} bytes"
+        return f"size mismatch: it holds {held}, but {tensor} is {shape_text(shape)}, {math.prod(shape):,} values"
 
 
 @dataclass(frozen=True)

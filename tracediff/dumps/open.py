@@ -7,7 +7,7 @@ from itertools import islice, product
 
 import numpy as np
 
-from tracediff.dumps.decoder import Decoder, Decoding, find_stated_shape, list_decodings, read_arrays
+from tracediff.dumps.decoder import Decoder, Decoding, list_decodings, read_arrays
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.map_csv import write_map
 from tracediff.dumps.matcher import match_dump
@@ -103,7 +103,7 @@ def _make_blank_inputs(model: Model) -> Inputs:
 def _decode_input(entry: Entry, spec: InputSpec) -> list[tuple[Decoding, Array]]:
     found = []
     for array in read_arrays(entry):
-        for shape in _list_shapes(spec, find_stated_shape(entry, array), array.size):
+        for shape in _list_shapes(spec, entry.find_shape(array), array.size):
             found += list_decodings(entry, [array], shape, spec.dtype or array.dtype)
     found = [(decoding, values) for decoding, values in found if not decoding.needs_scale]
     # Bytes that are codes could pass as narrow floats, so only the likeliest type counts.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from tracediff import thresholds
-from tracediff.dumps.decoder import Decoder, describe_size_mismatch
+from tracediff.dumps.decoder import Decoder
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.names import is_parameter
 from tracediff.dumps.reference import DumpReference
@@ -23,7 +23,7 @@ class NameMatches:
     confirmation_db: float = 0.0  # how far the values confirm the names, in sum
 
     def refuse_size(self, entry: Entry, arrays: list[Array], tensor: str, shape: Shape) -> None:
-        self.refused[entry] = describe_size_mismatch(entry, arrays, tensor, shape)
+        self.refused[entry] = entry.describe_mismatch(arrays, tensor, shape)
         self.wrong_size.append(entry)
 
 
@@ -67,7 +67,7 @@ def _check_shape(entry: Entry, decoder: Decoder) -> None:
     if entry.refusal or not (entry.shape and "shape" in entry.mapped):
         return
     if all(array.size != math.prod(entry.shape) for array in decoder.arrays(entry)):
-        mismatch = describe_size_mismatch(entry, decoder.arrays(entry), "the map's shape", entry.shape)
+        mismatch = entry.describe_mismatch(decoder.arrays(entry), "the map's shape", entry.shape)
         raise TracediffError(f"Cannot read {entry.file.path} ({mismatch}). Correct the row's shape or dtype.")
 
 
@@ -82,6 +82,5 @@ def _check_map(entry: Entry, reference: DumpReference, decoder: Decoder) -> None
         return
     problem = f"layout {entry.layout} has other axes"
     if not decoder.has_size(entry, entry.tensor):
-        shape = reference.shapes[entry.tensor]
-        problem = describe_size_mismatch(entry, decoder.arrays(entry), entry.tensor, shape)
+        problem = entry.describe_mismatch(decoder.arrays(entry), entry.tensor, reference.shapes[entry.tensor])
     raise TracediffError(f"{row}, which does not fit ({problem}). Correct the row's tensor, dtype or layout.")

@@ -93,7 +93,7 @@ def find_stored_params(entry: Entry, decoding: Decoding, stored: Array) -> Quant
 
 
 def _make_params(scale: float, zero_point: float, codes: Array, is_text: bool) -> QuantParams | None:
-    """Text does not say how wide its codes are, so they are taken to be of the narrowest type that holds them."""
+    """Make parameters for 8- or 16-bit codes. Codes in text are given the narrowest type that holds them."""
     low, high = codes.min(), codes.max()
     types = CODES if is_text else [codes.dtype.name]
     dtype = next((name for name in types if np.iinfo(name).min <= low and high <= np.iinfo(name).max), None)

@@ -8,14 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.dumps.decoder import (
-    Decoding,
-    decode_tensor,
-    describe_size_mismatch,
-    drop_unit_axes,
-    find_stated_shape,
-    read_arrays,
-)
+from tracediff.dumps.decoder import Decoding, decode_tensor, drop_unit_axes, read_arrays
 from tracediff.dumps.entries import Dump, Entry, Key
 from tracediff.dumps.map_csv import LEFT_OUT, Row, file_label
 from tracediff.dumps.matcher import DumpMatch
@@ -71,7 +64,7 @@ class RawDump(Trace):
 
 
 def _to_channels_first(entry: Entry, values: Array) -> Array:
-    values = values.reshape(shape) if (shape := find_stated_shape(entry, values)) else values
+    values = values.reshape(shape) if (shape := entry.find_shape(values)) else values
     while values.ndim > 4 and 1 in values.shape[1:3]:  # TIDL states six axes
         values = values.squeeze(values.shape.index(1, 1))
     is_channels_last = entry.layout == "NHWC" and values.ndim == 4
@@ -134,7 +127,7 @@ class MatchedDump(Trace):
         if arrays and size != math.prod(shape) and self.reference.is_sized_by_values(name, sample):
             return pairing.decoding.dequantize(arrays[0].ravel())  # the comparison reports the other shape
         if size != math.prod(shape) or len(shape) != len(pairing.decoding.order):
-            mismatch = describe_size_mismatch(entry, arrays, name, shape)
+            mismatch = entry.describe_mismatch(arrays, name, shape)
             raise TracediffError(f"Cannot use {entry.file.path} ({mismatch}). Copy it again.")
         return decode_tensor(arrays, pairing.decoding, shape, self.reference.dtypes[name])
 

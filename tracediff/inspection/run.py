@@ -1,24 +1,16 @@
-"""What one trace shows by itself."""
+"""Run `inspect`: sum up each tensor of one trace, review its input, and report faults."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracediff.checks.result import WARNING, Finding
-from tracediff.errors import (
-    TracediffError,
-    WarningRecord,
-    collect_warnings,
-    first_few,
-    merge_warnings,
-    pluralize,
-    warn,
-)
+from tracediff.checks.result import Finding
+from tracediff.errors import TracediffError, WarningRecord, collect_warnings, first_few, merge_warnings, warn
 from tracediff.graph.ops import DEQUANTIZERS
 from tracediff.inputs.images import IMAGE_SUFFIXES, normalisation
+from tracediff.inspection.findings import find_coarse_outputs, find_first_nan
 from tracediff.inspection.input import InputReview, find_inputs, review_input
-from tracediff.inspection.output_levels import find_few_levels
 from tracediff.preprocessing.original_image import agrees
 from tracediff.sources import OpenOptions, is_model, open_source
 from tracediff.support.schema import pick_fields
@@ -28,7 +20,7 @@ from tracediff.traces.trace import Trace
 
 @dataclass(frozen=True)
 class TensorRow:
-    """Over all samples, in real values where the scale is known."""
+    """One tensor's figures over all samples, in real values where the scale is known."""
 
     tensor: str
     shape: list[int]
@@ -89,7 +81,8 @@ def _inspect_trace(trace: Trace, originals: Sequence[Path], max_memory: int | No
     rows = [_make_row(trace, name, found) for name, found in statistics.items()]
     inputs = find_inputs(trace, statistics, originals)
     reviews = [review_input(trace, name, statistics[name], originals) for name in inputs]
-    findings = _check_for_nan(trace, rows) + _check_output_levels(trace, rows, statistics, inputs)
+    steps = {row.tensor: row.step for row in rows if row.tensor not in inputs}
+    findings = [*find_first_nan(trace, statistics), *find_coarse_outputs(trace, statistics, steps)]
     if not inputs:
         unnamed = "No tensor looks like the input (try --model)"
         reason = "The input was not dumped" if trace.info.topology else unnamed
@@ -110,28 +103,3 @@ def _make_row(trace: Trace, name: str, found: TensorStats) -> TensorRow:
     params = trace.info.quantizations.get(topology.origin(name, DEQUANTIZERS) if topology else name)
     step = params.step if params and params.step and math.isfinite(params.step) else found.step()
     return TensorRow(name, list(found.shape), found.dtype, low, high, step, levels, zeros, nans, infinities)
-
-
-def _check_output_levels(
-    trace: Trace, rows: list[TensorRow], statistics: dict[str, TensorStats], inputs: list[str]
-) -> list[Finding]:
-    """Find outputs with few levels. With no graph, any tensor may be one; its name, or being alone, settles it."""
-    topology = trace.info.topology
-    rows = [r for r in rows if r.tensor not in inputs and (not topology or r.tensor in topology.outputs)]
-    found = []
-    for row in rows:
-        is_output = bool(topology) or len(rows) == 1 or row.tensor.lower().startswith("out")
-        found.append(find_few_levels(trace, row.tensor, statistics[row.tensor], row.step, is_output))
-    return list(filter(None, found))
-
-
-def _check_for_nan(trace: Trace, rows: list[TensorRow]) -> list[Finding]:
-    """Report the first tensor with NaN. Infinity is left to the table, since masks hold it on purpose."""
-    broken = [row for row in rows if row.nan_share]
-    if not broken:
-        return []
-    name, topology = broken[0].tensor, trace.info.topology
-    node = topology.producers.get(name) if topology else None
-    evidence = f"NaN is in {pluralize(len(broken), 'tensor')}, and {name} is the first{'' if topology else ' listed'}."
-    advice = "Look at what that layer reads: an infinity, a zero divisor, or a float16 overflow gives NaN."
-    return [Finding("overflow", WARNING, (node.name or None) if node else None, name, evidence, advice)]

@@ -1,8 +1,6 @@
 """Fit how one picture tensor was made from another. Arrays here are channels x height x width."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
@@ -11,6 +9,11 @@ from tracediff.numerics.metrics import energy, snr_db
 from tracediff.support.arrays import Array, subsample
 
 AS_IS, NHWC_AS_NCHW, NCHW_AS_NHWC, TRANSPOSED = "as is", "NHWC as NCHW", "NCHW as NHWC", "transposed"
+LAYOUT_MISTAKES = {
+    NHWC_AS_NCHW: "NHWC data is read as NCHW",
+    NCHW_AS_NHWC: "NCHW data is read as NHWC",
+    TRANSPOSED: "height and width are swapped",
+}
 
 _LEAST_FIT_DB = 20.0
 _CLEARLY_BETTER_DB = 3.0
@@ -42,11 +45,11 @@ class AffineFit:
     fit_db: float  # the target's variation against what the fit leaves
 
 
-def list_layout_changes(channels: int) -> Iterator[LayoutChange]:
-    """Yield each mistake in layout and channel order, starting with none."""
-    layouts = (AS_IS, NHWC_AS_NCHW, NCHW_AS_NHWC, TRANSPOSED) if channels > 1 else (AS_IS, TRANSPOSED)
-    for layout, swapped in product(layouts, (False, True)[: 1 + (channels > 1)]):
-        yield LayoutChange(layout, swapped)
+def list_layout_changes(channels: int) -> list[LayoutChange]:
+    """List each mistake in layout and channel order, starting with none."""
+    if channels == 1:
+        return [LayoutChange(), LayoutChange(TRANSPOSED)]
+    return [LayoutChange(layout, swap) for layout in (AS_IS, *LAYOUT_MISTAKES) for swap in (False, True)]
 
 
 def choose_simplest(fits: list[AffineFit]) -> AffineFit:
@@ -103,7 +106,7 @@ def preset_statistics(channels: int) -> dict[str, tuple[Array, Array]]:
 
 
 def likely_preset(picture: Array) -> tuple[str, bool] | None:
-    """The preset that made `picture`, and whether that is certain because it gives back whole pixels."""
+    """Guess the preset that made `picture`, and say if that is certain: undoing it gives whole pixel values."""
     possible = {}
     for name, (mean, std) in preset_statistics(len(picture)).items():
         pixels = LayoutChange().apply(picture.astype(np.float64), std, mean)

@@ -6,23 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.preprocessing.affine_fit import (
-    NCHW_AS_NHWC,
-    NHWC_AS_NCHW,
-    TRANSPOSED,
-    AffineFit,
-    measure_distance,
-    preset_statistics,
-)
+from tracediff.preprocessing.affine_fit import LAYOUT_MISTAKES, AffineFit, measure_distance, preset_statistics
 from tracediff.support.arrays import Array
 
 Statistics = tuple[Array, Array]  # mean and std, in pixel units
-
-_LAYOUTS = {
-    NHWC_AS_NCHW: "NHWC data is read as NCHW",
-    NCHW_AS_NHWC: "NCHW data is read as NHWC",
-    TRANSPOSED: "height and width are swapped",
-}
 
 
 def _join(values: Array, digits: int = 6) -> str:
@@ -146,8 +133,8 @@ def explain_fit(fit: AffineFit, right: Statistics | None, toolchain: str) -> tup
     if layout_change.swapped:
         problems.append("its channels are swapped (BGR against RGB)")
         remedies.append(swap)
-    if layout_change.layout in _LAYOUTS:
-        problems.append(_LAYOUTS[layout_change.layout])
+    if layout_change.layout in LAYOUT_MISTAKES:
+        problems.append(LAYOUT_MISTAKES[layout_change.layout])
         remedies.append("transpose the data instead of reshaping it")
     remedy = ", and ".join(remedies)
     return (", and ".join(problems), f"{remedy[0].upper()}{remedy[1:]}.") if problems else None

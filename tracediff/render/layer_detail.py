@@ -25,14 +25,13 @@ def render_layer(report: Report, tensor: str, width: int) -> RenderableType:
     if row is None:
         reason = next((entry.reason for entry in report.unmatched if entry.tensor == tensor), "not paired")
         return Text(printable(f"{tensor} could not be compared: {reason}."))
+    heading = list(_render_heading(report, row))
     snapshot = report.data.layers.get(tensor) if report.data else None
     if snapshot is None or not snapshot.values.reference.size:
-        return paragraphs(
-            _render_heading(report, row), [Text("It has no values to compare on the worst sample.")]
-        )
+        return paragraphs(heading, [Text("It has no values to compare on the worst sample.")])
     sample = printable(f"sample {report.run.get('worst_sample', 0)}")
     return paragraphs(
-        [*_render_heading(report, row), indent(plot_data.describe_levels(snapshot.levels))],
+        [*heading, indent(plot_data.describe_levels(snapshot.levels))],
         _render_histograms(snapshot, sample, width),
         _render_channels(snapshot),
         _render_elements(snapshot, sample, width),

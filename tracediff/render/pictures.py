@@ -34,9 +34,8 @@ def error_pictures(snapshot: LayerSnapshot, image: Shape | None) -> list[Picture
         return []
     error = absolute_error(view.reference if view.replayed is None else view.replayed, view.unscaled)
     signal = np.where(find_signal(view.reference), np.abs(view.reference.astype(np.float64)), 0)
-    (signal, axes), (error, _) = (
-        _to_matrices(values, snapshot.channel_axis, image) for values in (signal, error)
-    )
+    signal, axes = _to_matrices(signal, snapshot.channel_axis, image)
+    error, _ = _to_matrices(error, snapshot.channel_axis, image)
     worst = int(error.sum(axis=(1, 2)).argmax())
     return [
         Picture(_draw(signal[worst], 0, signal[worst].max()), f"Reference magnitude, {axes}"),
@@ -64,9 +63,7 @@ def _to_matrices(values: Array, channel_axis: int, image: Shape | None) -> tuple
 def _find_patch_layout(tokens: int, image: Shape) -> Shape | None:
     """Find the rows and columns of patches that give a vision transformer this many tokens, or one fewer."""
     layouts = ((image[0] // side, image[1] // side) for side in (2, 4, 8, 14, 16, 32))
-    return next(
-        (patches for patches in layouts if min(patches) > 3 and tokens - math.prod(patches) in (0, 1)), None
-    )
+    return next((shape for shape in layouts if min(shape) > 3 and tokens - math.prod(shape) in (0, 1)), None)
 
 
 def output_pictures(reference: Array, candidate: Array, channel_axis: int) -> list[Picture]:

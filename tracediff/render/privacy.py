@@ -1,4 +1,4 @@
-"""Reports are sent to other people, and folders name the user. So saved reports keep only file names."""
+"""Remove folders from the paths in a saved report, since reports are sent to others and folders name the user."""
 
 import os
 import re

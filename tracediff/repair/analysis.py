@@ -15,15 +15,7 @@ from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import by_channel
 from tracediff.repair.calibration import CalibrationData, Conventions, QuantileSketch
 from tracediff.repair.counterparts import activation_bounds, find_counterparts, undo_equalization
-from tracediff.repair.quantizers import (
-    Group,
-    Quantizer,
-    find_quantizers,
-    group_quantizers,
-    is_layer,
-    users,
-    writers,
-)
+from tracediff.repair.quantizers import Group, Quantizer, find_quantizers, group_quantizers, is_layer
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
 from tracediff.runners.saturation import SEVEN_BIT_REACH
@@ -82,13 +74,14 @@ class QdqAnalysis:
         return self._by_result.get(self.topology.origin(tensor, MOVES))
 
     def folded_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
+        """The bounds of a Relu or Clip that only this quantizer's range still applies."""
         node = self.topology.producers.get(quantizer.source)
         return self.counterparts[node].bounds if node in self.counterparts else (-np.inf, np.inf)
 
     def around(self, quantizers: Iterable[Quantizer]) -> set[Node]:
         """The nodes that write or read these quantizers, and so leave int8 if they do."""
-        sides = (writers, users)
-        return {node for q in quantizers for side in sides for node in side(self.topology, q)}
+        graph = self.topology
+        return {node for q in quantizers for node in (*q.find_producers(graph), *q.find_consumers(graph))}
 
     def parts_of(self, tensor: str, ends: Collection[str]) -> LayerParts:
         """The nodes and quantizers of the layer that computes the float `tensor` from others in `ends`."""
@@ -102,7 +95,7 @@ class QdqAnalysis:
 
     @cached_property
     def layers(self) -> set[Node]:
-        """The nodes that have weights or touch a quantizer. Activations and moves count as part of these."""
+        """The nodes that have weights or touch a quantizer. Activations and reshapes count as part of these."""
         return set(filter(is_layer, self.around(self.quantizers).union(self._linear, self.with_codes)))
 
     @cached_property
@@ -140,7 +133,7 @@ class QdqAnalysis:
         return np.mean(means, axis=0) if means and len({mean.size for mean in means}) == 1 else None
 
     def _useful_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
-        ends = [activation_bounds(self.model, node) for node in users(self.topology, quantizer)]
+        ends = [activation_bounds(self.model, node) for node in quantizer.find_consumers(self.topology)]
         results = [reader.outputs[0] for reader in quantizer.readers]
         is_requantized = any(n.op == QUANTIZE for name in results for n in self.topology.consumers(name))
         if is_requantized or not ends or set(results).intersection(self.topology.outputs):
@@ -150,7 +143,7 @@ class QdqAnalysis:
 
     @cached_property
     def _observed(self) -> tuple[dict[str, QuantileSketch], dict[str, list[Array]]]:
-        """One pass of the float model: each quantizer's values, and each linear layer's mean input."""
+        """Run the float model once, for each quantizer's values and each linear layer's mean input."""
         sketches = defaultdict[str, QuantileSketch](QuantileSketch)
         means = defaultdict[str, list[Array]](list)
         sources = {quantizer.source for quantizer in self.quantizers}

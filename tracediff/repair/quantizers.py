@@ -29,6 +29,22 @@ class Quantizer:
     def source(self) -> str:
         return self.writer.inputs[0]
 
+    def find_producers(self, topology: Topology) -> Iterator[Node]:
+        """Yield the node whose result is quantized, and those that a runtime would fuse with it."""
+        node = topology.producers.get(self.source)
+        while node and node.op not in CONVERSIONS and topology.operands(node):
+            yield node
+            node = topology.producers.get(node.inputs[0]) if node.op in {*MOVES, *ACTIVATIONS} else None
+
+    def find_consumers(self, topology: Topology) -> Iterator[Node]:
+        """Yield the nodes that read the quantized values, however they are moved around first."""
+        pending = [reader.outputs[0] for reader in self.readers]
+        while pending:
+            for node in topology.consumers(pending.pop()):
+                if node.op not in CONVERSIONS:
+                    yield node
+                    pending += node.outputs[:1] if node.op in MOVES else ()
+
 
 Group = tuple[Quantizer, ...]  # quantizers that must keep one scale, in graph order
 
@@ -90,24 +106,6 @@ def group_quantizers(topology: Topology, quantizers: list[Quantizer]) -> list[Gr
             groups |= dict.fromkeys(joined, joined)
     ordered = (sorted(group, key=lambda q: topology.index(q.writer)) for group in groups.values())
     return list(dict.fromkeys(map(tuple, ordered)))
-
-
-def writers(topology: Topology, quantizer: Quantizer) -> Iterator[Node]:
-    """The node whose result is quantized, and those that a runtime would fuse with it."""
-    node = topology.producers.get(quantizer.source)
-    while node and node.op not in CONVERSIONS and topology.operands(node):
-        yield node
-        node = topology.producers.get(node.inputs[0]) if node.op in {*MOVES, *ACTIVATIONS} else None
-
-
-def users(topology: Topology, quantizer: Quantizer) -> Iterator[Node]:
-    """The nodes that read the quantized values, however they are moved around first."""
-    pending = [reader.outputs[0] for reader in quantizer.readers]
-    while pending:
-        for node in topology.consumers(pending.pop()):
-            if node.op not in CONVERSIONS:
-                yield node
-                pending += node.outputs[:1] if node.op in MOVES else ()
 
 
 def is_layer(node: Node) -> bool:

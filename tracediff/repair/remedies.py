@@ -10,14 +10,13 @@ from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import channel_rows, energy, noise, snr_between
 from tracediff.repair.analysis import QdqAnalysis, int8_reach
-from tracediff.repair.apply_plan import opset
 from tracediff.repair.calibration import fit_weight_params, round_to_params
-from tracediff.repair.plan import Change, Plan, Remedy, Slot
+from tracediff.repair.plan import Change, Plan, Remedy, Slot, opset
 from tracediff.repair.quantizers import Group
 from tracediff.runners.saturation import SEVEN_BIT_REACH
 from tracediff.support.arrays import Array
 
-PLAIN_DAMAGE_DB = 6.0  # a tensor that a remedy improves by this much was damaged, not just rounded
+DAMAGE_DB = 6.0  # a tensor that a remedy improves by this much was damaged, not just rounded
 WORTH_A_RUN_DB = 1.0  # a gain on the changed tensor itself
 
 _FIRST_PER_CHANNEL_OPSET = 13
@@ -108,7 +107,7 @@ def _restore_bias(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float
         return Plan()
     now = plan.operand(analysis, node, BIAS)
     new = _requantize(analysis, node, BIAS, now, False)
-    is_wrong = snr_between(exact, now.values) < (_LOST_BIAS_DB if least_db >= PLAIN_DAMAGE_DB else _EXACT_DB)
+    is_wrong = snr_between(exact, now.values) < (_LOST_BIAS_DB if least_db >= DAMAGE_DB else _EXACT_DB)
     return Plan(operands={(node, BIAS): new} if new and is_wrong else {})
 
 
@@ -165,7 +164,7 @@ CENTRE_OUTPUTS = Remedy("correct last bias", settings=None)
 
 
 def centre_outputs(analysis: QdqAnalysis, plan: Plan, errors: Mapping[str, Array]) -> Change:
-    """Take a lasting offset of the results out of the last biases. `errors` are by sample and channel."""
+    """Correct the last biases for a consistent offset of the outputs. `errors` are by sample and channel."""
     operands = {}
     for tensor, by_sample in errors.items():
         slot = _find_last_bias(analysis, tensor)

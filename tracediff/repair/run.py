@@ -10,8 +10,8 @@ from tracediff.errors import TracediffError, WarningRecord, pluralize
 from tracediff.graph.model import Model
 from tracediff.inputs.samples import Inputs
 from tracediff.repair.analysis import QdqAnalysis
-from tracediff.repair.apply_plan import apply_plan
 from tracediff.repair.evaluate import SLIP_DB, Evaluator, Score
+from tracediff.repair.plan import apply_plan
 from tracediff.repair.quantizers import require_qdq
 from tracediff.repair.result import GOOD_DB, Figures, MetricFigure, RepairResult, Step, settings_from_plan
 from tracediff.repair.search import Search, State

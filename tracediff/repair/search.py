@@ -9,18 +9,11 @@ from tracediff.graph.model import Model
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import noise
 from tracediff.repair.analysis import LayerParts, QdqAnalysis
-from tracediff.repair.apply_plan import apply_plan
 from tracediff.repair.evaluate import Evaluator, Score
 from tracediff.repair.mixed_precision import measure_rounding_noise, propose_moves
-from tracediff.repair.plan import Change, Plan, Remedy, join_plans
+from tracediff.repair.plan import Change, Plan, Remedy, apply_plan, join_plans
 from tracediff.repair.quantizers import Group
-from tracediff.repair.remedies import (
-    CENTRE_OUTPUTS,
-    PLAIN_DAMAGE_DB,
-    REMEDIES,
-    WORTH_A_RUN_DB,
-    centre_outputs,
-)
+from tracediff.repair.remedies import CENTRE_OUTPUTS, DAMAGE_DB, REMEDIES, WORTH_A_RUN_DB, centre_outputs
 from tracediff.support.progress import track
 
 _LEAST_GAIN_DB = 0.3
@@ -73,14 +66,14 @@ class Search:
         for remedy in (remedy for remedy in REMEDIES if not remedy.is_local):
             if causes := [row.cause for row in suspects[:_SUSPECTS] if row.cause in remedy.causes]:
                 yield [self._propose(remedy, self._whole, remedy.least_db, causes[0])]
-        plain = self._propose_for_damage()
+        repairs = self._propose_for_damage()
         for row in suspects[:_SUSPECTS]:
             parts = self._analysis.parts_of(row.tensor, ends)
-            # Damage that matters at the outputs can be slight in the tensor, so a diagnosis lowers the bar.
+            # Damage that matters at the outputs can be slight in the tensor, so a diagnosis asks for less.
             least_db = {r: 0 if row.cause in r.causes else WORTH_A_RUN_DB for r in REMEDIES if r.is_local}
             local = sorted(least_db, key=least_db.__getitem__)
-            yield [*(self._propose(remedy, parts, least_db[remedy], row.cause) for remedy in local), *plain]
-        yield plain
+            yield [*(self._propose(remedy, parts, least_db[remedy], row.cause) for remedy in local), *repairs]
+        yield repairs
         for stage in sorted({remedy.stage for remedy in REMEDIES if remedy.stage is not None}):
             yield [self._propose(r, self._whole, r.least_db) for r in REMEDIES if r.stage == stage]
         yield [centre_outputs(self._analysis, self.state.plan, self.state.score.mean_errors)]
@@ -123,8 +116,8 @@ class Search:
 
     def _propose_for_damage(self) -> list[Change]:
         """Propose repairs of badly damaged tensors, also all at once: one severe fault hides the gain on another."""
-        plain = [remedy for remedy in reversed(REMEDIES) if remedy.mends_damage]
-        found = [change for r in plain if (change := self._propose(r, self._whole, PLAIN_DAMAGE_DB)).plan]
+        mending = [remedy for remedy in reversed(REMEDIES) if remedy.mends_damage]
+        found = [change for r in mending if (change := self._propose(r, self._whole, DAMAGE_DB)).plan]
         if len(found) < 2:
             return found
         tensors = tuple(dict.fromkeys(name for change in found for name in change.tensors))

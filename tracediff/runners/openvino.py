@@ -34,7 +34,7 @@ _NOT_KERNELS = ("Const", "Input", "Output", "Reorder", "Reshape")
 
 
 def import_openvino() -> Any:
-    """Importing OpenVINO reports the import to Intel, unless its telemetry package seems to be missing."""
+    """Import OpenVINO with its telemetry package hidden, so that it does not report the import to Intel."""
     earlier = sys.modules.get(_TELEMETRY)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
     try:

@@ -66,9 +66,8 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     for name, quantization in actual.items():
         producer = after.topology.producers.get(name)
         if name not in before.topology.activations and producer and producer.name in nodes:
-            source = _find_fused_quantizer(
-                before.topology, nodes[producer.name], producer.outputs.index(name)
-            )
+            index = producer.outputs.index(name)
+            source = _find_fused_quantizer(before.topology, nodes[producer.name], index)
             if source in declared and np.array_equal(declared[source].scale, quantization.scale):
                 names.setdefault(source, name)
     names = {name: names[name] for name in model.topology.activations if name in names}

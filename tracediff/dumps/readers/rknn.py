@@ -29,10 +29,8 @@ def read(folder: DumpFolder) -> list[Entry]:
         for stem in [stem for stem in names | files if stem in files]:
             name = names.get(stem, stem)
             stems = strip_suffixes(name, _CONVERTED)
-            is_read_next = name.endswith(("_int8", "_int16")) and any(
-                e.name == stems[0] and e.sample == sample for e in entries
-            )
-            stage = 1 if is_read_next else -len(stems)
+            follows_plain = stems and any((e.name, e.sample) == (stems[0], sample) for e in entries)
+            stage = 1 if follows_plain and name.endswith(("_int8", "_int16")) else -len(stems)
             entry = Entry(name, TensorFile(files[stem]), sample, stems=stems, stage=stage)
             entries.append(replace(entry, guesses=strip_suffixes(name, _ADDED)))
     return entries

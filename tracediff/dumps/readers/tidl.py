@@ -104,7 +104,7 @@ def _read_mtime(path: Path) -> float:
 
 
 def _is_stale(paths: list[Path]) -> bool:
-    """A run at debug_level 3 rewrites the `.y` file, and leaves an earlier run's `_float.bin` beside it."""
+    """Whether `_float.bin` is left from an earlier run. A run at debug_level 3 rewrites only the `.y` file."""
     written = {path.suffix: _read_mtime(path) for path in paths}
     return written[".y"] > written[".bin"] + _SAME_RUN_SECONDS
 

@@ -79,18 +79,10 @@ def read_vitis_pytorch(folder: DumpFolder) -> list[Entry]:
         name, shape = listed[home].get(simplify_name(stem), (stem, None))
         real, codes = files.get(False), files.get(True)
         if not is_parameter(stem):
-            entry = Entry(
-                name,
-                real or files[True],
-                folder.relative(home),
-                dtypes=("float32",) if real else CODES,
-                shape=shape,
-                layout="NHWC",
-                codes=codes if real else None,
-                guesses=(name.rpartition("::")[2],),
-                is_input=bool(re.search(r"(::|__)input_\d+$", name)),
-            )
-            entries.append(entry)
+            entry = Entry(name, real or files[True], folder.relative(home), shape=shape, layout="NHWC")
+            entry = replace(entry, codes=codes) if real else replace(entry, dtypes=CODES)
+            is_input = bool(re.search(r"(::|__)input_\d+$", name))
+            entries.append(replace(entry, guesses=(name.rpartition("::")[2],), is_input=is_input))
     return entries
 
 
@@ -133,12 +125,12 @@ def read_decent(folder: DumpFolder) -> list[Entry]:
 
 
 def _read_decent_scales(path: Path) -> dict[str, float]:
-    """A line is an index, a name, and pairs of bits and fix position. It does not give the layer's type."""
+    """Read each layer's output scale. A line is an index, a name, and pairs of bits and fix position."""
     scales = {}
     for line in read_text(path).splitlines():
         if found := re.fullmatch(r"\s*\d+\s+(\S+)((?:\s+\d+\s+-?\d{1,2})+)\s*", line, re.ASCII):
             positions = [int(word) for word in found[2].split()[1::2]]
-            # A layer with weights lists its output second, and any other lists it last.
+            # A layer with weights lists its output second, and any other last. The file gives no types.
             if len(positions) != 3 or positions[1] == positions[2]:
                 scales[simplify_name(found[1])] = 2.0 ** -positions[1 if len(positions) == 4 else -1]
     return scales
@@ -199,6 +191,6 @@ def read_dnndk(folder: DumpFolder) -> list[Entry]:
 
 
 def _read_dnndk_scales(path: Path) -> dict[int, float]:
-    """The file holds pairs of bits and fix position: for the inputs, the outputs, then the parameters."""
+    """Read each port's scale, from pairs of bits and fix position: inputs, outputs, then parameters."""
     positions = re.findall(r"-?[0-9]+", read_text(path))[1::2] if path.is_file() else []
     return {port: 2.0 ** -int(text) for port, text in enumerate(positions) if len(text.lstrip("-")) < 3}
