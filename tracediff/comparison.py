@@ -25,8 +25,6 @@ def run_comparison(
             for trace in candidates
         ]
     report = compare_traces(sides[0], wanted, warnings)
-    return (
-        against_baseline(report, compare_traces(sides[1], replace(wanted, layers=())))
-        if sides[1:]
-        else report
-    )
+    if baseline is None:
+        return report
+    return against_baseline(report, compare_traces(sides[1], replace(wanted, layers=())))

@@ -57,37 +57,31 @@ def pair_tensors(reference: Trace, candidate: Trace) -> tuple[list[Pair], list[U
 
 def _group_tensors(trace: Trace) -> tuple[ValueGroups, dict[str, str | None]]:
     """Group a trace's tensors by value, and choose the one to read from each group."""
-    groups, traced = (
-        ValueGroups(trace.info.topology or Topology((), tuple(trace.names), ())),
-        set(trace.names),
-    )
-    return groups, {
-        group: groups.choose_traced(group, traced, trace.info.quantizations) for group in groups.members
-    }
+    groups = ValueGroups(trace.info.topology or Topology((), tuple(trace.names), ()))
+    traced, coded = set(trace.names), trace.info.quantizations
+    return groups, {group: groups.choose_traced(group, traced, coded) for group in groups.members}
 
 
 class _Matcher:
     def __init__(self, reference: ValueGroups, candidate: ValueGroups) -> None:
         self._reference, self._candidate = reference, candidate
         self._found: dict[str, str] = {}  # the candidate's group: the reference's
-        self._partners: dict[
-            str, tuple[str, str]
-        ] = {}  # the reference's group: the candidate's, and how it was found
 
     def run(self) -> dict[str, tuple[str, str]]:
+        """Find each reference group's partner in the candidate, and how it was found."""
+        partners: dict[str, tuple[str, str]] = {}
         for group in self._candidate.members:
             named, how = self._by_name(group)
             placed = self._by_structure(group)
-            if named is None or (placed and self._name_lies(group, named, placed)):
+            if named is None or (placed and self._is_name_reused(group, named, placed)):
                 named, how = placed, "structure"
             if named is None:
                 continue
             folded = self._past_folded(named, group)
-            earlier = self._partners.get(folded)
-            if earlier is None or how == "name":
-                self._partners[folded] = (group, how if folded == named else "structure")
+            if folded not in partners or how == "name":
+                partners[folded] = (group, how if folded == named else "structure")
             self._found[group] = folded
-        return self._partners
+        return partners
 
     def _by_name(self, group: str) -> tuple[str | None, str]:
         members = self._candidate.members[group]
@@ -116,17 +110,12 @@ class _Matcher:
             return None
         if node.op.endswith("Integer"):
             return None  # raw accumulators
-        twins = [
-            twin
-            for twin in reference.consumers(operands[0])
-            if float_op(twin.op) == float_op(node.op) and reference.operands(twin) == operands
-        ]
+        readers = [n for n in reference.consumers(operands[0]) if reference.operands(n) == operands]
+        twins = [reader for reader in readers if float_op(reader.op) == float_op(node.op)]
         if not twins and node.op in _COMPOSED:
             return self._end_of_formula(operands[0])
         if len(twins) > 1:
-            twins = [
-                twin for twin in twins if twin.name and twin.name == _QUANTIZER_SUFFIX.sub("", node.name)
-            ]
+            twins = [n for n in twins if n.name and n.name == _QUANTIZER_SUFFIX.sub("", node.name)]
         place = node.outputs.index(group)
         if len(twins) != 1 or place >= len(twins[0].outputs):
             return None
@@ -140,13 +129,12 @@ class _Matcher:
                 is_new = node.outputs[0] not in inside and node.outputs[0] not in self._candidate.of
                 if is_new and node.op in _FORMULA_OPS and set(reference.operands(node)) <= set(inside):
                     inside.append(node.outputs[0])
-        ends = [
-            name for name in inside[1:] if any(n.outputs[0] not in inside for n in reference.consumers(name))
-        ]
+        readers = {name: reference.consumers(name) for name in inside[1:]}
+        ends = [name for name in readers if any(node.outputs[0] not in inside for node in readers[name])]
         return ends[0] if len(ends) == 1 else None
 
-    def _name_lies(self, group: str, named: str, placed: str) -> bool:
-        """Exporters number tensors, so two exports can use one name for unrelated values."""
+    def _is_name_reused(self, group: str, named: str, placed: str) -> bool:
+        """Whether one name stands for unrelated values in two exports, as exporters' numbered names can."""
         if not group.rpartition("_")[2].isdigit() or self._candidate.is_output(group):
             return False
         reached = [placed]
@@ -158,18 +146,13 @@ class _Matcher:
     def _past_folded(self, named: str, group: str) -> str:
         """Step over the reference's activations and BatchNorms that the candidate folded into this value."""
         reference, candidate = self._reference, self._candidate
+        if not candidate.topology.nodes:
+            return named
         still_applied = {float_op(node.op) for node in candidate.consumers(group)}
-        while (
-            candidate.topology.nodes
-            and not reference.is_output(named)
-            and len(reference.consumers(named)) == 1
-        ):
-            (node,) = reference.consumers(named)
-            result = node.outputs[0]
-            is_kept = (
-                node.op in still_applied or result in candidate.of or f"{result}_quantized" in candidate.of
-            )
-            if node.op not in _FOLDABLE or is_kept or named in reference.topology.inputs:
+        while not reference.is_output(named) and len(readers := reference.consumers(named)) == 1:
+            op, result = readers[0].op, readers[0].outputs[0]
+            is_kept = op in still_applied or result in candidate.of or f"{result}_quantized" in candidate.of
+            if op not in _FOLDABLE or is_kept or named in reference.topology.inputs:
                 break
             named = reference.of[result]
         return named

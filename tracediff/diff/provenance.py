@@ -27,15 +27,12 @@ def warn_of_differences(reference: Trace, candidate: Trace, same_inputs: bool) -
         _warn_of_inputs(reference, candidate)
     if same_inputs and (one := first.preprocessing) and (other := second.preprocessing):
         keys = [key for key in ("mean", "std", "bgr", "resize") if one.get(key) != other.get(key)]
-        _warn_of_setting(
-            "different-preprocessing", "preprocessing", *({k: s.get(k) for k in keys} for s in (one, other))
-        )
+        settings = ({key: side.get(key) for key in keys} for side in (one, other))
+        _warn_of_setting("different-preprocessing", "preprocessing", *settings)
     if first.kind == second.kind:
-        for code, words, key in (
-            ("different-opt-level", "optimization levels", "opt_level"),
-            ("different-runtime-version", "runtime versions", "version"),
-        ):
-            _warn_of_setting(code, words, first.runtime.get(key), second.runtime.get(key))
+        levels, versions = ((first.runtime.get(k), second.runtime.get(k)) for k in ("opt_level", "version"))
+        _warn_of_setting("different-opt-level", "optimization levels", *levels)
+        _warn_of_setting("different-runtime-version", "runtime versions", *versions)
 
 
 def _warn_of_setting(code: str, words: str, reference: object, candidate: object) -> None:
@@ -50,7 +47,5 @@ def _warn_of_inputs(reference: Trace, candidate: Trace) -> None:
         if not all(is_same_feed(first[name], second[name]) for name in first.keys() & second.keys()):
             differing.append(label)
     if differing:
-        warn(
-            "different-inputs",
-            f"The two sides were given different inputs, in samples {first_few(differing, 3)}.",
-        )
+        samples = first_few(differing, 3)
+        warn("different-inputs", f"The two sides were given different inputs, in samples {samples}.")

@@ -38,9 +38,8 @@ class Replay:
         That gain is known only once its own inputs are in the right units, so a chain takes one run for each link.
         """
         topology, failures = self._model.topology, dict[str, str]()
-        fed = reference | {
-            name: value.astype(reference[name].dtype, copy=False) for name, value in candidate.items()
-        }
+        cast = {name: value.astype(reference[name].dtype, copy=False) for name, value in candidate.items()}
+        fed = reference | cast
         results = {name: reference[name] for name in topology.inputs if name in reference}
         depths: dict[str, int] = {}
         for name in filter(rescaled.__contains__, self._tensors):

@@ -55,20 +55,15 @@ def _try_without_gains(paired: PairedTraces) -> _Trial:
         if values is None or (replayed := values.replayed) is None or replayed.dtype.kind != "f":
             continue
         own[name], axis = snr_db(*energies(replayed, values.candidate)), topology.channel_axis(name)
-        if (
-            own[name] >= thresholds.RESCALED_BELOW_DB
-            or name in topology.outputs + topology.inputs
-            or not replayed.size
-        ):
+        is_input_or_output = name in topology.inputs + topology.outputs
+        if own[name] >= thresholds.RESCALED_BELOW_DB or is_input_or_output or not replayed.size:
             continue
         if replayed.size < 4 * by_channel(replayed, axis).shape[1]:
             untestable.append(name)
             if own[name] >= thresholds.POOR_DB:
                 continue  # too mild an error to presume a gain
-        if (
-            snr_db(*energies(replayed, remove_gain(replayed, values.candidate, axis)))
-            > own[name] + thresholds.CLEAR_DB
-        ):
+        without_gain = remove_gain(replayed, values.candidate, axis)
+        if snr_db(*energies(replayed, without_gain)) > own[name] + thresholds.CLEAR_DB:
             gained.add(name)
     return _Trial(own, frozenset(gained), untestable)
 
@@ -78,11 +73,9 @@ def _helps(setup: ComparisonSetup, region: set[str], before: _Trial, after: _Tri
     changes = {name: after.own_db[name] - before.own_db[name] for name in exits & after.own_db.keys()}
     # A fault in the layer that undoes the gain limits how much better that layer can get.
     is_proven = region.isdisjoint(before.untestable + after.untestable)
-    needed = {
-        n: margin_db / (3 if is_proven and after.own_db[n] < thresholds.BROKEN_LAYER_DB else 1)
-        for n in changes
-    }
-    return any(changes[name] > needed[name] for name in changes) and min(changes.values()) > -margin_db
+    faulty = {name for name in changes if is_proven and after.own_db[name] < thresholds.BROKEN_LAYER_DB}
+    is_better = any(change > margin_db / (3 if name in faulty else 1) for name, change in changes.items())
+    return is_better and min(changes.values()) > -margin_db
 
 
 def _join_regions(setup: ComparisonSetup, rescaled: frozenset[str]) -> list[set[str]]:

@@ -50,10 +50,8 @@ def find_gain_or_offset(layer: LayerError, wanted: str) -> str | None:
     if energy(layer.error[live]) < 0.1 * energy(layer.error) or energy(error) < 2 * rounding:
         return None
     offsets = error.sum(axis=1) / np.maximum(free.sum(axis=1), 1)
-    gains, overall = (
-        1 + np.nan_to_num(fit_gains(replayed, error, 0)),
-        1 + (error * replayed).sum() / energy(replayed),
-    )
+    gains = 1 + np.nan_to_num(fit_gains(replayed, error, 0))
+    overall = 1 + (error * replayed).sum() / energy(replayed)
 
     def explained(left: Array, fitted: int) -> float:
         spare = free.sum() - fitted  # each fitted number explains one value for nothing
@@ -68,9 +66,8 @@ def find_gain_or_offset(layer: LayerError, wanted: str) -> str | None:
         evidence = f"Every value is {overall:.3g} times float's: {by_overall:.0%} of this layer's error."
         return evidence if wanted == "gain" else None
     # Rounded weights also shift channels, so a layer that has any must be explained almost wholly.
-    needed = (
-        thresholds.NEARLY_ALL if LINEAR_OPS.intersection(layer.ops) and not layer.weights else thresholds.MOST
-    )
+    has_unread_weights = LINEAR_OPS.intersection(layer.ops) and not layer.weights
+    needed = thresholds.NEARLY_ALL if has_unread_weights else thresholds.MOST
     kind, values, best = ("offset", offsets, by_offset) if by_offset >= by_gain else ("gain", gains, by_gain)
     if kind != wanted or (by_offset < needed and by_gain < thresholds.NEARLY_ALL):
         return None
