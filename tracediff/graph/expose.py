@@ -39,10 +39,8 @@ def save_exposed(model: Model, include: Sequence[str], exclude: Sequence[str], t
     names = select_names([name for name in names if name not in topology.inputs], include, exclude)
     save_model(replace(model, proto=_add_outputs(model, names)), target)
     if any(params.dtype == "int8" for params in QuantizedGraph(model).activation_params.values()):
-        warn(
-            "observer-effect",
-            "Exposing int8 tensors can change which kernels run. Check the outputs against the original's.",
-        )
+        advice = "Check the outputs against the original's."
+        warn("observer-effect", f"Exposing int8 tensors can change which kernels run. {advice}")
     return len({*names, *topology.outputs})
 
 

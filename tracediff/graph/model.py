@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -152,21 +153,16 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
     needs = [{producers[name] for name in _reads(node) if name in producers} for node in graph.node]
     if all(earlier < place for place, needed in enumerate(needs) for earlier in needed):
         return
-    users = defaultdict(list)
-    for place, needed in enumerate(needs):
-        for earlier in needed:
-            users[earlier].append(place)
-    ready = [place for place, needed in enumerate(needs) if not needed]
-    ordered = []
-    while ready:
-        place = heapq.heappop(ready)
-        ordered.append(graph.node[place])
-        for user in users[place]:
-            needs[user].remove(place)
-            if not needs[user]:
-                heapq.heappush(ready, user)
-    if len(ordered) < len(needs):
-        raise TracediffError("The model's graph has a cycle, so it cannot run. Export it again.")
+    sorter, ready, ordered = TopologicalSorter(dict(enumerate(needs))), list[int](), []
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise TracediffError("The model's graph has a cycle, so it cannot run. Export it again.") from error
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        ordered.append(graph.node[ready[0]])
+        sorter.done(heapq.heappop(ready))
     graph.ClearField("node")
     graph.node.extend(ordered)
 
@@ -176,9 +172,8 @@ def _check_intact(graph: onnx.GraphProto, path: Path) -> None:
     texts: list[object] = [graph.name, *(tensor.name for tensor in graph.initializer)]
     texts += [value.name for value in [*graph.input, *graph.output]]
     texts += [text for node in graph.node for text in (node.name, node.op_type, *node.input, *node.output)]
-    kinds = {value.type.tensor_type.elem_type for value in graph.input} | {
-        t.data_type for t in graph.initializer
-    }
+    kinds = {value.type.tensor_type.elem_type for value in graph.input}
+    kinds |= {tensor.data_type for tensor in graph.initializer}
     found = [f"the name {text!r}, which is not UTF-8" for text in texts if isinstance(text, bytes)]
     found += [f"the unknown type {kind}" for kind in kinds.difference(onnx.TensorProto.DataType.values())]
     if found:

@@ -110,10 +110,8 @@ class QuantizedGraph:
         """List the inputs that `node` has as a float operator, in that order."""
         positions = _find_positions(node)
         if node.op.endswith("Integer"):  # a later node applies the scales, so here they are 1
-            zero_point, codes = (
-                self.model.constant((*node.inputs, "", "")[3]),
-                self.model.constant(node.inputs[1]),
-            )
+            codes = self.model.constant(node.inputs[1])
+            zero_point = self.model.constant((*node.inputs, "", "")[3])
             zero = np.asarray(0 if zero_point is None else zero_point, np.float32)
             params = None if codes is None else QuantParams(np.ones_like(zero), zero, codes.dtype.name)
             found = [Operand(node.inputs[0], None), Operand(node.inputs[1], params)]
@@ -125,9 +123,9 @@ class QuantizedGraph:
             found[WEIGHTS] = replace(found[WEIGHTS], params=replace(weights, axis=self.output_axis(node)))
         if positions and positions.bias and (bias := (*node.inputs, "")[positions.bias]):
             data, weights = (operand.params for operand in found)
-            params = (
-                data and weights and QuantParams(data.scale.max() * weights.scale, np.zeros(()), "int32", 0)
-            )
+            params = None
+            if data and weights:
+                params = QuantParams(data.scale.max() * weights.scale, np.zeros(()), "int32", 0)
             found.append(Operand(bias, params))
         return found
 
@@ -200,9 +198,8 @@ class QuantizedGraph:
         codes = node.outputs[0] if node.op == FIX_NEURON else node.inputs[0]
         params, writer = self.params(node), self.topology.producers.get(codes)
         if params and writer and writer.op in WRITES_CODES and (written := self.params(writer)):
-            params = replace(
-                params, dtype=written.dtype
-            )  # without a zero point, only the writer knows the type
+            # Without a zero point, only the writer knows the type.
+            params = replace(params, dtype=written.dtype)
         return Operand(codes, params)
 
     def _read_fix_neuron(self, node: Node) -> QuantParams:

@@ -105,10 +105,8 @@ def add_error_inputs(model: Model, points: Types, outputs: Collection[str]) -> M
 
 def list_traceable(model: Model) -> list[str]:
     """The inputs and every computed tensor, except weights that are only being converted."""
-    topology = model.topology
-    weights = {
-        name for name, tensor in model.stored.items() if math.prod(tensor.dims) > _LARGEST_TRACED_CONSTANT
-    }
+    topology, stored = model.topology, model.stored
+    weights = {name for name in stored if math.prod(stored[name].dims) > _LARGEST_TRACED_CONSTANT}
     names = list(topology.inputs)
     for node in topology.nodes:
         if node.op == "Constant":
@@ -120,19 +118,17 @@ def list_traceable(model: Model) -> list[str]:
 
 
 def list_unfused_tensors(topology: Topology) -> list[str]:
-    """The activations that no integer kernel would swallow: all but the floats on either side of Q/DQ."""
+    """The activations that no integer kernel would fuse away: all but the floats on either side of Q/DQ."""
 
-    def is_swallowed(name: str) -> bool:
+    def is_fused(name: str) -> bool:
         readers = topology.consumers(name)
         is_only_quantized = bool(readers) and all(node.op in QUANTIZERS for node in readers)
-        feeds_folded = len(readers) == 1 and readers[0].op in ACTIVATIONS
-        is_folded = feeds_folded and all(
-            node.op in QUANTIZERS for node in topology.consumers(readers[0].outputs[0])
-        )
+        is_folded = len(readers) == 1 and readers[0].op in ACTIVATIONS
+        is_folded = is_folded and all(n.op in QUANTIZERS for n in topology.consumers(readers[0].outputs[0]))
         return topology.op(name) in DEQUANTIZERS - QUANTIZERS or is_only_quantized or is_folded
 
     ends = {*topology.inputs, *topology.outputs}
-    return [name for name in topology.activations if name in ends or not is_swallowed(name)]
+    return [name for name in topology.activations if name in ends or not is_fused(name)]
 
 
 def _with_outputs_renamed(node: onnx.NodeProto, tensors: Collection[str]) -> onnx.NodeProto:

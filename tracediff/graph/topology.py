@@ -1,6 +1,5 @@
 """A graph's nodes and edges without its weights: small enough to store in every trace."""
 
-from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,11 +32,11 @@ class Topology:
 
     @cached_property
     def _consumers(self) -> dict[str, list[Node]]:
-        consumers = defaultdict(list)
+        consumers: dict[str, list[Node]] = {}
         for node in self.nodes:
             for name in dict.fromkeys(node.inputs):
-                consumers[name].append(node)
-        return dict(consumers)
+                consumers.setdefault(name, []).append(node)
+        return consumers
 
     def consumers(self, tensor: str) -> list[Node]:
         return self._consumers.get(tensor, [])
@@ -103,14 +102,11 @@ class Topology:
     @cached_property
     def _channels_first(self) -> set[str]:
         found: set[str] = set()
+        convolutional = {node.op for node in self.nodes if any(word in node.op for word in _CHANNELS_FIRST)}
         for node in reversed(self.nodes):
-            if _is_convolutional(node) or (node.op not in _NEW_AXES and found.intersection(node.outputs)):
+            if node.op in convolutional or (node.op not in _NEW_AXES and found.intersection(node.outputs)):
                 found.update(self.operands(node))
         for node in self.nodes:
-            if _is_convolutional(node) or (node.op not in _NEW_AXES and found.intersection(node.inputs)):
+            if node.op in convolutional or (node.op not in _NEW_AXES and found.intersection(node.inputs)):
                 found.update(node.outputs)
         return found
-
-
-def _is_convolutional(node: Node) -> bool:
-    return any(word in node.op for word in _CHANNELS_FIRST)

@@ -126,9 +126,8 @@ def measure(reference: Array, candidate: Array, axis: int = -1) -> ErrorSums:
     with np.errstate(all="ignore"):
         if reference.dtype == candidate.dtype == np.float32:
             sums = _sum_blocks(reference, candidate, careful=False)
-            if all(_is_safe(total, sums.count) for total in (sums.signal, sums.candidate_energy)) and (
-                sums.max_abs_error == 0 or _is_safe(sums.error, sums.count)
-            ):
+            is_error_safe = sums.max_abs_error == 0 or _is_safe(sums.error, sums.count)
+            if is_error_safe and all(_is_safe(e, sums.count) for e in (sums.signal, sums.candidate_energy)):
                 return sums
         return _sum_blocks(reference, candidate, careful=True)
 
