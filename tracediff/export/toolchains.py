@@ -1,6 +1,6 @@
 """A decision as the settings of a quantizer, under the names which that quantizer expects."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,9 +34,8 @@ def _names(nodes: Iterable[Node]) -> list[str]:
 
 
 def _onnxruntime(decision: QuantizerSettings) -> dict[str, Any]:
-    overrides: dict[str, dict[str, object]] = {
-        name: {"rmin": low, "rmax": high} for name, (low, high) in decision.ranges.items()
-    }
+    overrides: dict[str, dict[str, object]]
+    overrides = {name: {"rmin": low, "rmax": high} for name, (low, high) in decision.ranges.items()}
     for name, dtype in decision.wide_tensors.items():
         if decision.topology.producers.get(name) not in decision.float_nodes:
             overrides.setdefault(name, {})["quant_type"] = "QUInt16" if dtype == "uint16" else "QInt16"
@@ -65,26 +64,14 @@ def _vitis(decision: QuantizerSettings) -> dict[str, Any]:
     return {"nodes_to_exclude": _names(decision.moved_nodes)}
 
 
-TOOLCHAINS: dict[str, Callable[[QuantizerSettings], dict[str, Any]]] = {
-    "onnxruntime": _onnxruntime,
-    "nncf": _nncf,
-    "tidl": _tidl,
-    "vitis": _vitis,
-}
+TOOLCHAINS = {"onnxruntime": _onnxruntime, "nncf": _nncf, "tidl": _tidl, "vitis": _vitis}
 
 
 def export(decision: QuantizerSettings, toolchain: str) -> tuple[dict[str, Any], list[WarningRecord]]:
     """The settings with a note on their basis, and what they cannot say."""
-    gaps = []
-    lost = [
-        name
-        for name, has_setting in decision.remedies.items()
-        if toolchain != "onnxruntime" or not has_setting
-    ]
-    if lost:
-        gaps.append(
-            f"It has no setting for {first_few(map(repr, lost), 8)}; only the repaired model has that."
-        )
+    gaps, is_ort = [], toolchain == "onnxruntime"
+    if lost := [repr(name) for name, in_ort in decision.remedies.items() if not (in_ort and is_ort)]:
+        gaps.append(f"It has no setting for {first_few(lost, 8)}; only the repaired model has that.")
     nodes = decision.moved_nodes if toolchain == "vitis" else decision.float_nodes
     if toolchain in ("onnxruntime", "vitis") and (unnamed := [node for node in nodes if not node.name]):
         gaps.append(
@@ -94,7 +81,6 @@ def export(decision: QuantizerSettings, toolchain: str) -> tuple[dict[str, Any],
     listed = [*decision.wide_tensors, *_names(decision.float_nodes)] if toolchain == "tidl" else []
     if split := [name for name in listed if set(name) & set(", \t")]:
         gaps.append(f"It cannot read names with a comma or a space, such as {split[0]!r}. Rename them.")
-    notices = [
-        WarningRecord("export-incomplete", f"The export for {toolchain} is incomplete. {gap}") for gap in gaps
-    ]
+    opening = f"The export for {toolchain} is incomplete."
+    notices = [WarningRecord("export-incomplete", f"{opening} {gap}") for gap in gaps]
     return {"note": " ".join([decision.basis, *gaps])} | TOOLCHAINS[toolchain](decision), notices

@@ -11,9 +11,8 @@ from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.session import Run, Session
 from tracediff.support.arrays import Tensors
 
-_STAGES = (
-    6  # an injection runs the model in this many parts, so that those before the error need not run again
-)
+# An injection runs the model in this many parts, so that those before the error need not run again.
+_STAGES = 6
 
 
 class FloatModel:
@@ -57,9 +56,8 @@ class Injector:
         self._stages: list[tuple[Run, Types]] = []
         for stage in reversed(range(_STAGES)):
             if ends := [name for name, own in stage_of.items() if own == stage and name in needed]:
-                part = extract_part(
-                    model.model, ends, {n: t for n, t in types.items() if stage_of[n] < stage}
-                )
+                earlier = {name: dtype for name, dtype in types.items() if stage_of[name] < stage}
+                part = extract_part(model.model, ends, earlier)
                 held = {name: types[name] for name in points if stage_of.get(name) == stage}
                 self._stages.insert(0, (model.compile(add_error_inputs(part, held, ends)), held))
                 needed.update(part.topology.inputs)

@@ -33,9 +33,8 @@ class OrtTrace(LiveTrace):
         if options.opt_level != "none" and model.topology.is_quantized:
             self._traced = trace_after_fusion(model, options)
         else:
-            self._traced = TracedModel(
-                model, {name: name for name in list_traceable(model)}, QuantizedGraph(model).activation_params
-            )
+            names = {name: name for name in list_traceable(model)}
+            self._traced = TracedModel(model, names, QuantizedGraph(model).activation_params)
         info = TraceInfo(
             kind="onnxruntime",
             path=model.path,
@@ -55,9 +54,8 @@ class OrtTrace(LiveTrace):
         wanted = [*self.model.topology.outputs, *names]
         fetched = [traced.names[name] for name in wanted]
         others = {traced.names[name] for name in among}.difference(fetched, self.model.topology.inputs)
-        session = Session(
-            expose_tensors(prevent_fusion(traced.model, self._plain_tensors(others)), fetched), self._options
-        )
+        unfused = prevent_fusion(traced.model, self._filter_plain(others))
+        session = Session(expose_tensors(unfused, fetched), self._options)
 
         def run(feed: Tensors) -> Tensors:
             values = session.run(feed)
@@ -65,20 +63,14 @@ class OrtTrace(LiveTrace):
 
         return run
 
-    def _plain_tensors(self, names: set[str]) -> list[str]:
-        """Those of the tapped model's `names` that surely hold float32 values or 8-bit codes."""
+    def _filter_plain(self, names: set[str]) -> list[str]:
+        """Keep those of the traced model's `names` that surely hold float32 values or 8-bit codes."""
         if not names:
             return []
-        types = infer_types(self.model, {})
-        coded = {
-            name for name, params in self._traced.quantizations.items() if params.dtype in ("int8", "uint8")
-        }
-        floats = {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
-        return [
-            tap
-            for name, tap in self._traced.names.items()
-            if tap in names and (name in floats or name in coded)
-        ]
+        traced, types = self._traced, infer_types(self.model, {})
+        plain = {name for name, params in traced.quantizations.items() if params.dtype in ("int8", "uint8")}
+        plain |= {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
+        return [actual for name, actual in traced.names.items() if actual in names and name in plain]
 
     def sizes(self) -> dict[str, int]:
         shapes = {name: value.shape for name, value in self.feed(0).items() if isinstance(value, np.ndarray)}

@@ -73,7 +73,6 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     names = {name: names[name] for name in model.topology.activations if name in names}
 
     found = {name: actual[names[name]] for name in names if names[name] in actual}
-
     unsigned = {name for name in found if name in signed and found[name].dtype == "uint8"}
     for name in unsigned:
         found[name] = replace(found[name], zero_point=found[name].zero_point - _UNSIGNED_SHIFT, dtype="int8")

@@ -44,15 +44,13 @@ def prevent_saturation(layer: Model) -> Model:
     """Hold the int8 weights of integer operators as uint8, which gives the same results and cannot saturate."""
     nodes, weights = [copy.copy(node) for node in layer.proto.graph.node], []
     for node, proto in zip(layer.topology.nodes, nodes, strict=True):
-        held = {
-            at: layer.constant(node.inputs[at]) for at in find_weight_positions(node) if at < len(node.inputs)
-        }
-        for at, codes in held.items():
-            if len(held) == 2 and codes is not None and codes.dtype == np.int8:
+        positions = [at for at in find_weight_positions(node) if at < len(node.inputs)]
+        for at in positions:
+            codes = layer.constant(node.inputs[at])
+            if len(positions) == 2 and codes is not None and codes.dtype == np.int8:
                 proto.input[at] += "::unsigned"
-                weights.append(
-                    numpy_helper.from_array(np.asarray(codes + np.int16(128), np.uint8), proto.input[at])
-                )
+                unsigned = np.asarray(codes + np.int16(128), np.uint8)
+                weights.append(numpy_helper.from_array(unsigned, proto.input[at]))
     return rebuild_model(layer, nodes, layer.topology.outputs, weights=weights)
 
 

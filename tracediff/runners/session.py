@@ -34,9 +34,8 @@ def provider_name(options: RunOptions) -> str:
     for name in available:
         if name.lower() in (wanted, f"{wanted}executionprovider"):
             return name
-    raise TracediffError(
-        f"Unknown provider {options.provider!r}. This onnxruntime has {', '.join(available)}."
-    )
+    listed = ", ".join(available)
+    raise TracediffError(f"Unknown provider {options.provider!r}. This onnxruntime has {listed}.")
 
 
 class Session:
@@ -63,9 +62,8 @@ class Session:
         try:
             values = self._session.run([self._outputs[name] for name in names], given)
         except Exception as error:  # onnxruntime's exceptions have no common base
-            raise TracediffError(
-                f"onnxruntime could not run {self._path} on these inputs: {_brief(error)}"
-            ) from error
+            problem = f"onnxruntime could not run {self._path} on these inputs"
+            raise TracediffError(f"{problem}: {_brief(error)}") from error
         results = dict(zip(names, values, strict=True))
         # For an input that is also an output, onnxruntime 1.23 returns a view that outlives its memory.
         results |= {name: given[name] for name in names if name in given}
@@ -91,9 +89,8 @@ class Session:
 def create_session(model: Model, options: RunOptions, save_to: Path | None = None) -> Any:
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
-    settings.graph_optimization_level = getattr(
-        ort.GraphOptimizationLevel, f"ORT_{_LEVELS[options.opt_level]}"
-    )
+    level = f"ORT_{_LEVELS[options.opt_level]}"
+    settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     # Idle threads would otherwise spin, and take the cores from numpy and from the other sessions.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     settings.add_session_config_entry(
