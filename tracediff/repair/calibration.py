@@ -1,6 +1,6 @@
 """The values that each quantizer has to hold, and the scales and zero points that suit them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,7 +8,6 @@ import numpy as np
 from tracediff.numerics.levels import QuantParams, code_range
 from tracediff.numerics.masks import find_masked
 from tracediff.numerics.metrics import channel_rows, energy
-from tracediff.repair.quantizers import is_usual
 from tracediff.support.arrays import Array
 
 _SMALLEST_SCALE = 1e-12
@@ -23,13 +22,18 @@ class Conventions:
 
     @classmethod
     def of(cls, quantizations: list[QuantParams]) -> "Conventions":
-        powers_of_two = is_usual(quantizations, lambda params: (np.frexp(params.scale)[0] == 0.5).all())
+        powers_of_two = _is_usual(quantizations, lambda params: (np.frexp(params.scale)[0] == 0.5).all())
         dtypes = {params.dtype for params in quantizations}
-        centred = (d for d in dtypes if is_usual([p for p in quantizations if p.dtype == d], is_centred))
+        centred = (d for d in dtypes if _is_usual([p for p in quantizations if p.dtype == d], is_centred))
         return cls(powers_of_two, frozenset(centred))
 
     def widened(self) -> "Conventions":
         return replace(self, centred=frozenset(dtype.replace("8", "16") for dtype in self.centred))
+
+
+def _is_usual(quantizations: list[QuantParams], test: Callable[[QuantParams], object]) -> bool:
+    """Whether over two thirds pass `test`. A few may be faulty, or pass it by chance."""
+    return bool(quantizations) and float(np.mean([bool(test(params)) for params in quantizations])) > 2 / 3
 
 
 def is_centred(params: QuantParams) -> bool:

@@ -51,9 +51,11 @@ class FloatCounterpart:
         return values.reshape(-1, 1 if self.axis else shape[1], *[1] * (len(shape) - 2))
 
 
-def find_counterparts(
-    float_model: Model, model: Model, names: Mapping[str, str]
-) -> dict[Node, FloatCounterpart]:
+Counterparts = dict[Node, FloatCounterpart]
+Equalized = tuple[Counterparts, dict[str, Array]]  # the rescaled layers; each tensor's gain
+
+
+def find_counterparts(float_model: Model, model: Model, names: Mapping[str, str]) -> Counterparts:
     """Find each computing node's counterpart. `names` gives the float model's name for each node's result."""
     topology = model.topology
     named = {(node.name, node.op): node for node in float_model.topology.nodes if node.name}
@@ -165,10 +167,7 @@ def _fold(float_model: Model, counterpart: FloatCounterpart, exact: Mapping[int,
     return {WEIGHTS: weights, BIAS: bias} if bias.any() or BIAS in counterpart.stored else {WEIGHTS: weights}
 
 
-Equalized = tuple[dict[Node, FloatCounterpart], dict[str, Array]]  # the rescaled layers; each tensor's gain
-
-
-def undo_equalization(topology: Topology, counterparts: Mapping[Node, FloatCounterpart]) -> Equalized:
+def undo_equalization(topology: Topology, counterparts: Counterparts) -> Equalized:
     """Rescale the float weights by the gains of an equalized model, which are recovered from its weights.
 
     Equalization multiplies a layer's output channels by gains that a later layer divides out. Restoring either
@@ -183,12 +182,10 @@ def undo_equalization(topology: Topology, counterparts: Mapping[Node, FloatCount
         if has_gain and (rest := _follow_gain(topology, counterparts, node, gain)):
             layers |= {node: scaled} | rest[0]
             gains |= rest[1]
-    return dict(counterparts) | layers, gains
+    return counterparts | layers, gains
 
 
-def _follow_gain(
-    topology: Topology, counterparts: Mapping[Node, FloatCounterpart], node: Node, gain: Array
-) -> Equalized | None:
+def _follow_gain(topology: Topology, counterparts: Counterparts, node: Node, gain: Array) -> Equalized | None:
     """Rescale the layers after `node`. None unless every path from it divides `gain` out again."""
     layers, gains = dict[Node, FloatCounterpart](), {node.outputs[0]: gain}
     if node.outputs[0] in topology.outputs:
@@ -224,8 +221,6 @@ def _weights_db(counterpart: FloatCounterpart) -> float:
 def _fit_output_gain(counterpart: FloatCounterpart) -> tuple[FloatCounterpart, Array]:
     gain = fit_gains(counterpart.exact[WEIGHTS], counterpart.stored[WEIGHTS].values, counterpart.axis or 0)
     gain = np.where(np.isfinite(gain) & (gain > 0), gain, 1).astype(np.float32)
-    scaled = {
-        index: values * (gain if index == BIAS else counterpart.per_output(gain))
-        for index, values in counterpart.exact.items()
-    }
+    spread = counterpart.per_output(gain)
+    scaled = {at: values * (gain if at == BIAS else spread) for at, values in counterpart.exact.items()}
     return replace(counterpart, exact=scaled), gain

@@ -1,7 +1,7 @@
 """The last resort: take the most sensitive layers to 16 bits or to float, as few as possible."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import accumulate
 
 import numpy as np
@@ -10,10 +10,9 @@ from tracediff.diff.output_metrics import OutputMetric
 from tracediff.graph.quantized import StoredValue
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import noise, snr_db
-from tracediff.repair.analysis import LayerParts, QdqAnalysis
+from tracediff.repair.analysis import LayerParts, QdqAnalysis, Quantizer
 from tracediff.repair.calibration import round_to_params
 from tracediff.repair.plan import Change, Plan, Remedy, join_plans
-from tracediff.repair.quantizers import Quantizer
 from tracediff.runners.float_model import FloatModel, Injector
 from tracediff.support.progress import track
 
@@ -25,11 +24,7 @@ _FINALISTS = 32  # only these are measured on the other samples
 
 
 def propose_moves(
-    analysis: QdqAnalysis,
-    plan: Plan,
-    parts: Mapping[str, LayerParts],
-    impacts: Mapping[str, float],
-    movable: int,
+    analysis: QdqAnalysis, plan: Plan, parts: dict[str, LayerParts], impacts: dict[str, float], movable: int
 ) -> Iterator[list[Change]]:
     """Propose moving the layers that remove most noise for their cost: a few, all that fit, then one by one.
 

@@ -17,12 +17,10 @@ from tracediff.graph.quantized import BIAS, WEIGHTS, StoredValue
 from tracediff.graph.rewrite import extract_part, rebuild_model
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams
-from tracediff.repair.analysis import QdqAnalysis
-from tracediff.repair.quantizers import Quantizer
+from tracediff.repair.analysis import QdqAnalysis, Quantizer
 from tracediff.support.arrays import Array
 
 Slot = tuple[Node, int]  # a node, and an index among its inputs
-
 
 _INT32_REACH = 2.0**31 - 128  # the largest float32 that fits
 _CONTRIB = "com.microsoft"  # converts to 16 bits in any opset
@@ -37,13 +35,9 @@ class Plan:
     in_16_bits: frozenset[Node] = frozenset()
 
     def __or__(self, later: "Plan") -> "Plan":
+        params, operands = {**self.params, **later.params}, {**self.operands, **later.operands}
         in_float = self.in_float | later.in_float
-        return Plan(
-            {**self.params, **later.params},
-            {**self.operands, **later.operands},
-            in_float,
-            (self.in_16_bits | later.in_16_bits) - in_float,
-        )
+        return Plan(params, operands, in_float, (self.in_16_bits | later.in_16_bits) - in_float)
 
     def __bool__(self) -> bool:
         return bool(self.params or self.operands)

@@ -9,10 +9,9 @@ from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph, StoredValue
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import channel_rows, energy, noise, snr_between
-from tracediff.repair.analysis import QdqAnalysis, int8_reach
+from tracediff.repair.analysis import Group, QdqAnalysis, int8_reach
 from tracediff.repair.calibration import fit_weight_params, round_to_params
 from tracediff.repair.plan import Change, Plan, Remedy, Slot, opset
-from tracediff.repair.quantizers import Group
 from tracediff.runners.saturation import SEVEN_BIT_REACH
 from tracediff.support.arrays import Array
 
@@ -130,20 +129,13 @@ def _correct_bias(analysis: QdqAnalysis, plan: Plan, node: Node, least_db: float
 
 _RANGE_CAUSES = ("clipping", "coarse")
 _SEVEN_BIT_SETTINGS = ("per_channel", "reduce_range")
+_range_remedy = partial(Remedy, is_for_ranges=True, causes=_RANGE_CAUSES, is_local=True)
 # With a lower bar on the whole model, ranges shrink to fit the search samples, and clip the others.
-_refit_remedy = partial(
-    Remedy, is_for_ranges=True, causes=_RANGE_CAUSES, is_local=True, stage=3, least_db=WORTH_A_RUN_DB
-)
+_refit_remedy = partial(_range_remedy, stage=3, least_db=WORTH_A_RUN_DB)
 
 # Of two that help alike, the earlier is kept. A new remedy is one function and one row.
 REMEDIES = (
-    Remedy(
-        "reconcile scales",
-        _reconcile,
-        is_for_ranges=True,
-        causes=(*_RANGE_CAUSES, "gain", "offset"),
-        is_local=True,
-    ),
+    _range_remedy("reconcile scales", _reconcile, causes=(*_RANGE_CAUSES, "gain", "offset")),
     Remedy(
         "requantize weights",
         _restore_weights,

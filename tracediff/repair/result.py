@@ -72,16 +72,14 @@ class RepairResult:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
+        step_fields = ("remedy", "tensors", "cause", "search_snr_db", "held_out_snr_db")
         return {
             "schema": _SCHEMA,
             **pick_fields(self, "target_snr_db", "missed_target", "search_samples", "held_out_samples"),
             **pick_fields(self, "layer_count", "movable_layer_count", "moved_to_16_bits", "moved_to_float"),
             "before": self.before.to_dict(),
             "after": self.after.to_dict(),
-            "steps": [
-                pick_fields(step, "remedy", "tensors", "cause", "search_snr_db", "held_out_snr_db")
-                for step in self.steps
-            ],
+            "steps": [pick_fields(step, *step_fields) for step in self.steps],
             "warnings": [pick_fields(record, "code", "message") for record in self.warnings],
         }
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from tracediff.diff.result import Report
 from tracediff.diff.run import CompareOptions, compare_traces
 from tracediff.diff.setup import Sides
-from tracediff.errors import TracediffError, WarningRecord, pluralize
+from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
 from tracediff.graph.model import Model
+from tracediff.graph.ops import DEQUANTIZE, is_integer_op
 from tracediff.inputs.samples import Inputs
 from tracediff.repair.analysis import QdqAnalysis
 from tracediff.repair.evaluate import SLIP_DB, Evaluator, Score
 from tracediff.repair.plan import apply_plan
-from tracediff.repair.quantizers import require_qdq
 from tracediff.repair.result import GOOD_DB, Figures, MetricFigure, RepairResult, Step, settings_from_plan
 from tracediff.repair.search import Search, State
 from tracediff.runners.options import RunOptions
@@ -33,16 +33,12 @@ class RepairOptions:
     options: RunOptions = field(default_factory=RunOptions)
 
     def __post_init__(self) -> None:
-        if not 0 <= self.max_float_percent <= 100:
-            raise TracediffError(
-                f"--max-float takes a percentage from 0 to 100, but found {self.max_float_percent}."
-            )
+        if not 0 <= (percent := self.max_float_percent) <= 100:
+            raise TracediffError(f"--max-float takes a percentage from 0 to 100, but found {percent}.")
         if not math.isfinite(self.target_snr_db or 0):
             raise TracediffError(f"--target-snr takes decibels, such as 30, but found {self.target_snr_db}.")
-        if self.options.runtime != "onnxruntime":
-            raise TracediffError(
-                f"fix runs models in onnxruntime only. Leave out --runtime {self.options.runtime}."
-            )
+        if (runtime := self.options.runtime) != "onnxruntime":
+            raise TracediffError(f"fix runs models in onnxruntime only. Leave out --runtime {runtime}.")
 
 
 def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOptions) -> RepairResult:
@@ -68,19 +64,17 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
     while len(history) <= _MOST_STEPS:
         snr = min(history[-1][0].score.snr_db, history[-1][1].snr_db)
         is_good = snr >= (GOOD_DB if goal.target_snr_db is None else goal.target_snr_db)
-        if (is_good and goal.target_snr_db is not None) or not (
-            state := search.step(0 if is_good else movable)
-        ):
+        has_met_target = is_good and goal.target_snr_db is not None
+        if has_met_target or not (state := search.step(0 if is_good else movable)):
             break
         history.append((state, held_out_evaluator.score(apply_plan(analysis, state.plan))))
     history, dropped = _confirmed(history)
 
     plan = history[-1][0].plan
-    labels = [inputs.labels[sample] for sample in held_out]
     return RepairResult(
         target_snr_db=goal.target_snr_db,
         search_samples=list(reference.samples),
-        held_out_samples=labels,
+        held_out_samples=[inputs.labels[sample] for sample in held_out],
         layer_count=len(analysis.layers),
         movable_layer_count=movable,
         before=_figures(analysis, evaluator, *history[0]),
@@ -96,6 +90,21 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
         model=apply_plan(analysis, plan),
         decision=settings_from_plan(analysis, plan, [state.change for state, _ in history if state.change]),
     )
+
+
+def require_qdq(float_model: Model, quantized: Model) -> None:
+    if float_model.topology.is_quantized:
+        raise TracediffError(
+            f"{float_model.path} is quantized. Give the float model first, and the quantized model second."
+        )
+    ops = dict.fromkeys(node.op for node in quantized.topology.nodes)
+    integer_ops = list(filter(is_integer_op, ops))
+    if integer_ops or DEQUANTIZE not in ops:
+        found = f"integer operators ({first_few(integer_ops, 3)})" if integer_ops else f"no {DEQUANTIZE}"
+        raise TracediffError(
+            f"fix repairs QDQ models only, but {quantized.path} has {found}. Quantize statically in the QDQ format, "
+            "or run compare with --export for lists to give your toolchain."
+        )
 
 
 def _confirmed(history: History) -> tuple[History, list[WarningRecord]]:
@@ -115,9 +124,8 @@ def _confirmed(history: History) -> tuple[History, list[WarningRecord]]:
 def _sample_warnings(count: int) -> list[WarningRecord]:
     if count >= _ENOUGH_SAMPLES:
         return []
-    problem = (
-        "none can be held out, so nothing is proven" if count < 2 else "the figures may be off by several dB"
-    )
+    unproven = "none can be held out, so nothing is proven"
+    problem = unproven if count < 2 else "the figures may be off by several dB"
     message = f"Too few samples: with {count}, {problem}. Give {_ENOUGH_SAMPLES} or more."
     return [WarningRecord("few-samples", message)]
 

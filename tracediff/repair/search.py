@@ -8,11 +8,10 @@ from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import noise
-from tracediff.repair.analysis import LayerParts, QdqAnalysis
+from tracediff.repair.analysis import Group, LayerParts, QdqAnalysis
 from tracediff.repair.evaluate import Evaluator, Score
 from tracediff.repair.mixed_precision import measure_rounding_noise, propose_moves
 from tracediff.repair.plan import Change, Plan, Remedy, apply_plan, join_plans
-from tracediff.repair.quantizers import Group
 from tracediff.repair.remedies import CENTRE_OUTPUTS, DAMAGE_DB, REMEDIES, WORTH_A_RUN_DB, centre_outputs
 from tracediff.support.progress import track
 
