@@ -93,9 +93,10 @@ class DumpFolder:
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
-    def names_above(self, path: Path) -> list[str]:
-        """The folders that hold a file, from the dump's own down."""
-        return [self.root.resolve().name, *path.relative_to(self.root).parts[:-1]]
+    def names_above(self, *paths: Path) -> list[str]:
+        """The folders that hold each file, from the dump's own down."""
+        own = self.root.resolve().name
+        return [name for path in paths for name in (own, *path.relative_to(self.root).parts[:-1])]
 
 
 @dataclass(frozen=True)

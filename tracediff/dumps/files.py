@@ -89,8 +89,5 @@ def _load_text(path: Path, may_be_codes: bool) -> Array:
         values = values.reshape(shape)
     with np.errstate(all="ignore"):
         codes = values.astype(np.int32)
-        return (
-            codes
-            if may_be_codes and "." not in body and (codes == values).all()
-            else values.astype(np.float32)
-        )
+        are_codes = may_be_codes and "." not in body and (codes == values).all()
+        return codes if are_codes else values.astype(np.float32)

@@ -23,6 +23,7 @@ LEFT_OUT = "-"
 
 Row = dict[str, Any]
 
+_LISTED = ", ".join(MAP_COLUMNS)
 _TYPES = (*ANY_TYPE, "uint32", "uint64", "bool")
 _LAYOUTS = {"NCHW": "NCHW", "CHW": "NCHW", "NHWC": "NHWC", "HWC": "NHWC"}
 _FORMULA = re.compile(r"'*[-=+@].")  # a spreadsheet would run such a cell, unless a quote comes first
@@ -60,7 +61,7 @@ def read_map(path: Path) -> list[Row]:
                 _check_header(path, header)
                 return _parse_rows(path, header, dict(enumerate(lines[start + 1 :], start + 2)), separator)
     raise TracediffError(
-        f"{path} should have a header with the columns {', '.join(MAP_COLUMNS)} (file, and any of the others), "
+        f"{path} should have a header with the columns {_LISTED} (file, and any of the others), "
         f"but starts with {text[:60]!r}. Save it as UTF-8 CSV; --write-map writes one to start from."
     )
 
@@ -69,12 +70,9 @@ def _check_header(path: Path, header: list[str]) -> None:
     others = [name for name in header if name and name not in MAP_COLUMNS]
     wrong = [name for name in others if get_close_matches(name, MAP_COLUMNS)]
     if wrong := wrong + [name for name in MAP_COLUMNS if header.count(name) > 1]:
-        raise TracediffError(
-            f"{path} has misspelt or repeated columns: {first_few(wrong)}. Use {', '.join(MAP_COLUMNS)}."
-        )
+        raise TracediffError(f"{path} has misspelt or repeated columns: {first_few(wrong)}. Use {_LISTED}.")
     if others:
-        message = f"In {path.name}, only {', '.join(MAP_COLUMNS)} are read: not {first_few(others)}."
-        warn("unused-columns", message)
+        warn("unused-columns", f"In {path.name}, only {_LISTED} are read: not {first_few(others)}.")
 
 
 def _parse_rows(path: Path, header: list[str], lines: Mapping[int, list[str]], separator: str) -> list[Row]:

@@ -55,12 +55,9 @@ class NameIndex:
 
     def meant_by(self, entry: Entry) -> dict[str, int]:
         """Find the tensors that the entry's name means, each with how far it was mangled. Several are a collision."""
-        return {entry.tensor: 0} if entry.tensor else self._look_up([entry.name, *entry.stems])
+        return {entry.tensor: 0} if entry.tensor else self.look_up([entry.name, *entry.stems])
 
-    def guessed_from(self, entry: Entry) -> dict[str, int]:
-        return self._look_up(entry.guesses)
-
-    def _look_up(self, names: Iterable[str]) -> dict[str, int]:
+    def look_up(self, names: Iterable[str]) -> dict[str, int]:
         for name in names:
             for table in self._tables:
                 if found := table.get(simplify_name(name)):

@@ -37,7 +37,7 @@ def match_by_name(dump: Dump, reference: DumpReference, decoder: Decoder) -> Nam
             _check_map(entry, reference, decoder)
             _assign(matches, entry, meant, reference, decoder)
         elif not (is_parameter(entry.name) or reference.constants.meant_by(entry)):
-            matches.free[entry] = set(reference.names.guessed_from(entry))
+            matches.free[entry] = set(reference.names.look_up(entry.guesses))
     for tensor, entries in matches.named.items():
         entries.sort(key=lambda entry: (entry.tensor is None, -entry.stage, entry.name != tensor))
     return matches

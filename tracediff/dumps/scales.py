@@ -48,16 +48,13 @@ def fit_scale(decoding: Decoding, codes: Array, expected: Array) -> Decoding:
     return replace(decoding, scale=scale or 1.0, zero_point=float(zero_point))
 
 
-def _search_rounding(
-    codes: Array, expected: Array, scale: float, zero_points: list[float]
-) -> tuple[float, float]:
-    """Search for the scale that rounds to just these codes. A line through a few wide steps has the wrong slope."""
+def _search_rounding(x: Array, y: Array, scale: float, zero_points: list[float]) -> tuple[float, float]:
+    """Search for the scale that rounds `y` to the codes `x`. A line through a few wide steps has the wrong slope."""
     scales = scale * np.geomspace(0.5, 2, 281)
-    rounded = np.rint(expected / scales[:, np.newaxis])
-    hits = {zero: (rounded == codes - zero).mean(axis=1) for zero in zero_points}
+    rounded = np.rint(y / scales[:, np.newaxis])
+    hits = {zero: (rounded == x - zero).mean(axis=1) for zero in zero_points}
     zero_point = max(hits, key=lambda zero: hits[zero].max())
-    best = hits[zero_point].max()
-    if best > _KEPT:
+    if (best := hits[zero_point].max()) > _KEPT:
         return float(np.median(scales[hits[zero_point] == best])), zero_point
     return scale, zero_points[0]
 

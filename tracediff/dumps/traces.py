@@ -75,9 +75,7 @@ _NO_MATCH = "no match by name, and no clear one by size and value"
 
 
 class MatchedDump(Trace):
-    def __init__(
-        self, dump: Dump, reference: DumpReference, match: DumpMatch, with_graph: bool = False
-    ) -> None:
+    def __init__(self, dump: Dump, reference: DumpReference, match: DumpMatch, with_graph: bool) -> None:
         """`with_graph` gives it the float model's graph, which a reference needs."""
         self.dump, self.reference, self.samples = dump, reference, list(dump.samples)
         self._match, self._pairings = match, match.pairings

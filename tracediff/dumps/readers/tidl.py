@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from os.path import getmtime
 from pathlib import Path
 
 from tracediff.dumps.entries import DumpFolder, Entry
@@ -68,7 +69,7 @@ def read(folder: DumpFolder) -> list[Entry]:
         _refuse_slices(folder, versions)
         name = names.get(subgraph, {}).get(data_id)
         is_unlisted = subgraph in names and name is None
-        newest_first = sorted(versions.items(), key=lambda item: -max(map(_read_mtime, item[1])))
+        newest_first = sorted(versions.items(), key=lambda item: -max(map(getmtime, item[1])))
         for number, (trace, paths) in enumerate(newest_first):
             entry = _make_entry(name or f"{subgraph.rstrip('_')}_{data_id:04d}", trace.shape, paths)
             entry = replace(entry, sample=sample, part=f"{subgraph} {data_id} {number}")
@@ -99,13 +100,9 @@ def _refuse_slices(folder: DumpFolder, versions: dict[TraceName, list[Path]]) ->
         )
 
 
-def _read_mtime(path: Path) -> float:
-    return path.stat().st_mtime
-
-
 def _is_stale(paths: list[Path]) -> bool:
     """Whether `_float.bin` is left from an earlier run. A run at debug_level 3 rewrites only the `.y` file."""
-    written = {path.suffix: _read_mtime(path) for path in paths}
+    written = {path.suffix: path.stat().st_mtime for path in paths}
     return written[".y"] > written[".bin"] + _SAME_RUN_SECONDS
 
 
@@ -142,19 +139,17 @@ _NET = "_tidl_net.bin"
 
 def parse_layer_info(path: Path) -> LayerNames:
     """Read a subgraph's `layer_info.txt`, which gives the name of each data id."""
-    rows = []
+    rows, source = [], "the layer_info.txt that TIDL's compiler wrote in tempDir"
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if found := _ROW.fullmatch(line.strip()):
             rows.append((int(found[1]), found[2]))
         elif line.strip():
             raise TracediffError(
                 f"Line {number} of {path} should read 'index id name', but reads {line[:60]!r}. "
-                "Give the layer_info.txt that TIDL's compiler wrote in tempDir, unchanged."
+                f"Give {source}, unchanged."
             )
     if not rows:
-        raise TracediffError(
-            f"{path} is empty. Give the layer_info.txt that TIDL's compiler wrote in tempDir."
-        )
+        raise TracediffError(f"{path} is empty. Give {source}.")
     if all(_CORE_MODE.match(name) for _, name in rows):
         rows = [(data_id, name.split(maxsplit=1)[1]) for data_id, name in rows]
     return dict(reversed(rows))  # the closing rows repeat id 0, and the first name holds

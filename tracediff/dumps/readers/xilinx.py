@@ -19,12 +19,9 @@ _CODES, _DEQUANTIZED = "_QuantizeLinear_Output", "_DequantizeLinear_Output"
 
 
 def is_vitis(folder: DumpFolder) -> bool:
-    return any(
-        path.stem.endswith((_REAL, "_aquant", "_aquant_int8"))
-        or any(name.startswith("dump_results") for name in folder.names_above(path))
-        for path in folder.files
-        if path.suffix in (".bin", ".txt")
-    )
+    paths = [path for path in folder.files if path.suffix in (".bin", ".txt")]
+    has_folder = any(name.startswith("dump_results") for name in folder.names_above(*paths))
+    return has_folder or any(path.stem.endswith((_REAL, "_aquant", "_aquant_int8")) for path in paths)
 
 
 def read_vitis(folder: DumpFolder) -> list[Entry]:
@@ -58,11 +55,8 @@ _FIXED = "_fix"
 
 def is_vitis_pytorch(folder: DumpFolder) -> bool:
     homes = {path.parent for path in folder.files if path.name == _SHAPES}
-    return any(
-        (path.parent in homes and path.stem.endswith(_FIXED))
-        or any(name.startswith("deploy_check_data") for name in folder.names_above(path))
-        for path in folder.files
-    )
+    has_folder = any(name.startswith("deploy_check_data") for name in folder.names_above(*folder.files))
+    return has_folder or any(path.parent in homes and path.stem.endswith(_FIXED) for path in folder.files)
 
 
 def read_vitis_pytorch(folder: DumpFolder) -> list[Entry]:
@@ -88,22 +82,17 @@ def read_vitis_pytorch(folder: DumpFolder) -> list[Entry]:
 
 def _read_shapes(path: Path) -> dict[str, tuple[str, Shape]]:
     rows = [line.partition(":") for line in read_text(path).splitlines()] if path.is_file() else []
-    return {
-        simplify_name(name): (name.strip(), tuple(map(int, re.findall(r"[0-9]{1,9}", shape))))
-        for shape, _, name in rows
-    }
+    shapes = [(name, tuple(map(int, re.findall(r"[0-9]{1,9}", sizes)))) for sizes, _, name in rows]
+    return {simplify_name(name): (name.strip(), shape) for name, shape in shapes}
 
 
 _DECENT_TABLES = ("quantize_info.txt", "fix_info.txt")
 
 
 def is_decent(folder: DumpFolder) -> bool:
-    return any(
-        path.name in _DECENT_TABLES
-        or "dump_gpu" in folder.names_above(path)
-        or (path.suffix == ".txt" and has_shape_line(path))
-        for path in folder.files
-    )
+    has_table = any(path.name in _DECENT_TABLES for path in folder.files)
+    texts = [path for path in folder.files if path.suffix == ".txt"]
+    return has_table or "dump_gpu" in folder.names_above(*folder.files) or any(map(has_shape_line, texts))
 
 
 def read_decent(folder: DumpFolder) -> list[Entry]:
@@ -163,7 +152,7 @@ _DNNDK_FILE = re.compile(r"(?P<node>.+_.+)_(?P<side>in|out)(?P<port>[0-9]{0,3})\
 
 def is_dnndk(folder: DumpFolder) -> bool:
     ports = [path for path in folder.files if _DNNDK_FILE.fullmatch(path.name)]
-    is_in_run = any(re.fullmatch(r"dump_\d+", name) for path in ports for name in folder.names_above(path))
+    is_in_run = any(re.fullmatch(r"dump_\d+", name) for name in folder.names_above(*ports))
     return is_in_run or any(path.name.endswith("_fixinfo.txt") for path in folder.files)
 
 
