@@ -11,11 +11,7 @@ from tracediff.dumps.names import strip_quantizer_suffix
 from tracediff.graph.ops import QUANTIZERS
 from tracediff.inputs.images import image_channel_axis
 from tracediff.numerics.levels import QuantParams, radix
-from tracediff.preprocessing.original_image import (
-    FittedPreprocessing,
-    describe_preprocessing,
-    fit_preprocessing,
-)
+from tracediff.preprocessing.original_image import FittedPreprocessing, fit_preprocessing
 from tracediff.preprocessing.value_range import describe_range, find_fitting_presets
 from tracediff.support.schema import pick_fields
 from tracediff.traces.statistics import TensorStats
@@ -80,7 +76,7 @@ def review_input(trace: Trace, name: str, found: TensorStats, originals: Sequenc
         applied = _fit_originals(trace, name, originals)
         if not (applied and fits):
             notes += describe_range(found.low, found.high, fitting, are_codes)[: 1 if applied else None]
-        notes += describe_preprocessing(applied, are_codes) if applied else _explain_no_fit(trace, originals)
+        notes += applied.describe(are_codes) if applied else _explain_no_fit(trace, originals)
     kind = "codes" if are_codes or is_integer else "real"
     return InputReview(name, kind, scale, radix(scale) if scale else None, fits, applied, notes)
 

@@ -11,7 +11,6 @@ from tracediff.graph.ops import DEQUANTIZERS
 from tracediff.inputs.images import IMAGE_SUFFIXES, normalisation
 from tracediff.inspection.findings import find_coarse_outputs, find_first_nan
 from tracediff.inspection.input import InputReview, find_inputs, review_input
-from tracediff.preprocessing.original_image import agrees
 from tracediff.sources import OpenOptions, is_model, open_source
 from tracediff.support.schema import pick_fields
 from tracediff.traces.statistics import TensorStats, gather_statistics
@@ -68,7 +67,7 @@ def inspect_source(source: Path, options: OpenOptions) -> Inspection:
         inspection = _inspect_trace(trace, originals, options.run.max_memory)
     for review in inspection.inputs:
         applied = review.applied if review.values == "real" else None
-        if inputs and meant and applied and not agrees(applied, meant, inputs.preprocessing.bgr):
+        if inputs and meant and applied and not applied.agrees_with(meant, inputs.preprocessing.bgr):
             review.notes.append("That is not the preprocessing that the flags describe.")
     return replace(inspection, warnings=merge_warnings(trace.info.warnings, warnings))
 

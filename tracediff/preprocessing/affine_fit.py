@@ -24,6 +24,13 @@ class LayoutChange:
     layout: str = AS_IS
     swapped: bool = False  # RGB against BGR
 
+    @classmethod
+    def list_all(cls, channels: int) -> list["LayoutChange"]:
+        """List each mistake in layout and channel order, starting with none."""
+        if channels == 1:
+            return [cls(), cls(TRANSPOSED)]
+        return [cls(layout, swap) for layout in (AS_IS, *LAYOUT_MISTAKES) for swap in (False, True)]
+
     def apply(self, picture: Array, gain: Array | float = 1.0, offset: Array | float = 0.0) -> Array:
         """Swap the channels, scale and shift each, then mistake the layout."""
         channels, height, width = picture.shape
@@ -45,13 +52,6 @@ class AffineFit:
     fit_db: float  # the target's variation against what the fit leaves
 
 
-def list_layout_changes(channels: int) -> list[LayoutChange]:
-    """List each mistake in layout and channel order, starting with none."""
-    if channels == 1:
-        return [LayoutChange(), LayoutChange(TRANSPOSED)]
-    return [LayoutChange(layout, swap) for layout in (AS_IS, *LAYOUT_MISTAKES) for swap in (False, True)]
-
-
 def choose_simplest(fits: list[AffineFit]) -> AffineFit:
     """Choose the first fit that is about as good as the best: in a grey picture, swapped channels fit too."""
     best = min(100.0, max(fit.fit_db for fit in fits))
@@ -63,7 +63,7 @@ def fit_affine(source: Array, target: Array) -> AffineFit | None:
     if source.shape != target.shape or not (np.isfinite(source).all() and np.isfinite(target).all()):
         return None
     source, target = source.astype(np.float64), target.astype(np.float64)
-    fit = choose_simplest([_fit(source, target, option) for option in list_layout_changes(len(source))])
+    fit = choose_simplest([_fit(source, target, option) for option in LayoutChange.list_all(len(source))])
     levels = np.unique(subsample(target, 20_000)).size
     # A target with a few levels is mostly rounding, so no fit can be close.
     return fit if fit.fit_db >= min(_LEAST_FIT_DB, max(6.0, 20 * np.log10(levels / 3))) else None

@@ -6,13 +6,7 @@ import numpy as np
 
 from tracediff.inputs.images import image_channel_axis
 from tracediff.numerics.metrics import channel_rows, energy, snr_db
-from tracediff.preprocessing.affine_fit import (
-    AffineFit,
-    LayoutChange,
-    choose_simplest,
-    list_layout_changes,
-    preset_statistics,
-)
+from tracediff.preprocessing.affine_fit import AffineFit, LayoutChange, choose_simplest, preset_statistics
 from tracediff.preprocessing.mistakes import Statistics, list_mistakes
 from tracediff.support.arrays import Array, subsample
 
@@ -23,14 +17,12 @@ _STEPS = 8
 class FirstLayer:
     """Runs the float model's first layer on altered inputs, against what the candidate produced there."""
 
-    def __init__(
-        self, run: Callable[[Array], Array], given: Array, observed: Array, channel_axis: int
-    ) -> None:
-        """`run` is the float layer, `given` the reference's input and `observed` the candidate's result."""
+    def __init__(self, run: Callable[[Array], Array], given: Array, observed: Array, axis: int) -> None:
+        """`run` is the float layer and `given` its input. The candidate gave `observed`, with channels on `axis`."""
         self._run, self._given = run, given
         self._observed = subsample(observed, _SAMPLED).astype(np.float64)
         self._range = (observed.min(), observed.max())
-        rows = channel_rows(observed, channel_axis).astype(np.float64)
+        rows = channel_rows(observed, axis).astype(np.float64)
         self._variation = float(rows.var(axis=1).mean()) * self._observed.size
 
     def fit_db(self, change: LayoutChange, gain: Array | float = 1.0, offset: Array | float = 0.0) -> float:
@@ -42,7 +34,7 @@ class FirstLayer:
         rights = [right] if right else preset_statistics(channels).values()
         starts = [(known, mistake.apply(*known)) for known in rights for mistake in list_mistakes(channels)]
         fits = []
-        for layout_change in list_layout_changes(channels):
+        for layout_change in LayoutChange.list_all(channels):
             step = -1 if layout_change.swapped else 1
             options = [
                 (std[::step] / other_std, (mean[::step] - other_mean) / other_std)

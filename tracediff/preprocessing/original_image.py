@@ -38,6 +38,28 @@ class FittedPreprocessing:
     def to_dict(self) -> dict[str, object]:
         return pick_fields(self, "image", "mean", "std", "preset", "bgr", "layout", "resize", "is_rough")
 
+    def describe(self, are_codes: bool) -> list[str]:
+        mean, std = np.array(self.mean), np.array(self.std)
+        order = "" if len(mean) == 1 else f", in {'BGR' if self.bgr else 'RGB'} order"
+        lines = [
+            f"Applied to {self.image}: (pixel - mean) / std with mean {_join_distinct(mean.round(1))} and std "
+            f"{_join_distinct(std)}{order}. {_name_normalisation(mean, std, are_codes)}"
+        ]
+        if self.layout != AS_IS:
+            advice = "transpose the picture before feeding it"
+            lines.append(f"The values are in the wrong order ({self.layout}): {advice}.")
+        if self.is_rough:
+            reason = "another resize filter or coarse rounding changed the detail"
+            lines.append(f"These figures are rough: {reason}.")
+        if self.resize != "stretch":
+            lines.append(f"The picture was resized as by --resize {self.resize}.")
+        return lines
+
+    def agrees_with(self, statistics: tuple[Channels, Channels], bgr: bool) -> bool:
+        mean, std = (np.resize(values, len(self.mean)) for values in statistics)
+        distance = measure_distance((mean, std), (np.array(self.mean), np.array(self.std)))
+        return distance < thresholds.SAME_STATISTICS and (self.bgr, self.layout) == (bgr, AS_IS)
+
 
 def fit_preprocessing(image: Path, values: Array) -> FittedPreprocessing | None:
     options = [(target, resize) for target in _list_pictures(image, values) for resize in _RESIZES]
@@ -75,30 +97,6 @@ def _make_result(image: Path, fit: AffineFit, resize: str, is_rough: bool) -> Fi
         resize=resize,
         is_rough=is_rough,
     )
-
-
-def describe_preprocessing(fitted: FittedPreprocessing, are_codes: bool) -> list[str]:
-    mean, std = np.array(fitted.mean), np.array(fitted.std)
-    order = "" if len(mean) == 1 else f", in {'BGR' if fitted.bgr else 'RGB'} order"
-    lines = [
-        f"Applied to {fitted.image}: (pixel - mean) / std with mean {_join_distinct(mean.round(1))} and std "
-        f"{_join_distinct(std)}{order}. {_name_normalisation(mean, std, are_codes)}"
-    ]
-    if fitted.layout != AS_IS:
-        lines.append(
-            f"The values are in the wrong order ({fitted.layout}): transpose the picture before feeding it."
-        )
-    if fitted.is_rough:
-        lines.append("These figures are rough: another resize filter or coarse rounding changed the detail.")
-    if fitted.resize != "stretch":
-        lines.append(f"The picture was resized as by --resize {fitted.resize}.")
-    return lines
-
-
-def agrees(fitted: FittedPreprocessing, statistics: tuple[Channels, Channels], bgr: bool) -> bool:
-    mean, std = (np.resize(values, len(fitted.mean)) for values in statistics)
-    distance = measure_distance((mean, std), (np.array(fitted.mean), np.array(fitted.std)))
-    return distance < thresholds.SAME_STATISTICS and (fitted.bgr, fitted.layout) == (bgr, AS_IS)
 
 
 def _name_normalisation(mean: Array, std: Array, are_codes: bool) -> str:

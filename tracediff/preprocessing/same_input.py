@@ -1,6 +1,7 @@
 """Decide whether two sides saw the same input: exactly, up to quantization, or as the same scene."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,9 @@ _ZOOMS = (1.0, 0.94, 0.875, 0.81, 0.75, 0.66, 0.56)
 
 def is_same_scene(first: Array, second: Array) -> bool:
     """Whether two pictures agree once blurred, under some central crop of either."""
-    zooms = [(height, width) for height in _ZOOMS for width in _ZOOMS]
-    whole = [_make_thumbnail(picture, 1, 1) for picture in (first, second)]
-    return any(
-        _make_thumbnail(picture, *zoom) @ other > thresholds.SAME_SCENE
-        for picture, other in ((first, whole[1]), (second, whole[0]))
-        for zoom in zooms
-    )
+    pairs = ((first, _make_thumbnail(second, 1, 1)), (second, _make_thumbnail(first, 1, 1)))
+    crops = product(pairs, product(_ZOOMS, _ZOOMS))
+    return any(_make_thumbnail(one, *zoom) @ other > thresholds.SAME_SCENE for (one, other), zoom in crops)
 
 
 def _make_thumbnail(picture: Array, height_share: float, width_share: float) -> Array:
