@@ -11,7 +11,7 @@ from support import SEGMENTER, feeds
 
 import tracediff
 from tracediff.render.html import to_html
-from tracediff.render.pictures import output_pictures
+from tracediff.render.plots import output_pictures
 
 CULPRIT = "/stage1/Add_1_output_0"
 

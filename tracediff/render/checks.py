@@ -1,7 +1,7 @@
 """The results of `check` and `inspect` in the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -10,7 +10,7 @@ from rich.text import Text
 from tracediff.checks.result import ERROR, NOT_CHECKED, WARNING, CheckResult, Finding
 from tracediff.errors import pluralize
 from tracediff.inspection.run import Inspection
-from tracediff.render.table import Table, indent
+from tracediff.render.table import Columns, Table, indent
 from tracediff.render.text import number, printable
 from tracediff.support.arrays import shape_text
 
@@ -49,22 +49,18 @@ def _render_finding(finding: Finding) -> list[RenderableType]:
 
 def render_inspection(inspection: Inspection, width: int) -> RenderableType:
     rows = inspection.tensors
-    columns: dict[str, Sequence[str]] = {
+    columns: Columns = {
         "tensor": [row.tensor for row in rows],
         "shape": [shape_text(tuple(row.shape)) for row in rows],
-        "min": [number(row.min, ".3g") for row in rows],
-        "max": [number(row.max, ".3g") for row in rows],
-        "step": [number(row.step, ".3g") for row in rows],
+        **{key: [number(getattr(row, key), ".3g") for row in rows] for key in ("min", "max", "step")},
         "levels": ["many" if row.levels is None else str(row.levels) for row in rows],
         "zeros": [_format_share(row.zero_share) for row in rows],
         "NaN": [_format_share(row.nan_share) for row in rows],
     }
     if any(row.infinite_share for row in rows):
         columns["inf"] = [_format_share(row.infinite_share) for row in rows]
-    parts: list[RenderableType] = [
-        Text(f"{pluralize(len(rows), 'tensor')} over {pluralize(inspection.sample_count, 'sample')}", "bold"),
-        Table(columns, "tensor", width),
-    ]
+    title = f"{pluralize(len(rows), 'tensor')} over {pluralize(inspection.sample_count, 'sample')}"
+    parts: list[RenderableType] = [Text(title, "bold"), Table(columns, "tensor", width)]
     for review in inspection.inputs:
         parts += ["", Text(f"Input {printable(review.tensor)}", "bold"), *map(indent, review.notes)]
     for group in _render_groups(inspection.findings):

@@ -12,8 +12,7 @@ import numpy as np
 
 from tracediff.diff.result import Layer, LayerSnapshot, Report
 from tracediff.numerics.masks import find_signal
-from tracediff.render import plot_data, summary
-from tracediff.render.pictures import Picture, error_pictures, output_pictures
+from tracediff.render import plots, summary
 from tracediff.render.text import printable
 from tracediff.support.arrays import Array, Shape, shape_text
 
@@ -26,15 +25,13 @@ _PICTURED_OUTPUTS = 4
 
 
 def to_html(report: Report) -> str:
-    scripts = [asset("vendor/chart.umd.min.js"), asset("charts.js") + asset("page.js")]
-    style = asset("page.css")
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["printable"] = printable
+    environment.filters |= {"printable": printable, "csp_hash": _hash}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     layers = summary.layer_columns(report.rows)
-    return environment.from_string(asset("page.html")).render(
+    return environment.from_string(_read_asset("page.html")).render(
         report=report,
         about=summary.about(report),
         ranked_by=summary.ranked_by(report),
@@ -44,14 +41,12 @@ def to_html(report: Report) -> str:
         settings=summary.setting_columns(report),
         pictures=_output_pictures(report),
         data=_layers(report),
-        style=style,
-        scripts=scripts,
-        style_hash=_hash(style),
-        script_hashes=" ".join(map(_hash, scripts)),
+        style=_read_asset("page.css"),
+        scripts=[_read_asset("vendor/chart.umd.min.js"), _read_asset("charts.js") + _read_asset("page.js")],
     )
 
 
-def asset(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files("tracediff.render").joinpath(f"assets/{name}").read_text(encoding="utf-8")
 
 
@@ -104,19 +99,19 @@ def _image_size(report: Report) -> Shape | None:
 
 
 def _plots(snapshot: LayerSnapshot, image: Shape | None) -> dict[str, Any]:
-    found, grid = plot_data.histograms(snapshot, _BINS), snapshot.levels
-    channels, run = plot_data.shrink_to_worst(snapshot.channel_snr_db, 0, _CHANNEL_BARS, np.minimum)
+    found, grid = plots.histograms(snapshot, _BINS), snapshot.levels
+    channels, run = plots.shrink_to_worst(snapshot.channel_snr_db, 0, _CHANNEL_BARS, np.minimum)
     has_range = grid.step is not None and find_signal(np.array([grid.low, grid.high])).all()
     return {
-        "note": f"{plot_data.describe_levels(grid)} {plot_data.undrawn_text(found)}",
-        "scatter": [_numbers(side) for side in plot_data.scatter(snapshot, _POINTS)],
+        "note": f"{plots.describe_levels(grid)} {found.undrawn}",
+        "scatter": [_numbers(side) for side in plots.scatter(snapshot, _POINTS)],
         "edges": found.edges.tolist(),
         "counts": [found.reference.tolist(), found.candidate.tolist()],
         "range": [grid.low, grid.high] if has_range else None,
         "rangeLabel": "quantized range" if grid.is_declared else "range in use",
         "channels": _numbers(channels),
         "channelRun": run,
-        "pictures": [asdict(picture) for picture in error_pictures(snapshot, image)],
+        "pictures": [asdict(picture) for picture in plots.error_pictures(snapshot, image)],
     }
 
 
@@ -124,18 +119,18 @@ def _numbers(values: Array) -> list[float]:
     return [float(f"{value:.5g}") for value in values.astype(np.float64)]
 
 
-def _output_pictures(report: Report) -> dict[str, list[Picture]]:
+def _output_pictures(report: Report) -> dict[str, list[plots.Picture]]:
     """For the worst outputs that are like images."""
     if report.data is None:
         return {}
     topology, values = report.data.reference.topology, report.data.outputs
     # Tokens by features is also a matrix, so a matrix counts as an image only where the model reads one.
     reads_image = _image_size(report) is not None
-    found: dict[str, list[Picture]] = {}
+    found: dict[str, list[plots.Picture]] = {}
     for output in sorted(report.outputs, key=lambda output: output.snr_db or 0):
         name = output.tensor
         if name in values and len(found) < _PICTURED_OUTPUTS and (reads_image or values[name][0].ndim == 4):
             axis = topology.channel_axis(name) if topology else 1
-            if pictures := output_pictures(*values[name], axis):
+            if pictures := plots.output_pictures(*values[name], axis):
                 found[name] = pictures
     return found

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tracediff.diff.result import Layer, LayerSnapshot, Report
-from tracediff.render import plot_data
+from tracediff.render import plots
 from tracediff.render.table import Columns, Table, indent
 from tracediff.render.terminal import paragraphs
 from tracediff.render.text import decibels, number, printable
@@ -31,7 +31,7 @@ def render_layer(report: Report, tensor: str, width: int) -> RenderableType:
         return paragraphs(heading, [Text("It has no values to compare on the worst sample.")])
     sample = printable(f"sample {report.run.get('worst_sample', 0)}")
     return paragraphs(
-        [*heading, indent(plot_data.describe_levels(snapshot.levels))],
+        [*heading, indent(plots.describe_levels(snapshot.levels))],
         _render_histograms(snapshot, sample, width),
         _render_channels(snapshot),
         _render_elements(snapshot, sample, width),
@@ -64,7 +64,7 @@ def _render_heading(report: Report, row: Layer) -> Iterator[RenderableType]:
 
 
 def _render_histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
-    found = plot_data.histograms(snapshot, _BINS)
+    found = plots.histograms(snapshot, _BINS)
     peak = max(found.reference.max(), found.candidate.max(), 1)
     length = max(4, min(_LONGEST_BAR, (width - _BESIDE_BARS) // 2))
     # Enough digits to tell the edges apart, where the values vary little around a large mean.
@@ -74,8 +74,8 @@ def _render_histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iter
     for side, counts in (("reference", found.reference), ("candidate", found.candidate)):
         columns[side] = _draw_bars(counts, peak, length)
     yield Table(columns, "from", width)
-    if undrawn := plot_data.undrawn_text(found):
-        yield Text(undrawn)
+    if found.undrawn:
+        yield Text(found.undrawn)
 
 
 def _draw_bars(counts: Array, peak: int, length: int) -> list[str]:
@@ -95,7 +95,7 @@ def _render_channels(snapshot: LayerSnapshot) -> Iterator[RenderableType]:
 
 
 def _render_elements(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
-    view, worst = snapshot.values, plot_data.worst_elements(snapshot, _WORST)
+    view, worst = snapshot.values, plots.worst_elements(snapshot, _WORST)
     if not worst.size:
         yield Text(f"Every element is identical on {sample}.")
         return

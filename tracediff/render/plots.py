@@ -1,4 +1,4 @@
-"""Tensors as small PNG pictures. Every colour scale rises in brightness, so none needs colour vision."""
+"""What is plotted of a tensor: histograms, a scatter, the worst elements, and small PNG pictures."""
 
 import base64
 import io
@@ -10,15 +10,79 @@ from PIL import Image, ImageOps
 
 from tracediff.diff.result import LayerSnapshot
 from tracediff.numerics.layout import without_ones
+from tracediff.numerics.levels import Levels
 from tracediff.numerics.masks import find_signal
-from tracediff.render.plot_data import absolute_error, shrink_to_worst
 from tracediff.support.arrays import Array, Shape, is_numeric, shape_text
 
 _SIDE = 192  # pixels, at most
 _LEAST_SIDE = 8
 _MOST_OBLONG = 6  # a detector's list of boxes is far longer than it is wide
+# Every colour scale rises in brightness, so none needs colour vision.
 _HEAT = {"black": "#0b1026", "mid": "#c2531b", "white": "#fff6c8"}
 _LABELS = {"black": "#10204b", "mid": "#3f9a8c", "white": "#fdf0a0"}
+
+
+@dataclass(frozen=True)
+class Histograms:
+    edges: Array
+    reference: Array  # counts
+    candidate: Array
+    undrawn: str  # a sentence on the values that were left out, if any were
+
+
+def absolute_error(reference: Array, candidate: Array) -> Array:
+    """The error of each element: 0 where both sides hold the same NaN or infinity, infinite where one does."""
+    reference, candidate = reference.astype(np.float64), candidate.astype(np.float64)
+    with np.errstate(all="ignore"):
+        error = np.abs(candidate - reference)
+    agree = (reference == candidate) | (np.isnan(reference) & np.isnan(candidate))
+    return np.where(agree, 0.0, np.where(np.isnan(error), np.inf, error))
+
+
+def histograms(snapshot: LayerSnapshot, bins: int) -> Histograms:
+    """Count both sides' values in the same bins."""
+    view = snapshot.values
+    sides = [side[find_signal(side)].astype(np.float64) for side in (view.reference, view.candidate)]
+    ends = [end for side in sides if side.size for end in (side.min(), side.max())] or [0.0]
+    low, high = min(ends), max(ends)
+    edges = np.linspace(low, high if high > low else low + max(1.0, abs(low)), bins + 1)
+    reference, candidate = (np.histogram(side, edges)[0] for side in sides)
+    left_out = (view.reference.size - sides[0].size, view.candidate.size - sides[1].size)
+    undrawn = "Not drawn: NaN, infinite or mask values, {:,} in the reference and {:,} in the candidate."
+    return Histograms(edges, reference, candidate, undrawn.format(*left_out) if any(left_out) else "")
+
+
+def worst_elements(snapshot: LayerSnapshot, count: int) -> Array:
+    """Flat indices of the largest errors, the worst first."""
+    error = absolute_error(snapshot.values.reference, snapshot.values.candidate).ravel()
+    largest = np.argpartition(error, -count)[-count:] if error.size > count else np.arange(error.size)
+    largest = largest[error[largest] > 0]
+    return largest[np.lexsort((largest, -error[largest]))]
+
+
+def scatter(snapshot: LayerSnapshot, count: int) -> tuple[Array, Array]:
+    """Choose points to plot: a random sample, and the extremes and worst elements, which it would miss."""
+    reference, candidate = snapshot.values.reference.ravel(), snapshot.values.candidate.ravel()
+    drawn = np.random.default_rng(0).choice(reference.size, min(count, reference.size), replace=False)
+    extremes = [*worst_elements(snapshot, count // 30), reference.argmin(), reference.argmax()]
+    chosen = np.unique([*drawn, *extremes])
+    chosen = chosen[(find_signal(reference) & find_signal(candidate))[chosen]]
+    return reference[chosen], candidate[chosen]
+
+
+def shrink_to_worst(values: Array, axis: int, most: int, worst: np.ufunc) -> tuple[Array, int]:
+    """Shrink `axis` to at most `most` entries, each the worst of a run. Also return the length of a run."""
+    run = max(1, math.ceil(values.shape[axis] / most))
+    return worst.reduceat(values, np.arange(0, values.shape[axis], run), axis), run
+
+
+def describe_levels(levels: Levels) -> str:
+    span = f"{levels.low:.4g} to {levels.high:.4g}"
+    if levels.step is None:
+        return f"The candidate's values run from {span}, with no single step."
+    if levels.is_declared:
+        return f"The candidate is quantized with step {levels.step:.4g} and range {span} ({levels.levels} levels)."
+    return f"The candidate's values have step {levels.step:.4g} and cover the range {span}; both are read from them."
 
 
 @dataclass(frozen=True)
@@ -45,12 +109,8 @@ def error_pictures(snapshot: LayerSnapshot, image: Shape | None) -> list[Picture
 
 def _to_matrices(values: Array, channel_axis: int, image: Shape | None) -> tuple[Array, str]:
     """Reduce a tensor to a stack of matrices, and say in words what their axes are."""
-    if (
-        values.ndim == 3
-        and channel_axis == -1
-        and image
-        and (patches := _find_patch_layout(values.shape[1], image))
-    ):
+    could_be_tokens = values.ndim == 3 and channel_axis == -1
+    if could_be_tokens and image and (patches := _find_patch_layout(values.shape[1], image)):
         tokens = values.mean(-1)[:, -math.prod(patches) :]
         return tokens.reshape(-1, *patches), f"with axis 1 read as {shape_text(patches)} patches"
     if len(without_ones(values.shape)) > 2 or (values.ndim == 4 and channel_axis == 1):
@@ -99,15 +159,12 @@ def _to_images(values: Array, channel_axis: int) -> Array:
 
 def _find_image_channels(shape: Shape, channel_axis: int) -> int | None:
     """Find the axis whose removal leaves an image; -1 also stands for an image that has no such axis."""
-    planes: dict[int, Shape]
+    planes: dict[int, Shape] = {-1: shape[-2:]} if len(shape) in (2, 3) else {}  # the likeliest first
     if len(shape) == 4:
-        planes = {1: shape[2:], -1: shape[1:3]}
-        axes = [1, -1] if channel_axis == 1 or shape[1] < shape[3] else [-1, 1]
-    elif len(shape) in (2, 3):
-        planes, axes = {-1: shape[-2:]}, [-1]
-    else:
-        return None
-    return next((a for a in axes if max(_LEAST_SIDE, max(planes[a]) / _MOST_OBLONG) <= min(planes[a])), None)
+        first, last = {1: shape[2:]}, {-1: shape[1:3]}
+        planes = {**first, **last} if channel_axis == 1 or shape[1] < shape[3] else {**last, **first}
+    fitting = (a for a, plane in planes.items() if min(plane) >= max(_LEAST_SIDE, max(plane) / _MOST_OBLONG))
+    return next(fitting, None)
 
 
 def _draw_classes(reference: Array, candidate: Array) -> list[Picture]:
