@@ -71,12 +71,9 @@ def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
         f"The reproducer is {role}, {found.tensor}. On this sample, its observed output reads "
         f"{snr_between(found.expected, found.observed):.1f} dB against the expected one."
     )
-    bundle.add(
-        "reproducer/model.onnx",
-        found.model.SerializeToString(),
-        f"the float layer: {pluralize(len(found.model.graph.node), 'node')}, with {found.weights:,} of the "
-        f"model's {found.all_weights:,} weights",
-    )
+    nodes = pluralize(len(found.model.graph.node), "node")
+    contents = f"{nodes}, with {found.weights:,} of the model's {found.all_weights:,} weights"
+    bundle.add("reproducer/model.onnx", found.model.SerializeToString(), f"the float layer: {contents}")
     _add_candidate(bundle, report, found)
     for index, (name, values) in enumerate(found.inputs.items()):
         origin = "your own input data" if name in found.model_inputs else "what the layer read"

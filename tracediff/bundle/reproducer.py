@@ -110,12 +110,6 @@ def _describe_fidelity(candidate: Model, found: Reproducer) -> str:
     )
 
 
-def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:
-    part = extract_part(whole, [tensor], {name: values.dtype for name, values in inputs.items()})
-    _drop_unused_functions(part.proto)
-    return part
-
-
 def _has_same_inputs(data: ReportData, view: LayerValues, inputs: dict[str, str]) -> bool:
     """Whether the candidate's inputs hold the replayed values. They do not if it transposes or rescales them."""
     for name, source in inputs.items():
@@ -144,10 +138,9 @@ def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> onnx.Mod
     proto.graph.name = "layer"
     for declared, tensors in ((proto.graph.input, inputs), (proto.graph.output, outputs)):
         del declared[:]
-        declared.extend(
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values.dtype), values.shape)
-            for name, values in tensors.items()
-        )
+        for name, values in tensors.items():
+            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+            declared.append(helper.make_tensor_value_info(name, kind, values.shape))
     for message in _walk_messages(proto):
         if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
             message.CopyFrom(part.embedded(message))
@@ -156,8 +149,10 @@ def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> onnx.Mod
     return proto
 
 
-def _drop_unused_functions(proto: onnx.ModelProto) -> None:
-    """Remove the local functions that nothing calls. They hold the rest of the architecture, and its weights."""
+def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:
+    """Extract a layer, without the local functions that it does not call: they hold the rest of the model."""
+    part = extract_part(whole, [tensor], {name: values.dtype for name, values in inputs.items()})
+    proto = part.proto
     unused = {(function.domain, function.name, function.overload): function for function in proto.functions}
     callers: list[Message] = [proto.graph]
     while callers:
@@ -166,6 +161,7 @@ def _drop_unused_functions(proto: onnx.ModelProto) -> None:
                 callers.append(unused.pop(key))
     for function in unused.values():
         proto.functions.remove(function)
+    return part
 
 
 def _list_weight_shapes(proto: onnx.ModelProto) -> list[tuple[int, ...]]:

@@ -105,10 +105,9 @@ def _find_lowest_stored(graph: QuantizedGraph, operand: Operand) -> float:
 
 
 def _feeds_softmax(graph: QuantizedGraph, node: Node) -> bool:
-    return any(
-        float_op(reader.op) == "Softmax" or (reader.op in MOVES | {"Cast"} and _feeds_softmax(graph, reader))
-        for reader in graph.consumers(node)
-    )
+    readers = graph.consumers(node)
+    moves = (reader for reader in readers if reader.op in MOVES | {"Cast"})
+    return any(float_op(n.op) == "Softmax" for n in readers) or any(_feeds_softmax(graph, n) for n in moves)
 
 
 def _check_concat(graph: QuantizedGraph, node: Node) -> str | None:

@@ -1,6 +1,5 @@
 """Choose the checks that suit a file and a target."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +18,8 @@ from tracediff.runners.options import RunOptions, plain_options
 from tracediff.sources import OpenOptions, open_source
 from tracediff.traces.statistics import gather_statistics
 
-_CAFFE_READERS: dict[str, Callable[[Path], CheckResult]] = {
-    ".caffemodel": check_caffemodel,
-    ".prototxt": check_prototxt,
-    **dict.fromkeys((".txt", ".csv", ".tsv", ".log"), check_fix_info),
-}
+_CAFFE_READERS = {".caffemodel": check_caffemodel, ".prototxt": check_prototxt}
+_CAFFE_READERS |= dict.fromkeys((".txt", ".csv", ".tsv", ".log"), check_fix_info)
 _NOT_ENOUGH = {
     ".json": "vai_q_pytorch's quant_info.json does not say which weights belong to which output",
     ".xmodel": "an .xmodel cannot be read without Xilinx's libraries",
