@@ -13,9 +13,9 @@ from tracediff.inputs.samples import Given, Inputs, PathLike, find_inputs
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import run_model
 from tracediff.sources import OpenOptions, Source, is_model, open_source
-from tracediff.traces.folder import SavedTrace
+from tracediff.traces.target import check_target
 from tracediff.traces.trace import Trace
-from tracediff.traces.writer import check_target, save_trace
+from tracediff.traces.writer import save_trace
 
 
 def dump(
@@ -32,12 +32,12 @@ def dump(
 ) -> Trace:
     """Run `model` on `inputs` (paths, or feed dicts), and save its tensors in the folder `output`."""
     folder, options = Path(output), options or RunOptions()
-    check_target(folder, force)
-    trace = run_model(Path(model), _find_inputs(inputs, preprocessing), options)
+    samples = _find_inputs(inputs, preprocessing)
+    check_target(folder, force, samples.paths)
+    trace = run_model(Path(model), samples, options)
     ends = [spec.name for spec in trace.specs] + trace.outputs
     names = select_names(trace.names, _list_patterns(include), _list_patterns(exclude), kept=ends)
-    save_trace(trace, names, folder, format, options.max_memory)
-    return SavedTrace(folder)
+    return save_trace(trace, names, folder, format, options.max_memory, force)
 
 
 def open_trace(path: PathLike, model: PathLike | None = None) -> Trace:

@@ -2,9 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -12,53 +14,85 @@ from tracediff.errors import TracediffError
 
 
 @contextmanager
-def write_atomically(target: Path) -> Iterator[Path]:
-    """A hidden path to write to, which takes the place of `target` only if the block succeeds."""
+def write_atomically(target: Path, commit: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
+    """Give a hidden path to write to. If the block succeeds, `commit` moves it to `target`."""
     refuse_special_file(target)
     target = target.resolve()
     partial = target.with_name(f".{target.name}.partial-{os.getpid()}")
-    try:
+    with _explain_failure(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        _clear_abandoned(target)
-        yield partial
-        _swap(partial, target)
-    except OSError as error:
-        raise TracediffError(
-            f"Cannot write {target}: {error.strerror or error}. Choose a writable place with enough room."
-        ) from error
-    finally:
-        _remove(partial)
+        _remove_abandoned(target)
+        try:
+            yield partial
+            commit(partial, target)
+        finally:
+            _remove(partial)
+
+
+@contextmanager
+def lock_output(target: Path) -> Iterator[None]:
+    """Keep other threads and processes from writing `target`. The system frees a killed process's lock."""
+    resolved = target.resolve()
+    lock = resolved.with_name(f".{resolved.name}.lock")
+    with _explain_failure(resolved):
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        file = lock.open("ab")
+    with file:
+        if not _try_lock(file, lock):
+            raise TracediffError(
+                f"Another tracediff is writing {target} right now. Wait for it, or choose another -o."
+            )
+        try:
+            yield
+        finally:
+            if sys.platform == "win32":  # which cannot delete an open file
+                file.close()
+            with suppress(OSError):
+                lock.unlink()
 
 
 def refuse_special_file(target: Path) -> None:
-    """Renaming a file into its place would destroy it."""
+    """Refuse a device, a pipe or a socket, which renaming a file into its place would destroy."""
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise TracediffError(
             f"Cannot write {target}: it is a device, a pipe or a socket. Name a regular file."
         )
 
 
-def _swap(partial: Path, target: Path) -> None:
-    if not (partial.is_dir() and target.is_dir()):
-        partial.replace(target)
-        return
-    # A folder cannot be replaced in one step. If the process dies between these two, the earlier one is
-    # still whole, under a name that the user can see.
-    earlier = target.with_name(f"{target.name}.replaced-{os.getpid()}")
+def _try_lock(file: IO[bytes], path: Path) -> bool:
     try:
-        target.rename(earlier)
-        partial.rename(target)
-    finally:
-        if not target.exists():
-            earlier.rename(target)
-    _remove(earlier.rename(partial))
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have deleted the file since it was opened.
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except (BlockingIOError, PermissionError, FileNotFoundError):
+        return False
+    except OSError:  # some network file systems have no locks
+        return True
 
 
-def _clear_abandoned(target: Path) -> None:
-    """What a killed process left behind."""
+@contextmanager
+def _explain_failure(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TracediffError(
+            f"Cannot write {target}: {error.strerror or error}. Choose a writable place with enough room."
+        ) from error
+
+
+def _remove_abandoned(target: Path) -> None:
+    """Remove what a killed process left behind. In a container, it may have had this process's id."""
     for entry in target.parent.iterdir():
         owner = entry.name.removeprefix(f".{target.name}.partial-")
-        if owner != entry.name and owner.isdigit() and not psutil.pid_exists(int(owner)):
+        is_partial = owner != entry.name and owner.isdigit()
+        if is_partial and (int(owner) == os.getpid() or not psutil.pid_exists(int(owner))):
             _remove(entry)
 
 

@@ -1,5 +1,6 @@
 """Save a trace as a folder."""
 
+import functools
 import re
 import shutil
 from collections import Counter
@@ -19,10 +20,11 @@ from tracediff.errors import (
     warn,
 )
 from tracediff.support.arrays import is_numeric
-from tracediff.support.atomic_write import write_atomically
+from tracediff.support.atomic_write import lock_output, write_atomically
 from tracediff.support.memory import size_text
-from tracediff.traces.folder import SEQUENCE, checksum, type_name
-from tracediff.traces.manifest import StoredFile, StoredSample, is_trace, write_manifest
+from tracediff.traces.folder import SEQUENCE, SavedTrace, checksum, type_name
+from tracediff.traces.manifest import StoredFile, StoredSample, write_manifest
+from tracediff.traces.target import check_target, move_into_place
 from tracediff.traces.trace import Trace
 
 FORMATS = ("npy", "bin", "tidl-inspector")
@@ -30,64 +32,59 @@ _NAME_LENGTH = 48
 _LONGEST_FILE_NAME = 255
 
 
-def check_target(folder: Path, force: bool) -> None:
-    if folder.is_mount():  # as a Docker volume is; a finished trace is renamed into place
-        raise TracediffError(
-            f"{folder} is a mount point. Name a folder inside it, such as {folder / 'trace'}."
-        )
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    if not is_trace(folder):
-        raise TracediffError(
-            f"{folder} exists and is not a trace, so it is never replaced. Choose another -o."
-        )
-    if not force:
-        raise TracediffError(
-            f"{folder} already holds a trace. Add --force to replace it, or choose another -o."
-        )
-
-
 def save_trace(
-    trace: Trace, names: list[str], folder: Path, file_format: str, max_memory: int | None
-) -> None:
+    trace: Trace, names: list[str], folder: Path, file_format: str, max_memory: int | None, force: bool
+) -> SavedTrace:
+    """Save the tensors `names` in `folder`, whole or not at all. With `force`, an earlier trace is replaced."""
     if file_format not in FORMATS:
         raise TracediffError(f"Unknown format {file_format!r}. Choose from {', '.join(FORMATS)}.")
     if trace.info.path.resolve().is_relative_to(folder.resolve()):
         raise TracediffError(f"{folder} holds the model itself, so it is never replaced. Choose another -o.")
-    with write_atomically(folder) as partial, collect_warnings() as warnings:
-        partial.mkdir()
+    with lock_output(folder):
+        check_target(folder, force)
+        with write_atomically(folder, functools.partial(move_into_place, force=force)) as partial:
+            _write_trace(trace, names, partial, file_format, max_memory)
+        return SavedTrace(folder.absolute())
+
+
+def _write_trace(
+    trace: Trace, names: list[str], folder: Path, file_format: str, max_memory: int | None
+) -> None:
+    folder.mkdir()
+    with collect_warnings() as warnings:
         sizes, coded = trace.sizes(), trace.info.quantizations
         _check_room(
-            partial, sum(sizes.get(n, 0) * (1 if n in coded else 4) for n in names) * len(trace.samples)
+            folder, sum(sizes.get(n, 0) * (1 if n in coded else 4) for n in names) * len(trace.samples)
         )
         samples = _write_tensors(
-            trace, names, _Layout(partial, names, file_format, len(trace.samples)), max_memory
+            trace, names, _TensorWriter(folder, names, file_format, len(trace.samples)), max_memory
         )
-        untraced = dict.fromkeys(set(trace.names) - set(names), "left out by --include or --exclude")
-        for name in (name for name in names if any(name not in sample.tensors for sample in samples)):
-            untraced[name] = "a map or an empty optional, not a tensor"
-            for sample in samples:
-                sample.tensors.pop(name, None)
-        info = replace(
-            trace.info,
-            untraced=trace.info.untraced | untraced,
-            warnings=merge_warnings(trace.info.warnings, warnings),
-        )
-        write_manifest(partial, [name for name in names if name not in untraced], samples, info)
+    untraced = dict.fromkeys(set(trace.names) - set(names), "left out by --include or --exclude")
+    for name in (name for name in names if any(name not in sample.tensors for sample in samples)):
+        untraced[name] = "a map or an empty optional, not a tensor"
+        for sample in samples:
+            if stored := sample.tensors.pop(name, None):
+                (folder / stored.file).unlink()  # a file that the manifest lacks would count as the user's
+    info = replace(
+        trace.info,
+        untraced=trace.info.untraced | untraced,
+        warnings=merge_warnings(trace.info.warnings, warnings),
+    )
+    write_manifest(folder, [name for name in names if name not in untraced], samples, info)
 
 
 def _write_tensors(
-    trace: Trace, names: list[str], layout: "_Layout", max_memory: int | None
+    trace: Trace, names: list[str], writer: "_TensorWriter", max_memory: int | None
 ) -> list[StoredSample]:
     samples, read_deployed = [StoredSample(label, {}, {}) for label in trace.samples], trace.deployed_reader()
     with ThreadPoolExecutor() as pool:
         for index, chunk, values in trace.stream(names, max_memory, "Dumping"):
             held = [name for name in chunk if _is_storable(values[name])]
-            files = pool.map(layout.write, [index] * len(held), held, [values[name] for name in held])
+            files = pool.map(writer.write, [index] * len(held), held, [values[name] for name in held])
             samples[index].tensors.update(zip(held, files, strict=True))
             for name, value in read_deployed(index, values).items() if chunk[0] == names[0] else ():
-                if name in layout.stems and _is_storable(value):
-                    samples[index].untouched_outputs[name] = layout.write(index, name, value, "untouched/")
+                if name in writer.stems and _is_storable(value):
+                    samples[index].untouched_outputs[name] = writer.write(index, name, value, "untouched/")
     return samples
 
 
@@ -106,13 +103,13 @@ def _is_storable(value: object) -> bool:
     )
 
 
-class _Layout:
-    """Where each tensor's file goes."""
+class _TensorWriter:
+    """Names each tensor's file, and writes it."""
 
     def __init__(self, folder: Path, names: list[str], file_format: str, sample_count: int) -> None:
         self._folder, self._format = folder, file_format
         self._is_flat = file_format == "tidl-inspector" and sample_count == 1
-        self.stems = {name: f"{number:04d}_{_safe(name)}" for number, name in enumerate(names)}
+        self.stems = {name: f"{number:04d}_{_to_file_name(name)}" for number, name in enumerate(names)}
         if file_format == "tidl-inspector":
             self._use_inspector_names(names)
 
@@ -136,12 +133,12 @@ class _Layout:
         stem = ("" if self._is_flat else f"sample_{sample:04d}/") + subfolder + self.stems[name]
         (self._folder / stem).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(value, list):
-            value = [_without_objects(item) for item in value]
+            value = [_convert_strings(item) for item in value]
             np.savez(self._folder / f"{stem}.npz", *value)
             return StoredFile(f"{stem}.npz", SEQUENCE, (len(value),), checksum(value))
-        value = _without_objects(value)
+        value = _convert_strings(value)
         cast_from = None
-        if self._format == "tidl-inspector" and _survives_float32(value):
+        if self._format == "tidl-inspector" and _fits_float32(value):
             cast_from, value = value.dtype.name, value.astype(np.float32)
         is_raw = self._format != "npy" and is_numeric(value)
         file = stem + (".bin" if is_raw else ".npy")
@@ -152,17 +149,17 @@ class _Layout:
         return StoredFile(file, type_name(value), value.shape, checksum(value), cast_from)
 
 
-def _survives_float32(value: Any) -> bool:
+def _fits_float32(value: Any) -> bool:
     """Whether this is another type of number that float32 can stand for. Large indices would be corrupted."""
     if not is_numeric(value) or value.dtype == np.float32:
         return False
     return value.dtype.kind == "f" or bool((np.abs(value.astype(np.float64)) <= 1 << 24).all())
 
 
-def _without_objects(value: Any) -> Any:
-    """Strings come from the runtime as objects, which only a pickle could store."""
+def _convert_strings(value: Any) -> Any:
+    """Make the runtime's strings a unicode array. As objects, only a pickle could store them."""
     return np.asarray(value.astype(str) if value.dtype.kind == "O" else value, order="C")
 
 
-def _safe(name: str) -> str:
+def _to_file_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9-]+", "_", name)[-_NAME_LENGTH:].strip("_")
