@@ -160,7 +160,7 @@ def test_an_image_is_stretched_cropped_or_letterboxed(image):
     ("preprocessing", "message"),
     [
         ({}, "never guessed"),
-        ({"preset": "caffe"}, "Choose from imagenet"),
+        ({"preset": "darknet"}, "Choose from imagenet"),
         ({"std": (2,), "scale": (2,)}, "more than one normalisation"),
         ({"std": (0,)}, "cannot hold 0"),
         ({"mean": (1, 2)}, "has 3 channels"),

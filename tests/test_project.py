@@ -29,7 +29,7 @@ def test_the_public_names_are_these():
         "dump": "model inputs output format include exclude force preprocessing options",
         "open_trace": "path model",
         "compare": "reference candidate inputs model baseline fast preprocessing options",
-        "Preprocessing": "preset mean std scale bgr resize",
+        "Preprocessing": "preset mean std scale bgr resize tokenizer",
         "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
     }
     assert set(tracediff.__all__) - signatures.keys() == {"Report", "Trace", "TracediffError", "__version__"}

@@ -3,15 +3,15 @@
 Only the names in `__all__` are public. They load on first use, so that `tracediff --help` stays quick.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-from tracediff.errors import TracediffError
 from tracediff.version import __version__
 
+TYPE_CHECKING = (
+    False  # until the program has started, Ctrl-C gives a traceback, so not even typing is imported
+)
 if TYPE_CHECKING:
     from tracediff.api import compare, dump, open_trace
     from tracediff.diff.result import Report
+    from tracediff.errors import TracediffError
     from tracediff.inputs.images import Preprocessing
     from tracediff.runners.options import RunOptions
     from tracediff.traces.trace import Trace
@@ -32,4 +32,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'tracediff' has no attribute {name!r}")
-    return getattr(import_module("tracediff.api"), name)
+    from importlib import import_module
+
+    return getattr(import_module("tracediff.errors" if name == "TracediffError" else "tracediff.api"), name)

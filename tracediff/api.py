@@ -1,25 +1,38 @@
-"""The public functions."""
+"""The public functions. They check their arguments, so that all bad input raises TracediffError."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
 
 from tracediff.comparison import run_comparison
 from tracediff.diff.result import Report
 from tracediff.diff.run import CompareOptions
-from tracediff.errors import TracediffError
+from tracediff.errors import TracediffError, explain_system_errors
 from tracediff.graph.expose import select_names
+from tracediff.graph.in_memory import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.inputs.images import Preprocessing
-from tracediff.inputs.samples import Given, Inputs, PathLike, find_inputs
+from tracediff.inputs.samples import Given, Inputs, find_inputs
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import run_model
 from tracediff.sources import OpenOptions, Source, is_model, open_source
+from tracediff.support.arguments import PathLike, check_type, to_list, to_path
+from tracediff.support.wrong_files import refuse_archive
 from tracediff.traces.target import check_target
 from tracediff.traces.trace import Trace
 from tracediff.traces.writer import save_trace
 
 
+@contextmanager
+def _guard() -> Iterator[None]:
+    """NaN and overflow are findings here, so numpy is not to warn of them."""
+    with explain_system_errors(), np.errstate(all="ignore"):
+        yield
+
+
+@_guard()
 def dump(
-    model: PathLike,
+    model: ModelSource,
     inputs: Given | Inputs,
     output: PathLike,
     *,
@@ -27,51 +40,77 @@ def dump(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     force: bool = False,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: Preprocessing | str | None = None,
     options: RunOptions | None = None,
 ) -> Trace:
     """Run `model` on `inputs` (paths, or feed dicts), and save its tensors in the folder `output`."""
-    folder, options = Path(output), options or RunOptions()
+    folder, options = to_path("output", output), _check_options(options)
+    include, exclude = to_list("include", include, str, "globs"), to_list("exclude", exclude, str, "globs")
+    check_type("format", format, str, "a name such as 'npy'")
+    check_type("force", force, int | np.bool_ | None, "True or False")
     samples = _find_inputs(inputs, preprocessing)
     check_target(folder, force, samples.paths)
-    trace = run_model(Path(model), samples, options)
-    ends = [spec.name for spec in trace.specs] + trace.outputs
-    names = select_names(trace.names, _list_patterns(include), _list_patterns(exclude), kept=ends)
+    trace = run_model(to_model_path("model", model, UNTIL_EXIT), samples, options)
+    names = select_names(
+        trace.names, include, exclude, kept=[spec.name for spec in trace.specs] + trace.outputs
+    )
     return save_trace(trace, names, folder, format, options.max_memory, force)
 
 
-def open_trace(path: PathLike, model: PathLike | None = None) -> Trace:
-    """A saved trace, or a vendor's dump with the float `model` that gives its names and shapes."""
-    if is_model(path):
+@_guard()
+def open_trace(path: PathLike, model: ModelSource | None = None) -> Trace:
+    """Open a saved trace, or a vendor's dump with the float `model` that gives its names and shapes."""
+    if is_model(source := to_path("path", path)):
+        refuse_archive(source)
         raise TracediffError(
             f"Expected a trace folder or a vendor's dump, but {path} is a file. Dump it first."
         )
-    return open_source(path, OpenOptions(model=None if model is None else Path(model)))
+    # A Trace reads its files when asked, which may be after a change of directory.
+    model = None if model is None else to_model_path("model", model, UNTIL_EXIT).absolute()
+    return open_source(source.absolute(), OpenOptions(model=model))
 
 
+@_guard()
 def compare(
-    reference: Source,
-    candidate: Source,
+    reference: ModelSource | Trace,
+    candidate: ModelSource | Trace,
     inputs: Given | None = None,
-    model: PathLike | None = None,
+    model: ModelSource | None = None,
     *,
-    baseline: Source | None = None,
+    baseline: ModelSource | Trace | None = None,
     fast: bool = False,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: Preprocessing | str | None = None,
     options: RunOptions | None = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
     With a `baseline`, an earlier candidate, they are ranked by how much worse they got.
     """
+    check_type("fast", fast, int | np.bool_ | None, "True or False")
     samples = None if inputs is None else _find_inputs(inputs, preprocessing)
-    opening = OpenOptions(samples, None if model is None else Path(model), options or RunOptions())
-    return run_comparison(reference, candidate, baseline, opening, CompareOptions(fast))
+    with ExitStack() as files:
+        reference, candidate = (
+            _to_source("reference", reference, files),
+            _to_source("candidate", candidate, files),
+        )
+        baseline = None if baseline is None else _to_source("baseline", baseline, files)
+        model = None if model is None else to_model_path("model", model, files)
+        opening = OpenOptions(samples, model, _check_options(options))
+        return run_comparison(reference, candidate, baseline, opening, CompareOptions(fast))
 
 
-def _find_inputs(inputs: Given | Inputs, preprocessing: Preprocessing | None) -> Inputs:
+def _to_source(name: str, given: object, files: ExitStack) -> Source:
+    return given if isinstance(given, Trace) else to_model_path(name, given, files)
+
+
+def _find_inputs(inputs: Given | Inputs, preprocessing: Preprocessing | str | None) -> Inputs:
+    check_type(
+        "preprocessing", preprocessing, Preprocessing | str | None, "a Preprocessing or a preset's name"
+    )
+    preprocessing = Preprocessing(preprocessing) if isinstance(preprocessing, str) else preprocessing
     return inputs if isinstance(inputs, Inputs) else find_inputs(inputs, preprocessing)
 
 
-def _list_patterns(given: Sequence[str]) -> Sequence[str]:
-    return [given] if isinstance(given, str) else given
+def _check_options(options: RunOptions | None) -> RunOptions:
+    check_type("options", options, RunOptions | None, "a RunOptions")
+    return options or RunOptions()

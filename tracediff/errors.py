@@ -10,6 +10,21 @@ class TracediffError(Exception):
     """Bad input. The message says what is wrong, what was found and what to do."""
 
 
+@contextmanager
+def explain_system_errors() -> Iterator[None]:
+    """Raise TracediffError for a file that cannot be used, and for a lack of memory."""
+    try:
+        yield
+    except OSError as error:
+        raise TracediffError(
+            f"Cannot use {error.filename or 'a file'}: {error.strerror or error}."
+        ) from error
+    except MemoryError as error:
+        raise TracediffError(
+            "Out of memory. Lower --max-memory, so that the work is done in pieces."
+        ) from error
+
+
 @dataclass(frozen=True)
 class WarningRecord:
     """A warning: `code` is stable, `message` is prose."""

@@ -14,12 +14,13 @@ from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.images import Preprocessing
-from tracediff.inputs.samples import NO_INPUTS, Inputs, PathLike
+from tracediff.inputs.samples import NO_INPUTS, Inputs
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import choose_runner, find_native_runner
+from tracediff.support.arguments import PathLike
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
-from tracediff.traces.trace import Trace
+from tracediff.traces.trace import Trace, TraceInfo
 
 Source = PathLike | Trace
 
@@ -82,7 +83,21 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
         for side, dump in dumps.items()
         if reference and side not in traces
     }
+    _warn_if_swapped(traces[0].info, traces[1].info)
     return [traces[side] for side in sorted(traces)], model
+
+
+def _warn_if_swapped(reference: TraceInfo, candidate: TraceInfo) -> None:
+    if (
+        reference.topology
+        and candidate.topology
+        and reference.topology.is_quantized > candidate.topology.is_quantized
+    ):
+        warn(
+            "swapped-sides",
+            f"The reference, {reference.path.name}, is quantized, and the candidate, {candidate.path.name}, is not. "
+            "The float model goes first: swap them.",
+        )
 
 
 def is_model(source: Source) -> bool:
@@ -126,7 +141,11 @@ def _open_all_but_dumps(
         else:
             unread[side] = path
     dumps |= _read_dumps(unread, options.dump)
-    inputs = options.inputs or next(filter(None, map(_recorded_inputs, traces.values())), None)
+    counts = [len(trace.samples) for trace in traces.values()] + [
+        len(dump.samples) for dump in dumps.values()
+    ]
+    inputs = options.inputs and replace(options.inputs, expected=max(counts, default=None))
+    inputs = inputs or next(filter(None, map(_recorded_inputs, traces.values())), None)
     if models:
         inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
         traces |= _run_models(models, inputs, options)
@@ -172,7 +191,11 @@ def _run_models(models: dict[int, Path], inputs: Inputs, options: OpenOptions) -
         preprocessing = (side and options.candidate_preprocessing) or inputs.preprocessing
         has_device = device_owner in (None, runners[side])  # --provider names a device of that runtime alone
         run = options.run if has_device else replace(options.run, provider=None, provider_options={})
-        traces[side] = runners[side].open(path, replace(inputs, preprocessing=preprocessing), run)
+        traces[side] = live = runners[side].open(path, replace(inputs, preprocessing=preprocessing), run)
+        if live.inputs.samples is not inputs.samples:  # this model split a stack, or padded text: so must all
+            inputs = replace(live.inputs, preprocessing=inputs.preprocessing)
+            if len(traces) > 1:
+                return _run_models(models, inputs, options)
     return traces
 
 

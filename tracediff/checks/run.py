@@ -16,6 +16,7 @@ from tracediff.graph.quantized import QuantizedGraph
 from tracediff.inputs.samples import Inputs
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.sources import OpenOptions, open_source
+from tracediff.support.wrong_files import refuse_lfs_pointer
 from tracediff.traces.statistics import gather_statistics
 
 _CAFFE_READERS = {".caffemodel": check_caffemodel, ".prototxt": check_prototxt}
@@ -33,6 +34,7 @@ def check_file(path: Path, target: str | None, inputs: Inputs | None, options: R
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
         raise TracediffError(f"{path} {found}. Give an ONNX model, deploy.caffemodel or quantize_info.txt.")
+    refuse_lfs_pointer(path)
     if suffix in _NOT_ENOUGH:
         raise TracediffError(f"Cannot check {path}: {_NOT_ENOUGH[suffix]}. Give the model as ONNX.")
     if suffix not in _CAFFE_READERS:

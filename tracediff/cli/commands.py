@@ -99,7 +99,7 @@ def compare(
     options = OpenOptions(inputs.found(), model, run.options(), vendor.options(), preprocessing)
     check_outputs(
         [*files.paths(), *exports.paths(), vendor.write_map],
-        [reference, candidate, model, baseline, *vendor.sources()],
+        [reference, candidate, model, baseline, *vendor.sources(), *run.sources()],
         options.inputs,
     )
     with showing_work():
@@ -138,7 +138,7 @@ def inspect(
     from tracediff.sources import OpenOptions
 
     samples = inputs.found()
-    check_outputs([json, vendor.write_map], [source, model, *vendor.sources()], samples)
+    check_outputs([json, vendor.write_map], [source, model, *vendor.sources(), *run.sources()], samples)
     with showing_work():
         inspection = inspect_source(source, OpenOptions(samples, model, run.options(), vendor.options()))
     print_warnings(inspection.warnings)
@@ -164,7 +164,7 @@ def check(
 
     target = None if target is None else choice("--for", target, ("dpu", "fp16"))
     samples = inputs.found()
-    check_outputs([json], [file], samples)
+    check_outputs([json], [file, *run.sources()], samples)
     with showing_work():
         result = check_file(file, target, samples, run.options())
     print_result(render_check_result(result))
@@ -199,7 +199,7 @@ def fix(
     from tracediff.repair.run import RepairOptions, repair
 
     goal, samples = RepairOptions(target_snr, max_float, run.options()), inputs.required()
-    check_outputs([output, json, *exports.paths()], [float_model, quantized], samples)
+    check_outputs([output, json, *exports.paths()], [float_model, quantized, *run.sources()], samples)
     with showing_work():
         outcome = repair(load_model(float_model), load_model(quantized), samples, goal)
         for record in outcome.warnings:

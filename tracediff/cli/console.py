@@ -3,11 +3,14 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from tracediff.cli.interrupts import raise_on_interrupt
 from tracediff.errors import WarningRecord, collect_warnings
 from tracediff.render.text import printable
 from tracediff.support import progress
@@ -15,10 +18,37 @@ from tracediff.support import progress
 _PIPED_WIDTH = 100_000  # a table in a file or a pipe has room for every name
 
 
-class _Results(Console):
-    def on_broken_pipe(self) -> None:
-        """After `| head` has left, the command still has its files to write and its status to give."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+class _GuardedStream:
+    """Drops its text after one of `errors`, as when `| head` has left. The command still has files to write."""
+
+    def __init__(self, stream: TextIO, errors: type[OSError]) -> None:
+        self._stream, self._errors = stream, errors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except self._errors:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
+
+
+@contextmanager
+def guard_streams() -> Iterator[None]:
+    """Keep a closed stream, or a name that its encoding lacks, from ending the command."""
+    with Path(os.devnull).open("w") as nowhere:
+        stdout, stderr = sys.stdout or nowhere, sys.stderr or nowhere
+        for stream in (stdout, stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")
+        with (
+            redirect_stdout(cast(TextIO, _GuardedStream(stdout, BrokenPipeError))),
+            redirect_stderr(cast(TextIO, _GuardedStream(stderr, OSError))),
+        ):
+            yield
 
 
 def table_width() -> int:
@@ -27,8 +57,8 @@ def table_width() -> int:
 
 
 def print_result(renderable: RenderableType) -> None:
-    """Prose wraps at the terminal's width, or at 80 columns in a pipe; tables keep the width they need."""
-    console = _Results(highlight=False, markup=False, emoji=False)
+    """Print prose at the terminal's width, or at 80 columns in a pipe; tables keep the width they need."""
+    console = Console(highlight=False, markup=False, emoji=False)
     for part in getattr(renderable, "renderables", [renderable]):
         is_table = hasattr(part, "columns")
         lines = console.render_lines(
@@ -41,21 +71,22 @@ def print_result(renderable: RenderableType) -> None:
 
 
 def say(message: str) -> None:
-    _Results(soft_wrap=True).print(Text(printable(message)))
+    Console(soft_wrap=True).print(Text(printable(message)))
 
 
 def complain(label: str, colour: str, message: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text.assemble((f"{label}: ", colour), printable(message)))
 
 
-def print_warnings(notices: Iterable[WarningRecord]) -> None:
-    for notice in notices:
-        complain(f"warning ({notice.code})", "yellow", notice.message)
+def print_warnings(warnings: Iterable[WarningRecord]) -> None:
+    for warning in warnings:
+        complain(f"warning ({warning.code})", "yellow", warning.message)
 
 
 @contextmanager
 def showing_work() -> Iterator[None]:
     """Show progress during the block, and its warnings after it."""
+    raise_on_interrupt()
     with collect_warnings() as warnings, _showing_progress():
         yield
     print_warnings(warnings)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tracediff.errors import TracediffError
+from tracediff.support.arguments import to_path
 
 if TYPE_CHECKING:
     from tracediff.dumps.entries import DumpOptions
@@ -24,7 +25,7 @@ _dump = functools.partial(Option, rich_help_panel="Vendor dumps", show_default=F
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Lets a command take a dataclass of flags as one parameter; typer sees the flags themselves."""
+    """Let a command take a dataclass of flags as one parameter; typer sees the flags themselves."""
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
@@ -32,6 +33,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**flags: Any) -> None:
+        # A shell leaves the ~ in --json=~/report.json as it is.
+        flags |= {name: to_path(name, value) for name, value in flags.items() if isinstance(value, Path)}
         for name, group in groups.items():
             flags[name] = group(**{member: flags.pop(member) for member in members[name]})
         command(**flags)
@@ -45,11 +48,14 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 class InputFlags:
     inputs: Annotated[
         list[str] | None,
-        _input("--input", "-i", metavar="PATH", help="A sample, a folder of them, or NAME=PATH. Repeats."),
+        _input(
+            "--input", "-i", metavar="PATH", help="A sample, a folder or list of them, or NAME=PATH. Repeats."
+        ),
     ] = None
     random: Annotated[int | None, _input(metavar="N", min=1, help="Use N seeded random samples.")] = None
     preprocess: Annotated[
-        str | None, _input(metavar="NAME", help="For images: imagenet, tensorflow, kneron, yolo or raw.")
+        str | None,
+        _input(metavar="NAME", help="For images: imagenet, tensorflow, kneron, yolo, caffe or raw."),
     ] = None
     mean: Annotated[str | None, _input(metavar="A,B,C", help="Subtracted from 0-255 pixels.")] = None
     std: Annotated[str | None, _input(metavar="A,B,C", help="Then divides them.")] = None
@@ -57,15 +63,28 @@ class InputFlags:
     bgr: Annotated[bool, _input("--bgr", help="Feed images as BGR.")] = False
     resize: Annotated[
         str,
-        _input(metavar="HOW", help="stretch (default), crop or letterbox; HxW; or both, as crop:224x224."),
+        _input(
+            metavar="HOW",
+            help="stretch (default), crop, letterbox, opencv, torchvision or ultralytics; HxW; "
+            "or both, as crop:224x224.",
+        ),
     ] = "stretch"
+    tokenizer: Annotated[
+        Path | None, _input(metavar="PATH", help="A tokenizer.json or its folder: -i is then lines of text.")
+    ] = None
 
     def preprocessing(self) -> "Preprocessing":
         from tracediff.inputs.images import Preprocessing
 
-        mean, std, scale = (_numbers(flag, getattr(self, flag)) for flag in ("mean", "std", "scale"))
+        mean, std, scale = (_parse_numbers(flag, getattr(self, flag)) for flag in ("mean", "std", "scale"))
         return Preprocessing(
-            preset=self.preprocess, mean=mean, std=std, scale=scale, bgr=self.bgr, resize=self.resize
+            preset=self.preprocess,
+            mean=mean,
+            std=std,
+            scale=scale,
+            bgr=self.bgr,
+            resize=self.resize,
+            tokenizer=self.tokenizer,
         )
 
     def with_preset(self, preset: str) -> "Preprocessing":
@@ -103,6 +122,9 @@ class RunFlags:
         str | None,
         _run(metavar="SIZE", help="For one sample's tensors, as 2GB. Default: half of what is free."),
     ] = None
+
+    def sources(self) -> list[Path]:
+        return list(map(Path, self.custom_ops or ()))
 
     def options(self) -> "RunOptions":
         from tracediff.runners.options import RunOptions
@@ -160,7 +182,7 @@ def choice(flag: str, value: str, known: tuple[str, ...]) -> str:
     return value.lower()
 
 
-def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
+def _parse_numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
     if text is None:
         return None
     words = re.split(r"[,;\s]+", text.strip("[]() ,"))

@@ -1,7 +1,9 @@
 """Check the files that a command will write before the long work, not after it."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +11,9 @@ from tracediff.errors import TracediffError
 
 if TYPE_CHECKING:
     from tracediff.inputs.samples import Inputs
+
+_REPORT_SUFFIXES = (".csv", ".md", ".html", ".zip")  # no dump keeps tensors in these
+_REPORT_START = re.compile(rb'\{\s*"schema": ')
 
 
 def check_outputs(
@@ -21,8 +26,9 @@ def check_outputs(
         if path.resolve() in [other.resolve() for other in paths[:place]]:
             raise TracediffError(f"{path} is named for two results. Give each its own file.")
     if replaced := [path for path in paths if path.exists()]:
-        for file in filter(Path.exists, _files_read(sources, inputs)):
-            if any(map(file.samefile, replaced)):
+        samples = inputs.paths if inputs else []
+        for file in (*samples, *(file for source in sources if source for file in _list_files(source))):
+            if os.path.exists(file) and any(map(file.samefile, replaced)):  # noqa: PTH110 (never raises)
                 raise TracediffError(
                     f"{file} is one of the command's own inputs. Choose another file to write."
                 )
@@ -38,11 +44,30 @@ def _check_writable(path: Path) -> None:
         raise TracediffError(f"Cannot write {path}: {found}. Choose another file.")
 
 
-def _files_read(sources: Iterable[Path | None], inputs: "Inputs | None") -> Iterator[Path]:
-    """List the samples, and the sources with their weights or their manifests."""
+def _list_files(source: Path) -> Iterator[Path]:
+    """List what opening `source` may read: a model with its weights, a trace with its model, or a dump."""
     from tracediff.runners.table import list_model_files
-    from tracediff.traces.manifest import MANIFEST
+    from tracediff.traces.folder import SavedTrace
+    from tracediff.traces.manifest import is_trace
+    from tracediff.traces.target import list_trace_files
 
-    yield from inputs.paths if inputs else ()
-    for source in filter(None, sources):
-        yield from (source / MANIFEST, *list_model_files(source))
+    if is_trace(source):
+        yield from (source / file for file in list_trace_files(source) or ())
+        with suppress(TracediffError):  # the command will report the damage
+            yield from list_model_files(model) if (model := SavedTrace(source).info.model_path) else ()
+    elif source.is_dir():
+        yield from (file for file in source.rglob("*") if file.is_file() and not _is_report(file))
+        yield from source.resolve().parent.glob("map_name_to_file.txt")  # RKNN's, one folder up
+    else:
+        yield from list_model_files(source)
+        yield Path(re.sub(r"(?<=\.json)#.*", "", str(source)))  # Polygraphy's FILE#RUNNER
+        if source.suffix.lower() == ".caffemodel":
+            yield from source.parent.glob("*.prototxt")
+
+
+def _is_report(file: Path) -> bool:
+    """Whether a file in a dump's folder may be an earlier result, which the command is free to replace."""
+    if file.suffix.lower() != ".json":
+        return file.suffix.lower() in _REPORT_SUFFIXES
+    with file.open("rb") as stream:
+        return bool(_REPORT_START.match(stream.read(20)))

@@ -13,6 +13,7 @@ from tracediff.cli.console import print_result, print_warnings, say, table_width
 from tracediff.cli.flags import choice, key_value
 from tracediff.errors import WarningRecord
 from tracediff.render.text import SORTS, printable
+from tracediff.support.arguments import to_path
 
 if TYPE_CHECKING:
     from tracediff.diff.result import Report
@@ -118,7 +119,7 @@ class ExportFlags:
 
         given = (key_value("--export", text) for text in self.export)
         return [
-            (choice("--export", name, tuple(TOOLCHAINS)), Path(file).expanduser()) for name, file in given
+            (choice("--export", name, tuple(TOOLCHAINS)), to_path("--export", file)) for name, file in given
         ]
 
     def paths(self) -> list[Path]:

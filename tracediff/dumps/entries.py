@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tracediff.dumps.files import TensorFile
 from tracediff.errors import WarningRecord, first_few, pluralize, warn
-from tracediff.inputs.samples import natural_order
+from tracediff.inputs.folders import natural_order
 from tracediff.support.arrays import Array, Shape, shape_text
 
 Key = tuple[str, str]

@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import ascii_letters, digits
 
 import numpy as np
 
 from tracediff.errors import TracediffError
 from tracediff.support.arrays import Array, load_npy, load_npz, open_npz
+from tracediff.support.memory import check_fits_memory
+from tracediff.support.wrong_files import refuse_lfs_pointer
 
 BYTE_CODES = ("int8", "uint8")
 CODES = (*BYTE_CODES, "int16", "uint16")
@@ -19,6 +22,13 @@ _SHAPE_LINE = re.compile(r"\s*shape:([\d \t]+).*", re.IGNORECASE)
 _FIRST_NUMBER = re.compile(
     r"\s*[-+]?(\d[\d.]*(e[-+]?\d+)?|\.\d+|nan|inf)[\s,;]+([-+.\d]|nan|inf|$)", re.IGNORECASE
 )
+# What printing a list, an array or a torch tensor puts around the numbers.
+_WRAPPING = re.compile(
+    r"\b(dtype|device|grad_fn|requires_grad|shape)=(\(.*?\)|[^,)]*)|\b[a-z][\w.]*\(|[][(){}]"
+)
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_MOST_HEADER_LINES = 10
+_PEEKED = 4096  # characters
 
 
 @dataclass(frozen=True)
@@ -36,10 +46,12 @@ class TensorFile:
         return self.values is None and self.path.suffix.lower() not in (".npy", ".npz", ".txt")
 
     def read(self, dtypes: Sequence[str]) -> list[Array]:
-        """The file as each of `dtypes` that divides it. A file that knows its own type gives one array."""
+        """Read the file as each of `dtypes` that divides it. A file that knows its own type gives one array."""
         if self.values is not None:
             return [self.values]
+        refuse_lfs_pointer(self.path)
         if self.is_raw:
+            check_fits_memory(self.path.stat().st_size, self.path)
             data = np.fromfile(self.path, np.uint8)
             types = [np.dtype(name).newbyteorder("<") for name in dtypes]
             return [data.view(dtype) for dtype in types if data.size % dtype.itemsize == 0]
@@ -52,18 +64,46 @@ def read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
-def _start(path: Path) -> str:
+def _read_start(path: Path) -> str:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(200)
+        return file.read(_PEEKED)
 
 
 def has_shape_line(path: Path) -> bool:
-    return bool(_SHAPE_LINE.match(_start(path)))
+    return bool(_SHAPE_LINE.match(_read_start(path)))
 
 
 def holds_numbers(path: Path) -> bool:
     """Whether a text file is a tensor, rather than a log or a list of names."""
-    return has_shape_line(path) or bool(_FIRST_NUMBER.match(_start(path) + "\n"))
+    start = _read_start(path)
+    if _SHAPE_LINE.match(start) or _FIRST_NUMBER.match(start + "\n"):
+        return True
+    whole_words = start if len(start) < _PEEKED else start.rstrip("+-._" + ascii_letters + digits)
+    return _is_numbers(_strip_to_numbers(whole_words))
+
+
+def looks_numeric(path: Path) -> bool:
+    """Whether this is a text file with so many digits that it was probably meant as a tensor."""
+    start = _read_start(path) if path.suffix.lower() == ".txt" else ""
+    return sum(map(str.isdigit, start)) > len(start) / 5
+
+
+def _strip_to_numbers(text: str) -> str:
+    """Remove header lines, comments, and the brackets of a printed list or array."""
+    lines = (re.sub(r"#.*", "", text) if "#" in text else text).lstrip().split("\n", _MOST_HEADER_LINES)
+    # A line of numbers may be the whole file, so only its start is looked at.
+    starts = (_FIRST_NUMBER.match(_unwrap(line[:_PEEKED]) + "\n") for line in lines)
+    first = next((number for number, found in enumerate(starts) if found), 0)
+    return _unwrap("\n".join(lines[first:]))
+
+
+def _unwrap(text: str) -> str:
+    return _WRAPPING.sub(" ", text).replace(",", " ") if "[" in text or "(" in text or "{" in text else text
+
+
+def _is_numbers(text: str) -> bool:
+    words = re.findall(r"[^\s,;]+", text)
+    return bool(words) and all(map(_NUMBER.fullmatch, words))
 
 
 def npz_members(path: Path) -> list[str]:
@@ -74,7 +114,7 @@ def npz_members(path: Path) -> list[str]:
 def _load_text(path: Path, may_be_codes: bool) -> Array:
     text = read_text(path)
     header = _SHAPE_LINE.match(text)
-    body = text[header.end() :] if header else text
+    body = _strip_to_numbers(text[header.end() :] if header else text)
     # Without a decimal point anywhere, a comma could be one.
     words = (body.replace(",", " ").replace(";", " ") if "." in body else body).split()
     try:

@@ -15,6 +15,7 @@ from tracediff.dumps.names import NameIndex
 from tracediff.dumps.pair_by_name import match_by_name
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.traces import MatchedDump, RawDump
+from tracediff.dumps.unread import warn_of_unread_tensors
 from tracediff.errors import TracediffError, first_few, pluralize
 from tracediff.graph.model import InputSpec, Model
 from tracediff.inputs.samples import Inputs
@@ -54,6 +55,7 @@ def open_matched(dump: Dump, reference: DumpReference, with_graph: bool = False)
         )
     trace = MatchedDump(dump, reference, match_dump(dump, reference), with_graph)
     write_requested_map(trace)
+    warn_of_unread_tensors(dump, reference.names, trace.names)
     if not trace.names:
         raise TracediffError(
             f"No tensors could be paired. The reference has {first_few(reference.shapes, 3)}; {path} has "

@@ -21,6 +21,7 @@ from onnx import helper, numpy_helper
 from tracediff.errors import TracediffError
 from tracediff.graph.topology import Node, Topology
 from tracediff.support.arrays import Array, shape_text
+from tracediff.support.wrong_files import refuse_archive, refuse_lfs_pointer
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ def load_model(path: Path) -> Model:
     except DecodeError:
         proto = onnx.ModelProto()
     if not (proto.graph.output and proto.opset_import):
+        refuse_lfs_pointer(path)
+        refuse_archive(path)
         with path.open("rb") as file:
             start = file.read(24)
         raise TracediffError(
@@ -234,6 +237,7 @@ def _resolve_weights(graph: onnx.GraphProto, path: Path) -> Path:
         real[name] = (path.parent / name).resolve()
         if not real[name].is_file():
             raise TracediffError(f"{path} keeps weights in {name!r}, which is missing. Copy that file too.")
+        refuse_lfs_pointer(real[name])
         if (held := real[name].stat().st_size) < needed:
             raise TracediffError(
                 f"{path} keeps {needed:,} bytes of weights in {name!r}, which has {held:,}. "

@@ -1,21 +1,23 @@
-"""Read one sample's file, and check it against the model's input."""
+"""Read one sample's file."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from tracediff.errors import TracediffError, first_few
+from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.model import InputSpec
+from tracediff.inputs.fit import check_shape, fits_input, is_stack
 from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, load_image
-from tracediff.support.arrays import Array, Tensors, load_npy, load_npz, shape_text
+from tracediff.inputs.raw import load_raw
+from tracediff.support.arrays import Shape, Tensors, load_npy, load_npz, read_npy_shape, read_npz_shapes
+from tracediff.support.wrong_files import refuse_archive, refuse_lfs_pointer
 
-SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".bin", ".raw"}
+ARRAY_SUFFIXES = {".npy", ".npz"}
+SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | {".bin", ".raw"}
 
 
 def is_test_data_set(path: Path) -> bool:
@@ -26,81 +28,68 @@ def load_sample(path: Path, specs: Sequence[InputSpec], preprocessing: Preproces
     suffix = path.suffix.lower()
     if path.is_dir():
         return _load_test_data_set(path, specs)
-    if suffix == ".npz":
-        arrays = load_npz(path)
-        is_unnamed = list(arrays) == ["arr_0"] and len(specs) == 1
-        return {specs[0].name: arrays["arr_0"]} if is_unnamed else arrays
+    refuse_lfs_pointer(path)
+    if suffix in ARRAY_SUFFIXES:
+        for spec, shape in read_shapes(path, specs).items():
+            check_shape(shape, spec, path.name)  # before anything is unpacked
+        return load_arrays(path, specs)
     if suffix not in SAMPLE_SUFFIXES:
-        raise TracediffError(f"Expected a .npy, .npz, .bin, .raw or image file as input, but found {path}.")
+        refuse_archive(path)
+        raise TracediffError(
+            f"Expected a .npy, .npz, .bin, .raw or image file, or a .txt list of them, as input, but found {path}."
+        )
+    spec = _only_input(path, specs)
+    return {
+        spec.name: load_image(path, spec, preprocessing) if suffix in IMAGE_SUFFIXES else load_raw(path, spec)
+    }
+
+
+def read_shapes(path: Path, specs: Sequence[InputSpec]) -> dict[InputSpec, Shape]:
+    """The shape that a .npy or .npz file holds for each input, from its headers alone."""
+    if path.suffix.lower() == ".npy":
+        return {_only_input(path, specs): read_npy_shape(path)}
+    shapes = read_npz_shapes(path)
+    return {spec: shapes[key] for spec, key in _choose_keys(path, shapes, specs).items()}
+
+
+def load_arrays(path: Path, specs: Sequence[InputSpec], mapped: bool = False) -> Tensors:
+    """Load the arrays that a .npy or .npz file holds for these inputs, and no others."""
+    if path.suffix.lower() == ".npy":
+        return {_only_input(path, specs).name: load_npy(path, mapped)}
+    shapes = read_npz_shapes(path)
+    keys = _choose_keys(path, shapes, specs)
+    if unread := [key for key in shapes if key not in keys.values()]:
+        used = first_few(key if key == spec.name else f"{key} (as {spec.name})" for spec, key in keys.items())
+        warn(
+            "unread-arrays",
+            f"Of the arrays in the .npz input, the model takes {used}, and not {first_few(unread)}.",
+        )
+    return {spec.name: load_npz(path, key)[key] for spec, key in keys.items()}
+
+
+def _choose_keys(path: Path, shapes: dict[str, Shape], specs: Sequence[InputSpec]) -> dict[InputSpec, str]:
+    """Each input takes the array of its name. A sole input otherwise takes the only array that fits it."""
+    if all(spec.name in shapes for spec in specs):
+        return {spec: spec.name for spec in specs}
+    if len(specs) == 1:
+        fitting = [
+            key for key, shape in shapes.items() if fits_input(shape, specs[0]) or is_stack(shape, specs[0])
+        ]
+        if len(keys := fitting or list(shapes)) == 1:
+            return {specs[0]: keys[0]}
+    raise TracediffError(
+        f"The model's inputs are {first_few(specs, 8)}, but sample {path.name} gives {first_few(shapes, 8)}. "
+        "Key its arrays by input name, or use -i NAME=PATH for each input."
+    )
+
+
+def _only_input(path: Path, specs: Sequence[InputSpec]) -> InputSpec:
     if len(specs) != 1:
         raise TracediffError(
             f"{path} holds one tensor, but the inputs to feed are {first_few(specs, 8)}. "
             "Use a .npz keyed by input name, or -i NAME=PATH for each input."
         )
-    (spec,) = specs
-    if suffix in IMAGE_SUFFIXES:
-        return {spec.name: load_image(path, spec, preprocessing)}
-    return {spec.name: load_npy(path) if suffix == ".npy" else _load_raw(path, spec)}
-
-
-def fit_to_input(value: Any, spec: InputSpec, label: str) -> Any:
-    """`value` as the input takes it. Only a batch axis is added, and a type changes only within its kind."""
-    if spec.dtype is None:
-        return value
-    array = np.asarray(value)
-    found = f"sample {label} is {array.dtype}, {shape_text(array.shape)}"
-    if spec.shape is not None:
-        if array.ndim == len(spec.shape) - 1 and spec.shape[0] in (1, None):
-            array = array[np.newaxis]
-        if not _fits(array.shape, spec.shape):
-            raise TracediffError(
-                f"Wrong shape: the model's input is {spec}, but {found}. {_hint(array, spec)}"
-            )
-    if not _converts(array, spec.dtype):
-        raise TracediffError(
-            f"Wrong dtype: the model's input is {spec}, but {found}. Save it as {spec.dtype}, "
-            "preprocessed as the model expects."
-        )
-    return array.astype(spec.dtype, order="C", copy=False)
-
-
-def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
-    return len(shape) == len(wanted) and all(b in (a, None) for a, b in zip(shape, wanted, strict=True))
-
-
-def _hint(array: Array, spec: InputSpec) -> str:
-    wanted = spec.shape or ()
-    if array.ndim == 4 and _fits(array.transpose(0, 3, 1, 2).shape, wanted):
-        return "It looks like NHWC: transpose it to NCHW."
-    if _fits(array.shape[1:], wanted) or (wanted and _fits(array.shape[1:], wanted[1:])):
-        return "If it is a stack of samples, save one file for each."
-    return "Save it in the model's shape."
-
-
-def _converts(array: Array, dtype: np.dtype) -> bool:
-    if array.dtype == dtype:
-        return True
-    if dtype.kind == "O":
-        return array.dtype.kind in "US"
-    if array.dtype.kind in "iub":
-        is_integer = dtype.kind in "iub" or "int" in dtype.name
-        return is_integer and np.array_equal(array.astype(dtype).astype(array.dtype), array)
-    return "float" in array.dtype.name and "float" in dtype.name
-
-
-def _load_raw(path: Path, spec: InputSpec) -> Array:
-    if spec.shape is None or spec.dtype is None or spec.dtype.kind == "O" or spec.shape[1:].count(None) > 1:
-        raise TracediffError(f"{path} has no header, and the shape of {spec} is open. Give a .npy file.")
-    shape = [size or -1 for size in spec.shape]
-    if shape.count(-1) > 1:
-        shape[0] = 1
-    needed, held = abs(math.prod(shape)) * spec.dtype.itemsize, path.stat().st_size
-    if held % needed or not held or (held != needed and -1 not in shape):
-        raise TracediffError(
-            f"The input {spec} takes {'a multiple of ' * (-1 in shape)}{needed:,} bytes, but {path} has "
-            f"{held:,}. Write it as headerless little-endian {spec.dtype}."
-        )
-    return np.fromfile(path, spec.dtype).reshape(shape)
+    return specs[0]
 
 
 def _load_test_data_set(folder: Path, specs: Sequence[InputSpec]) -> Tensors:

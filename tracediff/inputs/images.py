@@ -1,15 +1,22 @@
 """Turn an image into a model's input."""
 
-import re
-from dataclasses import dataclass
+import warnings
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracediff.errors import TracediffError, WarningRecord
+from tracediff.errors import TracediffError, WarningRecord, warn
 from tracediff.graph.model import InputSpec
-from tracediff.support.arrays import Array
+from tracediff.inputs.resize import parse_resize
+from tracediff.support.arguments import PathLike, check_type, make_argument_error, to_list, to_path
+from tracediff.support.arrays import Array, shape_text
+from tracediff.support.schema import pick_fields
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Channels = tuple[float, ...]
 
@@ -20,31 +27,42 @@ PRESETS: dict[str, tuple[Channels, Channels]] = {
     "kneron": ((128.0,), (256.0,)),
     "yolo": ((0.0,), (255.0,)),
     "raw": ((0.0,), (1.0,)),
+    "caffe": ((103.939, 116.779, 123.68), (1.0,)),
 }
+_BGR_PRESETS = ("caffe",)
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
-_RESIZE = re.compile(r"(stretch|crop|letterbox)?[:, ]*(?:([1-9]\d*)(?:[x, ]+([1-9]\d*))?)?")
-_LETTERBOX_GREY = 114
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Preprocessing:
-    """input = (pixel - mean) / std, in pixel units (0-255) and in the model's channel order.
+    """How images and text become a model's input.
 
-    Give a `preset`, or `mean` with `std` (divides) or `scale` (multiplies).
-    `resize` is "stretch", "crop" or "letterbox", a size "HxW", or both, as in "crop:224x224".
+    For images, input = (pixel - mean) / std, in pixel units (0-255) and in the model's channel order. Give a
+    `preset`, or `mean` with `std` (divides) or `scale` (multiplies). `resize` is a method such as "crop" or
+    "opencv", a size as "HxW" or (height, width), or both, as in "crop:224x224".
+
+    For lines of text, `tokenizer` is a tokenizer.json or its folder.
     """
 
     preset: str | None = None
+    _: KW_ONLY
     mean: Channels | None = None
     std: Channels | None = None
     scale: Channels | None = None
     bgr: bool = False
     resize: str = "stretch"
+    tokenizer: PathLike | None = None
 
     def __post_init__(self) -> None:
-        for name in ("mean", "std", "scale"):
-            object.__setattr__(self, name, _as_channels(name, getattr(self, name)))
+        check_type("preset", self.preset, str | None, "a name such as 'imagenet'")
+        check_type("bgr", self.bgr, int | np.bool_ | None, "True or False")
+        plain = {name: _to_channels(name, getattr(self, name)) for name in ("mean", "std", "scale")} | {
+            "bgr": bool(self.bgr) or (self.preset or "").lower() in _BGR_PRESETS,
+            "resize": _to_resize_text(self.resize),
+            "tokenizer": None if self.tokenizer is None else to_path("tokenizer", self.tokenizer),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
         if self.preset is not None and self.preset.lower() not in PRESETS:
             raise TracediffError(f"Unknown preprocessing {self.preset!r}. Choose from {', '.join(PRESETS)}.")
         if (self.std and self.scale) or (self.preset and (self.mean or self.std or self.scale)):
@@ -53,21 +71,24 @@ class Preprocessing:
             )
         if 0 in (self.std or self.scale or ()):
             raise TracediffError(f"--std and --scale cannot hold 0; found {self.std or self.scale}.")
-        if not _RESIZE.fullmatch(self.resize.lower()):
-            raise TracediffError(
-                f"Cannot read --resize {self.resize!r}. Give stretch, crop or letterbox, a size such as "
-                "480x640 (height first), or both, as in crop:224x224."
-            )
+        parse_resize(self.resize)
 
 
-def _as_channels(name: str, given: Any) -> Channels | None:
+def _to_channels(name: str, given: Any) -> Channels | None:
     """Take one number, or any sequence or array of them."""
-    try:
-        return None if given is None else tuple(np.asarray(given, float).ravel().tolist())
-    except (TypeError, ValueError) as error:
-        raise TracediffError(
-            f"{name} takes one number, or one for each channel, but found {given!r}."
-        ) from error
+    if given is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if np.isfinite(values := np.asarray(given, float)).all():
+            return tuple(values.ravel().tolist())
+    raise make_argument_error(name, "one finite number, or one for each channel", given)
+
+
+def _to_resize_text(given: Any) -> str:
+    if given is None or isinstance(given, str):
+        return "stretch" if given is None else given
+    wanted = "text such as 'crop:224x224', or (height, width)"
+    return "x".join(map(str, to_list("resize", given, int | np.integer, wanted)))
 
 
 def normalisation(preprocessing: Preprocessing) -> tuple[Channels, Channels] | None:
@@ -80,8 +101,18 @@ def normalisation(preprocessing: Preprocessing) -> tuple[Channels, Channels] | N
     return tuple(preprocessing.mean or (0.0,)), tuple(std)
 
 
+def record_preprocessing(preprocessing: Preprocessing) -> dict[str, Any] | None:
+    """What a manifest and a report say about the preprocessing of images."""
+    if not (statistics := normalisation(preprocessing)):
+        return None
+    mean, std = map(list, statistics)
+    return {"preset": preprocessing.preset, "mean": mean, "std": std} | pick_fields(
+        preprocessing, "bgr", "resize"
+    )
+
+
 def unit_warnings(preprocessing: Preprocessing) -> list[WarningRecord]:
-    """Statistics in 0-1 units are the commonest preprocessing mistake, and both sides would share it."""
+    """Warn of a mean and std in 0-1 units: the commonest mistake, and one that both sides would share."""
     mean, std = preprocessing.mean, preprocessing.std
     if not ((mean and 0 < max(mean) <= 1 and not preprocessing.scale) or (std and max(std) < 1)):
         return []
@@ -103,35 +134,41 @@ def image_channel_axis(shape: tuple[int | None, ...] | None) -> int | None:
 
 
 def load_pixels(path: Path, spec: InputSpec, resize: str = "stretch") -> Array:
-    """The picture at the input's size, as height x width x channels in RGB, 0-255."""
-    from PIL import Image, ImageOps
-
+    """Load an image at the input's size, as height x width x channels in RGB, 0-255."""
     axis = image_channel_axis(spec.shape)
     if spec.shape is None or axis is None:
         raise TracediffError(
             f"{path} is an image, but the input {spec} has no axis of 1 or 3 colours. Give a .npy file instead."
         )
+    method, wanted = parse_resize(resize), spec.shape[-2:] if axis == -3 else spec.shape[-3:-1]
+    if method.size and any(
+        side not in (asked, None) for asked, side in zip(method.size, wanted, strict=True)
+    ):
+        raise TracediffError(
+            f"Wrong shape: the model's input is {spec}, but --resize asks for {shape_text(method.size)}. "
+            "Leave the size out."
+        )
+    image = _open_image(path, "RGB" if spec.shape[axis] == 3 else "L")
+    return method.apply(image, method.choose_size(wanted, (image.height, image.width)))
+
+
+def _open_image(path: Path, mode: str) -> "Image":
+    from PIL import Image, ImageOps
+
     try:
-        with Image.open(path) as file:
+        # Pillow warns of a large image, odd metadata or a transparent palette. It refuses a huge image unread.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             if file.mode.startswith(("I", "F")):
                 raise ValueError(f"it has more than 8 bits a channel (mode {file.mode})")
-            image = ImageOps.exif_transpose(file).convert("RGB" if spec.shape[axis] == 3 else "L")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            if file.format != "MPO" and getattr(file, "n_frames", 1) > 1:
+                warn("unread-frames", f"Only the first frame of {path.name} was read.")
+            return ImageOps.exif_transpose(file).convert(mode)
+    except Image.DecompressionBombError as error:
+        raise TracediffError(f"The image {path} is too large: {error} Scale it down.") from error
+    except (OSError, ValueError, SyntaxError, TypeError) as error:
         raise TracediffError(
             f"Cannot read the image {path}: {error}. Give an 8-bit image or a .npy."
         ) from error
-    mode, given_height, given_width = _RESIZE.findall(resize.lower())[0]
-    height, width = spec.shape[-2:] if axis == -3 else spec.shape[-3:-1]
-    size = (
-        int(given_width or given_height or width or image.width),
-        int(given_height or height or image.height),
-    )
-    bilinear = Image.Resampling.BILINEAR
-    if mode == "crop":
-        image = ImageOps.fit(image, size, bilinear)
-    elif mode == "letterbox":
-        image = ImageOps.pad(image, size, bilinear, color=(_LETTERBOX_GREY,) * len(image.getbands()))
-    return np.atleast_3d(np.asarray(image.resize(size, bilinear)))
 
 
 def load_image(path: Path, spec: InputSpec, preprocessing: Preprocessing) -> Array:

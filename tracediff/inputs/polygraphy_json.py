@@ -2,25 +2,26 @@
 
 import base64
 import io
-import json
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 from tracediff.errors import TracediffError, first_few
-from tracediff.support.arrays import Array, Tensors, read_npy
+from tracediff.support.arrays import Array, Tensors, read_member, read_npy
+from tracediff.support.schema import load_json
 
-_DAMAGE = (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError, zipfile.BadZipFile)
+_DAMAGE = (ValueError, KeyError, TypeError, IndexError, AttributeError, zipfile.BadZipFile, zlib.error)
 
 
 def load_iterations(path: Path, runner: str | None = None) -> list[Tensors]:
-    """The tensors of each iteration in a file of inputs or of outputs."""
+    """Load the tensors of each iteration in a file of inputs or of outputs."""
     try:
-        document = json.loads(path.read_bytes())
+        document = load_json(path)
         if isinstance(document, dict) and "lst" in document:
-            document = [iteration["outputs"] for iteration in _chosen(path, document["lst"], runner)]
+            document = [iteration["outputs"] for iteration in _choose_runner(path, document["lst"], runner)]
         return [
-            {name: _array(value, f"{name} in {path}") for name, value in iteration.items()}
+            {name: _decode_array(value, f"{name} in {path}") for name, value in iteration.items()}
             for iteration in (document if isinstance(document, list) else [document])
         ]
     except _DAMAGE as error:
@@ -30,7 +31,7 @@ def load_iterations(path: Path, runner: str | None = None) -> list[Tensors]:
         ) from error
 
 
-def _chosen(path: Path, runs: list[tuple[str, list[Any]]], runner: str | None) -> list[Any]:
+def _choose_runner(path: Path, runs: list[tuple[str, list[Any]]], runner: str | None) -> list[Any]:
     chosen = [iterations for name, iterations in runs if name.startswith(runner or "")]
     if len(chosen) != 1:
         raise TracediffError(
@@ -40,7 +41,7 @@ def _chosen(path: Path, runs: list[tuple[str, list[Any]]], runner: str | None) -
     return chosen[0]
 
 
-def _array(value: dict[str, Any], label: str) -> Array:
+def _decode_array(value: dict[str, Any], label: str) -> Array:
     value = value.get("values", value)
     if "tensor" in value:
         raise TracediffError(
@@ -50,5 +51,5 @@ def _array(value: dict[str, Any], label: str) -> Array:
     data = text.encode("latin-1") if text.startswith(("\x93NUMPY", "PK\x03")) else base64.b64decode(text)
     if data.startswith(b"PK"):  # older releases wrap the array in an .npz
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            data = archive.read(archive.namelist()[0])
+            return read_member(archive, archive.infolist()[0], label)
     return read_npy(io.BytesIO(data), len(data), label)

@@ -1,37 +1,48 @@
 """Find the samples that the user named, and load each as a feed when it is wanted."""
 
+import copy
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tracediff.errors import TracediffError, WarningRecord, first_few, warn
+from tracediff.errors import TracediffError, WarningRecord, collect_warnings, first_few, warn
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.files import SAMPLE_SUFFIXES, fit_to_input, is_test_data_set, load_sample
+from tracediff.inputs.files import (
+    ARRAY_SUFFIXES,
+    SAMPLE_SUFFIXES,
+    is_test_data_set,
+    load_arrays,
+    load_sample,
+    read_shapes,
+)
+from tracediff.inputs.fit import fit_to_input
+from tracediff.inputs.folders import list_samples
 from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, unit_warnings
+from tracediff.inputs.list_file import LIST_SUFFIXES, read_list
 from tracediff.inputs.polygraphy_json import load_iterations
+from tracediff.inputs.seeds import Seed
+from tracediff.inputs.stacks import Row, count_rows
+from tracediff.inputs.text import TEXT_SUFFIXES, Line, Tokenizer, read_lines
+from tracediff.support.arguments import PathLike, check_type, to_path
 from tracediff.support.arrays import Tensors
+from tracediff.support.limits import MOST_SAMPLES
+from tracediff.support.memory import measure_free_memory, size_text
+from tracediff.support.wrong_files import refuse_lfs_pointer
 
-PathLike = str | os.PathLike[str]
-Given = PathLike | Mapping[str, Any] | Sequence[PathLike | Mapping[str, Any]]
+Given = PathLike | Mapping[str, Any] | Iterable[PathLike | Mapping[str, Any]]
 
 NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 4."
 
-
-@dataclass(frozen=True)
-class Seed:
-    """Stands for a random sample."""
-
-    number: int
-
-
-# One sample. Under an input's name is its path or value; under None, a path, a Seed or a function that
-# gives a feed, for all the other inputs.
-Parts = Mapping[str | None, Any]
+# One sample. The key is an input's name or position, or None for all the other inputs. A part is a path,
+# a Seed, a Row or a Line; or a value, under a name; or a function that gives a feed, under None.
+Parts = Mapping[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -42,108 +53,122 @@ class Inputs:
     samples: Sequence[Parts]
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     warnings: Sequence[WarningRecord] = ()
-    archives: Sequence[Path] = ()  # files of several samples, which were read at once
+    other_files: Sequence[Path] = ()  # read to find the samples: lists, text and the tokenizer
+    expected: int | None = None  # the number of samples in a trace or a dump that these are held against
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def paths(self) -> list[Path]:
-        """The files that the samples are read from."""
-        return [*self.archives, *(p for parts in self.samples for p in parts.values() if isinstance(p, Path))]
+        """Every file that is read."""
+        parts = [part for parts in self.samples for part in parts.values() if isinstance(part, Path | Row)]
+        paths = dict.fromkeys(part.path if isinstance(part, Row) else part for part in parts)
+        return [*self.other_files, *(file for p in paths for file in (p.glob("*.pb") if p.is_dir() else [p]))]
 
     def select(self, samples: Sequence[int]) -> "Inputs":
         return replace(
             self, labels=[self.labels[n] for n in samples], samples=[self.samples[n] for n in samples]
         )
 
+    def adapt(self, specs: Sequence[InputSpec]) -> "Inputs":
+        """Split stacks into samples, and fix the length of text, as a model with these inputs needs.
+
+        If nothing changes, the result is this object.
+        """
+        load_stack = lru_cache(len(specs))(partial(load_arrays, mapped=True))
+        labels, samples, is_changed = list[str](), list[Parts](), False
+        for number, (label, parts) in enumerate(zip(self.labels, self.samples, strict=True)):
+            takers = {key: _find_takers(key, parts, specs) for key in parts}
+            lines = {
+                key: part.fix_length(takers[key]) for key, part in parts.items() if isinstance(part, Line)
+            }
+            files = {
+                key: part for key, part in parts.items() if takers[key] and _has_suffix(part, ARRAY_SUFFIXES)
+            }
+            shapes = {key: read_shapes(path, takers[key]) for key, path in files.items()}
+            count = count_rows(
+                {spec: shape for found in shapes.values() for spec, shape in found.items()},
+                label,
+                self.expected if len(self) == 1 != self.expected else None,
+            )
+            is_changed |= bool(count) or any(line is not parts[key] for key, line in lines.items())
+            if count is None:
+                labels.append(label)
+                samples.append({**parts, **lines})
+                continue
+            stacks = {key: path for key, path in files.items() if count_rows(shapes[key], label, count)}
+            rows = self._choose_rows(number, stacks, count)
+            labels += [f"{label}#{row}" if len(rows) > 1 else label for row in rows]
+            samples += [
+                {**parts, **lines} | {key: Row(path, row, count, load_stack) for key, path in stacks.items()}
+                for row in rows
+            ]
+        return replace(self, labels=labels, samples=samples) if is_changed else self
+
+    def _choose_rows(self, number: int, stacks: Parts, count: int) -> Sequence[int]:
+        """A stack for one input, beside a folder for another, gives each of that folder's samples one row."""
+        first, last = self.samples[0], self.samples[-1]
+        is_shared = all(first.get(key) == last.get(key) for key in stacks)
+        if count == 1 or len(self) == 1 or len(stacks) == len(first) or not is_shared:
+            return range(count)
+        if count != len(self):
+            raise TracediffError(
+                f"The inputs have different numbers of samples: {count} in {first_few(stacks.values())}, and "
+                f"{len(self)} for the rest. Give each as many, or one to share."
+            )
+        return [number]
+
     def feed(self, sample: int, specs: Sequence[InputSpec]) -> Tensors:
         label, parts = self.labels[sample], self.samples[sample]
-        values = {}
-        for name, part in parts.items():
-            wanted = [spec for spec in specs if (spec.name == name if name else spec.name not in parts)]
-            if name and not wanted:
-                values[name] = part
+        values: Tensors = {}
+        for key, part in parts.items():
+            if takers := _find_takers(key, parts, specs):
+                values |= self._load(part, takers, is_named=key is not None)
+            elif isinstance(key, int):
+                warn("unread-files", f"The model has no input for the files in column {key + 1} of the list.")
             else:
-                values |= self._load(part, wanted, is_named=name is not None)
-        names = [spec.name for spec in specs]
-        if values.keys() != set(names):
+                values |= self._load(part, [], is_named=False) if key is None else {key: part}
+        if values.keys() != {spec.name for spec in specs}:
             raise TracediffError(
                 f"The model's inputs are {first_few(specs, 8)}, but sample {label} gives {first_few(values, 8)}. "
                 "Use a .npz keyed by input name, or -i NAME=PATH for each input."
             )
-        for spec in specs:
-            if getattr(values[spec.name], "dtype", None) == np.float64 and spec.dtype != np.float64:
-                warn("input-cast", f"The float64 values for {spec} were rounded to its type.")
-        is_image = any(isinstance(p, Path) and p.suffix.lower() in IMAGE_SUFFIXES for p in parts.values())
-        if self.preprocessing != Preprocessing() and not is_image:
+        if replace(self.preprocessing, tokenizer=None) != Preprocessing() and not self.has_image(sample):
             warn("unused-preprocessing", "Preprocessing applies to images only; arrays are fed as they are.")
         return {spec.name: fit_to_input(values[spec.name], spec, label) for spec in specs}
 
+    def has_image(self, sample: int) -> bool:
+        return any(_has_suffix(part, IMAGE_SUFFIXES) for part in self.samples[sample].values())
+
     def _load(self, part: Any, specs: Sequence[InputSpec], is_named: bool) -> Tensors:
-        if isinstance(part, Seed):
-            generator = np.random.default_rng(part.number)
-            return {spec.name: _random_value(spec, generator) for spec in specs}
+        if isinstance(part, Seed | Row | Line):
+            return part.load(specs)
         if isinstance(part, Path):
             return load_sample(part, specs, self.preprocessing)
-        return {specs[0].name: part} if is_named else _for_model(part(), specs)
+        if is_named:
+            return {specs[0].name: part}
+        feed = part()  # another model's, whose sole input may have another name
+        return {specs[0].name: next(iter(feed.values()))} if len(feed) == len(specs) == 1 else feed
 
 
-def _for_model(feed: Tensors, specs: Sequence[InputSpec]) -> Tensors:
-    """Another model's feed. A sole input may have been renamed."""
-    return {specs[0].name: next(iter(feed.values()))} if len(feed) == len(specs) == 1 else feed
+def _find_takers(key: str | int | None, parts: Parts, specs: Sequence[InputSpec]) -> list[InputSpec]:
+    """The inputs that a sample's part under `key` feeds."""
+    unnamed = [spec for spec in specs if spec.name not in parts]
+    if isinstance(key, int):
+        return unnamed[key : key + 1]
+    return unnamed if key is None else [spec for spec in specs if spec.name == key]
 
 
-def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inputs:
-    """Inputs from paths, "NAME=PATH" texts, or feed dicts."""
-    items = [given] if isinstance(given, str | os.PathLike | Mapping) else given
-    columns: dict[str | None, list[Path]] = {}
-    labels, samples = [], list[Parts]()
-    for item in items:
-        if isinstance(item, Mapping):
-            labels.append(f"#{len(samples)}")
-            samples.append(dict(item.items()))
-        elif isinstance(item, str | os.PathLike):
-            name, path = _split(os.fspath(item))
-            columns.setdefault(name, []).extend(_sample_paths(path))
-        else:
-            raise TracediffError(
-                f"Expected paths or feed dicts as inputs, but found a {type(item).__name__}. "
-                "Give an array as {input name: array}."
-            )
-    longest = max(columns.values(), key=len, default=[])
-    if any(len(paths) not in (1, len(longest)) for paths in columns.values()):
-        counts = first_few(f"{len(paths)} for {name or 'the rest'}" for name, paths in columns.items())
-        raise TracediffError(
-            f"The inputs have different numbers of samples: {counts}. Give each as many, or one to share."
-        )
-    is_unique = len({path.name for path in longest}) == len(longest)
-    labels += [path.name if is_unique else f"{path.parent.name}/{path.name}" for path in longest]
-    for place in range(len(longest)):
-        samples.append({name: paths[place % len(paths)] for name, paths in columns.items()})
-    if not samples:
-        raise TracediffError("Found no samples. Give at least one input file or feed.")
-    preprocessing = preprocessing or Preprocessing()
-    return _unpack_polygraphy(Inputs(labels, samples, preprocessing, unit_warnings(preprocessing)))
-
-
-def _unpack_polygraphy(inputs: Inputs) -> Inputs:
-    """A file from Polygraphy's --save-inputs holds any number of samples."""
-    paths = [parts.get(None) for parts in inputs.samples]
-    files = [path for path in paths if isinstance(path, Path) and path.suffix.lower() == ".json"]
-    if len(files) < len(paths):
-        return inputs
-    feeds = {f"{path.name}#{n}": feed for path in files for n, feed in enumerate(load_iterations(path))}
-    if not feeds:
-        raise TracediffError(
-            f"Found no samples in {first_few(files)}. Save them with Polygraphy's --save-inputs."
-        )
-    return replace(
-        inputs, labels=list(feeds), samples=[{None: f.copy} for f in feeds.values()], archives=files
-    )
+def _has_suffix(part: object, suffixes: set[str]) -> bool:
+    return isinstance(part, Path) and part.suffix.lower() in suffixes
 
 
 def random_inputs(count: int) -> Inputs:
+    if count > MOST_SAMPLES:
+        raise TracediffError(
+            f"--random takes at most {MOST_SAMPLES:,} samples, but found {count:,}. A few will do."
+        )
     message = "The inputs are random. They do not look like real data, so these results prove little."
     return Inputs(
         [f"random-{number}" for number in range(count)],
@@ -152,40 +177,124 @@ def random_inputs(count: int) -> Inputs:
     )
 
 
-def natural_order(path: Path) -> list[tuple[int, str]]:
-    """A sort key that puts 2 before 10."""
-    return [(int(digits or 0), text) for digits, text in re.findall(r"([0-9]+)|([^0-9]+)", path.name.lower())]
+def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inputs:
+    """Find the samples in paths, "NAME=PATH" texts and feed dicts."""
+    preprocessing = preprocessing or Preprocessing()
+    tokenizer = Tokenizer(Path(preprocessing.tokenizer)) if preprocessing.tokenizer else None
+    files = [tokenizer.path, tokenizer.config_path] if tokenizer else []
+    feeds, columns = list[Parts](), dict[str | None, list[Parts]]()
+    with collect_warnings() as warnings:
+        for item in _list_items(given):
+            if isinstance(item, Mapping):
+                feeds.append(item)
+            else:
+                name, path = _split_name(os.fspath(item))
+                columns.setdefault(name, []).extend(_expand(path, name, tokenizer, files))
+        longest = max(columns.values(), key=len, default=[])
+        if tokenizer and not any(
+            isinstance(p, Line) for c in columns.values() for s in c for p in s.values()
+        ):
+            warn("unused-tokenizer", "No input is a .txt file, so --tokenizer was not used.")
+    if any(len(column) not in (1, len(longest)) for column in columns.values()):
+        counts = first_few(f"{len(column)} for {name or 'the rest'}" for name, column in columns.items())
+        raise TracediffError(
+            f"The inputs have different numbers of samples: {counts}. Give each as many, or one to share."
+        )
+    samples = feeds + [
+        {key: part for column in columns.values() for key, part in column[place % len(column)].items()}
+        for place in range(len(longest))
+    ]
+    if not samples:
+        raise TracediffError("Found no samples. Give at least one input file or feed.")
+    labels = [f"#{number}" for number in range(len(feeds))] + _make_labels(longest)
+    return _unpack_polygraphy(
+        Inputs(labels, samples, preprocessing, [*unit_warnings(preprocessing), *warnings], files)
+    )
 
 
-def _split(text: str) -> tuple[str | None, Path]:
-    """Both a path and an input's name may hold "=", so take the reading whose path exists."""
+def _list_items(given: Any) -> Iterator[PathLike | Mapping[str, Any]]:
+    """Yield paths and feeds. Those of a generator are copied, since it may refill one array for each."""
+    items = [given] if isinstance(given, str | os.PathLike | Mapping) else given
+    wanted = "paths or feed dicts (give an array as {input name: array})"
+    is_iterable = isinstance(items, Iterable) or hasattr(items, "__getitem__")  # as a torch Dataset is
+    held = 0
+    for number, item in enumerate(items if is_iterable and not isinstance(items, np.ndarray) else [items]):
+        if not isinstance(item, Mapping):
+            to_path("inputs", item, wanted)
+            yield item
+            continue
+        for name in item:
+            check_type("A feed dict", name, str, "input names as keys")
+        try:
+            feed = dict(item) if isinstance(items, list | tuple) else copy.deepcopy(dict(item))
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise TracediffError(f"Cannot read sample #{number} ({error}). Give NumPy arrays.") from error
+        if not isinstance(items, list | tuple):
+            held += sum(getattr(value, "nbytes", 0) for value in feed.values())
+            if number == MOST_SAMPLES or held > measure_free_memory():
+                raise TracediffError(
+                    f"The inputs still go on after {number:,} samples, which take {size_text(held)}. Take a few, "
+                    "as with itertools.islice(inputs, 32)."
+                )
+        yield feed
+
+
+def _split_name(text: str) -> tuple[str | None, Path]:
+    """Split NAME=PATH. Both may hold "=", so take the reading whose path exists."""
     readings = [(None, text), *((text[: m.start()], text[m.end() :]) for m in re.finditer("=", text))]
     for name, path in readings:
-        if path and os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (these never raise)
-            return name, Path(path).expanduser()
+        if path and os.path.exists(found := to_path("inputs", path)):  # noqa: PTH110 (never raises)
+            return name or None, found
     raise TracediffError(f"The input {text} does not exist. Give a file, a folder, or NAME=PATH.")
 
 
-def _sample_paths(path: Path) -> list[Path]:
-    if not path.is_dir() or is_test_data_set(path):
-        return [path]
-    entries = sorted((entry for entry in path.iterdir() if not entry.name.startswith(".")), key=natural_order)
-    found = [entry for entry in entries if entry.suffix.lower() in SAMPLE_SUFFIXES or is_test_data_set(entry)]
-    if not found:
+def _expand(path: Path, name: str | None, tokenizer: Tokenizer | None, files: list[Path]) -> list[Parts]:
+    """List the samples of a folder, a text, a list or a plain file. Texts and lists are added to `files`."""
+    if path.is_dir() and not is_test_data_set(path):
+        found = list_samples(path, SAMPLE_SUFFIXES | ({".txt"} if tokenizer else set()))
+        return [parts for file in found for parts in _expand(file, name, tokenizer, files)]
+    refuse_lfs_pointer(path)
+    if path.is_dir() or not _has_suffix(path, TEXT_SUFFIXES if tokenizer else LIST_SUFFIXES):
+        if tokenizer and _has_suffix(path, LIST_SUFFIXES | {".jsonl"}):
+            raise TracediffError(
+                f"Cannot tell the text in {path}. Save it as .txt, with a sample on each line."
+            )
+        return [{name: path}]
+    files.append(path)
+    if tokenizer:
+        return [{name: line} for line in read_lines(path, tokenizer)]
+    entries = read_list(path)
+    if name and any(None not in entry for entry in entries):
         raise TracediffError(
-            f"Expected .npy, .npz, .bin, .raw or image files, or test_data_set_N folders, in {path}, "
-            f"but found {first_few(entry.name for entry in entries)}."
+            f"{path} lists files for several inputs, so it cannot feed {name} alone. Give -i {path}."
         )
-    return found
+    return [{name: entry[None]} if name else entry for entry in entries]
 
 
-def _random_value(spec: InputSpec, generator: np.random.Generator) -> Any:
-    if spec.dtype is None or spec.shape is None or spec.dtype.kind == "O":
-        raise TracediffError(f"Cannot make random values for the input {spec}. Give it a file with -i.")
-    if None in spec.shape[1:] and len(spec.shape) > 3:
-        raise TracediffError(f"The size of the input {spec} is open, so --random cannot fill it. Use -i.")
-    shape = [size or (8 if axis else 1) for axis, size in enumerate(spec.shape)]
-    if spec.dtype.kind in "iub":
-        # Wider integers are usually indices or masks, for which only 0 and 1 are surely valid.
-        return generator.integers(0, 256 if spec.dtype == np.uint8 else 2, shape).astype(spec.dtype)
-    return np.asarray(generator.standard_normal(shape)).astype(spec.dtype)
+def _make_labels(samples: list[Parts]) -> list[str]:
+    """Label each sample with its file's name, and with as many folders as it takes to tell them apart."""
+    parts = (next(iter(sample.values())) for sample in samples)
+    paths = [Path(f"{part.path}:{part.number}") if isinstance(part, Line) else part for part in parts]
+    for depth in itertools.count(1):
+        labels = ["/".join(path.parts[-depth:]) for path in paths]
+        if len(set(labels)) == len(set(paths)):
+            break
+    return labels
+
+
+def _unpack_polygraphy(inputs: Inputs) -> Inputs:
+    """A file from Polygraphy's --save-inputs holds any number of samples."""
+    files = [parts[None] for parts in inputs.samples if _has_suffix(parts.get(None), {".json"})]
+    if len(files) < len(inputs):
+        return inputs
+    feeds = [
+        (f"{label}#{number}", feed)
+        for label, path in zip(inputs.labels, files, strict=True)
+        for number, feed in enumerate(load_iterations(path))
+    ]
+    if not feeds:
+        raise TracediffError(
+            f"Found no samples in {first_few(files)}. Save them with Polygraphy's --save-inputs."
+        )
+    samples = [{None: feed.copy} for _, feed in feeds]
+    return replace(inputs, labels=[label for label, _ in feeds], samples=samples, other_files=files)

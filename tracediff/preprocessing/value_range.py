@@ -43,6 +43,8 @@ def find_fitting_presets(low: float, high: float, step: float, are_codes: bool) 
     """Find the presets that can give this range, the best filled first."""
     fits = []
     for preset, (mean, std) in preset_statistics(3).items():
+        if preset == "caffe":  # nearly any range fits within its own
+            continue
         least, most = float(np.min(-mean / std)), float(np.max((255 - mean) / std))
         radix = math.floor(math.log2(128.01 / max(-least, most))) if are_codes and preset != "raw" else None
         least, most = (end * 2.0 ** (radix or 0) for end in (least, most))

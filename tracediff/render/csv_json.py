@@ -11,7 +11,7 @@ from tracediff.diff.result import COLUMNS, SCHEMA, Layer, Output, Report, RunInf
 from tracediff.errors import TracediffError, WarningRecord
 from tracediff.support.arrays import shape_text
 from tracediff.support.atomic_write import write_atomically
-from tracediff.support.schema import parse_as
+from tracediff.support.schema import SchemaError, load_json, parse_as
 
 # Where a spreadsheet would start a formula: at a cell's start, and wherever another locale's separator or a
 # careless import would start a new cell. Apostrophes already there count, so that the escape can be undone.
@@ -55,10 +55,9 @@ def load_report(path: Path) -> Report:
             f"Expected a report saved by `compare --json`, but {path} {found}. Check the path."
         )
     try:
-        return _parse_report(json.loads(path.read_bytes()))
-    except (ValueError, RecursionError) as error:
-        is_syntax = isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError)
-        problem = f"it is not whole JSON ({error})" if is_syntax else error
+        return _parse_report(load_json(path))
+    except ValueError as error:
+        problem = error if isinstance(error, SchemaError) else f"it is not whole JSON ({error})"
         raise TracediffError(
             f"{path} is not a tracediff report: {problem}. Give a file saved by `tracediff compare --json`."
         ) from error

@@ -43,6 +43,7 @@ class RepairOptions:
 
 def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOptions) -> RepairResult:
     require_qdq(float_model, quantized)
+    inputs = inputs.adapt(quantized.inputs).adapt(float_model.inputs)
     searched = list(range(0, len(inputs), 2 * math.ceil(len(inputs) / 2 / _MOST_SEARCH_SAMPLES)))
     held_out = [sample for sample in range(len(inputs)) if sample not in searched]
     reference = OrtTrace(float_model, inputs.select(searched), goal.options)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.errors import WarningRecord, collect_warnings, merge_warnings
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.images import normalisation
+from tracediff.inputs.images import record_preprocessing
 from tracediff.inputs.samples import Inputs
 from tracediff.numerics.metrics import SNR_LIMIT_DB, snr_between
 from tracediff.preprocessing.value_range import warn_if_normalised_twice
@@ -25,21 +25,17 @@ class LiveTrace(Trace):
     def __init__(
         self, names: Sequence[str], specs: Sequence[InputSpec], inputs: Inputs, info: TraceInfo
     ) -> None:
-        self.specs, self.inputs = specs, inputs
+        self.specs, self.inputs = specs, inputs.adapt(specs)
         self.outputs = list(info.topology.outputs if info.topology else ())
-        preprocessing = None
-        if statistics := normalisation(inputs.preprocessing):
-            preprocessing = asdict(inputs.preprocessing) | {
-                "mean": list(statistics[0]),
-                "std": list(statistics[1]),
-            }
-            del preprocessing["scale"]
+        preprocessing = record_preprocessing(inputs.preprocessing)
         with collect_warnings() as found:
             feed = self.feed(0)
             if self.onnx_model:
                 warn_if_normalised_twice(self.onnx_model, feed)
         warnings = merge_warnings(inputs.warnings, info.warnings, found)
-        super().__init__(names, inputs.labels, replace(info, preprocessing=preprocessing, warnings=warnings))
+        super().__init__(
+            names, self.inputs.labels, replace(info, preprocessing=preprocessing, warnings=warnings)
+        )
 
     @abstractmethod
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:

@@ -21,6 +21,7 @@ from tracediff.runners.options import RunOptions
 from tracediff.runners.saturation import describe_cpu
 from tracediff.runners.session import Run
 from tracediff.support.arrays import Array, Tensors
+from tracediff.support.wrong_files import refuse_lfs_pointer
 from tracediff.traces.trace import TraceInfo
 
 _TELEMETRY = "openvino_telemetry"
@@ -53,6 +54,8 @@ class OpenVinoTrace(LiveTrace):
     def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
         if not path.is_file():
             raise TracediffError(f"Expected a model file, but {path} is not one. Check the path.")
+        for file in (path, path.with_suffix(".bin")) if is_ir(path) else ():
+            refuse_lfs_pointer(file)
         self.onnx_model = source = None if is_ir(path) else load_model(path)
         self._openvino, self._path, self._options = import_openvino(), path, options
         self._core = self._openvino.Core()

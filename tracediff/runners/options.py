@@ -1,16 +1,19 @@
 """How a model is run."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tracediff.errors import TracediffError
+from tracediff.support.arguments import check_type, to_list
+from tracediff.support.memory import to_bytes
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The defaults are those of a plain InferenceSession. `max_memory` is in bytes."""
+    """The defaults are those of a plain InferenceSession. `max_memory` is in bytes, or text such as "2GB"."""
 
     runtime: str = "onnxruntime"
     provider: str | None = None
@@ -20,6 +23,12 @@ class RunOptions:
     max_memory: int | None = None
 
     def __post_init__(self) -> None:
+        for name, kind in (("runtime", str), ("opt_level", str), ("provider", str | None)):
+            check_type(name, getattr(self, name), kind, "a name")
+        check_type("provider_options", self.provider_options, Mapping, "a dict")
+        libraries = to_list("custom_ops", self.custom_ops, str | os.PathLike, "paths")
+        object.__setattr__(self, "custom_ops", tuple(map(os.path.expanduser, libraries)))
+        object.__setattr__(self, "max_memory", to_bytes("max_memory", self.max_memory))
         if self.opt_level not in OPT_LEVELS:
             raise TracediffError(
                 f"Unknown --opt-level {self.opt_level!r}. Choose from {', '.join(OPT_LEVELS)}."

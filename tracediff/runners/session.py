@@ -94,7 +94,7 @@ def create_session(model: Model, options: RunOptions, save_to: Path | None = Non
     # Idle threads would otherwise spin, and take the cores from numpy and from the other sessions.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     settings.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(model.weights_folder)
+        "session.model_external_initializers_file_folder_path", os.fsencode(model.weights_folder)
     )
     if save_to:
         settings.optimized_model_filepath = str(save_to)

@@ -3,8 +3,10 @@
 import json
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache, partial
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
@@ -12,6 +14,8 @@ import numpy as np
 
 from tracediff.errors import first_few
 from tracediff.support.arrays import Array
+from tracediff.support.limits import DEEPEST_JSON
+from tracediff.support.wrong_files import refuse_lfs_pointer
 
 Parser = Callable[[Any], Any]
 
@@ -28,8 +32,25 @@ class SchemaError(ValueError):
         return f"{self.where.removeprefix('.') or 'it'} {self.args[0]}"
 
 
+def load_json(path: Path) -> Any:
+    """Parse a JSON file. Raise ValueError if it is damaged, or nested so deeply that code would overflow the stack."""
+    refuse_lfs_pointer(path)
+    with suppress(RecursionError):
+        level = [document := json.loads(path.read_bytes())]
+        for _ in range(DEEPEST_JSON + 1):
+            groups = [
+                item.values() if isinstance(item, dict) else item
+                for item in level
+                if isinstance(item, dict | list)
+            ]
+            if not groups:
+                return document
+            level = [item for group in groups for item in group]
+    raise ValueError(f"it is nested more than {DEEPEST_JSON} levels deep")
+
+
 def pick_fields(record: object, *names: str) -> dict[str, object]:
-    """JSON fields are listed by name, so that a new or renamed attribute cannot change a file's format."""
+    """Take these attributes for a JSON file. Naming them keeps a new attribute from changing its format."""
     return {name: getattr(record, name) for name in names}
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from tracediff.errors import TracediffError, warn
 from tracediff.support.arrays import Array, load_npy, load_npz, resolve_inside, shape_text
 from tracediff.support.memory import check_fits_memory
+from tracediff.support.wrong_files import refuse_lfs_pointer
 from tracediff.traces.manifest import StoredFile, read_manifest
 from tracediff.traces.trace import ReadDeployed, ReadSample, Trace
 
@@ -50,6 +51,7 @@ class SavedTrace(Trace):
         path = resolve_inside(self.info.path, stored.file)
         if not os.path.isfile(path):  # noqa: PTH113 (never raises)
             raise TracediffError(f"{path} is missing from the trace. Dump or copy the trace again.")
+        refuse_lfs_pointer(path)
         value = list(load_npz(path).values()) if stored.dtype == SEQUENCE else _load_array(path, stored)
         if name in self.info.quantizations:
             self._check_scales(name, stored)

@@ -12,7 +12,7 @@ from tracediff.errors import TracediffError, WarningRecord
 from tracediff.graph.model import file_sha256
 from tracediff.graph.topology import Topology
 from tracediff.numerics.levels import QuantParams
-from tracediff.support.schema import parse_as
+from tracediff.support.schema import load_json, parse_as
 from tracediff.traces.trace import TraceInfo
 from tracediff.version import __version__
 
@@ -70,8 +70,8 @@ def is_trace(folder: Path) -> bool:
     with (folder / MANIFEST).open("rb") as file:
         start = file.read(200)
     try:
-        return f'"format": "{FORMAT}"'.encode() in start or _parse(folder)["format"] == FORMAT
-    except (ValueError, KeyError, TypeError, RecursionError):
+        return f'"format": "{FORMAT}"'.encode() in start or load_json(folder / MANIFEST)["format"] == FORMAT
+    except (ValueError, KeyError, TypeError):
         return False
 
 
@@ -84,7 +84,7 @@ def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], 
         "kind": info.kind,
         "model": {
             "path": str(info.model_path),
-            "relative_path": _relative(info.model_path, folder),
+            "relative_path": _make_relative(info.model_path, folder),
             "sha256": info.model_sha256,
         },
         "runtime": info.runtime,
@@ -105,13 +105,13 @@ def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], 
         "graph": info.topology,
         "samples": samples,
     }
-    lines = (f'"{key}": {_json(value)}' for key, value in document.items())
+    lines = (f'"{key}": {_format_json(value)}' for key, value in document.items())
     (folder / MANIFEST).write_text("{" + ",\n".join(lines) + "}\n", encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInfo]:
     try:
-        document = _parse(folder)
+        document = load_json(folder / MANIFEST)
         if document["format_version"] != FORMAT_VERSION:
             raise TracediffError(
                 f"{folder} has trace format {document['format_version']!r}, and this tracediff reads format "
@@ -122,7 +122,7 @@ def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInf
         info = TraceInfo(
             manifest.kind,
             folder,
-            _model_path(folder, manifest.model),
+            _find_model(folder, manifest.model),
             manifest.model["sha256"],
             manifest.runtime,
             manifest.preprocessing,
@@ -133,7 +133,7 @@ def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInf
             manifest.observer_snr_db,
             manifest.warnings,
         )
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         problem = f"the field {error} is missing" if isinstance(error, KeyError) else error
         raise TracediffError(
             f"{folder / MANIFEST} is damaged: {problem}. Dump or copy the trace again."
@@ -151,25 +151,21 @@ def _check_consistent(manifest: _Manifest) -> None:
             raise ValueError(f"the node {node.name!r} is out of order")
 
 
-def _parse(folder: Path) -> Any:
-    return json.loads((folder / MANIFEST).read_bytes())
-
-
-def _json(value: object) -> str:
-    """A list has one item a line, so that grep finds a tensor."""
+def _format_json(value: object) -> str:
+    """Write a list with one item a line, so that grep finds a tensor."""
     if isinstance(value, list) and value:
-        return "[\n" + ",\n".join(f"  {json.dumps(item, default=_plain)}" for item in value) + "\n]"
-    return json.dumps(value, default=_plain)
+        return "[\n" + ",\n".join(f"  {json.dumps(item, default=_to_json_value)}" for item in value) + "\n]"
+    return json.dumps(value, default=_to_json_value)
 
 
-def _relative(model: Path | None, folder: Path) -> str | None:
+def _make_relative(model: Path | None, folder: Path) -> str | None:
     if model is None or model.drive != folder.drive:
         return None
     return Path(os.path.relpath(model.parent.resolve() / model.name, folder.resolve())).as_posix()
 
 
-def _model_path(folder: Path, model: _ModelEntry) -> Path:
-    """Where the model was, or where it is if the trace and the model have moved together."""
+def _find_model(folder: Path, model: _ModelEntry) -> Path:
+    """Find the model where it was, or beside the trace if the two have moved together."""
     places = [Path(model["path"])]
     if relative := model.get("relative_path"):
         places.insert(0, Path(os.path.normpath(folder.resolve() / relative)))
@@ -179,7 +175,7 @@ def _model_path(folder: Path, model: _ModelEntry) -> Path:
     return found[0] if found else places[-1]
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     fields = {name: getattr(value, name) for name in value.__dataclass_fields__}

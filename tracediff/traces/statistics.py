@@ -14,7 +14,7 @@ MOST_FREE_LEVELS = 4096  # more distinct values than this are counted only if th
 
 @dataclass
 class TensorStats:
-    """Of real values, where the trace knows a scale. The extremes and the levels are of the finite ones."""
+    """One tensor's statistics, dequantized if its scale is known. Extremes and levels leave out NaN and infinity."""
 
     shape: Shape  # in the first sample
     dtype: str  # as stored
@@ -48,7 +48,7 @@ class TensorStats:
         return self.levels is not None and bool((self.levels == np.rint(self.levels)).all())
 
     def step(self) -> float | None:
-        """The step that the values show. Those that repeat are better evidence for it."""
+        """Estimate the quantization step from the distinct values. Repeats count as more evidence."""
         if self.levels is None or not self.levels.size:
             return None
         return recover_step(self.levels.repeat(min(4, self.count // self.levels.size)))

@@ -1,15 +1,17 @@
-"""The one idea that the rest is built on: named tensors, sample by sample."""
+"""A Trace: named tensors, sample by sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.errors import TracediffError, WarningRecord, explain_system_errors, first_few, pluralize
 from tracediff.graph.topology import Topology
 from tracediff.numerics.levels import QuantParams
+from tracediff.support.arguments import check_type
 from tracediff.support.arrays import Array, Tensors
 from tracediff.support.memory import split_into_chunks
 from tracediff.support.progress import track
@@ -67,7 +69,9 @@ class Trace(ABC):
         self.names, self.samples, self.info = list(names), list(samples), info
 
     def read(self, name: str, sample: int = 0) -> Array:
-        """The numbers that the tensor holds: a QuantizeLinear's output reads as its integers."""
+        """Read the numbers that a tensor holds. A QuantizeLinear's output reads as its integers."""
+        check_type("name", name, str, "a tensor's name")
+        check_type("sample", sample, Integral, "an index into `samples`")
         if name not in self.names:
             nearest = first_few(get_close_matches(name, self.names, 3) or self.names)
             reason = self.info.untraced.get(name, f"the nearest names are {nearest}")
@@ -75,7 +79,8 @@ class Trace(ABC):
         if not 0 <= sample < len(self.samples):
             held = pluralize(len(self.samples), "sample")
             raise TracediffError(f"{self.info.path} holds {held}, counted from 0, so it has no {sample}.")
-        return self.reader([name])(sample)[name]
+        with explain_system_errors():
+            return self.reader([name])(sample)[name]
 
     @abstractmethod
     def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
@@ -115,6 +120,6 @@ class Trace(ABC):
         return None
 
     def real(self, name: str, values: Array) -> Array:
-        """What the next layer reads from this tensor."""
+        """Dequantize a tensor's values, if they are codes."""
         quantization = None if self.info.holds_real_values else self.info.quantizations.get(name)
         return quantization.dequantize(values) if quantization else values

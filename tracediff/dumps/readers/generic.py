@@ -7,8 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracediff.dumps.entries import DumpFolder, Entry
-from tracediff.dumps.files import ANY_TYPE, TensorFile, holds_numbers, npz_members
+from tracediff.dumps.files import ANY_TYPE, TensorFile, holds_numbers, looks_numeric, npz_members
 from tracediff.dumps.names import add_usual_hints
+from tracediff.errors import TracediffError, first_few, warn
+from tracediff.support.wrong_files import refuse_lfs_pointer
+from tracediff.traces.manifest import MANIFEST, is_trace
 
 _SUFFIXES = (".npy", ".npz", ".bin", ".raw", ".txt")  # of two copies of a tensor, the first is read
 
@@ -18,11 +21,39 @@ def recognises(folder: DumpFolder) -> bool:
 
 
 def read(folder: DumpFolder) -> list[Entry]:
-    return list(map(add_usual_hints, entries_of(folder, tensor_files(folder))))
+    _refuse_traces(folder)
+    paths = tensor_files(folder)
+    stems = {path.with_suffix("") for path in paths}
+    if not folder.options.map:  # which may say how to read the others
+        warn_of_unread(
+            folder, [p for p in folder.files if p.with_suffix("") not in stems and looks_numeric(p)]
+        )
+    return list(map(add_usual_hints, entries_of(folder, paths)))
+
+
+def warn_of_unread(folder: DumpFolder, paths: list[Path]) -> None:
+    if paths:
+        warn(
+            "unread-files",
+            f"Not read in {folder.root.resolve().name}: {first_few(map(folder.relative, paths))}. Save a tensor "
+            "as .npy, .bin, or a UTF-8 .txt that holds all its numbers; or describe the file with --map.",
+        )
+
+
+def _refuse_traces(folder: DumpFolder) -> None:
+    """Read as a dump, a trace would lose its names and scales."""
+    traces = [path.parent for path in folder.files if path.name == MANIFEST and is_trace(path.parent)]
+    if traces and not (folder.options.kind or folder.options.map):
+        found = (
+            "is only a trace's manifest" if folder.path.is_file() else "is not a trace, but has one inside"
+        )
+        raise TracediffError(f"{folder.path} {found}. Give the trace's own folder: {first_few(traces)}.")
 
 
 def tensor_files(folder: DumpFolder) -> list[Path]:
     paths = [path for path in folder.files if path.suffix.lower() in _SUFFIXES]
+    for path in paths:
+        refuse_lfs_pointer(path)
     return [path for path in paths if path.suffix.lower() != ".txt" or holds_numbers(path)]
 
 

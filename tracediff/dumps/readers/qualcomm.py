@@ -1,6 +1,5 @@
 """Qualcomm QNN and SNPE: a `Result_<n>` folder of headerless files for each input."""
 
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from tracediff.dumps.files import ANY_TYPE
 from tracediff.dumps.names import add_usual_hints
 from tracediff.dumps.readers.generic import entries_of
 from tracediff.errors import TracediffError
+from tracediff.support.schema import load_json
 
 _RESULT = re.compile(r"Result_\d+")
 _NATIVE = "_native"
@@ -43,7 +43,7 @@ def _read_encodings(path: Path) -> dict[str, dict[str, Any]]:
     """Read each tensor's type, scale and zero point from the converter's description of the model."""
     encodings = {}
     try:
-        for name, tensor in json.loads(path.read_bytes())["graph"]["tensors"].items():
+        for name, tensor in load_json(path)["graph"]["tensors"].items():
             given = tensor.get("quant_params", {}).get("scale_offset", {})
             if given.get("scale") and given.get("bitwidth") in (8, 16):
                 dtype, scale = f"uint{given['bitwidth']:d}", float(given["scale"])

@@ -11,7 +11,7 @@ from tracediff.dumps.entries import DumpFolder, Entry
 from tracediff.dumps.files import TensorFile, read_text
 from tracediff.dumps.names import simplify_name, strip_suffixes
 from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize, warn
-from tracediff.inputs.samples import natural_order
+from tracediff.inputs.folders import natural_order
 from tracediff.support.arrays import Shape
 
 _TAIL = r"_(?P<width>\d{5,})x(?P<height>\d{5,})(?:_float\.bin|\.y)"

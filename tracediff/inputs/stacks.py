@@ -1,0 +1,50 @@
+"""A .npy or .npz file that holds several samples along its first axis."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracediff.errors import TracediffError, first_few
+from tracediff.graph.model import InputSpec
+from tracediff.inputs.fit import fits_input, is_stack
+from tracediff.support.arrays import Shape, Tensors
+from tracediff.support.limits import MOST_SAMPLES
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sample of a stack."""
+
+    path: Path
+    index: int
+    count: int
+    load_stack: Callable[[Path, tuple[InputSpec, ...]], Tensors]  # cached, and shared among the rows
+
+    def load(self, specs: Sequence[InputSpec]) -> Tensors:
+        """An array that is not stacked, such as a setting, serves every row."""
+        values = dict(self.load_stack(self.path, tuple(specs)))
+        for spec in specs:
+            array = values[spec.name]
+            is_stacked = array.shape[:1] == (self.count,) and is_stack(array.shape, spec)
+            values[spec.name] = (array[self.index, ...] if is_stacked else array).copy()
+        return values
+
+
+def count_rows(shapes: Mapping[InputSpec, Shape], label: str, expected: int | None) -> int | None:
+    """Count the samples in arrays of these shapes. None if the model takes them whole, as one sample.
+
+    A model with an open batch size can take them either way. They are then split only if `expected` rows are there.
+    """
+    rows = {spec: shape[0] for spec, shape in shapes.items() if is_stack(shape, spec)}
+    counts = {count for spec, count in rows.items() if not fits_input(shapes[spec], spec)}
+    if len(counts) > 1:
+        found = first_few(f"{count} for {spec.name}" for spec, count in rows.items())
+        raise TracediffError(
+            f"In {label}, the inputs have different numbers of samples: {found}. Give each as many."
+        )
+    count = counts.pop() if counts else expected if expected in rows.values() else None
+    if count is not None and not 0 < count <= MOST_SAMPLES:
+        raise TracediffError(
+            f"{label} holds {count:,} samples. Give at least one, and at most {MOST_SAMPLES:,}."
+        )
+    return count
