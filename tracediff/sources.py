@@ -18,6 +18,7 @@ from tracediff.inputs.samples import NO_INPUTS, Inputs
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import choose_runner, find_native_runner
 from tracediff.support.arguments import PathLike
+from tracediff.support.wrong_files import refuse_archive
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
 from tracediff.traces.trace import Trace, TraceInfo
@@ -135,6 +136,7 @@ def _open_all_but_dumps(
         elif isinstance(source, Trace):
             traces[side] = source
         elif is_model(path := Path(source)):
+            refuse_archive(path)
             models[side] = path
         elif is_trace(path) or ((path / MANIFEST).exists() and any(path.glob("sample_0*"))):
             traces[side] = SavedTrace(path)

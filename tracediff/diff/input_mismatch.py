@@ -7,6 +7,7 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.diff.causes.table import INPUT, Diagnosis
 from tracediff.diff.measure import ComparisonStats
+from tracediff.diff.other_resize import find_other_resize
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.setup import ComparisonSetup
 from tracediff.graph.ops import LINEAR_OPS
@@ -68,11 +69,30 @@ def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: in
     for name in paired.setup.topology.inputs:
         found = stats.layers.get(name)
         differs = found is not None and found.accumulated.snr_db < thresholds.SAME_INPUT_DB
+        if mismatch := _try_other_resizes(paired, name, sample):
+            return mismatch
         if mismatch := (differs and _compare_input(paired, name, sample)) or _infer_from_first_layer(
             paired, stats, name, sample
         ):
             return mismatch
     return None
+
+
+def _try_other_resizes(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:
+    found = find_other_resize(paired, name, _find_first_layer(paired.setup, name), sample)
+    if (
+        found is None or found.snr_db >= thresholds.SAME_INPUT_DB
+    ):  # for a slight difference, its warning will do
+        return None
+    advice = (
+        f"Compare again with --resize {found.resize}. If the model was not trained that way, change the "
+        "candidate's resize instead."
+    )
+    evidence = (
+        f"With that resize, this tensor matches to {found.better_snr_db:.0f} dB, not {found.snr_db:.0f} dB."
+    )
+    problem = f"it is the same picture after another resize or crop ({found.resize})"
+    return InputMismatch(found.tensor, problem, Diagnosis(replace(INPUT, advice=advice), evidence))
 
 
 def _compare_input(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:

@@ -45,6 +45,8 @@ def pair_tensors(reference: Trace, candidate: Trace) -> tuple[list[Pair], list[U
         elif partner:
             reason = candidate.info.untraced.get(partner, "not traced")
             unmatched.append(Unmatched(tensor, "reference", f"in the candidate: {reason}"))
+        elif reference.info.topology and tensor in reference.info.topology.inputs:
+            unmatched.append(Unmatched(tensor, "reference", "an input, which the candidate does not hold"))
         else:
             unmatched.append(Unmatched(tensor, "reference", "not in the candidate: fused, folded or renamed"))
     taken = {partner for partner, _ in partners.values()}

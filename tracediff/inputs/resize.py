@@ -58,6 +58,13 @@ def parse_resize(text: str) -> Resize:
     return Resize(cropping or method or "stretch", size, int(shorter) if shorter else None)
 
 
+def list_resizes(text: str) -> list[str]:
+    """List the usual ways to reach the size in `text`, each as --resize takes it."""
+    size = parse_resize(text).size
+    methods = [*METHODS, "torchvision:232"]  # as for its newer weights
+    return [f"{method}:{size[0]}x{size[1]}" if size else method for method in methods]
+
+
 def _check_size(height: float, width: float) -> None:
     if height * width > MOST_PIXELS:
         raise TracediffError(

@@ -212,31 +212,33 @@ def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inp
     )
 
 
-def _list_items(given: Any) -> Iterator[PathLike | Mapping[str, Any]]:
-    """Yield paths and feeds. Those of a generator are copied, since it may refill one array for each."""
-    items = [given] if isinstance(given, str | os.PathLike | Mapping) else given
-    wanted = "paths or feed dicts (give an array as {input name: array})"
-    is_iterable = isinstance(items, Iterable) or hasattr(items, "__getitem__")  # as a torch Dataset is
-    held = 0
-    for number, item in enumerate(items if is_iterable and not isinstance(items, np.ndarray) else [items]):
+def _list_items(given: Any) -> Iterator[Any]:
+    """Yield paths and feed dicts. A generator's are copied, since it may refill one array for each."""
+    is_iterable = isinstance(given, Iterable) or hasattr(given, "__getitem__")  # as a torch Dataset is
+    is_one = not is_iterable or isinstance(given, str | bytes | Mapping | np.ndarray)
+    items: Any = [given] if is_one else given
+    is_stored, held, room = isinstance(items, list | tuple), 0, measure_free_memory() / 2
+    for number, item in enumerate(items):
         if not isinstance(item, Mapping):
-            to_path("inputs", item, wanted)
-            yield item
-            continue
-        for name in item:
-            check_type("A feed dict", name, str, "input names as keys")
-        try:
-            feed = dict(item) if isinstance(items, list | tuple) else copy.deepcopy(dict(item))
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise TracediffError(f"Cannot read sample #{number} ({error}). Give NumPy arrays.") from error
-        if not isinstance(items, list | tuple):
-            held += sum(getattr(value, "nbytes", 0) for value in feed.values())
-            if number == MOST_SAMPLES or held > measure_free_memory():
-                raise TracediffError(
-                    f"The inputs still go on after {number:,} samples, which take {size_text(held)}. Take a few, "
-                    "as with itertools.islice(inputs, 32)."
-                )
-        yield feed
+            to_path("inputs", item, "paths or feed dicts (give an array as {input name: array})")
+        else:
+            item = _copy_feed(item, number, is_deep=not is_stored)
+            held += sum(getattr(value, "nbytes", 0) for value in item.values())
+        if not is_stored and (number == MOST_SAMPLES or held > room):
+            raise TracediffError(
+                f"The inputs still go on after {number:,} samples, which take {size_text(held)}. Take a few, "
+                "as with itertools.islice(inputs, 32)."
+            )
+        yield item
+
+
+def _copy_feed(feed: Mapping[Any, Any], number: int, is_deep: bool) -> dict[str, Any]:
+    for name in feed:
+        check_type("A feed dict", name, str, "input names as keys")
+    try:
+        return copy.deepcopy(dict(feed)) if is_deep else dict(feed)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TracediffError(f"Cannot read sample #{number} ({error}). Give NumPy arrays.") from error
 
 
 def _split_name(text: str) -> tuple[str | None, Path]:
