@@ -50,7 +50,7 @@ def test_closed_streams_cost_neither_the_files_nor_the_status(command, status):
 
 
 @posix_only
-@pytest.mark.parametrize("module", ["typer", "numpy"])
+@pytest.mark.parametrize("module", ["tracediff.cli.interrupts", "typer", "numpy"])
 def test_ctrl_c_during_start_up_gives_no_traceback(module):
     code = f"""if True:
         import signal, sys

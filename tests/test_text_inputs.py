@@ -64,6 +64,11 @@ def test_every_input_of_a_decoder_is_filled_and_nothing_is_padded(tokenizer):
     assert (rows(second)["input_ids"], warnings) == ([1, 5, 5, 4, 0, 2], [])
 
 
+def test_a_line_keeps_its_leading_spaces_only():
+    Path("a.txt").write_text(" good \t\n")
+    assert find_inputs("a.txt", Preprocessing(tokenizer=".")).samples[0][None].text == " good"
+
+
 def test_a_fixed_length_is_padded_or_cut_with_a_warning():
     (first, second), warnings = fed(**{"input_word_ids:0": (2, 5), "input_mask:0": (2, 5)})
     assert list(rows(first).values()) == [[1, 4, 6, 2, 3], [1, 1, 1, 1, 0]]

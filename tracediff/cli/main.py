@@ -1,10 +1,17 @@
-"""The `tracediff` program's entry point. It imports next to nothing before Ctrl-C is taken care of."""
+"""The `tracediff` program's entry point. It imports nothing until Ctrl-C is taken care of."""
 
-from tracediff.cli.interrupts import exit_on_interrupt
+INTERRUPTED = 130
 
 
 def main() -> None:
-    with exit_on_interrupt():
-        from tracediff.cli.app import run_app
+    try:
+        from tracediff.cli.interrupts import exit_on_interrupt
 
-        run_app()
+        with exit_on_interrupt(INTERRUPTED):
+            from tracediff.cli.app import run_app
+
+            run_app()
+    except BaseException as error:
+        if KeyboardInterrupt in (type(error), type(error.__context__)):  # an import may turn it into another
+            raise SystemExit(INTERRUPTED) from None
+        raise

@@ -35,8 +35,9 @@ def read_list(path: Path) -> list[Entry]:
         else:
             headers.append(repr(line[:60]))
     if not entries:
+        found = f"it starts with {headers[0]}" if headers else "it is empty"
         raise TracediffError(
-            f"{path} lists no sample files; its lines are {first_few(headers, 2)}. A list is UTF-8 text with a "
+            f"{path} lists no sample files: {found}. A list is UTF-8 text with a "
             "path on each line. For lines of text, add --tokenizer."
         )
     if headers:

@@ -119,7 +119,9 @@ def read_lines(path: Path, tokenizer: Tokenizer) -> list[Line]:
             raise ValueError("it holds NUL characters")
     except ValueError as error:
         raise TracediffError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    lines = [Line(line, path, n, tokenizer) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [
+        Line(line.rstrip(), path, n, tokenizer) for n, line in enumerate(text.split("\n"), 1) if line.strip()
+    ]
     if not lines:
         raise TracediffError(f"{path} holds no text. Give a file with a sample on each line.")
     return lines

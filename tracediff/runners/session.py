@@ -97,13 +97,13 @@ def create_session(model: Model, options: RunOptions, save_to: Path | None = Non
         "session.model_external_initializers_file_folder_path", os.fsencode(model.weights_folder)
     )
     if save_to:
-        settings.optimized_model_filepath = str(save_to)
+        settings.optimized_model_filepath = os.fsencode(save_to)
         settings.add_session_config_entry("session.disable_prepacking", "1")
     provider = provider_name(options)
     providers = [(provider, dict(options.provider_options))] + [(_CPU, {})] * (provider != _CPU)
     try:
         for library in options.custom_ops:
-            settings.register_custom_ops_library(str(library))
+            settings.register_custom_ops_library(os.fsencode(library))
         session = ort.InferenceSession(
             model.proto.SerializeToString(), settings, providers, enable_fallback=0
         )
