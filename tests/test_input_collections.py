@@ -237,6 +237,16 @@ def test_a_raw_file_that_shows_no_layout_is_read_as_it_is_with_a_warning(random)
     assert "If it is NHWC" in said
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_images_further_frames_are_named_and_pillow_stays_quiet():
+    picture = Image.new("P", (2, 2))
+    picture.putpalette(bytes(6))
+    picture.save("a.png", transparency=b"\x80\x40")
+    picture.save("b.tif", save_all=True, append_images=[picture])
+    said = load(["a.png", "b.tif"], (spec("x", 1, 2, 2, 3, dtype=np.uint8),))[2]
+    assert said == "Only the first frame of b.tif was read."
+
+
 def test_values_that_overflow_the_inputs_type_are_warned_of():
     assert "too large" in load({"x": np.float32([[1e6, 0]])}, (spec("x", 1, 2, dtype=np.float16),))[2]
 
@@ -249,6 +259,13 @@ def dumped(random):
     Path("d").mkdir()
     np.save("d/y.npy", -np.tanh(x))
     return np.tanh(x)
+
+
+def test_unread_inputs_are_named_when_both_sides_are_dumps(dumped):
+    Path("in").mkdir()
+    Path("x.npy").rename("in/x.npy")
+    Path("in/z.gif").touch()
+    assert "unread-files" in warning_codes(tracediff.compare("d", "d", "in", "m.onnx"))
 
 
 def lines_of(values):

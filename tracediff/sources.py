@@ -204,6 +204,8 @@ def _run_models(models: dict[int, Path], inputs: Inputs, options: OpenOptions) -
 def _run_for_dumps(
     model: Model, dumps: dict[int, Dump], inputs: Inputs | None, options: OpenOptions
 ) -> DumpReference:
+    for warning in inputs.warnings if inputs else ():  # this run is neither side, so no trace carries them
+        warn(warning.code, warning.message)
     return run_reference(model, inputs or find_dumped_inputs(model, dumps.values(), options.run), options.run)
 
 

@@ -90,7 +90,9 @@ def looks_numeric(path: Path) -> bool:
 
 def _strip_to_numbers(text: str) -> str:
     """Remove header lines, comments, and the brackets of a printed list or array."""
-    lines = (re.sub(r"#.*", "", text) if "#" in text else text).lstrip().split("\n", _MOST_HEADER_LINES)
+    lines = (
+        (re.sub(r"(?<!\S)#.*", "", text) if "#" in text else text).lstrip().split("\n", _MOST_HEADER_LINES)
+    )
     # A line of numbers may be the whole file, so only its start is looked at.
     starts = (_FIRST_NUMBER.match(_unwrap(line[:_PEEKED]) + "\n") for line in lines)
     first = next((number for number, found in enumerate(starts) if found), 0)

@@ -156,13 +156,17 @@ def _open_image(path: Path, mode: str) -> "Image":
     from PIL import Image, ImageOps
 
     try:
-        # Pillow warns of a large image, odd metadata or a transparent palette. It refuses a huge image unread.
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
-            if file.mode.startswith(("I", "F")):
-                raise ValueError(f"it has more than 8 bits a channel (mode {file.mode})")
-            if file.format != "MPO" and getattr(file, "n_frames", 1) > 1:
-                warn("unread-frames", f"Only the first frame of {path.name} was read.")
-            return ImageOps.exif_transpose(file).convert(mode)
+        with warnings.catch_warnings():
+            # It warns of a large image, odd metadata or a transparent palette. A huge image it refuses unread.
+            warnings.filterwarnings("ignore", module="PIL")
+            with Image.open(path) as file:
+                if file.mode.startswith(("I", "F")):
+                    raise ValueError(f"it has more than 8 bits a channel (mode {file.mode})")
+                if (
+                    file.format != "MPO" and getattr(file, "n_frames", 1) > 1
+                ):  # a phone's JPEG holds a preview
+                    warn("unread-frames", f"Only the first frame of {path.name} was read.")
+                return ImageOps.exif_transpose(file).convert(mode)
     except Image.DecompressionBombError as error:
         raise TracediffError(f"The image {path} is too large: {error} Scale it down.") from error
     except (OSError, ValueError, SyntaxError, TypeError) as error:

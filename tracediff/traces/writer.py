@@ -129,6 +129,7 @@ class _TensorWriter:
             message = f"TI's inspector will not find {pluralize(len(unfit), 'tensor')}: {first_few(unfit)}."
             warn("file-names", f"{message} Their names clash or cannot be file names.")
 
+    @np.errstate(all="ignore")  # the caller's setting does not reach this thread
     def write(self, sample: int, name: str, value: Any, subfolder: str = "") -> StoredFile:
         stem = ("" if self._is_flat else f"sample_{sample:04d}/") + subfolder + self.stems[name]
         (self._folder / stem).parent.mkdir(parents=True, exist_ok=True)
