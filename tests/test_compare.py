@@ -182,4 +182,5 @@ def test_statistics_of_shards_add_up_to_those_of_all_samples():
     for name, layer in whole.layers.items():
         assert shards.layers[name].accumulated.snr_db == pytest.approx(layer.accumulated.snr_db)
         assert shards.layers[name].own_snr_db == pytest.approx(layer.own_snr_db)
-    np.testing.assert_equal(shards.by_sample, whole.by_sample)
+    assert shards.score.snrs == pytest.approx(whole.score.snrs)
+    assert shards.score.agreement_value == whole.score.agreement_value

@@ -207,7 +207,7 @@ def test_a_saturated_softmax_is_judged_by_what_comes_before_it(tmp_path, logits)
         ("a = Gather<axis = 1>(m, shuffled)", "layout", "channels in another order"),
         ("a = Sqrt(m)", "overflow", "NaN"),
         ("a = Sub(m, m)", "dead", "16 of 16"),
-        ("a = Sin(m)", "unexplained", "dB"),
+        ("a = Sin(m)", "operator", "computes MatMul, Sin where the reference has MatMul"),
     ],
 )
 def test_causes_are_told_from_the_values_alone(tmp_path, change, cause, words):
@@ -232,7 +232,7 @@ def test_other_values_of_the_same_distribution_are_not_called_a_layout_fault(tmp
     )
     candidate = write_model(tmp_path / "q.onnx", graph, u=rotation, s=np.float32(0.04), z=np.uint8(128))
     report = tracediff.compare(reference, candidate, [{"x": np.float32(random.standard_normal((9000, 16)))}])
-    assert leader(report) == ("localized", "y", "unexplained")
+    assert leader(report) == ("localized", "y", "operator")
 
 
 def test_an_overflow_that_the_cpu_hides_is_reported(tmp_path):
@@ -332,7 +332,7 @@ def test_a_suspect_may_be_empty_in_some_samples(tmp_path):
         k=np.float32(3),
         flat=[-1],
     )
-    assert leader(tracediff.compare(*models, [*X, {"x": X[0]["x"] * 0}])) == ("localized", "a", "gain")
+    assert leader(tracediff.compare(*models, [*X, {"x": X[0]["x"] * 0}])) == ("localized", "a", "operator")
 
 
 def test_a_mask_made_finite_is_neither_an_overflow_nor_blamed(tmp_path):
@@ -355,7 +355,7 @@ def test_a_tensor_of_nothing_but_nan_has_no_mae(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("zero_point", "cause", "detail"), [(128, "unexplained", "lost relu"), (200, "offset", "shifted range")]
+    ("zero_point", "cause", "detail"), [(128, "operator", "lost relu"), (200, "offset", "shifted range")]
 )
 def test_a_folded_relu_that_no_longer_works_is_told(tmp_path, zero_point, cause, detail):
     folded = """r = MatMul(x, u) q = QuantizeLinear(r, s, z) d = DequantizeLinear(q, s, z)

@@ -130,6 +130,9 @@ def test_the_broken_classifier_comes_back_and_the_report_is_held_out(cli, tmp_pa
     report = json.loads((tmp_path / "fix.json").read_text())
     held_out = feeds(CLASSIFIER, 32)[1::2]
     expected, found = (plain_outputs(path, held_out)[0] for path in (models[0], tmp_path / "fixed.onnx"))
+    expected, found = (
+        rows - rows.mean(1, keepdims=True) for rows in (expected.reshape(-1, 12), found.reshape(-1, 12))
+    )
     assert result.status == 0
     assert report["after"]["snr_db"] == pytest.approx(naive_snr(expected, found), abs=0.1)
     assert not set(report["search_samples"]) & set(report["held_out_samples"])
@@ -365,7 +368,7 @@ def test_quantize_static_gains_from_the_exported_settings(case, flags):
     assert case.snr(again) > case.snr(case.fixed) - 3
 
 
-def test_compare_exports_unverified_lists_under_each_toolchains_names(case):
+def test_compare_exports_verified_lists_under_each_toolchains_names(case):
     model = case.quantized(ranges={"r": (0, 1)})
     toolchains = ("onnxruntime", "nncf", "tidl", "vitis")
     flags = [
@@ -374,7 +377,7 @@ def test_compare_exports_unverified_lists_under_each_toolchains_names(case):
     result = case.cli("compare", case.float, model, "-i", case.folder / "inputs", *flags)
     found = {name: json.loads((case.folder / f"{name}.json").read_text()) for name in toolchains}
     nodes = ["first", "relu", "second", "clip"]
-    assert "Unverified" in result.err and all("Unverified" in settings["note"] for settings in found.values())
+    assert not result.err and all(settings["note"].startswith("Verified") for settings in found.values())
     assert found["nncf"]["ignored_scope"]["names"] == found["vitis"]["nodes_to_exclude"] == nodes
     assert found["tidl"]["deny_list:layer_name"] == ",".join(nodes)
     assert found["tidl"]["advanced_options:output_feature_16bit_names_list"] == "r"

@@ -129,7 +129,7 @@ def test_a_model_that_normalises_itself_warns_of_normalised_values(cli, tmp_path
     candidate = with_preprocessing(tmp_path / "m.onnx", MEAN, STD)
     assert "normalised-twice" in cli("compare", candidate, candidate, *IMAGE).err
     result = cli("compare", CLASSIFIER / "float.onnx", candidate, *IMAGE)
-    assert "INPUT: The candidate's input is not the reference's: it is normalised twice" in result.prose
+    assert "The candidate's input is not the reference's: it is normalised twice" in result.prose
 
 
 def test_statistics_in_zero_to_one_units_get_a_warning(cli):

@@ -178,7 +178,8 @@ def test_tensors_with_batchnorm_folded_in_are_not_blamed():
     ).layers
     rescaled = layers[layers.tensor.str.fullmatch(r"depthwise_conv2d_\d+\.tmp_0")]
     assert list(rescaled.cause) == ["rescaled"] * 11
-    assert rescaled["rank"].min() > 10
+    assert rescaled.share.max() < 0.03
+    assert rescaled.own_snr_db.min() > 30
 
 
 @needs_vendor_samples

@@ -55,7 +55,7 @@ def test_each_form_pairs_and_reports_the_untouched_outputs(folder, form, tmp_pat
     assert report.layers.query("op != 'Softmax'").own_snr_db.min() > 10
     left_out = {entry.tensor for entry in report.unmatched if entry.side == "reference"}
     assert len(report.rows) + len(left_out) == activations + 1
-    assert "observer-effect" not in {notice.code for notice in report.warnings} or form == "fp16"
+    assert "observer-effect" not in {notice.code for notice in report.warnings}
 
 
 @settings(max_examples=5)

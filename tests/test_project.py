@@ -15,8 +15,8 @@ import tracediff
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A package may import only those before it.
-LAYERS = """version errors thresholds support numerics graph inputs preprocessing traces runners dumps sources diff
-comparison checks inspection export repair render bundle api __init__ cli __main__""".split()  # noqa: SIM905
+LAYERS = """version errors thresholds support numerics graph judging inputs preprocessing traces runners dumps sources
+checks diff comparison inspection export repair render bundle api __init__ cli __main__""".split()  # noqa: SIM905
 
 
 def test_the_public_names_are_these():
@@ -28,7 +28,7 @@ def test_the_public_names_are_these():
     assert signatures == {
         "dump": "model inputs output format include exclude force preprocessing options",
         "open_trace": "path model",
-        "compare": "reference candidate inputs model baseline fast preprocessing options",
+        "compare": "reference candidate inputs model baseline fast preprocessing options judge",
         "Preprocessing": "preset mean std scale bgr resize tokenizer",
         "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
     }

@@ -128,7 +128,7 @@ def test_the_page_forbids_the_network_and_stays_under_5_mb_at_2000_layers(segmen
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels first", "channels last"])
 def test_a_masks_difference_is_where_the_class_differs(order):
     ours, theirs = np.float32(np.random.default_rng(0).normal(size=(2, 1, 5, 16, 24)))
-    difference = output_pictures(ours.transpose(order), theirs.transpose(order), -1)[2]
+    difference = output_pictures(ours.transpose(order), theirs.transpose(order), -1, False)[-1]
     np.testing.assert_array_equal(pixels(difference) > 0, (ours.argmax(1) != theirs.argmax(1))[0])
 
 
@@ -136,12 +136,12 @@ def test_one_bad_pixel_of_a_large_depth_map_stays_visible():
     ours = np.ones((1, 700, 900), np.float32)
     theirs = ours.copy()
     theirs[0, 333, 777] = np.nan
-    assert (pixels(output_pictures(ours, theirs, -1)[2]) == 255).sum() == 1
+    assert (pixels(output_pictures(ours, theirs, -1, False)[-1]) == 255).sum() == 1
 
 
 @pytest.mark.parametrize("shape", [(1, 1000), (1, 1000, 1, 1), (1, 84, 8400), (7,)])
 def test_scores_and_boxes_are_not_pictured(shape):
-    assert output_pictures(np.ones(shape), np.zeros(shape), 1) == []
+    assert output_pictures(np.ones(shape), np.zeros(shape), 1, False) == []
 
 
 @pytest.mark.parametrize(("column", "clicks"), [("cosine", 1), ("MAE", 2)])

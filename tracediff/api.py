@@ -1,6 +1,6 @@
 """The public functions. They check their arguments, so that all bad input raises TracediffError."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -13,6 +13,7 @@ from tracediff.graph.expose import select_names
 from tracediff.graph.in_memory import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, find_inputs
+from tracediff.judging.kinds import parse_choices
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import run_model
 from tracediff.sources import OpenOptions, Source, is_model, open_source
@@ -81,10 +82,12 @@ def compare(
     fast: bool = False,
     preprocessing: Preprocessing | str | None = None,
     options: RunOptions | None = None,
+    judge: str | Sequence[str] | Mapping[str, str | None] | None = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
     With a `baseline`, an earlier candidate, they are ranked by how much worse they got.
+    `judge` names the outputs that count, each as "GLOB" or "GLOB=KIND".
     """
     check_type("fast", fast, int | np.bool_ | None, "True or False")
     samples = None if inputs is None else _find_inputs(inputs, preprocessing)
@@ -96,7 +99,9 @@ def compare(
         baseline = None if baseline is None else _to_source("baseline", baseline, files)
         model = None if model is None else to_model_path("model", model, files)
         opening = OpenOptions(samples, model, _check_options(options))
-        return run_comparison(reference, candidate, baseline, opening, CompareOptions(fast))
+        return run_comparison(
+            reference, candidate, baseline, opening, CompareOptions(fast, judge=parse_choices(judge))
+        )
 
 
 def _to_source(name: str, given: object, files: ExitStack) -> Source:

@@ -16,12 +16,12 @@ from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import NO_INPUTS, Inputs
 from tracediff.runners.options import RunOptions
-from tracediff.runners.table import choose_runner, find_native_runner
+from tracediff.runners.table import Runner, choose_runner, find_native_runner
 from tracediff.support.arguments import PathLike
 from tracediff.support.wrong_files import refuse_archive
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
-from tracediff.traces.trace import Trace, TraceInfo
+from tracediff.traces.trace import Trace
 
 Source = PathLike | Trace
 
@@ -33,6 +33,7 @@ class OpenOptions:
     run: RunOptions = field(default_factory=RunOptions)
     dump: DumpOptions = field(default_factory=DumpOptions)
     candidate_preprocessing: Preprocessing | None = None
+    reference_provider: str | None = None
 
 
 def open_source(source: Source, options: OpenOptions) -> Trace:
@@ -79,26 +80,14 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
         and not (reference and reference.trace not in traces.values())
     ):
         warn("unused-inputs", "Both sides are traces, so -i was not used.")
+    if options.reference_provider and not is_model(sources[0]):
+        warn("unused-option", "The reference is not a model to run, so --reference-provider was not used.")
     traces |= {
         side: open_matched(dump, reference)
         for side, dump in dumps.items()
         if reference and side not in traces
     }
-    _warn_if_swapped(traces[0].info, traces[1].info)
     return [traces[side] for side in sorted(traces)], model
-
-
-def _warn_if_swapped(reference: TraceInfo, candidate: TraceInfo) -> None:
-    if (
-        reference.topology
-        and candidate.topology
-        and reference.topology.is_quantized > candidate.topology.is_quantized
-    ):
-        warn(
-            "swapped-sides",
-            f"The reference, {reference.path.name}, is quantized, and the candidate, {candidate.path.name}, is not. "
-            "The float model goes first: swap them.",
-        )
 
 
 def is_model(source: Source) -> bool:
@@ -147,10 +136,10 @@ def _open_all_but_dumps(
         len(dump.samples) for dump in dumps.values()
     ]
     inputs = options.inputs and replace(options.inputs, expected=max(counts, default=None))
-    inputs = inputs or next(filter(None, map(_recorded_inputs, traces.values())), None)
+    inputs = inputs or next(filter(None, map(find_recorded_inputs, traces.values())), None)
     if models:
         inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
-        traces |= _run_models(models, inputs, options)
+        traces |= _run_models(models, inputs, options, is_comparison=len(sources) > 1)
     return dict(sorted(traces.items())), dict(sorted(dumps.items())), inputs
 
 
@@ -166,7 +155,7 @@ def _read_dumps(paths: dict[int, Path], given: DumpOptions) -> dict[int, Dump]:
     return {side: read_dump(path, given if side == described else borrowed) for side, path in paths.items()}
 
 
-def _recorded_inputs(trace: Trace) -> Inputs | None:
+def find_recorded_inputs(trace: Trace) -> Inputs | None:
     topology = trace.info.topology
     if topology is None or not set(topology.inputs) <= set(trace.names):
         return None
@@ -185,20 +174,32 @@ def _inputs_from_dumps(models: list[Path], dumps: list[Dump], options: OpenOptio
     )
 
 
-def _run_models(models: dict[int, Path], inputs: Inputs, options: OpenOptions) -> dict[int, Trace]:
-    runners = {side: find_native_runner(path) or choose_runner(options.run) for side, path in models.items()}
-    device_owner = next(filter(None, map(find_native_runner, models.values())), None)
+def _run_models(
+    models: dict[int, Path], inputs: Inputs, options: OpenOptions, is_comparison: bool
+) -> dict[int, Trace]:
     traces: dict[int, Trace] = {}
+    runners = {side: find_native_runner(path) or choose_runner(options.run) for side, path in models.items()}
     for side, path in models.items():
         preprocessing = (side and options.candidate_preprocessing) or inputs.preprocessing
-        has_device = device_owner in (None, runners[side])  # --provider names a device of that runtime alone
+        has_device = runners.get(1, runners[side]) is runners[side]  # --provider is the candidate's runtime's
         run = options.run if has_device else replace(options.run, provider=None, provider_options={})
+        if side == 0 and is_comparison:
+            run = _choose_reference_device(runners[side], options)
         traces[side] = live = runners[side].open(path, replace(inputs, preprocessing=preprocessing), run)
         if live.inputs.samples is not inputs.samples:  # this model split a stack, or padded text: so must all
             inputs = replace(live.inputs, preprocessing=inputs.preprocessing)
             if len(traces) > 1:
-                return _run_models(models, inputs, options)
+                return _run_models(models, inputs, options, is_comparison)
     return traces
+
+
+def _choose_reference_device(runner: Runner, options: OpenOptions) -> RunOptions:
+    """On the candidate's device, that device's own error would be on both sides and cancel."""
+    given, wanted = options.run, options.reference_provider
+    if wanted is None:
+        return replace(given, provider=None, provider_options=runner.float32_options)
+    is_shared = wanted.lower() == (given.provider or "cpu").lower()
+    return replace(given, provider=wanted, provider_options=given.provider_options if is_shared else {})
 
 
 def _run_for_dumps(

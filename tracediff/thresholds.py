@@ -3,28 +3,37 @@
 Shares run from 0 to 1. Healthy int8 layers have an own SNR of 30 to 40 dB, and healthy int8 outputs 20 to 35 dB.
 """
 
+# Agreement
+LEAST_AGREEMENT = 0.9  # healthy int8 models change up to a tenth of their close calls
+LEAST_IOU = 0.85  # an edge that moves by a pixel costs a small region this much
+STRAY_CLASS = 0.002  # of the pixels; the IoU of so small a class is chance
+NEAR_TIE = 0.1  # between two logits: the probabilities are within a tenth of each other
+SAME_BOX_IOU = 0.5  # as in PASCAL VOC
+FLIPS_PER_ERROR = 10.0  # an error of 1% carries up to a tenth of all detections over a threshold
+LEAST_SCORE = 0.25  # of a detection in a raw head; Ultralytics' default
+
 # The verdict
 SURELY_OK_DB = 30.0  # 3% of error, which no user of the models tried could see
-OK_DB = 25.0  # enough if the classes agree, and no one fault causes most of the error
-LEAST_AGREEMENT = 0.9  # healthy int8 classifiers flip up to a tenth of their close calls
+OK_DB = 25.0  # enough if no one fault causes most of the error
+FEW_SAMPLES = 16  # with fewer, a loss on a sixth of all inputs can go unseen
+
 POOR_DB = 20.0  # 10% of error: a sample, a layer or a bias this bad is worth naming
 NEGLIGIBLE_DB = 60.0  # float16's own precision, far below any quantizer's error
 CULPRITS_SHARE = 0.5  # culprits must cause most of the outputs' error
-DWARFING_SHARE = 0.8  # or this much of all measured blame, since impacts do not add up near 0 dB
+SENSITIVE_SHARE, CONCENTRATION = 2 / 3, 4.0  # healthy layers must cause that much, and four times their part
+DOMINANT_SHARE = 0.35  # a healthy layer with this much is worth a trial as a culprit
 LEADING_SHARE = 0.6  # of all measured blame: one layer outweighs the rest together, with a margin
 NOTABLE_SHARE = 0.15  # mending less than this gains under 1 dB
-MOST_CULPRITS = 3  # more, with different causes, is loss that is spread out
-LONGEST_LAYER = (
-    4  # nodes with weights; no runtime fuses more, so beyond that a layer is a stretch of the model
-)
+MOST_CULPRITS = 3  # findings; more is loss that is spread out
+MOST_CULPRIT_LAYERS = 0.3  # of the quantized layers, for culprits that look healthy
+LONGEST_LAYER = 4  # nodes with weights; no runtime fuses more, so a longer one is a stretch of the model
 CLEAR_DROP_DB = 15.0  # with no replay; healthy layers lose up to 10 dB where small values meet
 CLEAR_DB = 6.0  # one bit: the least difference that rounding alone does not make
 
 # Ranking
-LEADING_LAYERS = 8  # measured on every examined sample, and given a cause
-MOST_MEASURED_LAYERS = 32  # each costs a run of the float model
-EXAMINED_SAMPLES = 4  # enough to see whether the ranking changes from sample to sample
-ACCOUNTED_SHARE = 0.8  # of the outputs' error; the rest cannot hold a culprit
+LEADING_LAYERS = 8  # injected alone whatever their stretch does, and given a cause
+EXAMINED_SAMPLES = 4  # for a cause; enough to fit a number per channel
+NEGLIGIBLE_SHARE = 0.01  # a stretch of layers with less is not split
 WILD_INPUT_DB = 6.0  # a layer was never calibrated for inputs this wrong
 WRECKING_IMPACT_DB = 15.0  # a layer that alone leaves the outputs below this is faulty, whatever its peers do
 BROKEN_LAYER_DB = 12.0  # two bits of signal, which no healthy quantizer leaves
@@ -35,6 +44,21 @@ STILL_MASKED = -20.0  # a Softmax gives such a score 2e-9, as good as a mask's z
 SMALL_SLICE = 0.05  # of the largest slice's RMS: one 8-bit scale leaves such a slice a dozen levels
 SIGMOID_FLAT = 4.0  # beyond this, an error in a Sigmoid's input barely reaches its result
 NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error, and more than a victim feels
+
+# Experiments. Work is counted in values, of which a run of ResNet-50 has 35 million.
+INJECTED_WORK, MOST_INJECTED_SAMPLES = (
+    150_000_000,
+    8,
+)  # for one injection; with few outputs, one sample is chance
+SPLITTING_WORK, SPLITTING_RUNS = (
+    12_000_000_000,
+    (32, 160),
+)  # for all injections, and their least and most number
+TRIED_WORK, MOST_TRIED_SAMPLES = 1_200_000_000, 32  # for one run of a changed candidate
+MOST_SEEDS, MOST_GROUPED_LAYERS = 24, 64  # layers that may start a group, and that are examined as members
+ALIKE_DB = 10.0  # one fault leaves its layers' own SNRs within this of each other
+TIED_DB = 1.0  # any change rounds every later value anew, which moves the outputs by up to this
+LISTED_LAYERS = 0.1  # the share to try in float, where the loss is spread out
 
 # Causes
 MOST = 0.7  # of a layer's error, for a cause that is seen directly
@@ -47,6 +71,8 @@ SLIVER_HARMLESS_DB = 45.0  # as with 16 bits, which have four to spare
 LEAST_DYNAMIC_STEPS = 6  # in the RMS of an input that is quantized at run time; fewer leave under 26 dB
 KERNEL_GAIN_DB = 3.0  # unfused nodes round differently, but never halve the error
 UNRELATED_DB = 10.0  # values that agree less than this are others, not a noisy copy
+ROUNDED_WEIGHTS_DB = 45.0  # bfloat16 leaves 55 dB
+STRETCH = 3.0  # values this much larger than the rest cost the rest over a bit and a half
 LEAST_FITTED_VALUES = 8  # beyond the numbers fitted; fewer agree by chance
 
 # Gains that a later layer undoes
@@ -68,7 +94,7 @@ SAME_STATISTICS = 0.02  # of the range: published means and stds are rounded by 
 NAMED_FIT_DB, UNNAMED_FIT_DB = (
     12.0,
     25.0,
-)  # a first layer's fit; a known mistake needs less proof than a free one
+)  # of a first layer; a known mistake needs less proof than a free one
 
 # Pairing a dump's files by value
 SURE_PAIR_DB = 30.0  # needs no second look

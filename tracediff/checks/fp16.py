@@ -9,11 +9,11 @@ from tracediff.checks.result import ERROR, WARNING, Finding
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS
 from tracediff.graph.topology import Node
+from tracediff.numerics.levels import FLOAT16_MAX
 from tracediff.numerics.masks import MASK_LEVEL
 from tracediff.support.arrays import Array
 from tracediff.traces.statistics import TensorStats
 
-LARGEST = 65504.0
 _OVERFLOWS, _VANISHES = 65520.0, 2.0**-25  # from here on, rounding gives infinity; up to here, zero
 _FEW_VALUES = 16  # in a constant this small, every value matters
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -83,7 +83,7 @@ def check_tensors(model: Model, statistics: dict[str, TensorStats], masks: set[s
             evidence = f"{name} reaches {'infinity' if has_overflowed else format(peak, '.4g')}, {origin}."
             overflowing.add(name)
             yield Finding("fp16-overflow", ERROR, node_name, name, evidence, _OVERFLOW)
-        elif abs(peak) > LARGEST / 2:
+        elif abs(peak) > FLOAT16_MAX / 2:
             yield Finding("fp16-headroom", WARNING, node_name, name, f"{name} reaches {peak:.5g}.", _NEAR)
 
 
@@ -92,4 +92,4 @@ def _holds_infinity(model: Model, tensor: str) -> bool:
     nodes, _ = model.topology.upstream([tensor], ())
     small = (n for node in nodes for n in node.inputs if n in model.stored and not model.stored[n].dims[1:])
     values = (model.constant(name) for name in small)
-    return any(v is not None and v.dtype.kind == "f" and (v <= -LARGEST).any() for v in values)
+    return any(v is not None and v.dtype.kind == "f" and (v <= -FLOAT16_MAX).any() for v in values)

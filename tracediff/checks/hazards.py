@@ -1,7 +1,7 @@
 """What may cost a model accuracy, as far as its graph and weights show. Weights are read one at a time."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -32,8 +32,8 @@ class Hazard:
     severity: str = WARNING
 
 
-def find_hazards(graph: QuantizedGraph) -> Iterator[Finding]:
-    for hazard, node in product(HAZARDS, filter(graph.topology.operands, graph.topology.nodes)):
+def find_hazards(graph: QuantizedGraph, among: Sequence[Node] = ()) -> Iterator[Finding]:
+    for hazard, node in product(HAZARDS, filter(graph.topology.operands, among or graph.topology.nodes)):
         if (hazard.ops is None or float_op(node.op) in hazard.ops) and (text := hazard.evidence(graph, node)):
             name = node.name or node.outputs[0]
             yield Finding(hazard.code, hazard.severity, name, node.outputs[0], text, hazard.advice)

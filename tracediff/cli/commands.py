@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it runs, so that `--help` stays quick."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +10,19 @@ from tracediff.cli.console import complain, print_result, print_warnings, say, s
 from tracediff.cli.flags import InputFlags, RunFlags, VendorFlags, choice
 from tracediff.cli.outputs import check_outputs
 from tracediff.cli.report_flags import ExportFlags, FileFlags, TableFlags, TextFileFlags
-from tracediff.errors import pluralize, warn
+from tracediff.errors import TracediffError, pluralize, warn
 
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
+
+
+JudgeFlag = Annotated[
+    list[str] | None,
+    Option(
+        metavar="GLOB[=KIND]",
+        help="The outputs that count: classes, mask, detections, embedding, values or state. Repeats.",
+    ),
+]
 
 
 def dump(
@@ -87,35 +97,52 @@ def compare(
     layer: Annotated[str | None, Option(metavar="TENSOR", help="Show one layer in detail.")] = None,
     fast: Annotated[bool, Option("--fast", help="Accumulated error only: no blame or causes.")] = False,
     fail_under: Annotated[
-        float | None, Option(metavar="DB", help="Exit with status 1 if an output's SNR is lower.")
+        float | None, Option(metavar="DB", help="Exit with status 1 if the judged SNR is lower.")
+    ] = None,
+    fail_unless_ok: Annotated[
+        bool, Option("--fail-unless-ok", help="Exit with status 1 for any other verdict.")
+    ] = False,
+    judge: JudgeFlag = None,
+    reference_provider: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Run the reference there, and not on the CPU.",
+            rich_help_panel="Running a model",
+        ),
     ] = None,
 ) -> None:
     """Rank layers by blame, and say where accuracy breaks and why."""
     from tracediff.comparison import run_comparison
     from tracediff.diff.run import CompareOptions
+    from tracediff.judging.kinds import parse_choices
     from tracediff.sources import OpenOptions
 
+    if fail_under is not None and not math.isfinite(fail_under):
+        raise TracediffError(f"--fail-under takes decibels, such as 30, but found {fail_under}.")
+    wanted = CompareOptions(fast, [layer] if layer else [], parse_choices(judge))
     preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
-    options = OpenOptions(inputs.found(), model, run.options(), vendor.options(), preprocessing)
+    options = OpenOptions(
+        inputs.found(), model, run.options(), vendor.options(), preprocessing, reference_provider
+    )
     check_outputs(
         [*files.paths(), *exports.paths(), vendor.write_map],
         [reference, candidate, model, baseline, *vendor.sources(), *run.sources()],
         options.inputs,
     )
     with showing_work():
-        report = run_comparison(
-            reference, candidate, baseline, options, CompareOptions(fast, [layer] if layer else [])
-        )
+        report = run_comparison(reference, candidate, baseline, options, wanted)
     table.print(report, layer)
     files.write(report)
-    exports.write_unverified(report)
-    if fail_under is not None:
-        scores = {output.tensor: output.snr_db for output in report.outputs} or {"any output": None}
-        for name, snr in scores.items():
-            if snr is None or snr < fail_under:
-                found = "could not be compared" if snr is None else f"reads {snr:.1f} dB"
-                complain("failed", "red", f"{name} {found}, and --fail-under asks for {fail_under:g} dB.")
-                raise Exit(1)
+    exports.write_tried(report)
+    snr, status = report.verdict.snr_db, report.verdict.status
+    if fail_under is not None and (snr is None or snr < fail_under):
+        found = "could not be judged" if snr is None else f"read {snr:.1f} dB"
+        complain("failed", "red", f"The outputs {found}, and --fail-under asks for {fail_under:g} dB.")
+        raise Exit(1)
+    if fail_unless_ok and status != "ok":
+        complain("failed", "red", f"The verdict is {status}, and --fail-unless-ok asks for ok.")
+        raise Exit(1)
 
 
 def inspect(
@@ -187,6 +214,7 @@ def fix(
     max_float: Annotated[
         float, Option(metavar="PERCENT", help="The share of layers that may move to 16 bits or float.")
     ] = 10,
+    judge: JudgeFlag = None,
     json: Annotated[
         Path | None, Option(metavar="FILE", help="The steps and figures.", rich_help_panel="Report files")
     ] = None,
@@ -194,11 +222,13 @@ def fix(
     """Repair a quantized model, and prove the repair on held-out samples."""
     from tracediff.graph.expose import save_model
     from tracediff.graph.model import load_model
+    from tracediff.judging.kinds import parse_choices
     from tracediff.render.csv_json import to_json, write_text
     from tracediff.render.repair import render, shortfall
     from tracediff.repair.run import RepairOptions, repair
 
-    goal, samples = RepairOptions(target_snr, max_float, run.options()), inputs.required()
+    goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge))
+    samples = inputs.required()
     check_outputs([output, json, *exports.paths()], [float_model, quantized, *run.sources()], samples)
     with showing_work():
         outcome = repair(load_model(float_model), load_model(quantized), samples, goal)

@@ -125,19 +125,24 @@ class ExportFlags:
     def paths(self) -> list[Path]:
         return [path for _, path in self.targets()]
 
-    def write(self, decision: "QuantizerSettings") -> None:
-        from tracediff.export.toolchains import export
-        from tracediff.render.csv_json import to_json, write_text
+    def write(self, settings: "QuantizerSettings") -> None:
+        for toolchain, path in self.targets():
+            _write_settings(path, settings, toolchain)
+
+    def write_tried(self, report: "Report") -> None:
+        from tracediff.export.from_report import settings_from_report
 
         for toolchain, path in self.targets():
-            settings, notices = export(decision, toolchain)
-            write_text(path, to_json(settings))
-            print_warnings(notices)
+            _write_settings(path, settings_from_report(report, toolchain), toolchain)
+        listed = report.data and report.data.float_list
+        if self.export and not (listed and listed[0].verified):
+            print_warnings([WarningRecord("unverified-export", settings_from_report(report, "").basis)])
 
-    def write_unverified(self, report: "Report") -> None:
-        if self.export:
-            from tracediff.export.from_report import settings_from_ranking
 
-            decision = settings_from_ranking(report)
-            self.write(decision)
-            print_warnings([WarningRecord("unverified-export", decision.basis)])
+def _write_settings(path: Path, settings: "QuantizerSettings", toolchain: str) -> None:
+    from tracediff.export.toolchains import export
+    from tracediff.render.csv_json import to_json, write_text
+
+    document, warnings = export(settings, toolchain)
+    write_text(path, to_json(document))
+    print_warnings(warnings)

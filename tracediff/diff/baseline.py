@@ -25,19 +25,19 @@ def against_baseline(report: Report, baseline: Report) -> Report:
         for rank, row in enumerate(sorted(report.rows, key=standing), 1)
     ]
     worst = rows[0] if losses.get(rows[0].tensor, 0.0) >= bar else None
-    notices = [
+    warnings = [
         WarningRecord(n.code, f"In the baseline: {n.message}")
         for n in baseline.warnings
         if n not in report.warnings
     ]
-    verdict, culprits = _verdict(report, baseline, worst, earlier)
+    verdict = _verdict(report, baseline, worst, earlier)
     return replace(
         report,
         verdict=verdict,
         rows=rows,
-        warnings=[*report.warnings, *notices],
+        warnings=[*report.warnings, *warnings],
         run=report.run
-        | {"ranked_by": "baseline", "baseline": baseline.run["candidate"], "culprits": culprits},
+        | {"ranked_by": "baseline", "baseline": baseline.run["candidate"], "culprits": verdict.culprits},
     )
 
 
@@ -60,24 +60,23 @@ def _losses_db(report: Report, earlier: dict[str, Layer]) -> dict[str, float]:
     return losses
 
 
-def _verdict(
-    report: Report, baseline: Report, worst: Layer | None, earlier: dict[str, Layer]
-) -> tuple[Verdict, list[str]]:
-    before = {output.tensor: output.snr_db for output in baseline.outputs}
+def _verdict(report: Report, baseline: Report, worst: Layer | None, earlier: dict[str, Layer]) -> Verdict:
+    before = {output.tensor: output.judged_snr_db for output in baseline.outputs}
     changes = [
         (
-            _loss_db(old, output.snr_db),
-            f"the output {output.tensor} went from {old:.1f} to {output.snr_db:.1f} dB",
+            _loss_db(old, output.judged_snr_db),
+            f"the output {output.tensor} went from {old:.1f} to {output.judged_snr_db:.1f} dB",
         )
         for output in report.outputs
-        if output.snr_db is not None and (old := before.get(output.tensor)) is not None
+        if output.judged_snr_db is not None and (old := before.get(output.tensor)) is not None
     ]
     output_loss, change = max(changes, default=(0.0, "no output could be compared"))
-    status, summary, culprits = report.verdict.status, report.verdict.summary, report.run["culprits"]
+    status, summary, culprits = report.verdict.status, report.verdict.summary, report.verdict.culprits
     if worst is None:
-        return Verdict(
-            status, f"No one layer is clearly worse than in the baseline, and {change}. {summary}"
-        ), culprits
+        return replace(
+            report.verdict,
+            summary=f"No one layer is clearly worse than in the baseline, and {change}. {summary}",
+        )
     old_row = earlier[worst.tensor]
     if worst.own_snr_db is None or old_row.own_snr_db is None:
         figures = f"its SNR fell from {old_row.snr_db:.1f} to {worst.snr_db:.1f} dB"
@@ -88,4 +87,4 @@ def _verdict(
         lead += " Apart from the baseline:"
     if output_loss >= thresholds.NOTABLE_LOSS_DB and status == "localized":
         culprits = list(dict.fromkeys([worst.tensor, *culprits]))
-    return Verdict(status, f"{lead} {summary}"), culprits
+    return replace(report.verdict, summary=f"{lead} {summary}", culprits=culprits)

@@ -1,14 +1,18 @@
 """Turn the evidence and the verdict into a Report."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tracediff.diff.evidence import Evidence
+from tracediff.diff.experiments.trials import Trial
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.provenance import describe
-from tracediff.diff.result import Layer, LayerSnapshot, Output, Report, ReportData, RunInfo, Unmatched
+from tracediff.diff.result import Layer, LayerSnapshot, Output, Remedy, Report, ReportData, RunInfo, Unmatched
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.diff.verdict import Decision
+from tracediff.diff.wording import advise
 from tracediff.errors import WarningRecord, first_few, merge_warnings, pluralize
+from tracediff.judging.judge import Judge
 from tracediff.numerics.metrics import ErrorSums
 from tracediff.traces.trace import TraceInfo
 from tracediff.version import __version__
@@ -30,9 +34,11 @@ def build_report(
         samples=len(evidence.labels),
         worst_sample=evidence.labels[ranking.samples[0]],
         ranked_by=ranking.method,
-        culprits=decision.culprits,
+        culprits=decision.verdict.culprits,
         graph_order=list(stats.layers),
     )
+    remedies = [] if decision.verdict.status in ("ok", "input") or evidence.mistake else ranking.remedies
+    listed = next((trial for trial in remedies if trial.nodes), None)
     data = ReportData(
         reference,
         candidate,
@@ -42,16 +48,23 @@ def build_report(
         {name: output.worst[1:] for name, output in stats.outputs.items()},
         {name: found.cause.detail for name, found in ranking.diagnoses.items()},
         decision.rule,
+        (_remedy(listed), listed.nodes) if listed else None,
     )
     return Report(
         decision.verdict,
-        [_output(name, stats) for name in setup.topology.outputs],
+        [_output(name, setup.judge, stats) for name in setup.topology.outputs],
         [_row(rank, name, evidence, candidate) for rank, name in enumerate(ranking.order, 1)],
-        [*setup.unmatched, *_left_out(stats)],
+        [*setup.unmatched, *_left_out(setup.judge, stats)],
         list(merge_warnings(reference.warnings, candidate.warnings, warnings, _list_warnings(setup, stats))),
         run,
         data,
+        list(map(_remedy, remedies)),
     )
+
+
+def _remedy(trial: Trial) -> Remedy:
+    names, after = [node.name for node in trial.nodes if node.name], trial.after
+    return Remedy(trial.action, trial.tensors, names, trial.is_verified, after.snr_db, after.agreement_value)
 
 
 def _finite_metrics(sums: ErrorSums) -> tuple[float, float, float] | tuple[None, None, None]:
@@ -63,17 +76,23 @@ def _finite_metrics(sums: ErrorSums) -> tuple[float, float, float] | tuple[None,
     )
 
 
-def _output(name: str, stats: ComparisonStats) -> Output:
+def _output(name: str, judge: Judge, stats: ComparisonStats) -> Output:
+    score, output = stats.score.of(name), Output(name, kind=judge.kinds[name])
+    if stats.has_scored(name, judge) and score.snrs:
+        output = replace(output, judged_snr_db=score.snr_db, agreement=score.agreement_value)
     if name not in stats.outputs or name in stats.misshapen:
-        return Output(name)  # figures for only the samples that fit would flatter it
+        return output  # plain figures for only the samples that fit would flatter it
     found = stats.outputs[name]
-    agreement = found.same_class / found.positions if found.positions else None
+    same_argmax = found.same_class / found.positions if found.positions else None
     cosine, mae, _ = _finite_metrics(found.sums)
-    return Output(name, cosine, mae, found.sums.snr_db, agreement)
+    return replace(output, cosine=cosine, mae=mae, snr_db=found.sums.snr_db, argmax_agreement=same_argmax)
 
 
-def _left_out(stats: ComparisonStats) -> list[Unmatched]:
+def _left_out(judge: Judge, stats: ComparisonStats) -> list[Unmatched]:
     reasons = {name: f"shape mismatch: {shapes}" for name, shapes in stats.misshapen.items()}
+    reasons |= dict.fromkeys(
+        sorted(judge.data_shaped & reasons.keys()), "its length depends on the data, and differs"
+    )
     reasons |= dict.fromkeys(sorted(stats.not_numeric), "not a tensor of numbers")
     return [
         Unmatched(name, "reference", reason) for name, reason in reasons.items() if name not in stats.layers
@@ -104,21 +123,22 @@ def _row(rank: int, name: str, evidence: Evidence, candidate: TraceInfo) -> Laye
         worst_channel=channel,
         worst_channel_snr_db=channel_snr_db,
         own_snr_db=layer.own_snr_db if ranking.method == "blame" else None,
-        impact_snr_db=ranking.impacts.snr_db(name) if name in ranking.impacts.sums else None,
+        impact_snr_db=ranking.impacts.snrs.get(name),
         cause=found.cause.code if found else None,
         evidence=found.evidence if found else None,
-        advice=found.cause.advice if found else None,
+        advice=advise(ranking, name),
         candidate_tensor=alias.name if alias else pair.candidate_tensor,
         matched_by=pair.matched_by,
+        share=ranking.shares.get(name, 0.0) if ranking.method == "blame" else None,
     )
 
 
 def _list_warnings(setup: ComparisonSetup, stats: ComparisonStats) -> Iterator[WarningRecord]:
-    if stats.misshapen:
-        first = setup.in_graph_order(stats.misshapen)[0]
+    if misshapen := setup.in_graph_order(stats.misshapen.keys() - setup.judge.data_shaped):
+        first = misshapen[0]
         yield WarningRecord(
             "shape-mismatch",
-            f"Shapes differ in {pluralize(len(stats.misshapen), 'tensor')}, first in {first}: "
+            f"Shapes differ in {pluralize(len(misshapen), 'tensor')}, first in {first}: "
             f"{stats.misshapen[first]}. A sample in which they differ is not scored.",
         )
     if setup.orders:

@@ -34,7 +34,7 @@ def find_calibration_mismatch(paired: PairedTraces, sample: int) -> str | None:
         if count >= max(thresholds.LEAST_MISCALIBRATED_LAYERS, thresholds.WIDESPREAD_SHARE * quantized):
             return (
                 f"{count} of {quantized} quantized layers {symptom}, so the calibration data does not look like "
-                "these inputs: calibrate again on real samples, with the same preprocessing."
+                "these inputs, or was preprocessed differently."
             )
     return None
 

@@ -1,16 +1,17 @@
 """Gather the evidence for a verdict: the ranking with its causes, and what is wrong with inputs or calibration."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracediff import thresholds
 from tracediff.diff.calibration import find_calibration_mismatch
 from tracediff.diff.input_mismatch import InputMismatch, find_input_mismatch
 from tracediff.diff.measure import ComparisonStats
-from tracediff.diff.output_metrics import find_worst, pool
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.ranking import Ranking, rank_by_blame, rank_by_drop, rank_by_snr
 from tracediff.diff.setup import ComparisonSetup
-from tracediff.errors import TracediffError, pluralize, warn
+from tracediff.diff.wrong_comparison import WrongComparison, find_wrong_comparison, list_remarks
+from tracediff.errors import TracediffError, WarningRecord, pluralize, warn
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,20 @@ class Evidence:
     has_float_model: bool
     input_mismatch: InputMismatch | None
     calibration_mismatch: str | None
+    mistake: WrongComparison | None  # in the comparison itself
+    remarks: tuple[str, ...]  # sentences on how the sides were run, for any verdict
 
 
-def investigate(paired: PairedTraces, stats: ComparisonStats, fast: bool) -> Evidence:
+def investigate(
+    paired: PairedTraces, stats: ComparisonStats, fast: bool, warnings: Sequence[WarningRecord]
+) -> Evidence:
     sides, ranking = paired.sides, rank_by_snr(stats) if fast else _rank(paired, stats)
     mismatch = find_input_mismatch(paired, stats, ranking.samples[0])
     if mismatch and ranking.is_minor(mismatch.tensor):
         mismatch = None
     if mismatch:
         ranking = ranking.with_first(mismatch.tensor, mismatch.diagnosis)
-    has_loss = find_worst(pool(list(stats.by_sample.values())))[1] < thresholds.SURELY_OK_DB
+    has_loss = stats.score.snr_db < thresholds.SURELY_OK_DB or not stats.score.agrees
     calibration = (
         find_calibration_mismatch(paired, ranking.samples[-1])
         if has_loss and ranking.method == "blame"
@@ -42,7 +47,16 @@ def investigate(paired: PairedTraces, stats: ComparisonStats, fast: bool) -> Evi
     )
     guesses, has_model = sides.candidate.info.guesses, sides.float_model is not None
     return Evidence(
-        paired.setup, stats, ranking, sides.reference.samples, guesses, has_model, mismatch, calibration
+        paired.setup,
+        stats,
+        ranking,
+        sides.reference.samples,
+        guesses,
+        has_model,
+        mismatch,
+        calibration,
+        find_wrong_comparison(paired, stats, ranking, warnings),
+        tuple(list_remarks(sides, stats, warnings)),
     )
 
 

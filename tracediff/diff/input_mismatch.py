@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.causes.table import INPUT, Diagnosis
+from tracediff.diff.causes.catalogue import INPUT, Diagnosis
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.other_resize import find_other_resize
 from tracediff.diff.paired_traces import PairedTraces
@@ -31,7 +31,7 @@ def find_raw_inputs(paired: PairedTraces) -> list[str]:
     """Inputs that the candidate has under the same name, but takes raw and preprocesses by itself."""
     found = []
     for name in paired.setup.in_graph_order(paired.setup.topology.inputs):
-        values, layer = paired.read(name, 0), _find_first_layer(paired.setup, name)
+        values, layer = paired.read(name, 0), find_first_layer(paired.setup, name)
         # With no view, the candidate takes another layout or size.
         reference = values.reference if values else paired.sides.reference.feed(0).get(name)
         is_picture = (
@@ -48,7 +48,7 @@ def find_raw_inputs(paired: PairedTraces) -> list[str]:
     return found
 
 
-def _find_first_layer(setup: ComparisonSetup, source: str) -> str | None:
+def find_first_layer(setup: ComparisonSetup, source: str) -> str | None:
     """Find the first paired layer with weights that follows from the input `source`."""
     reached = {source}
     for name in setup.pairs:
@@ -79,7 +79,7 @@ def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: in
 
 
 def _try_other_resizes(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:
-    found = find_other_resize(paired, name, _find_first_layer(paired.setup, name), sample)
+    found = find_other_resize(paired, name, find_first_layer(paired.setup, name), sample)
     if (
         found is None or found.snr_db >= thresholds.SAME_INPUT_DB
     ):  # for a slight difference, its warning will do
@@ -145,7 +145,7 @@ def _infer_from_first_layer(
     paired: PairedTraces, stats: ComparisonStats, name: str, sample: int
 ) -> InputMismatch | None:
     """Where the input looks right or is not seen, the first layer can still show what it was given."""
-    layer = _find_first_layer(paired.setup, name) if paired.float_model else None
+    layer = find_first_layer(paired.setup, name) if paired.float_model else None
     if not (paired.float_model and layer in stats.layers and layer):
         return None
     if stats.layers[layer].accumulated.snr_db > thresholds.OK_DB:

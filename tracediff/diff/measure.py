@@ -1,55 +1,58 @@
 """The first pass: accumulated and own error of every layer, over all samples. Its statistics can be added."""
 
-import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, TypeVar
+from functools import cached_property, partial
 
 import numpy as np
 
-from tracediff.diff.output_metrics import MetricSums
+from tracediff import thresholds
 from tracediff.diff.paired_traces import PairedTraces, SampleChunk
+from tracediff.diff.result import LayerValues
 from tracediff.diff.setup import ComparisonSetup
+from tracediff.judging.judge import Judge
+from tracediff.judging.score import Score, pool
 from tracediff.numerics.layout import align_to_shape
-from tracediff.numerics.metrics import ErrorSums, argmax_matches, energies, measure, snr_db
-from tracediff.support.arrays import Array, Shape, is_numeric, shape_text
+from tracediff.numerics.levels import FLOAT16_MAX
+from tracediff.numerics.masks import find_new_non_finite, find_signal, find_still_masked
+from tracediff.numerics.metrics import ErrorSums, add_by_key, argmax_matches, energies, measure, snr_db
+from tracediff.support.arrays import Array, Shape, Tensors, is_numeric, shape_text
 from tracediff.support.progress import track
 
 _MOST_THREADS = 8
 
-K = TypeVar("K")
-
-
-def _add_by_key(
-    first: Mapping[K, Any], second: Mapping[K, Any], add: Callable[[Any, Any], Any] = operator.add
-) -> dict[K, Any]:
-    return {
-        **first,
-        **{key: add(first[key], value) if key in first else value for key, value in second.items()},
-    }
-
 
 @dataclass(frozen=True)
 class LayerStats:
-    """Energies are (signal, error)."""
+    """Energies are (signal, error), without padding and masked scores."""
 
     shape: Shape  # in the first sample
     dtype: np.dtype
-    accumulated: ErrorSums
+    accumulated: ErrorSums  # of every element
+    counted: Array  # the accumulated error
     own: Array | None = None
     own_small: Array = field(default_factory=lambda: np.zeros(2))  # in the layer's small slices
+    inherits_nan: frozenset[int] = frozenset()  # the samples in which its inputs were already NaN or infinite
+    exceeds_float16: bool = False  # in the reference
 
     def __add__(self, other: "LayerStats") -> "LayerStats":
         own = self.own if other.own is None else other.own if self.own is None else self.own + other.own
-        return replace(
-            self,
-            accumulated=self.accumulated + other.accumulated,
-            own=own,
-            own_small=self.own_small + other.own_small,
+        sums = self.accumulated + other.accumulated, self.counted + other.counted
+        return LayerStats(
+            self.shape,
+            self.dtype,
+            *sums,
+            own,
+            self.own_small + other.own_small,
+            self.inherits_nan | other.inherits_nan,
+            self.exceeds_float16 or other.exceeds_float16,
         )
+
+    @property
+    def snr_db(self) -> float:
+        return snr_db(*self.counted)
 
     @property
     def own_snr_db(self) -> float | None:
@@ -77,99 +80,150 @@ class OutputStats:
 class ComparisonStats:
     layers: dict[str, LayerStats] = field(default_factory=dict)
     outputs: dict[str, OutputStats] = field(default_factory=dict)  # of the untouched models
-    by_sample: dict[int, MetricSums] = field(default_factory=dict)
+    by_sample: dict[int, Score] = field(default_factory=dict)
     misshapen: dict[str, str] = field(default_factory=dict)  # tensor: both shapes, where they first differed
     not_numeric: frozenset[str] = frozenset()
     not_replayed: dict[str, str] = field(default_factory=dict)  # tensor: the runtime's error
+    nan_inputs: dict[int, str] = field(default_factory=dict)  # sample: an input that holds NaN or infinity
 
     def __add__(self, other: "ComparisonStats") -> "ComparisonStats":
         return ComparisonStats(
-            _add_by_key(self.layers, other.layers),
-            _add_by_key(self.outputs, other.outputs),
-            _add_by_key(self.by_sample, other.by_sample, _add_by_key),
-            _add_by_key(self.misshapen, other.misshapen, lambda first, _: first),
+            add_by_key(self.layers, other.layers),
+            add_by_key(self.outputs, other.outputs),
+            self.by_sample | other.by_sample,
+            add_by_key(self.misshapen, other.misshapen, lambda first, _: first),
             self.not_numeric | other.not_numeric,
             self.not_replayed | other.not_replayed,
+            self.nan_inputs | other.nan_inputs,
         )
+
+    @cached_property
+    def score(self) -> Score:
+        return pool(self.by_sample.values())
+
+    @property
+    def lossy_layers(self) -> list[str]:
+        """Those that lose more than float16 would."""
+        own = {name: layer.own_snr_db for name, layer in self.layers.items()}
+        return [name for name, snr in own.items() if snr is not None and snr < thresholds.NEGLIGIBLE_DB]
+
+    def has_scored(self, output: str, judge: Judge) -> bool:
+        """Whether the output itself was compared, and not only tensors before it."""
+        if output in judge.data_shaped:
+            return output in self.outputs or bool(self.score.of(output).agreements)
+        return output in self.outputs and output not in self.misshapen
 
 
 def measure_samples(paired: PairedTraces, samples: Sequence[int]) -> ComparisonStats:
     stats, setup = ComparisonStats(), paired.setup
-    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
         for tensors in setup.chunks:
             for sample in track(samples, "Comparing"):
-                stats += _measure_chunk(paired, paired.load(tensors[0], sample), tensors, pool)
+                stats += _measure_chunk(paired, paired.load(tensors[0], sample), tensors, threads)
     return replace(stats, layers={name: stats.layers[name] for name in setup.in_graph_order(stats.layers)})
 
 
 def _measure_chunk(
-    paired: PairedTraces, chunk: SampleChunk, tensors: list[str], pool: ThreadPoolExecutor
+    paired: PairedTraces, chunk: SampleChunk, tensors: list[str], threads: ThreadPoolExecutor
 ) -> ComparisonStats:
     setup, failures = paired.setup, chunk.replayed.failures
-    layers = dict(zip(tensors, pool.map(partial(_measure_layer, setup, chunk), tensors), strict=True))
+    layers = dict(zip(tensors, threads.map(partial(_measure_layer, setup, chunk), tensors), strict=True))
     left_out = {name: chunk.read_real(name) for name, found in layers.items() if found is None}
-    deployed = _read_deployed(paired, chunk, [name for name in tensors if name in setup.topology.outputs])
-    sums = {
-        metric: metric.read(*both)
-        for metric in setup.metrics
-        if metric.tensor in layers
-        and (both := deployed.get(metric.tensor) or chunk.read_aligned(metric.tensor))
-    }
-    return ComparisonStats(
-        {name: found for name, found in layers.items() if found},
-        {name: _measure_output(*both, setup.channel_axis(name, both[0])) for name, both in deployed.items()},
-        {chunk.sample: sums} if sums else {},
-        {
+    stats = ComparisonStats(
+        layers={name: found for name, found in layers.items() if found},
+        misshapen={
             name: f"{shape_text(both[0].shape)} in the reference, {shape_text(both[1].shape)} in the candidate"
             for name, both in left_out.items()
             if both
         },
-        frozenset(name for name, both in left_out.items() if not both),
-        failures,
+        not_numeric=frozenset(name for name, both in left_out.items() if not both),
+        not_replayed=failures,
+    )
+    return stats + _measure_outputs(paired, chunk) if tensors == setup.chunks[-1] else stats
+
+
+def _measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats:
+    setup, judge = paired.setup, paired.setup.judge
+    stored = chunk.stored_reference, chunk.stored_candidate
+    untouched = [
+        read(chunk.sample, values) for read, values in zip(paired.deployed_readers, stored, strict=True)
+    ]
+    deployed, outputs = _read_judged(paired, chunk, untouched), {}
+    for name, (reference, candidate) in deployed.items():
+        if name in setup.topology.outputs and reference.shape == candidate.shape:
+            sums = measure(reference, candidate, setup.channel_axis(name, reference))
+            has_classes = judge.has_classes(name)
+            matches = (
+                argmax_matches(reference, candidate, judge.class_axes.get(name)) if has_classes else (0, 0)
+            )
+            outputs[name] = OutputStats(sums, *matches, (sums.snr_db, reference.copy(), candidate.copy()))
+    judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
+    first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
+    # Minus infinity is how a mask is given.
+    invalid = [n for n, values in chunk.feed().items() if is_numeric(values) and not (values < np.inf).all()]
+    return ComparisonStats(
+        outputs=outputs,
+        by_sample={chunk.sample: judge.score(first, second, chunk.padding)},
+        nan_inputs={chunk.sample: invalid[0]} if invalid else {},
     )
 
 
+@np.errstate(all="ignore")  # a thread has a setting of its own
 def _measure_layer(setup: ComparisonSetup, chunk: SampleChunk, tensor: str) -> LayerStats | None:
     if (values := chunk.read_layer(tensor)) is None:
         return None
-    accumulated = measure(values.reference, values.candidate, setup.channel_axis(tensor, values.reference))
-    stats = LayerStats(values.reference.shape, values.reference.dtype, accumulated)
-    if values.replayed is None:
+    reference, replayed = values.reference, values.replayed
+    accumulated = measure(reference, values.candidate, setup.channel_axis(tensor, reference))
+    ignored = _find_ignored(values)
+
+    def count(first: Array, second: Array) -> Array:
+        both = (
+            (first, second) if ignored is None else (np.where(ignored, 0, side) for side in (first, second))
+        )
+        return np.array(energies(*both))
+
+    is_plain = ignored is None and not accumulated.non_finite
+    counted = (
+        np.array([accumulated.signal, accumulated.error]) if is_plain else count(reference, values.candidate)
+    )
+    could_be_large = accumulated.non_finite or accumulated.signal > FLOAT16_MAX**2
+    is_large = could_be_large and np.abs(reference[find_signal(reference)]).max(initial=0) > FLOAT16_MAX
+    stats = LayerStats(reference.shape, reference.dtype, accumulated, counted, exceeds_float16=bool(is_large))
+    if replayed is None:
         return stats
-    own = np.array(energies(values.replayed, values.unscaled))
-    if np.isinf(own[1]) and not all(np.isfinite(v).all() for v in values.inputs.values() if is_numeric(v)):
-        return stats  # what a layer makes of NaN or infinity says nothing about the layer
+    own = count(replayed, values.unscaled)
+    if accumulated.non_finite and find_new_non_finite(reference, values.candidate).any():
+        own[1] = np.inf  # even if the float layer does the same on these inputs, and even in the padding
+    if np.isinf(own[1]):
+        inputs = (chunk.read_aligned(name) for name in setup.sources[tensor] if name in setup.pairs)
+        if any(find_new_non_finite(*both).any() for both in inputs if both):
+            # What a layer makes of NaN or infinity says nothing about the layer.
+            return replace(stats, inherits_nan=frozenset([chunk.sample]))
     if small := setup.small_slices.get(tensor):
         stats = replace(
-            stats, own_small=np.array(energies(small.take(values.replayed), small.take(values.unscaled)))
+            stats, own_small=np.array(energies(small.take(replayed), small.take(values.unscaled)))
         )
     return replace(stats, own=own)
 
 
-def _measure_output(reference: Array, candidate: Array, axis: int) -> OutputStats:
-    sums = measure(reference, candidate, axis)
-    return OutputStats(
-        sums, *argmax_matches(reference, candidate, axis), (sums.snr_db, reference.copy(), candidate.copy())
-    )
+def _find_ignored(values: LayerValues) -> Array | None:
+    """Mark the padding, and the scores that are masked on both sides. None if there are neither."""
+    masked = find_still_masked(values.reference, values.candidate)
+    return (masked if masked.any() else None) if values.real is None else masked | ~values.real
 
 
-def _read_deployed(
-    paired: PairedTraces, chunk: SampleChunk, outputs: list[str]
+def _read_judged(
+    paired: PairedTraces, chunk: SampleChunk, untouched: Sequence[Tensors]
 ) -> dict[str, tuple[Array, Array]]:
-    """Read both sides' outputs, from the untouched models where tracing changed them."""
-    if not outputs:
-        return {}
-    sides, setup, deployed = paired.sides, paired.setup, {}
-    references = paired.deployed_readers[0](chunk.sample, chunk.stored_reference)
-    candidates = paired.deployed_readers[1](chunk.sample, chunk.stored_candidate)
-    for name in outputs:
-        if both := chunk.read_aligned(name):
-            first = sides.reference.real(name, references[name]) if name in references else both[0]
-            second: Array | None = both[1]
-            if (label := setup.pairs[name].candidate_label) in candidates:
-                second = align_to_shape(
-                    sides.candidate.real(label, candidates[label]), first.shape, setup.orders.get(name)
-                )
-            if second is not None and second.shape == first.shape:
-                deployed[name] = (first, second)
+    """Read the outputs and all that is judged. Each side's `untouched` outputs take the place of its traced ones."""
+    sides, setup, deployed, (references, candidates) = paired.sides, paired.setup, {}, untouched
+    for name in setup.in_graph_order(setup.judged_tensors):
+        if not (both := chunk.read_real(name)):
+            continue
+        first = sides.reference.real(name, references[name]) if name in references else both[0]
+        label = setup.pairs[name].candidate_label
+        second = sides.candidate.real(label, candidates[label]) if label in candidates else both[1]
+        aligned = align_to_shape(second, first.shape, setup.orders.get(name))
+        if aligned is not None or name in setup.judge.data_shaped:
+            deployed[name] = (first, second if aligned is None else aligned)
     return deployed

@@ -9,6 +9,7 @@ from tracediff.diff.replay import Replay, Replayed
 from tracediff.diff.result import LayerValues
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.graph.ops import SELECTIONS
+from tracediff.judging.padding import Padding, find_padding
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import QuantParams
 from tracediff.runners.float_model import FloatModel
@@ -37,12 +38,18 @@ class PairedTraces:
             else self.with_setup(replace(self.setup, rescaled=rescaled))
         )
 
+    def release(self) -> None:
+        """Let go of the sessions and values that are cached."""
+        self._cache.reader = self._cache.values = None
+
     def read(self, tensor: str, sample: int) -> LayerValues | None:
         return self.load(tensor, sample).read_layer(tensor)
 
     def feed(self, sample: int) -> Tensors:
         """The float model's inputs."""
-        return self.load(self.setup.chunks[self._cache.key[1]][0], sample).feed()
+        if self._cache.values and self._cache.values.sample == sample:
+            return self._cache.values.feed()
+        return self.sides.reference.feed(sample)
 
     def declared_params(self, tensor: str) -> QuantParams | None:
         return self.sides.candidate.info.quantizations.get(self.setup.pairs[tensor].candidate_tensor)
@@ -52,9 +59,11 @@ class PairedTraces:
         cache, key = self._cache, (self.setup, self.setup.chunk_of[tensor], sample)
         if cache.values is None or cache.key != key:
             cache.values, wanted = None, self._with_rescaled_sources(self.setup.chunks[key[1]])
-            if cache.reader is None or cache.reader.tensors != wanted:
+            is_last = key[1] == len(self.setup.chunks) - 1  # which is read with all that is judged
+            judged = self.setup.judged_tensors.difference(wanted) if is_last else set()
+            if cache.reader is None or (cache.reader.tensors, cache.reader.judged) != (wanted, judged):
                 cache.reader = None  # let go of its sessions first
-                cache.reader = _ChunkReader(self.sides, self.setup, wanted)
+                cache.reader = _ChunkReader(self.sides, self.setup, wanted, judged)
             cache.key, cache.values = key, SampleChunk(self, cache.reader, sample)
         return cache.values
 
@@ -76,13 +85,14 @@ class _Cache:
 class _ChunkReader:
     """The sessions that serve some tensors and the inputs of their layers."""
 
-    def __init__(self, sides: Sides, setup: ComparisonSetup, tensors: list[str]) -> None:
-        self.tensors, pairs = tensors, setup.pairs.values()
+    def __init__(self, sides: Sides, setup: ComparisonSetup, tensors: list[str], judged: set[str]) -> None:
+        self.tensors, self.judged, pairs = tensors, judged, setup.pairs.values()
         sources = (
             {source for name in tensors for source in setup.sources[name]} if sides.float_model else set()
         )
-        self.pairs = [setup.pairs[name] for name in setup.in_graph_order({*tensors, *sources})]
-        self.inputs = list(setup.topology.inputs if sides.float_model else ())
+        self.pairs = [setup.pairs[name] for name in setup.in_graph_order({*tensors, *sources, *judged})]
+        inputs = setup.topology.inputs if setup.topology.nodes else ()
+        self.inputs = [name for name in inputs if name in sides.reference.names]
         self._read_candidate = sides.candidate.reader(
             [pair.candidate_tensor for pair in self.pairs], [pair.candidate_tensor for pair in pairs]
         )
@@ -111,6 +121,10 @@ class SampleChunk:
 
     def feed(self) -> Tensors:
         return {name: self.stored_reference[name] for name in self._reader.inputs}
+
+    @cached_property
+    def padding(self) -> Padding:
+        return find_padding(self.feed())
 
     def read_stored(self, tensor: str) -> tuple[Array, Array]:
         pair = self._setup.pairs[tensor]
@@ -141,17 +155,19 @@ class SampleChunk:
             return None
         setup, replayed, fed = self._setup, self.replayed.results.get(tensor), self.replayed.fed
         held = [name for name in setup.sources[tensor] if name in setup.pairs]
+        real = self.padding.find_real(both[0].shape, setup.channel_axis(tensor, both[0]))
         # Where an input has another shape, the layer was replayed on other inputs than it really had.
         if (
             replayed is None
+            or tensor in setup.random
             or replayed.shape != both[0].shape
             or any(is_numeric(self.read_stored(name)[0]) and self.read_aligned(name) is None for name in held)
         ):
-            return LayerValues(*both, None, both[1], {}, {})
+            return LayerValues(*both, None, both[1], {}, {}, real)
         stored = {setup.pairs[name].candidate_tensor: self.read_stored(name)[1] for name in [*held, tensor]}
         unscaled = fed[tensor] if tensor in setup.rescaled else both[1]
         return LayerValues(
-            *both, replayed, unscaled, {name: fed[name] for name in setup.sources[tensor]}, stored
+            *both, replayed, unscaled, {name: fed[name] for name in setup.sources[tensor]}, stored, real
         )
 
     @cached_property

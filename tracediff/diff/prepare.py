@@ -1,26 +1,32 @@
 """Pair two traces, and decide on their first sample how they are to be read."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracediff.diff.input_mismatch import find_raw_inputs
-from tracediff.diff.output_metrics import choose_inner_metrics, choose_output_metrics, find_small_slices
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.pairing import pair_tensors
 from tracediff.diff.rescaling import find_rescaled
 from tracediff.diff.result import Unmatched
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.errors import TracediffError, first_few, pluralize
+from tracediff.graph.fixed_noise import FIXABLE_OPS
+from tracediff.graph.ops import RANDOM_OPS
 from tracediff.graph.shapes import find_non_tensors
 from tracediff.graph.topology import Topology
+from tracediff.judging.judge import make_judge
+from tracediff.judging.kinds import Choice
+from tracediff.judging.metrics import find_small_slices
 from tracediff.numerics.layout import find_axis_order, without_ones
 from tracediff.support.memory import split_into_chunks
+from tracediff.traces.trace import Trace
 
 _NOT_CUT = ("Sequence", "SplitToSequence", "Optional", "String", "ZipMap")  # these pass inside a layer
 
 
-def prepare(sides: Sides) -> PairedTraces:
+def prepare(sides: Sides, choices: Sequence[Choice] = ()) -> PairedTraces:
     paired = PairedTraces(sides, _pair_sides(sides))
-    paired = paired.with_setup(_examine_first_sample(paired))
+    paired = paired.with_setup(_examine_first_sample(paired, choices))
     if raw := find_raw_inputs(paired):
         paired = paired.with_setup(_unpair_inputs(paired.setup, raw))
     return paired.with_rescaled(find_rescaled(paired)) if sides.float_model else paired
@@ -48,16 +54,28 @@ def _pair_sides(sides: Sides) -> ComparisonSetup:
     sizes = {name: sizes.get(pair.reference_tensor, 0) for name, pair in pairs.items()}
     copies = 4 if model else 2  # both sides; and the replay, with working room
     chunks = split_into_chunks(list(pairs), sizes, copies, sides.options.max_memory)
-    return ComparisonSetup(topology, pairs, unmatched, cuts, sources, chunks)
+    unshared = RANDOM_OPS - FIXABLE_OPS if all(map(_has_fixed_noise, (reference, candidate))) else RANDOM_OPS
+    noisy = pairs if any(node.op in unshared for node in topology.nodes) else ()
+    random = frozenset(
+        n for n in noisy if any(node.op in unshared for node in topology.upstream([n], cuts)[0])
+    )
+    return ComparisonSetup(topology, pairs, unmatched, cuts, sources, chunks, random)
 
 
-def _examine_first_sample(paired: PairedTraces) -> ComparisonSetup:
+def _has_fixed_noise(trace: Trace) -> bool:
+    return trace.info.runtime.get("noise") == "fixed"
+
+
+def _examine_first_sample(paired: PairedTraces, choices: Sequence[Choice]) -> ComparisonSetup:
     setup, topology = paired.setup, paired.setup.topology
-    orders, small, metrics = {}, {}, choose_inner_metrics(topology, setup.cuts)
+    orders, small, outputs, types, reshaped = {}, {}, {}, {}, set()
     for name in setup.pairs:
         if not (both := paired.load(name, 0).read_real(name)):
             continue
         reference, candidate = both
+        types[name] = paired.load(name, 0).read_stored(name)[1].dtype, reference.dtype
+        if reference.shape != candidate.shape:
+            reshaped.add(name)
         if without_ones(reference.shape) != without_ones(candidate.shape) and (
             order := find_axis_order(*both)
         ):
@@ -65,8 +83,16 @@ def _examine_first_sample(paired: PairedTraces) -> ComparisonSetup:
         if slices := find_small_slices(topology, name, reference):
             small[name] = slices
         if name in topology.outputs:
-            metrics += choose_output_metrics(topology, setup.cuts, name, reference)
-    return replace(setup, orders=orders, small_slices=small, metrics=tuple(metrics))
+            outputs[name] = reference
+    judge = make_judge(topology, setup.cuts, outputs, paired.feed(0), choices)
+    return replace(
+        setup,
+        orders=orders,
+        reshaped=frozenset(reshaped - judge.data_shaped),
+        types=types,
+        small_slices=small,
+        judge=judge,
+    )
 
 
 def _unpair_inputs(setup: ComparisonSetup, raw: list[str]) -> ComparisonSetup:

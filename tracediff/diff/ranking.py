@@ -1,20 +1,23 @@
 """Rank the layers, and name the causes of the leading ones."""
 
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from statistics import median
 
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.causes.layer_error import LayerError
-from tracediff.diff.causes.table import RESCALED, Diagnosis, Severity, diagnose
-from tracediff.diff.impact import Impacts, compute_blame, inherited_snr_db, measure_impacts
+from tracediff.diff.causes.catalogue import RESCALED, Diagnosis
+from tracediff.diff.experiments.culprits import Proof, prove_culprits
+from tracediff.diff.experiments.examination import Examination, choose_samples
+from tracediff.diff.experiments.remedies import Context, measure_activations_share, try_remedies
+from tracediff.diff.experiments.shares import Impacts, inherited_snr_db
+from tracediff.diff.experiments.trials import Trial, Trials
 from tracediff.diff.measure import ComparisonStats, LayerStats
-from tracediff.diff.output_metrics import find_worst, pool
 from tracediff.diff.paired_traces import PairedTraces
+from tracediff.diff.result import LayerValues
 from tracediff.diff.setup import ComparisonSetup
-from tracediff.numerics.metrics import SNR_LIMIT_DB, noise, snr_db
+from tracediff.numerics.metrics import SNR_LIMIT_DB
 from tracediff.runners.float_model import FloatModel
 
 
@@ -23,12 +26,20 @@ class Ranking:
     method: str  # blame, drop or snr
     order: list[str]
     samples: list[int]  # those examined, the worst first
-    impacts: Impacts = field(default_factory=Impacts)
-    shares: dict[str, float] = field(default_factory=dict)  # each measured layer's part of the outputs' error
     drops_db: dict[str, float] = field(default_factory=dict)
+    # Only for a ranking by blame:
+    impacts: Impacts = field(default_factory=Impacts)
     diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
-    faulty: frozenset[str] = frozenset()  # worse than quantization makes a healthy layer
-    leaders: frozenset[str] = frozenset()  # the layers with most impact on some sample
+    values: dict[str, LayerValues] = field(default_factory=dict)  # of the leading layers, on the worst sample
+    faulty: frozenset[str] = frozenset()
+    proof: Proof = field(default_factory=Proof)
+    remedies: list[Trial] = field(default_factory=list)  # the best first
+    can_run: bool = False  # whether changes to the candidate could be tried
+    activations_share: float | None = None  # of the error; the rest is the weights'
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return self.impacts.shares
 
     def is_minor(self, tensor: str) -> bool:
         """Whether the layer is known to matter little, beside a fault elsewhere that matters much."""
@@ -42,13 +53,13 @@ class Ranking:
 
 def rank_by_snr(stats: ComparisonStats) -> Ranking:
     order = sorted(stats.layers, key=lambda name: stats.layers[name].accumulated.snr_db)
-    return Ranking("snr", order, _choose_samples(stats))
+    return Ranking("snr", order, choose_samples(stats))
 
 
 def rank_by_drop(setup: ComparisonSetup, stats: ComparisonStats) -> Ranking:
     """Rank by how far the SNR falls across each layer. Without a graph, the layer before stands for its inputs."""
     drops, before = {}, SNR_LIMIT_DB
-    snrs = {name: layer.accumulated.snr_db for name, layer in stats.layers.items()}
+    snrs = {name: layer.snr_db for name, layer in stats.layers.items()}
     # The first rounding falls from "identical" by 150 dB or more, so count from what is usual here.
     best = max((snr for snr in snrs.values() if snr < SNR_LIMIT_DB), default=0)
     ceiling = float(np.clip(best + thresholds.CLEAR_DB, *thresholds.DROP_CEILING_DB))
@@ -56,49 +67,78 @@ def rank_by_drop(setup: ComparisonSetup, stats: ComparisonStats) -> Ranking:
         inherited = inherited_snr_db(setup, stats, name) if setup.topology.nodes else before
         drops[name], before = min(inherited, ceiling) - min(snr, ceiling), snr
     return Ranking(
-        "drop", sorted(drops, key=lambda name: -drops[name]), _choose_samples(stats), drops_db=drops
+        "drop", sorted(drops, key=lambda name: -drops[name]), choose_samples(stats), drops_db=drops
     )
 
 
 def rank_by_blame(paired: PairedTraces, model: FloatModel, stats: ComparisonStats) -> Ranking:
-    setup, samples = paired.setup, _choose_samples(stats)
-    impacts, blame = measure_impacts(paired, model, stats, samples), partial(compute_blame, setup, stats)
-    blames = {name: blame(name, impacts.snr_db(name)) for name in impacts.sums}
+    setup, score = paired.setup, stats.score
+    with closing(Examination(paired, model, stats)) as found:
+        proof, remedies, activations_share, can_run = Proof(), list[Trial](), None, False
+        if found.groups and not (score.is_sound and score.snr_db >= thresholds.SURELY_OK_DB):
+            trials = found.prepare_trials()
+            look_again, can_run = partial(found.look_again, trials), trials.runs is not None
+            proof = prove_culprits(found.groups, trials, score, len(stats.lossy_layers), look_again)
+            found.admit(proof.layers)
+            if proof.is_proven or not score.is_sound:
+                remedies, activations_share = _find_remedies(paired, stats, trials, found.impacts, proof)
+    impacts, diagnoses, culprits = found.impacts, found.diagnoses, proof.layers if proof.is_proven else []
+
+    places = {name: place for place, name in enumerate(culprits)}
 
     def standing(name: str) -> tuple[int, float]:
-        if name in blames:
-            return (0 if name in impacts.values else 1, -blames[name])
+        if name in impacts.blames:
+            return (places.get(name, len(places)), -impacts.blames[name])
         own = stats.layers[name].own_snr_db
-        return (2, SNR_LIMIT_DB + 1 if own is None else own)
+        return (len(places) + 1, SNR_LIMIT_DB + 1 if own is None else own)
 
-    shares, leaders = {}, set()
-    for name, measured in impacts.sums.items():
-        damage = noise(find_worst(pool([stats.by_sample[sample] for sample in measured]))[1])
-        shares[name] = min(1.0, blames[name] / min(1.0, damage))
-    for sample in samples:
-        if scores := {n: blame(n, find_worst(m[sample])[1]) for n, m in impacts.sums.items() if sample in m}:
-            leaders.add(max(scores, key=scores.__getitem__))
-    replayed = {
-        name: [v for v in values if v.replayed is not None] for name, values in impacts.values.items()
-    }
-    diagnoses = {
-        n: diagnose(LayerError(paired, model, n, values)) for n, values in replayed.items() if values
-    }
-    ranking = Ranking(
-        "blame", sorted(stats.layers, key=standing), samples, impacts, shares, diagnoses=diagnoses
+    faulty = frozenset(
+        name for group in [*found.groups, *proof.groups] if group.is_faulty for name in group.layers
     )
-    faulty = frozenset(name for name in diagnoses if _is_faulty(setup, stats, ranking, name))
-    rescaled = {
-        name: _explain_rescaled(stats.layers[name]) for name in setup.rescaled & stats.layers.keys() - faulty
+    costly = [
+        n for n, share in impacts.shares.items() if share >= thresholds.CULPRITS_SHARE and not score.is_sound
+    ]
+    causes = diagnoses.found | {
+        n: diagnoses.as_coarse[n] for n in diagnoses.as_coarse.keys() & {*culprits, *costly}
     }
-    return replace(ranking, diagnoses=diagnoses | rescaled, faulty=faulty, leaders=frozenset(leaders))
+    harmless = setup.rescaled & stats.layers.keys() - faulty - {*culprits}
+    return Ranking(
+        "blame",
+        sorted(stats.layers, key=standing),
+        found.samples,
+        impacts=impacts,
+        diagnoses=causes | {name: _explain_rescaled(stats.layers[name]) for name in harmless},
+        values=diagnoses.values,
+        faulty=faulty,
+        proof=proof,
+        remedies=remedies,
+        can_run=can_run,
+        activations_share=activations_share,
+    )
 
 
-def _choose_samples(stats: ComparisonStats) -> list[int]:
-    """Choose the worst sample, then others spread evenly from worst to best."""
-    ordered = sorted(stats.by_sample, key=lambda sample: find_worst(stats.by_sample[sample])[1]) or [0]
-    indices = np.linspace(0, len(ordered), thresholds.EXAMINED_SAMPLES, endpoint=False).astype(int)
-    return [ordered[index] for index in dict.fromkeys(indices)]
+def _find_remedies(
+    paired: PairedTraces, stats: ComparisonStats, trials: Trials, impacts: Impacts, proof: Proof
+) -> tuple[list[Trial], float | None]:
+    if proof.is_proven and proof.trial:
+        settable = [
+            group for group in proof.groups if group.cause.is_setting or group.cause.code == "rounding"
+        ]
+        layers = [name for group in settable for name in group.layers]
+        context = Context(paired, trials, impacts, layers, {group.cause.code for group in settable})
+        # Beside a fault that no setting mends, a setting could show no gain.
+        tried = try_remedies(context) if len(settable) == len(proof.groups) else []
+        return sorted([proof.trial, *tried], key=lambda trial: -trial.after.snr_db), None
+    order = sorted(paired.setup.pairs, key=lambda name: -impacts.blames.get(name, 0))
+    context = Context(
+        paired,
+        trials,
+        impacts,
+        order,
+        set(),
+        order[: max(1, round(thresholds.LISTED_LAYERS * len(stats.lossy_layers)))],
+    )
+    return try_remedies(context), measure_activations_share(context)
 
 
 def _explain_rescaled(layer: LayerStats) -> Diagnosis:
@@ -107,18 +147,3 @@ def _explain_rescaled(layer: LayerStats) -> Diagnosis:
         f"It reads {layer.accumulated.snr_db:.1f} dB only through a gain per channel that a later layer "
         f"undoes; without that, its own SNR is {layer.own_snr_db or 0:.1f} dB.",
     )
-
-
-def _is_faulty(setup: ComparisonSetup, stats: ComparisonStats, ranking: Ranking, tensor: str) -> bool:
-    """Every quantized layer has some error. A fault wrecks the outputs alone, or stands out from its peers."""
-    if (severity := ranking.diagnoses[tensor].cause.severity) is not Severity.BY_SIZE:
-        return severity is Severity.FAULT
-    is_leading = ranking.shares[tensor] > thresholds.LEADING_SHARE * sum(ranking.shares.values())
-    if is_leading and ranking.impacts.snr_db(tensor) < thresholds.WRECKING_IMPACT_DB:
-        return True
-    own = min(stats.layers[tensor].own_snr_db or 0.0, snr_db(*stats.layers[tensor].own_small))
-    others = {n: s.own_snr_db for n, s in stats.layers.items() if n != tensor and s.own_snr_db is not None}
-    peers = [snr for name, snr in others.items() if setup.topology.op(name) == setup.topology.op(tensor)]
-    usual = median(peers if len(peers) >= thresholds.LEAST_PEERS else others.values() or [SNR_LIMIT_DB])
-    margin = thresholds.CLEAR_DB * (1 if own < thresholds.OK_DB else 2)
-    return own < max(thresholds.BROKEN_LAYER_DB, usual - margin)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from tracediff.errors import WarningRecord
+from tracediff.graph.topology import Node
 from tracediff.numerics.levels import Levels
 from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import TraceInfo
@@ -21,6 +22,8 @@ SCHEMA = 1
 class Verdict:
     status: str  # ok, localized, diffuse, input or inconclusive
     summary: str
+    snr_db: float | None = None  # the worst judged SNR
+    culprits: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Output:
     mae: float | None = None
     snr_db: float | None = None
     argmax_agreement: float | None = None
+    kind: str | None = None
+    judged_snr_db: float | None = None
+    agreement: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +60,17 @@ class Layer:
     advice: str | None = None
     candidate_tensor: str
     matched_by: str
+    share: float | None = None
+
+
+@dataclass(frozen=True)
+class Remedy:
+    action: str
+    tensors: list[str]
+    nodes: list[str]  # to leave in float, where that is the action
+    verified: bool  # by a real run; otherwise the figures are predicted
+    snr_db: float | None
+    agreement: float | None
 
 
 @dataclass(frozen=True)
@@ -91,6 +108,7 @@ class LayerValues:
     unscaled: Array  # `candidate`, less any rescaling that a later layer undoes
     inputs: Tensors  # what the candidate gave the layer, by the reference's names
     stored: Tensors  # the same and the result as the candidate holds them, by its own names
+    real: Array | None = None  # marks the real tokens, where there is padding
 
 
 @dataclass(frozen=True)
@@ -115,11 +133,14 @@ class ReportData:
     outputs: dict[str, tuple[Array, Array]]  # both sides, each on its worst sample
     cause_details: dict[str, str]  # by tensor: which case of its cause was found
     verdict_rule: str  # the name of the rule that gave the verdict
+    float_list: (
+        tuple[Remedy, list[Node]] | None
+    )  # the remedy that keeps the culprits or the leading layers in float
 
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """The public members are `verdict`, `outputs`, `layers`, `unmatched`, `warnings` and `to_dict`."""
+    """The public members are `verdict`, `outputs`, `layers`, `remedies`, `unmatched`, `warnings` and `to_dict`."""
 
     verdict: Verdict
     outputs: list[Output]
@@ -128,13 +149,16 @@ class Report:
     warnings: list[WarningRecord]
     run: RunInfo = field(repr=False)
     data: ReportData | None = field(default=None, repr=False)  # a saved report has none
+    remedies: list[Remedy] = field(default_factory=list)  # the best first
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
         """One row for each layer, in rank order."""
         import pandas as pd
 
-        measured = {c: float for c in COLUMNS if c.endswith("_db") or c in ("cosine", "mae", "max_abs_error")}
+        measured = {
+            c: float for c in COLUMNS if c.endswith("_db") or c in ("cosine", "mae", "max_abs_error", "share")
+        }
         return pd.DataFrame(map(asdict, self.rows), columns=list(COLUMNS)).astype(measured)
 
     def to_dict(self) -> dict[str, Any]:
@@ -144,7 +168,8 @@ class Report:
             "verdict": asdict(self.verdict),
             "outputs": [asdict(output) for output in self.outputs],
             "layers": [asdict(row) for row in self.rows],
+            "remedies": [asdict(remedy) for remedy in self.remedies],
             "unmatched": [asdict(entry) for entry in self.unmatched],
-            "warnings": [asdict(notice) for notice in self.warnings],
+            "warnings": [asdict(record) for record in self.warnings],
             "run": dict(self.run),
         }

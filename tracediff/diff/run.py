@@ -16,7 +16,8 @@ from tracediff.diff.provenance import warn_of_differences
 from tracediff.diff.result import LayerSnapshot, Report
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.diff.verdict import decide
-from tracediff.errors import TracediffError, WarningRecord, collect_warnings, first_few
+from tracediff.errors import TracediffError, WarningRecord, collect_warnings, first_few, merge_warnings
+from tracediff.judging.kinds import Choice
 from tracediff.numerics.levels import find_levels
 from tracediff.numerics.metrics import snr_db
 
@@ -25,18 +26,22 @@ from tracediff.numerics.metrics import snr_db
 class CompareOptions:
     fast: bool = False  # accumulated error only
     layers: Sequence[str] = ()  # tensors to keep the values of, besides the leading suspects
+    judge: Sequence[Choice] = ()
 
 
 @np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
 def compare_traces(sides: Sides, options: CompareOptions, earlier: Sequence[WarningRecord] = ()) -> Report:
     """`earlier` are the warnings from opening the sides."""
     with collect_warnings() as warnings:
-        paired = prepare(sides)
+        paired = prepare(sides, options.judge)
         _check_paired(options.layers, paired.setup)
         stats = measure_samples(paired, range(len(sides.reference.samples)))
         _check_comparable(stats)
         warn_of_differences(sides.reference, sides.candidate, same_inputs=not paired.setup.raw_inputs)
-        evidence = investigate(paired, stats, options.fast)
+        known = merge_warnings(
+            sides.reference.info.warnings, sides.candidate.info.warnings, earlier, warnings
+        )
+        evidence = investigate(paired, stats, options.fast, known)
         snapshots = _take_snapshots(paired, evidence, options)
     return build_report(sides, evidence, decide(evidence), snapshots, [*earlier, *warnings])
 
@@ -59,10 +64,10 @@ def _check_comparable(stats: ComparisonStats) -> None:
 def _take_snapshots(
     paired: PairedTraces, evidence: Evidence, options: CompareOptions
 ) -> dict[str, LayerSnapshot]:
-    ranking, kept, snapshots = evidence.ranking, evidence.ranking.impacts.values, {}
+    ranking, kept, snapshots = evidence.ranking, evidence.ranking.values, {}
     leading = [] if options.fast else ranking.order[: len(kept) or thresholds.LEADING_LAYERS // 2]
     for name in dict.fromkeys([*leading, *options.layers]):
-        values = next(iter(kept.get(name, [])), None) or paired.read(name, ranking.samples[0])
+        values = kept.get(name) or paired.read(name, ranking.samples[0])
         if values and name in evidence.stats.layers:
             sums = evidence.stats.layers[name].accumulated
             channels = np.array(list(map(snr_db, sums.channel_signal, sums.channel_error)))

@@ -4,11 +4,14 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tracediff.diff.output_metrics import OutputMetric, Slices
+import numpy as np
+
 from tracediff.diff.pairing import Pair
 from tracediff.diff.result import Unmatched
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology
+from tracediff.judging.judge import Judge
+from tracediff.judging.metrics import Slices
 from tracediff.runners.options import RunOptions
 from tracediff.support.arrays import Array
 from tracediff.traces.trace import Trace
@@ -35,10 +38,15 @@ class ComparisonSetup:
     cuts: frozenset[str]  # the paired tensors at which layers end
     sources: dict[str, list[str]]  # for each layer, the cuts and inputs that it reads
     chunks: list[list[str]]  # runs of paired tensors that fit in memory together
+    random: frozenset[str]  # layers whose noise differs between the sides
     # Decided on the first sample:
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of axes that the candidate transposed
+    reshaped: frozenset[str] = frozenset()  # held in another shape, whether transposed or not
+    types: dict[str, tuple[np.dtype, np.dtype]] = field(
+        default_factory=dict
+    )  # as the candidate stores it; as float has it
     small_slices: dict[str, Slices] = field(default_factory=dict)
-    metrics: tuple[OutputMetric, ...] = ()
+    judge: Judge = field(default_factory=Judge)
     raw_inputs: tuple[str, ...] = ()  # which the candidate preprocesses by itself, and so are not paired
     rescaled: frozenset[str] = frozenset()  # by a gain per channel that a later layer undoes
 
@@ -52,6 +60,24 @@ class ComparisonSetup:
     def channel_axis(self, tensor: str, values: Array) -> int:
         """Without a graph, four axes are taken to be NCHW."""
         return self.topology.channel_axis(tensor) if self.topology.nodes or values.ndim != 4 else 1
+
+    @cached_property
+    def readers(self) -> dict[str, list[str]]:
+        """For each paired tensor, the layers that read it."""
+        readers: dict[str, list[str]] = {name: [] for name in self.pairs}
+        for name in self.pairs:
+            for source in filter(readers.__contains__, self.sources[name]):
+                readers[source].append(name)
+        return readers
+
+    @cached_property
+    def candidate_cuts(self) -> frozenset[str]:
+        return frozenset(pair.candidate_tensor for pair in self.pairs.values())
+
+    @property
+    def judged_tensors(self) -> set[str]:
+        """The paired outputs, and whatever else the judge reads."""
+        return self.pairs.keys() & {*self.topology.outputs, *self.judge.tensors}
 
     @cached_property
     def chunk_of(self) -> dict[str, int]:

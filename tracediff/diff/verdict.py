@@ -5,102 +5,114 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracediff import thresholds
+from tracediff.diff.causes.catalogue import Severity
 from tracediff.diff.evidence import Evidence
-from tracediff.diff.output_metrics import find_worst, pool
 from tracediff.diff.ranking import Ranking
 from tracediff.diff.result import Verdict
+from tracediff.diff.wording import advise, describe_loss, describe_proof, describe_remedy, describe_spread
 from tracediff.errors import first_few, pluralize
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.metrics import SNR_LIMIT_DB
 
-# For loss that is spread over many layers, by the cause that weighs most.
-_SPREAD_ADVICE = {
-    "rounding": "What usually helps then is 16-bit activations, percentile calibration or quantization-aware training.",
-    "weights": "Per-channel or wider weights usually help most then, followed by bias correction.",
-    "clipping": "Calibrating on more, and more typical, samples usually helps then.",
-}
+_UNTRIED = (
+    "Untried, since the candidate cannot be run here: 16-bit activations and per-channel weights often help."
+)
 
 
 @dataclass(frozen=True)
 class _Case(Evidence):
     snr_db: float | None  # of the worst output metric
-    state: str  # that figure in words
+    loss: str  # what the user loses, as a sentence without its full stop
     culprits: list[str]
+    unscored: list[str]  # judged outputs that could not be compared
+
+    @property
+    def is_sound(self) -> bool:
+        least = thresholds.SURELY_OK_DB if self.culprits else thresholds.OK_DB
+        return (self.snr_db or 0) >= least and self.stats.score.agrees
 
 
 class Decision(NamedTuple):
     verdict: Verdict
-    culprits: list[str]
     rule: str  # the name of the one that held
 
 
 def decide(evidence: Evidence) -> Decision:
-    metric, snr = find_worst(pool(list(evidence.stats.by_sample.values())))
-    reading = (
-        f"reads {snr:.1f} dB" if snr > -SNR_LIMIT_DB else "holds NaN or infinity, or nothing of the signal"
-    )
-    state = f"{metric.label} {reading}" if metric else "the outputs are in doubt"
+    stats, judge, mistake = evidence.stats, evidence.setup.judge, evidence.mistake
     culprits = (
         [evidence.input_mismatch.tensor] if evidence.input_mismatch else _choose_culprits(evidence.ranking)
     )
-    case = _Case(**vars(evidence), snr_db=snr if metric else None, state=state, culprits=culprits)
+    unscored = [n for n in judge.judged if n not in stats.not_numeric and not stats.has_scored(n, judge)]
+    snr = stats.score.snr_db if stats.score.snrs else None
+    case = _Case(
+        **vars(evidence), snr_db=snr, loss=describe_loss(stats.score), culprits=culprits, unscored=unscored
+    )
     verdict, rule = next((found, rule) for rule in _RULES if (found := rule(case)))
+    is_blamed = verdict.status == "localized" or rule is _wrong_input
+    verdict = Verdict(
+        verdict.status,
+        " ".join([verdict.summary, *evidence.remarks]),
+        None if unscored or (mistake and mistake.spoils_figures) else snr,
+        (culprits or evidence.ranking.order[:1]) if is_blamed else [],
+    )
     return Decision(
-        verdict, culprits if verdict.status in ("localized", "input") else [], rule.__name__.strip("_")
+        verdict, mistake.code if mistake and rule in (_spoiled, _mistaken) else rule.__name__.strip("_")
     )
 
 
 def _choose_culprits(ranking: Ranking) -> list[str]:
-    """The faulty layers that matter, if together they cause most of the error."""
     if ranking.method == "drop":
         first, *others = (ranking.drops_db[name] for name in ranking.order)
-        return (
-            ranking.order[:1]
-            if first >= max(thresholds.CLEAR_DROP_DB, max(others, default=0) + thresholds.CLEAR_DB)
-            else []
-        )
-    faulty = [name for name in ranking.order if name in ranking.faulty]
-    notable = [
-        name
-        for name in faulty
-        if ranking.shares[name] >= thresholds.NOTABLE_SHARE * ranking.shares[faulty[0]]
-    ]
-    causes = {ranking.diagnoses[name].cause.code for name in notable}
-    # A kernel's fault is one finding, however many layers use that kernel.
-    culprits = [n for n in faulty if n in notable or ranking.diagnoses[n].cause.code in causes & {"kernel"}]
-    total = sum(ranking.shares[name] for name in culprits)
-    # Impacts do not add up once the outputs are wrecked, so a fault may also simply dwarf all else.
-    dwarfs = total >= thresholds.CULPRITS_SHARE / 2 and total >= thresholds.DWARFING_SHARE * sum(
-        ranking.shares.values()
-    )
-    return (
-        culprits
-        if (total >= thresholds.CULPRITS_SHARE or dwarfs)
-        and (len(notable) <= thresholds.MOST_CULPRITS or len(causes) == 1)
+        is_clear = first >= max(thresholds.CLEAR_DROP_DB, max(others, default=0) + thresholds.CLEAR_DB)
+        return ranking.order[:1] if is_clear else []
+    proof = ranking.proof
+    # NaN, or another operator, is a fault even where mending it is not enough.
+    sure = [group for group in proof.groups if group.cause.severity is Severity.FAULT]
+    groups = (
+        proof.groups
+        if proof.is_proven
+        else sure
+        if sum(g.share for g in sure) >= thresholds.CULPRITS_SHARE
         else []
+    )
+    return [name for name in ranking.order if any(name in group.layers for group in groups)]
+
+
+def _spoiled(case: _Case) -> Verdict | None:
+    return (
+        Verdict(case.mistake.status, case.mistake.text)
+        if case.mistake and case.mistake.spoils_figures
+        else None
     )
 
 
 def _wrong_input(case: _Case) -> Verdict | None:
-    if case.input_mismatch is None:
+    if (found := case.input_mismatch) is None:
         return None
-    summary = f"The candidate's input is not the reference's: {case.input_mismatch.problem}. As a result {case.state}."
-    return Verdict("input", f"{summary} {case.input_mismatch.diagnosis.cause.advice}")
+    summary = f"{case.loss}. The candidate's input is not the reference's: {found.problem}."
+    return Verdict("input", f"{summary} {found.diagnosis.cause.advice}")
+
+
+def _mistaken(case: _Case) -> Verdict | None:
+    if case.mistake is None or case.is_sound or case.snr_db is None:
+        return None
+    return Verdict(case.mistake.status, f"{case.loss}. {case.mistake.text}")
 
 
 def _wrong_shape(case: _Case) -> Verdict | None:
-    misshapen = case.stats.misshapen
-    lost = [name for name in case.setup.topology.outputs if name in misshapen]
-    is_unexplained = (case.snr_db or 0) < thresholds.OK_DB and sum(
-        case.ranking.shares.values()
-    ) < thresholds.NOTABLE_SHARE
+    misshapen = {
+        n: shapes for n, shapes in case.stats.misshapen.items() if n not in case.setup.judge.data_shaped
+    }
+    lost = [name for name in case.setup.judge.judged if name in misshapen]
+    explained = sum(case.ranking.shares.values())
+    is_unexplained = (case.snr_db or 0) < thresholds.OK_DB and explained < thresholds.NOTABLE_SHARE
     if not (lost or (misshapen and is_unexplained and not case.culprits)):
         return None
     first = case.setup.in_graph_order(misshapen)[0]
-    state = f"the output {lost[0]} has another shape" if lost else case.state
+    loss = f"The output {lost[0]} has another shape" if lost else case.loss
     return Verdict(
         "inconclusive",
-        f"The candidate differs: {state}. Shapes first differ at {first}: {misshapen[first]}. "
+        f"{loss}. Shapes first differ at {first}: {misshapen[first]}. "
         "Check that layer's attributes, and that these are the same model.",
     )
 
@@ -129,50 +141,55 @@ def _hidden_overflow(case: _Case) -> Verdict | None:
     if not (
         found
         and found.cause.code == "overflow"
-        and case.ranking.impacts.snr_db(first) < 0 < (case.snr_db or 0) - thresholds.OK_DB
+        and case.ranking.impacts.snrs.get(first, 0) < 0 < (case.snr_db or 0) - thresholds.OK_DB
     ):
         return None
     return Verdict(
         "localized",
-        f"Values overflow at {first} once they are stored in the model's own type. This runtime hides that by "
-        f"computing in float32 ({case.state}), but float16 hardware will not. {found.cause.advice}",
+        f"{case.loss}, but values overflow at {first} once they are stored in the model's own type. This runtime "
+        f"hides that by computing in float32, and float16 hardware will not. {found.cause.advice}",
     )
 
 
 def _fine(case: _Case) -> Verdict | None:
-    snr, stats = case.snr_db or 0.0, case.stats
-    agrees = all(
-        totals.same_class >= thresholds.LEAST_AGREEMENT * totals.positions
-        for totals in stats.outputs.values()
-    )
-    if snr < thresholds.SURELY_OK_DB and (snr < thresholds.OK_DB or case.culprits or not agrees):
+    if not case.is_sound:
         return None
-    missing = [
-        name for name in case.setup.topology.outputs if name not in {*stats.outputs, *stats.not_numeric}
-    ]
-    if missing:
-        lost = first_few(missing, 3)
-        summary = f"What was paired agrees ({case.state}), but the output {lost} could not be compared."
+    if case.unscored:
+        reason = "has another length" if case.unscored[0] in case.stats.misshapen else "could not be compared"
+        summary = (
+            f"{case.loss}, so what was paired agrees, but the output {first_few(case.unscored, 3)} {reason}."
+        )
         return Verdict("inconclusive", f"{summary} If results are wrong, look after the last paired tensor.")
-    samples = pluralize(len(case.labels), "sample")
-    how = "its outputs are identical" if snr >= SNR_LIMIT_DB else case.state
-    sample = case.ranking.samples[0]
-    if (lowest := find_worst(stats.by_sample[sample])[1]) < thresholds.POOR_DB:
-        how += f", but sample {case.labels[sample]} reads only {lowest:.1f} dB"
-    elif case.culprits and snr < thresholds.NEGLIGIBLE_DB:
-        how += f", and most of that error starts at {case.culprits[0]}"
-    return Verdict(
-        "ok",
-        f"The candidate agrees with the reference on these inputs ({samples}): {how}. "
-        "If both give wrong answers, check the preprocessing next.",
+    summary = (
+        f"{case.loss}: the candidate agrees with the reference on {pluralize(len(case.labels), 'sample')}"
     )
+    sample, first = case.ranking.samples[0], case.ranking.order[0]
+    if (lowest := case.stats.by_sample[sample].snr_db) < thresholds.POOR_DB:
+        summary += f", but sample {case.labels[sample]} reads only {lowest:.1f} dB"
+    elif (
+        (case.snr_db or 0) < thresholds.NEGLIGIBLE_DB
+        and first in case.ranking.faulty
+        and case.ranking.shares[first] >= thresholds.CULPRITS_SHARE
+    ):
+        summary += f", and most of that error starts at {first}"
+    closing = (
+        case.mistake.text if case.mistake else "If both give wrong answers, check the preprocessing next."
+    )
+    return Verdict("ok", f"{summary}.{_describe_few_samples(len(case.labels))} {closing}")
+
+
+def _describe_few_samples(count: int) -> str:
+    if count >= thresholds.FEW_SAMPLES:
+        return ""
+    unseen = 1 - 0.05 ** (1 / count)  # the upper 95% bound on a share that was seen in none
+    return f" So few prove little: a failure on up to {unseen:.0%} of all inputs could have gone unseen."
 
 
 def _no_replay(case: _Case) -> Verdict | None:
     ranking = case.ranking
     if ranking.method == "blame":
         return None
-    summary = f"The candidate differs: {case.state}."
+    summary = f"{case.loss}."
     if ranking.method == "snr":
         return Verdict(
             "inconclusive", f"{summary} --fast lists victims, not causes; run without it to find the layer."
@@ -192,7 +209,7 @@ def _too_few_pairs(case: _Case) -> Verdict | None:
         return None
     return Verdict(
         "inconclusive",
-        f"The candidate differs: {case.state}. The error arises somewhere in the {len(nodes)} nodes that end at "
+        f"{case.loss}. The error arises somewhere in the {len(nodes)} nodes that end at "
         f"{first}, but none of their tensors were paired. Dump more layers to narrow it down.",
     )
 
@@ -202,7 +219,10 @@ def _wrong_calibration(case: _Case) -> Verdict | None:
         case.culprits and not case.ranking.diagnoses[case.culprits[0]].cause.is_in_range
     ):
         return None
-    return Verdict("diffuse", f"The loss is spread over the model: {case.state}. {case.calibration_mismatch}")
+    return Verdict(
+        "diffuse",
+        f"{case.loss}. The loss is spread over the model: {case.calibration_mismatch} {_describe_remedies(case)}",
+    )
 
 
 def _guessed_pairs(case: _Case) -> Verdict | None:
@@ -212,63 +232,74 @@ def _guessed_pairs(case: _Case) -> Verdict | None:
         return None
     return Verdict(
         "inconclusive",
-        f"The candidate differs: {case.state}. The error shows first at {first}, but the dump's names or scales had "
+        f"{case.loss}. The error shows first at {first}, but the dump's names or scales had "
         f"to be guessed (see {first_few(case.guesses)}), so it may start a few layers earlier. Give them with --map.",
     )
 
 
 def _localized(case: _Case) -> Verdict | None:
-    if not case.culprits:
+    ranking, findings = case.ranking, defaultdict(list)
+    if not (case.culprits and ranking.proof.trial):
         return None
-    groups = defaultdict(list)
     for name in case.culprits:
-        groups[case.ranking.diagnoses[name].cause.meaning].append(name)
+        findings[ranking.diagnoses[name].cause.meaning].append(name)
+    shown = list(findings.items())[: thresholds.MOST_CULPRITS]
     places = "; and at ".join(
-        f"{first_few(names, 2)}: {meaning}" for meaning, names in list(groups.items())[:2]
+        f"{first_few(names, 1 if names[2:] else 2)}: {meaning}" for meaning, names in shown
     )
-    advice = case.ranking.diagnoses[case.culprits[0]].cause.advice
-    return Verdict(
-        "localized", f"Accuracy breaks at {places}. As a result {case.state}{_steadiness(case)}. {advice}"
-    )
+    trial = ranking.proof.trial
+    parts = [
+        f"{case.loss}. Accuracy breaks at {places}.",
+        describe_proof(trial, case.culprits, len(case.labels)),
+    ]
+    if not ranking.proof.is_proven:
+        parts.append("So something else is wrong too: mend this first, and compare again.")
+    elif not trial.after.is_sound:
+        parts.append("So some loss lies elsewhere too.")
+    advice = (advise(ranking, names[0]) or "" for _, names in shown)
+    parts += dict.fromkeys(advice)
+    return Verdict("localized", " ".join(parts) + _describe_doubt(case))
 
 
 def _spread(case: _Case) -> Verdict:
-    ranking, state = case.ranking, case.state + _steadiness(case)
-    explained, first = sum(ranking.shares.values()), ranking.order[0]
-    if not ranking.diagnoses.keys() & ranking.shares.keys() or (
-        explained < thresholds.NOTABLE_SHARE and ranking.impacts.is_exhaustive
-    ):
+    ranking, trial = case.ranking, case.ranking.proof.trial
+    if (explained := ranking.impacts.explained) < thresholds.NOTABLE_SHARE:
         return Verdict(
             "inconclusive",
-            f"The candidate differs: {state}. The layers' own errors explain only {explained:.0%} of that, so the "
-            "cause lies in something that was not paired or traced. See the warnings and what was left out.",
+            f"{case.loss}. The layers' own errors explain only {explained:.0%} of that, so the cause lies in something "
+            "that was not paired or traced. See the warnings and what was left out.",
         )
-    if ranking.shares[first] >= max(thresholds.CULPRITS_SHARE, thresholds.LEADING_SHARE * explained):
-        return Verdict(
-            "diffuse",
-            f"No layer looks faulty, but ordinary quantization loss adds up: {state}. The model is most sensitive "
-            f"at {first}, with about {ranking.shares[first]:.0%} of the error, so more bits there would help most.",
+    first = ranking.order[0]
+    if trial and ranking.shares[first] >= thresholds.CULPRITS_SHARE:
+        cause = ranking.diagnoses[first].cause
+        opening = (
+            f"{case.loss}. Most of the error seems to start at {first}: {cause.meaning}. But that is not the whole "
+            f"story. {describe_proof(trial, ranking.proof.layers, len(case.labels))}"
         )
-    weight: dict[str, float] = defaultdict(float)
-    for name, found in ranking.diagnoses.items():
-        weight[found.cause.code] += ranking.shares.get(name, 0)
-    advice = _SPREAD_ADVICE.get(max(weight, key=weight.__getitem__), _SPREAD_ADVICE["rounding"])
-    return Verdict("diffuse", f"The loss is spread over many layers, with no one culprit: {state}. {advice}")
+    else:
+        opening = f"{case.loss}. The loss is spread over many layers. {describe_spread(case.setup, ranking)}"
+    return Verdict("diffuse", f"{opening} {_describe_remedies(case)}{_describe_doubt(case)}")
 
 
-def _steadiness(case: _Case) -> str:
-    ranking = case.ranking
-    if len(ranking.samples) < 2:
-        return ", on the one sample given"
-    changes = len(ranking.leaders) > 1
-    return f", worst on sample {case.labels[ranking.samples[0]]}" + (
-        "; the ranking changes from sample to sample" if changes else ""
-    )
+def _describe_remedies(case: _Case) -> str:
+    best = [describe_remedy(trial) for trial in case.ranking.remedies[:1]]
+    if case.ranking.can_run:
+        return best[0] if best else "None of the usual quantizer settings that were tried gains a decibel."
+    return " ".join([*best, _UNTRIED])
+
+
+def _describe_doubt(case: _Case) -> str:
+    count = len(case.labels)
+    if count < thresholds.EXAMINED_SAMPLES:
+        return f" This rests on only {pluralize(count, 'sample')}."
+    return f" The loss is worst on sample {case.labels[case.ranking.samples[0]]}."
 
 
 # The first rule that holds gives the verdict.
 _RULES = (
+    _spoiled,
     _wrong_input,
+    _mistaken,
     _wrong_shape,
     _no_outputs,
     _hidden_overflow,

@@ -73,6 +73,10 @@ class Model:
                     tensors[node.output[0]] = numpy_helper.from_array(np.array(value, dtype))
         return tensors
 
+    @property
+    def opset(self) -> int:
+        return next((item.version for item in self.proto.opset_import if item.domain in ("", "ai.onnx")), 0)
+
     def constant(self, name: str) -> Array | None:
         """The value of a stored tensor, or None if `name` is computed."""
         name = self.topology.origin(name, {"Identity"})

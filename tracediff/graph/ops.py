@@ -13,6 +13,26 @@ RANDOM_OPS |= {"RandomNormalLike", "RandomUniformLike"}
 # Give integers that follow from real values, and so may differ between two sides.
 SELECTIONS = frozenset({"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero"})
 
+# onnxruntime's quantizers round what these read and write. The second kind only hand on codes that they are given.
+QUANTIZED_OPS = LINEAR_OPS | {
+    "Add",
+    "Mul",
+    "Concat",
+    "Where",
+    "CumSum",
+    "Softmax",
+    "Sigmoid",
+    "LeakyRelu",
+    "Split",
+    "Pad",
+}
+QUANTIZED_OPS |= {"GlobalAveragePool", "BatchNormalization", "InstanceNormalization", "LayerNormalization"}
+PASS_CODES = (
+    (MOVES - {"Identity"})
+    | ACTIVATIONS
+    | {"MaxPool", "AveragePool", "Resize", "Slice", "TopK", "Gather", "GatherElements"}
+)
+
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 FIX_NEURON = "FixNeuron"  # Vitis AI's Q/DQ pair in one node
 _DIALECTS = ("", "Vitis", "Extended")
@@ -30,5 +50,5 @@ def is_integer_op(op: str) -> bool:
 
 def float_op(op: str) -> str:
     """The float operator that an integer one stands for."""
-    known = {"QGemm": "Gemm", "MatMulNBits": "MatMul", "FusedConv": "Conv"}
+    known = {"QGemm": "Gemm", "MatMulNBits": "MatMul", "FusedConv": "Conv", "DynamicQuantizeLSTM": "LSTM"}
     return known.get(op, op.removeprefix("QLinear").removesuffix("Integer"))

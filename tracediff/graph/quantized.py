@@ -143,13 +143,9 @@ class QuantizedGraph:
     def output_axis(self, node: Node) -> int:
         """The axis of a linear layer's weights that holds its output channels."""
         op = float_op(node.op)
-        return (
-            1
-            if op == "ConvTranspose"
-            else 0
-            if op == "Conv" or self.model.attributes(node).get("transB")
-            else -1
-        )
+        if op in ("ConvTranspose", "LSTM", "GRU", "RNN"):
+            return 1
+        return 0 if op == "Conv" or self.model.attributes(node).get("transB") else -1
 
     def is_depthwise(self, node: Node, weights: Array) -> bool:
         is_grouped = self.model.attributes(node).get("group", 1) != 1
@@ -186,10 +182,55 @@ class QuantizedGraph:
 
     def stored_operands(self, node: Node) -> list[StoredValue]:
         """Read the node's weights, bias and other constants, in order."""
+        if node.op == "MatMulNBits":
+            return [*filter(None, [self._unpack_blocks(node), *map(self.stored_value, node.inputs[5:])])]
+        if node.op == "DynamicQuantizeLSTM":
+            return [
+                *filter(
+                    None, [*(self._read_gates(node, n) for n in (0, 1)), self.stored_value(node.inputs[3])]
+                )
+            ]
+        if node.op == "Gather" and (params := self.activation_params.get(node.outputs[0])):
+            codes = self.model.constant(node.inputs[0])  # a table that is dequantized after the look-up
+            return [] if codes is None else [StoredValue(params.dequantize(codes), params)]
         if not (_find_positions(node) or node.op.endswith("Integer")):
             return list(filter(None, map(self.stored_value, node.inputs)))
         found = ((self.stored_codes(operand), operand.params) for operand in self.operands(node))
         return [StoredValue(p.dequantize(codes), p) for codes, p in found if codes is not None and p]
+
+    def _unpack_blocks(self, node: Node) -> StoredValue | None:
+        """Read MatMulNBits' weights, as a MatMul would hold them."""
+        given, (packed, scales, zeros) = (
+            self.model.attributes(node),
+            map(self.model.constant, (*node.inputs, "")[1:4]),
+        )
+        bits, columns = given.get("bits", 4), given["N"]
+        if packed is None or scales is None or 8 % bits:
+            return None
+
+        def unpack(values: Array) -> Array:
+            fields = values.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+            return (fields & (2**bits - 1)).reshape(columns, -1).T
+
+        scales = scales.reshape(columns, -1).T.astype(np.float32)
+        if zeros is None:
+            zeros = np.array(2 ** (bits - 1))
+        else:
+            zeros = unpack(zeros)[: len(scales)] if zeros.dtype == np.uint8 else zeros.reshape(columns, -1).T
+        params = QuantParams(scales, zeros.astype(np.float32), f"uint{bits}", 0, given["block_size"])
+        return StoredValue(params.dequantize(unpack(packed)[: given["K"]]), params)
+
+    def _read_gates(self, node: Node, which: int) -> StoredValue | None:
+        """Read DynamicQuantizeLSTM's input or recurrent weights, as an LSTM would hold them."""
+        codes, scale, zero = (
+            self.model.constant(node.inputs[at]) for at in (1 + which, 8 + 2 * which, 9 + 2 * which)
+        )
+        if codes is None or scale is None or zero is None:
+            return None
+        scale, zero = (numbers.reshape(len(codes), -1, 1).astype(np.float32) for numbers in (scale, zero))
+        # One scale for each direction is still one for the whole matrix.
+        params = QuantParams(scale.max(axis=0).ravel(), zero[0].ravel(), codes.dtype.name)
+        return StoredValue((codes.swapaxes(1, 2) - zero) * scale, params)
 
     def _find_dequantized(self, tensor: str) -> Operand:
         node = self.producer(tensor, through=MOVES)

@@ -1,5 +1,6 @@
 """Rewrite a graph: expose tensors, cut it at tensors, inject errors, extract a part."""
 
+import copy
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -131,11 +132,21 @@ def list_unfused_tensors(topology: Topology) -> list[str]:
     return [name for name in topology.activations if name in ends or not is_fused(name)]
 
 
+def rename_tensors(
+    node: onnx.NodeProto, inputs: Mapping[str, str], outputs: Mapping[str, str]
+) -> onnx.NodeProto:
+    """Copy a node, with new names for some tensors that it or its bodies read, and for some that it writes."""
+    renamed = copy.deepcopy(node)
+    renamed.output[:] = [outputs.get(name, name) for name in node.output]
+    pending = [renamed]
+    for held in pending:
+        held.input[:] = [inputs.get(name, name) for name in held.input]
+        pending += [inner for body in bodies(held) for inner in body.node]
+    return renamed
+
+
 def _with_outputs_renamed(node: onnx.NodeProto, tensors: Collection[str]) -> onnx.NodeProto:
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    copy.output[:] = [computed_name(name) if name in tensors else name for name in node.output]
-    return copy
+    return rename_tensors(node, {}, {name: computed_name(name) for name in node.output if name in tensors})
 
 
 def _names_read(graph: onnx.GraphProto) -> set[str]:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
 
-from tracediff.graph.model import Model
+from tracediff.graph.model import Model, bodies
+from tracediff.graph.ops import DEQUANTIZERS, QUANTIZERS, SELECTIONS, is_integer_op
 from tracediff.support.arrays import Shape
 
 _LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads small constants and only the dims of weights
@@ -64,3 +65,39 @@ def find_non_tensors(model: Model) -> set[str]:
         return set()
     types = infer_types(model, {})
     return {name for name, kind in types.items() if kind.WhichOneof("value") not in ("tensor_type", None)}
+
+
+def find_element_types(model: Model) -> dict[str, int]:
+    """Find each tensor's type. Past a contrib operator, where inference stops, the operator's kind decides."""
+    types = {name: kind.tensor_type.elem_type for name, kind in infer_types(model, {}).items()}
+    graph = model.proto.graph
+    stated = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
+    types |= {name: tensor.data_type for name, tensor in model.stored.items()}
+    for node, proto in zip(model.topology.nodes, graph.node, strict=True):
+        for position, name in enumerate(node.outputs):
+            if (
+                name
+                and not types.get(name)
+                and (kind := stated.get(name) or _guess_type(proto, position, types))
+            ):
+                types[name] = kind
+    return types
+
+
+def _guess_type(node: onnx.NodeProto, position: int, types: Mapping[str, int]) -> int | None:
+    op, given = node.op_type, [types.get(name) for name in node.input]
+    if op == "Cast":
+        return next(item.i for item in node.attribute if item.name == "to")
+    if op in ("Shape", "Size", *SELECTIONS) and (op != "TopK" or position):
+        return TensorProto.INT64
+    if op.startswith(("Equal", "Less", "Greater", "Is")):
+        return TensorProto.BOOL
+    if (
+        any(bodies(node))
+        or (is_integer_op(op) and op != "MatMulNBits")
+        or op in QUANTIZERS
+        or "Sequence" in op
+    ):
+        return None
+    real = (kind for kind in given if kind in (TensorProto.FLOAT, TensorProto.FLOAT16))
+    return next(real, None) if op == "Where" or node.domain or op in DEQUANTIZERS else next(iter(given), None)

@@ -8,6 +8,8 @@ import numpy as np
 
 from tracediff.support.arrays import Array, Shape, subsample
 
+FLOAT16_MAX = 65504.0
+
 _SAMPLED = 100_000
 _MOST_LEVELS = 1 << 16
 _TOLERANCE = 0.03  # of a step; float32 and six-decimal text are not exact

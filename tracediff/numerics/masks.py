@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.support.arrays import Array
 
 MASK_LEVEL = -1000.0  # no trained attention score is this low, and the mildest usual mask is -10,000
@@ -28,3 +29,14 @@ def find_masked(values: Array) -> Array:
 def find_signal(values: Array) -> Array:
     """Mark the elements that are ordinary numbers: no mask, NaN, infinity or absurd size."""
     return (np.abs(values) < np.float32(_BEYOND_SIGNAL)) & ~find_masked(values)
+
+
+def find_still_masked(reference: Array, candidate: Array) -> Array:
+    """Mark the masked elements that the candidate also holds low enough, so that their error does no harm."""
+    masked = find_masked(reference)
+    return masked & (candidate < thresholds.STILL_MASKED) if masked.any() else masked
+
+
+def find_new_non_finite(reference: Array, candidate: Array) -> Array:
+    """Mark where only the candidate is NaN or infinite. A mask that turns into minus infinity still does its work."""
+    return ~np.isfinite(candidate) & np.isfinite(reference) & ~find_still_masked(reference, candidate)

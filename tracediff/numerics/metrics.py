@@ -1,12 +1,16 @@
 """Running sums, and the cosine, MAE and SNR that follow from them."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tracediff.support.arrays import Array
+
+K = TypeVar("K")
 
 SNR_LIMIT_DB = 200.0
 
@@ -58,8 +62,8 @@ class ErrorSums:
             self.dot + other.dot,
             self.abs_error + other.abs_error,
             max(self.max_abs_error, other.max_abs_error),
-            _padded_sum(self.channel_signal, other.channel_signal),
-            _padded_sum(self.channel_error, other.channel_error),
+            padded_sum(self.channel_signal, other.channel_signal),
+            padded_sum(self.channel_error, other.channel_error),
         )
 
     @property
@@ -99,10 +103,10 @@ class ErrorSums:
         return worst, snr_db(self.channel_signal[worst], self.channel_error[worst])
 
 
-def _padded_sum(first: Array, second: Array) -> Array:
-    """The channel count can vary between samples, as with a sequence length."""
+def padded_sum(first: Array, second: Array) -> Array:
+    """Add two vectors whose lengths may differ, as the channels of two samples can."""
     longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
-    total = longer.copy()
+    total = longer.astype(float)
     total[: len(shorter)] += shorter
     return total
 
@@ -199,9 +203,9 @@ def _finite_float64(first: Array, second: Array) -> tuple[Array, Array, int]:
     return first.clip(-_LARGEST, _LARGEST), second.clip(-_LARGEST, _LARGEST), int((unusable & ~agreed).sum())
 
 
-def argmax_matches(reference: Array, candidate: Array, axis: int) -> tuple[int, int]:
-    """How many positions pick the same class, and of how many. Labels are compared as they are."""
-    if reference.dtype.kind != "f":
+def argmax_matches(reference: Array, candidate: Array, axis: int | None) -> tuple[int, int]:
+    """How many positions pick the same class, and of how many. With no class axis, the values are labels."""
+    if reference.dtype.kind != "f" or axis is None:
         return int((reference == candidate).sum()), reference.size
     first, second = by_channel(reference, axis), by_channel(candidate, axis)
     if first.shape[1] < 2:
@@ -209,3 +213,13 @@ def argmax_matches(reference: Array, candidate: Array, axis: int) -> tuple[int, 
     same = first.argmax(axis=1) == second.argmax(axis=1)
     same &= np.isnan(first).any(axis=1) == np.isnan(second).any(axis=1)
     return int(same.sum()), same.size
+
+
+def add_by_key(
+    first: Mapping[K, Any], second: Mapping[K, Any], add: Callable[[Any, Any], Any] = operator.add
+) -> dict[K, Any]:
+    """Join two tables of sums."""
+    return {
+        **first,
+        **{key: add(first[key], value) if key in first else value for key, value in second.items()},
+    }

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tracediff.diff.result import COLUMNS, SCHEMA, Layer, Output, Report, RunInfo, Unmatched, Verdict
+from tracediff.diff.result import COLUMNS, SCHEMA, Layer, Output, Remedy, Report, RunInfo, Unmatched, Verdict
 from tracediff.errors import TracediffError, WarningRecord
 from tracediff.support.arrays import shape_text
 from tracediff.support.atomic_write import write_atomically
@@ -72,6 +72,7 @@ class _Document:
     unmatched: list[Unmatched]
     warnings: list[WarningRecord]
     run: RunInfo = field(default_factory=RunInfo)
+    remedies: list[Remedy] = field(default_factory=list)
 
 
 def _parse_report(document: object) -> Report:
@@ -81,4 +82,13 @@ def _parse_report(document: object) -> Report:
             "Show it with the version that saved it."
         )
     saved: _Document = parse_as(_Document, document)
-    return Report(saved.verdict, saved.outputs, saved.layers, saved.unmatched, saved.warnings, saved.run)
+    return Report(
+        saved.verdict,
+        saved.outputs,
+        saved.layers,
+        saved.unmatched,
+        saved.warnings,
+        saved.run,
+        None,
+        saved.remedies,
+    )

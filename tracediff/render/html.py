@@ -36,6 +36,7 @@ def to_html(report: Report) -> str:
         about=summary.about(report),
         ranked_by=summary.ranked_by(report),
         outputs=summary.output_columns(report),
+        remedies=summary.remedy_columns(report),
         layers=layers,
         legend=summary.legend(layers),
         settings=summary.setting_columns(report),
@@ -131,6 +132,6 @@ def _output_pictures(report: Report) -> dict[str, list[plots.Picture]]:
         name = output.tensor
         if name in values and len(found) < _PICTURED_OUTPUTS and (reads_image or values[name][0].ndim == 4):
             axis = topology.channel_axis(name) if topology else 1
-            if pictures := plots.output_pictures(*values[name], axis):
+            if pictures := plots.output_pictures(*values[name], axis, output.kind == "mask"):
                 found[name] = pictures
     return found

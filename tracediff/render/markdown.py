@@ -41,6 +41,9 @@ def _blocks(report: Report) -> Iterator[str]:
     yield _table(columns)
     yield summary.legend(columns)
     yield "\n".join(_evidence(report))
+    if report.remedies:
+        yield "### Remedies"
+        yield _table(summary.remedy_columns(report))
     if report.warnings:
         yield "### Warnings"
         yield _bullets([f"{code(item.code)}: {prose(item.message)}" for item in report.warnings], _MOST_LINES)
@@ -74,7 +77,7 @@ def _bullets(lines: list[str], limit: int) -> str:
 
 
 def _table(columns: dict[str, Sequence[str]], names: Sequence[str] = _NAMES) -> str:
-    is_text = {*names, "setting", "op", "cause"}
+    is_text = {*names, "setting", "op", "cause", "kind", "remedy"}
     cells = [
         [header, "---" if header in is_text else "--:", *map(code if header in names else _cell, values)]
         for header, values in columns.items()

@@ -126,7 +126,7 @@ def _find_patch_layout(tokens: int, image: Shape) -> Shape | None:
     return next((shape for shape in layouts if min(shape) > 3 and tokens - math.prod(shape) in (0, 1)), None)
 
 
-def output_pictures(reference: Array, candidate: Array, channel_axis: int) -> list[Picture]:
+def output_pictures(reference: Array, candidate: Array, channel_axis: int, is_mask: bool) -> list[Picture]:
     """Draw both sides and their difference, if the output is shaped like an image."""
     if not (is_numeric(reference) and reference.shape == candidate.shape and reference.size):
         return []
@@ -137,9 +137,11 @@ def output_pictures(reference: Array, candidate: Array, channel_axis: int) -> li
     worst = int(absolute_error(reference, candidate).sum(axis=(1, 2, 3)).argmax())
     reference, candidate = reference[worst], candidate[worst]
     difference = _draw_error(absolute_error(reference, candidate).max(-1), "Difference in value")
-    if reference.shape[-1] not in (1, 3):
+    if is_mask and reference.shape[-1] > 1:
         return [*_draw_classes(reference.argmax(-1), candidate.argmax(-1)), difference]
-    if reference.shape[-1] == 1 and reference.dtype.kind != "f" and len(np.unique(reference)) <= 32:
+    if reference.shape[-1] not in (1, 3):
+        return [difference]
+    if is_mask and reference.dtype.kind != "f":
         return _draw_classes(reference[..., 0], candidate[..., 0])
     drawable = reference[find_signal(reference)].astype(np.float64)
     low, high = (drawable.min(), drawable.max()) if drawable.size else (0.0, 1.0)

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tracediff.diff.result import Layer, Report
+from tracediff.diff.result import Layer, Output, Report
 from tracediff.errors import first_few, pluralize
 from tracediff.render.text import LEGEND, RANKED_BY, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
-_SMALLEST_MASK = 8  # pixels a side
 
 
 def ranked_by(report: Report) -> str:
@@ -30,35 +29,37 @@ def sorted_rows(report: Report, sort: str) -> list[Layer]:
 
 
 def output_columns(report: Report) -> dict[str, Sequence[str]]:
-    outputs = report.outputs
-    return {
+    """The judged outputs come first. Columns in which nothing was measured are left out."""
+    outputs = sorted(report.outputs, key=lambda output: output.judged_snr_db is None)
+    columns: dict[str, Sequence[str]] = {
         "output": [output.tensor for output in outputs],
+        "kind": [output.kind or "-" for output in outputs],
         "cosine": [number(output.cosine, ".4f") for output in outputs],
         "MAE": [number(output.mae, ".3g") for output in outputs],
         "SNR dB": [decibels(output.snr_db) for output in outputs],
-        "same argmax": [number(output.argmax_agreement, ".1%") for output in outputs],
+        "judged dB": [decibels(output.judged_snr_db) for output in outputs],
+        "agreement": list(map(_format_agreement, outputs)),
     }
+    return {header: cells for header, cells in columns.items() if set(cells) != {"-"} or header == "SNR dB"}
+
+
+def _format_agreement(output: Output) -> str:
+    if output.kind is None:  # an earlier release's report
+        return number(output.argmax_agreement, ".1%")
+    return number(output.agreement, {"mask": ".3f", "embedding": ".4f"}.get(output.kind, ".1%"))
 
 
 def changed_pixels(report: Report) -> str:
-    """For the worst output shaped like a mask. A picture or a detector's head has that shape too."""
-    masks = {row.tensor for row in report.rows if _is_like_a_mask(row)}
-    changed = {
-        output.tensor: 1 - output.argmax_agreement
-        for output in report.outputs
-        if output.tensor in masks and output.argmax_agreement is not None
-    }
+    """For the worst mask."""
+    masks = [
+        output for output in report.outputs if output.kind == "mask" and output.argmax_agreement is not None
+    ]
+    changed = {output.tensor: 1 - (output.argmax_agreement or 0) for output in masks}
     if not changed:
         return ""
     name = max(changed, key=changed.__getitem__)
     share = "under 0.1%" if 0 < changed[name] < 0.001 else f"{changed[name]:.1%}"
-    return f"If {name} is a mask, {share} of its pixels changed class."
-
-
-def _is_like_a_mask(row: Layer) -> bool:
-    """Labels have no axis for the classes."""
-    least_axes = 3 if row.op in ("ArgMax", "Cast") else 4
-    return len(row.shape) >= least_axes and sorted(row.shape)[-2] >= _SMALLEST_MASK
+    return f"{name} is a mask, and {share} of its pixels changed class."
 
 
 def layer_columns(rows: Sequence[Layer]) -> dict[str, Sequence[str]]:
@@ -73,9 +74,25 @@ def layer_columns(rows: Sequence[Layer]) -> dict[str, Sequence[str]]:
         "baseline": [decibels(row.baseline_snr_db) for row in rows],
         "own": [decibels(row.own_snr_db) for row in rows],
         "impact": [decibels(row.impact_snr_db) for row in rows],
+        "share": [number(row.share, ".0%") for row in rows],
         "cause": [row.cause or "-" for row in rows],
     }
     return {header: cells for header, cells in columns.items() if header == "tensor" or set(cells) != {"-"}}
+
+
+def remedy_columns(report: Report) -> dict[str, Sequence[str]]:
+    remedies, kinds = (
+        report.remedies,
+        {output.kind for output in report.outputs if output.agreement is not None},
+    )
+    form = ".3f" if kinds & {"mask", "embedding"} else ".0%"
+    columns: dict[str, Sequence[str]] = {
+        "remedy": [remedy.action for remedy in remedies],
+        "judged dB": [decibels(remedy.snr_db) for remedy in remedies],
+        "agreement": [number(remedy.agreement, form) for remedy in remedies],
+        "figures": ["measured" if remedy.verified else "predicted" for remedy in remedies],
+    }
+    return {header: cells for header, cells in columns.items() if set(cells) != {"-"}}
 
 
 def legend(columns: dict[str, Sequence[str]]) -> str:

@@ -14,7 +14,7 @@ Columns = dict[str, Sequence[str]]
 
 _GAP = "  "
 _CUT = "..."
-_WORDS = {"op", "cause", "shape"}
+_WORDS = {"op", "cause", "shape", "kind"}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> Re
         _outputs(report, width),
         _layers(report, width, sort, top),
         _findings(report),
+        _remedies(report, width),
         _left_out(report),
     )
 
@@ -38,7 +39,7 @@ def paragraphs(*sections: Iterable[RenderableType]) -> Group:
 
 def _outputs(report: Report, width: int) -> Iterator[RenderableType]:
     if report.outputs:
-        yield Table(summary.output_columns(report), "output", width, optional=["MAE"])
+        yield Table(summary.output_columns(report), "output", width, optional=["MAE", "cosine"])
     if line := summary.changed_pixels(report):
         yield Text(printable(line))
 
@@ -61,6 +62,11 @@ def _findings(report: Report) -> Iterator[RenderableType]:
         yield indent(first.evidence or "")
         if first.advice and first.advice not in report.verdict.summary:
             yield indent(first.advice)
+
+
+def _remedies(report: Report, width: int) -> Iterator[RenderableType]:
+    if report.remedies:
+        yield Table(summary.remedy_columns(report), "remedy", width)
 
 
 def _left_out(report: Report) -> Iterator[RenderableType]:

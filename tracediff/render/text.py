@@ -7,6 +7,7 @@ LEGEND = {
     "baseline": "the baseline's SNR",
     "own": "what the layer adds",
     "impact": "what that alone leaves of the outputs",
+    "share": "its part of the outputs' error",
 }
 
 

@@ -3,23 +3,26 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tracediff.diff.output_metrics import OutputMetric, choose_inner_metrics, choose_output_metrics
 from tracediff.diff.pairing import pair_tensors
 from tracediff.errors import TracediffError, first_few
 from tracediff.graph.model import Model
+from tracediff.judging.judge import make_judge
+from tracediff.judging.kinds import Choice
+from tracediff.judging.metrics import OutputMetric
+from tracediff.judging.padding import find_padding
 from tracediff.numerics.metrics import channel_rows, noise, snr_db
-from tracediff.runners.options import RunOptions, plain_options
+from tracediff.runners.options import RunOptions
 from tracediff.runners.ort import OrtTrace
 from tracediff.runners.session import Session
-from tracediff.support.arrays import Array, Tensors, is_numeric
+from tracediff.support.arrays import Array, Tensors
 
-_AMPLE_DB = 40.0  # above this, one gauge may give way to a worse one
+_AMPLE_DB = 40.0  # above this, one metric may give way to a worse one
 SLIP_DB = 0.5
 _SURE_GAIN_DB = 3.0
 _LEAST_T = 1.0  # a smaller gain must be this many standard errors
@@ -29,8 +32,8 @@ _TIMED_RUNS = 9
 @dataclass(frozen=True, eq=False)
 class Score:
     metrics: list[OutputMetric]
-    energies: Array  # by sample, then gauge: signal and error
-    mean_errors: dict[str, Array]  # of each gauged tensor, by sample and channel
+    energies: Array  # by sample, then metric: signal and error
+    mean_errors: dict[str, Array]  # of each judged tensor, by sample and channel
 
     @cached_property
     def by_metric(self) -> list[float]:
@@ -38,12 +41,12 @@ class Score:
 
     @property
     def snr_db(self) -> float:
-        """The worst gauge's, which is what the user is told."""
+        """The worst metric's, which is what the user is told."""
         return min(self.by_metric)
 
     @property
     def merit_db(self) -> float:
-        """All gauges' noise together, so that progress on one is not hidden by another as bad."""
+        """All metrics' noise together, so that progress on one is not hidden by another as bad."""
         return snr_db(1, sum(map(noise, self.by_metric)))
 
     @property
@@ -75,7 +78,9 @@ class Score:
 class Evaluator:
     """Holds the float model's results on some samples."""
 
-    def __init__(self, reference: OrtTrace, quantized: Model, options: RunOptions) -> None:
+    def __init__(
+        self, reference: OrtTrace, quantized: Model, options: RunOptions, choices: Sequence[Choice]
+    ) -> None:
         self._reference, self._options = reference, options
         topology = reference.model.topology
         if missing := [name for name in topology.outputs if name not in quantized.topology.outputs]:
@@ -83,24 +88,23 @@ class Evaluator:
                 f"{quantized.path} has the outputs {first_few(quantized.topology.outputs)}, but the float model has "
                 f"{first_few(missing)}. Give the float model that it was made from."
             )
-        unfused = OrtTrace(quantized, reference.inputs, plain_options(options, "none"))
-        has_logits = choose_inner_metrics(topology, self._taps(unfused))
-        paired = (
-            self._taps(OrtTrace(quantized, reference.inputs, options)) if has_logits else topology.outputs
-        )
-        self._logits = {metric.tensor: metric for metric in choose_inner_metrics(topology, paired)}
-        names = list(dict.fromkeys([*topology.outputs, *self._logits]))
-        read = reference.reader(names)
-        self._expected = [read(sample) for sample in range(len(reference.samples))]
-        self._expected = [{name: values[name] for name in names} for values in self._expected]
-        self.metrics: list[OutputMetric] = []
-        for name in topology.outputs:
-            if is_numeric(self._expected[0][name]):
-                self.metrics += choose_output_metrics(topology, paired, name, self._expected[0][name])
-        self.metrics += self._logits.values()
+        run = reference.reader(topology.outputs)
+        outputs = {name: values for name, values in run(0).items() if name in topology.outputs}
+        self._judge = make_judge(topology, topology.activations, outputs, reference.feed(0), choices)
+        if set(self._judge.tensors) - set(topology.outputs):  # only those that survive fusion can be read
+            paired = self._pair(OrtTrace(quantized, reference.inputs, options))
+            self._judge = make_judge(topology, paired, outputs, reference.feed(0), choices)
+        names, samples = self._judge.tensors, range(len(reference.samples))
+        self._inner = [name for name in names if name not in topology.outputs]
+        self._expected = [
+            {name: values[name] for name in names} for values in map(reference.reader(names), samples)
+        ]
+        self._padding = [find_padding(reference.feed(sample)) for sample in samples]
         # One flipped label would outweigh any gain, so labels count only where there are no real values.
-        real = [metric for metric in self.metrics if self._expected[0][metric.tensor].dtype.kind == "f"]
-        self.metrics = real or self.metrics
+        real = [
+            metric for metric in self._judge.metrics if self._expected[0][metric.tensor].dtype.kind == "f"
+        ]
+        self.metrics = real or list(self._judge.metrics)
         if not self.metrics:
             raise TracediffError(
                 f"No output of {quantized.path} is a tensor of numbers, so none can be scored."
@@ -108,7 +112,7 @@ class Evaluator:
 
     @property
     def fewest_values(self) -> int:
-        """The size of the smallest gauged tensor."""
+        """The size of the smallest judged tensor."""
         return min(self._expected[0][metric.tensor].size for metric in self.metrics)
 
     def score(self, model: Model) -> Score:
@@ -116,9 +120,8 @@ class Evaluator:
         topology = self._reference.model.topology
         for sample, expected in enumerate(self._expected):
             found = run(sample)
-            energies.append(
-                [metric.read(expected[metric.tensor], found[metric.tensor]) for metric in self.metrics]
-            )
+            sums = self._judge.score(expected, found, self._padding[sample]).energies
+            energies.append([sums.get(metric, np.zeros(2)) for metric in self.metrics])
             for name in dict.fromkeys(metric.tensor for metric in self.metrics):
                 if (
                     expected[name].dtype.kind == "f"
@@ -139,23 +142,23 @@ class Evaluator:
             times.append(time.perf_counter() - start)
         return 1000 * statistics.median(times)
 
-    def _taps(self, trace: OrtTrace) -> dict[str, str]:
+    def _pair(self, trace: OrtTrace) -> dict[str, str]:
         return {pair.tensor: pair.candidate_tensor for pair in pair_tensors(self._reference, trace)[0]}
 
     def _compile(self, model: Model) -> Callable[[int], Tensors]:
         """Outputs come from the untouched model. Logits need a trace, which keeps the deployed kernels."""
         inputs, session = self._reference.inputs, Session(model, self._options)
-        if not self._logits:
+        if not self._inner:
             return lambda sample: session.run(inputs.feed(sample, model.inputs))
         trace = OrtTrace(model, inputs, self._options)
-        taps = {name: tap for name, tap in self._taps(trace).items() if name in self._logits}
-        if len(taps) < len(self._logits):
-            raise TracediffError(f"The runtime fused away {first_few(self._logits.keys() - taps.keys())}.")
-        read = trace.reader(list(taps.values()))
+        pairs = {name: other for name, other in self._pair(trace).items() if name in self._inner}
+        if len(pairs) < len(self._inner):
+            raise TracediffError(f"The runtime fused away {first_few(set(self._inner) - pairs.keys())}.")
+        read = trace.reader(list(pairs.values()))
 
         def run(sample: int) -> Tensors:
             traced = read(sample)
-            logits = {name: trace.real(tap, traced[tap]) for name, tap in taps.items()}
+            logits = {name: trace.real(other, traced[other]) for name, other in pairs.items()}
             return logits | session.run(inputs.feed(sample, model.inputs))
 
         return run

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from tracediff.diff.output_metrics import OutputMetric
 from tracediff.graph.quantized import StoredValue
+from tracediff.judging.metrics import OutputMetric
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import noise, snr_db
 from tracediff.repair.analysis import LayerParts, QdqAnalysis, Quantizer

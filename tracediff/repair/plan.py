@@ -121,11 +121,6 @@ def _recover_bias(bias: StoredValue, exact: Array | None) -> Array:
     return np.where(is_only_rounded, exact, bias.values)
 
 
-def opset(model: Model) -> int:
-    versions = (entry.version for entry in model.proto.opset_import if entry.domain in ("", "ai.onnx"))
-    return max(versions, default=0)
-
-
 def apply_plan(analysis: QdqAnalysis, plan: Plan) -> Model:
     if not plan:
         return analysis.model
@@ -237,7 +232,7 @@ class _GraphEditor:
         return np.dtype(np.float32) if value is None else value.dtype
 
     def _domain(self, params: QuantParams) -> str:
-        return _CONTRIB if params.dtype.endswith("16") and opset(self._model) < _FIRST_16_BIT_OPSET else ""
+        return _CONTRIB if params.dtype.endswith("16") and self._model.opset < _FIRST_16_BIT_OPSET else ""
 
     def _store_params(self, tensor: str, params: QuantParams, real: np.dtype) -> list[str]:
         return [

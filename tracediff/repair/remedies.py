@@ -11,7 +11,7 @@ from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import channel_rows, energy, noise, snr_between
 from tracediff.repair.analysis import Group, QdqAnalysis, int8_reach
 from tracediff.repair.calibration import fit_weight_params, round_to_params
-from tracediff.repair.plan import Change, Plan, Remedy, Slot, opset
+from tracediff.repair.plan import Change, Plan, Remedy, Slot
 from tracediff.runners.saturation import SEVEN_BIT_REACH
 from tracediff.support.arrays import Array
 
@@ -70,7 +70,7 @@ def _requantize(
     is_weights = index == WEIGHTS and counterpart.axis is not None
     axis = now.params.axis if now.params.scale.size > 1 else None
     # Hardware that needs powers of two has one shift for each tensor.
-    if is_weights and opset(analysis.model) >= _FIRST_PER_CHANNEL_OPSET and not analysis.rules.powers_of_two:
+    if is_weights and analysis.model.opset >= _FIRST_PER_CHANNEL_OPSET and not analysis.rules.powers_of_two:
         axis = counterpart.axis
     is_narrow = is_weights and now.params.dtype == "int8" and (is_narrow or analysis.has_seven_bit_weights)
     reach = SEVEN_BIT_REACH if is_narrow else None

@@ -1,6 +1,7 @@
 """A whole repair: set samples aside, search on the others, and prove the result on those."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tracediff.diff.result import Report
@@ -10,6 +11,7 @@ from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
 from tracediff.graph.model import Model
 from tracediff.graph.ops import DEQUANTIZE, is_integer_op
 from tracediff.inputs.samples import Inputs
+from tracediff.judging.kinds import Choice
 from tracediff.repair.analysis import QdqAnalysis
 from tracediff.repair.evaluate import SLIP_DB, Evaluator, Score
 from tracediff.repair.plan import apply_plan
@@ -31,6 +33,7 @@ class RepairOptions:
     target_snr_db: float | None = None
     max_float_percent: float = 10.0
     options: RunOptions = field(default_factory=RunOptions)
+    judge: Sequence[Choice] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= (percent := self.max_float_percent) <= 100:
@@ -47,10 +50,10 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
     searched = list(range(0, len(inputs), 2 * math.ceil(len(inputs) / 2 / _MOST_SEARCH_SAMPLES)))
     held_out = [sample for sample in range(len(inputs)) if sample not in searched]
     reference = OrtTrace(float_model, inputs.select(searched), goal.options)
-    evaluator = held_out_evaluator = Evaluator(reference, quantized, goal.options)
+    evaluator = held_out_evaluator = Evaluator(reference, quantized, goal.options, goal.judge)
     if held_out:
         held_out_evaluator = Evaluator(
-            OrtTrace(float_model, inputs.select(held_out), goal.options), quantized, goal.options
+            OrtTrace(float_model, inputs.select(held_out), goal.options), quantized, goal.options, goal.judge
         )
     analysis = QdqAnalysis(reference, quantized, goal.options)
     movable = int(len(analysis.layers) * goal.max_float_percent / 100)
@@ -58,7 +61,9 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
     def diagnose(model: Model, score: Score) -> Report:
         few = reference.inputs.select(score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
         float_trace, trace = (OrtTrace(side, few, goal.options) for side in (float_model, model))
-        return compare_traces(Sides(float_trace, trace, float_model, model, goal.options), CompareOptions())
+        return compare_traces(
+            Sides(float_trace, trace, float_model, model, goal.options), CompareOptions(judge=goal.judge)
+        )
 
     search = Search(analysis, evaluator, diagnose)
     history = [(search.state, held_out_evaluator.score(quantized))]
@@ -136,7 +141,7 @@ def _figures(analysis: QdqAnalysis, evaluator: Evaluator, state: State, held_out
     return Figures(
         snr_db=held_out.snr_db,
         metrics=[
-            MetricFigure(metric.tensor, metric.label.rstrip(","), snr)
+            MetricFigure(metric.tensor, metric.label, snr)
             for metric, snr in zip(held_out.metrics, held_out.by_metric, strict=True)
         ],
         search_snr_db=state.score.snr_db,

@@ -72,7 +72,7 @@ class LiveTrace(Trace):
 
     def _record_observer_effect(self, snr_db: float) -> None:
         warnings = [record for record in self.info.warnings if record.code != "observer-effect"]
-        if snr_db < thresholds.FLOAT_NOISE_DB:
+        if snr_db < thresholds.FLOAT_NOISE_DB and not self.info.rounds_float16:
             message = (
                 f"Tracing changed {self.info.path.name}: its outputs agree with the untouched model's to only "
                 f"{snr_db:.1f} dB. Output figures are the untouched model's; layer figures are the traced run's."

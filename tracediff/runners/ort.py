@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
+from tracediff.graph.fixed_noise import is_random
 from tracediff.graph.model import Model, bodies, file_sha256
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion
@@ -14,7 +15,7 @@ from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort_fusion import TracedModel, trace_after_fusion
 from tracediff.runners.saturation import describe_cpu
-from tracediff.runners.session import VERSION, Run, Session, provider_name
+from tracediff.runners.session import VERSION, Run, Session, needs_rounding, provider_name
 from tracediff.support.arrays import Tensors
 from tracediff.traces.trace import TraceInfo
 
@@ -30,6 +31,10 @@ class OrtTrace(LiveTrace):
             "opt_level": options.opt_level,
             "cpu": describe_cpu(),
         }
+        if needs_rounding(model, options):
+            runtime["float16"] = "every result rounded"
+        if is_random(model):
+            runtime["noise"] = "fixed"
         if options.opt_level != "none" and model.topology.is_quantized:
             self._traced = trace_after_fusion(model, options)
         else:
@@ -49,7 +54,7 @@ class OrtTrace(LiveTrace):
 
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         if names is None:
-            return Session(self.model, self._options).run
+            return Session(self.model, self._options, is_plain=True).run
         traced = self._traced
         wanted = [*self.model.topology.outputs, *names]
         fetched = [traced.names[name] for name in wanted]

@@ -11,6 +11,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from tracediff.errors import TracediffError
+from tracediff.graph.fixed_noise import fix_noise, is_random
+from tracediff.graph.float16 import round_results, uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.runners.options import RunOptions
@@ -38,9 +40,19 @@ def provider_name(options: RunOptions) -> str:
     raise TracediffError(f"Unknown provider {options.provider!r}. This onnxruntime has {listed}.")
 
 
+def needs_rounding(model: Model, options: RunOptions) -> bool:
+    """Whether this provider would hide a float16 model's precision."""
+    return provider_name(options) == _CPU and uses_float16(model)
+
+
 class Session:
-    def __init__(self, model: Model, options: RunOptions) -> None:
+    def __init__(self, model: Model, options: RunOptions, is_plain: bool = False) -> None:
+        """Noise is fixed. Unless the session `is_plain`, float16 is computed as its hardware would."""
         self._path = model.path
+        if is_random(model):
+            model = fix_noise(model)
+        if needs_rounding(model, options) and not is_plain:
+            model = round_results(model)
         self._outputs = {value.name: value.name for value in model.proto.graph.output}
         self._session = create_session(model, options)
         self._inputs = {value.name: value.name for value in self._session.get_inputs()}

@@ -1,8 +1,8 @@
 """The runtimes that can run a model. A new one is a LiveTrace and a row here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tracediff.errors import TracediffError
@@ -20,11 +20,14 @@ class Runner:
     open: Callable[[Path, Inputs, RunOptions], LiveTrace]
     owns_format: Callable[[Path], bool] = lambda path: False  # whether only this runtime can read a file
     weights_suffix: str | None = None  # of the file beside such a model
+    float32_options: Mapping[str, str] = field(
+        default_factory=dict
+    )  # which keep its CPU from lower precision
 
 
 RUNNERS = {
     "onnxruntime": Runner(lambda path, inputs, options: OrtTrace(load_mapped(path), inputs, options)),
-    "openvino": Runner(OpenVinoTrace, is_ir, ".bin"),
+    "openvino": Runner(OpenVinoTrace, is_ir, ".bin", {"INFERENCE_PRECISION_HINT": "f32"}),
 }
 
 

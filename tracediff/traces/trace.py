@@ -56,6 +56,11 @@ class TraceInfo:
     )  # a file's tensor that fits none of the model's: reason
     guesses: tuple[str, ...] = ()  # the codes of the warnings that say which names or scales were guessed
 
+    @property
+    def rounds_float16(self) -> bool:
+        """Whether the tensors are those of float16 hardware, where the untouched model computes in float32."""
+        return "float16" in self.runtime
+
 
 class Trace(ABC):
     """A model running live, a saved trace, or a vendor's dump.

@@ -199,7 +199,7 @@ KINDS: dict[str, tuple[Callable[[Graph, Random], str], str]] = {
     "zeroed channels": (_zero_channels, "dead"),
     "wrong zero point": (_shift_zero_point, "offset"),
     "fp16 overflow": (_overflow_float16, "overflow"),
-    "changed attribute": (_change_attribute, "unexplained"),
+    "changed attribute": (_change_attribute, "operator"),
 }
 QUANTIZATION_KINDS = tuple(KINDS)[:6]
 

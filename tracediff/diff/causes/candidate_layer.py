@@ -1,28 +1,45 @@
-"""One layer as the candidate's own model has it: its nodes, weights, bias and attributes."""
+"""One layer as the candidate's own model has it: its nodes, weights and bias."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from tracediff import thresholds
+from tracediff.checks.hazards import find_hazards
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.ops import LINEAR_OPS, float_op
-from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph, StoredValue
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES
+from tracediff.graph.quantized import BIAS, QuantizedGraph, StoredValue
+from tracediff.graph.requantize import remove_inner_quantizers
 from tracediff.graph.rewrite import extract_part
 from tracediff.graph.topology import Node
 from tracediff.numerics.gains import remove_gain
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import QuantParams
-from tracediff.numerics.metrics import measure
+from tracediff.numerics.metrics import energy, measure, snr_between
 from tracediff.runners.options import plain_options
 from tracediff.runners.saturation import prevent_saturation
 from tracediff.runners.session import Session
 from tracediff.support.arrays import Array
 
-_WEIGHTED_OPS = LINEAR_OPS | {"Gather"}
+_WITH_BIAS = LINEAR_OPS - {"MatMul"}
+_ELEMENTWISE = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Pow",
+    "Where",
+    "Min",
+    "Max",
+    "Concat",
+    "Expand",
+}  # whose constants are no weights
+_COMPARED_VALUES, _MOST_EXAMINED_VALUES = 100_000, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -34,20 +51,49 @@ class StoredWeights:
     stored: Array
     params: QuantParams | None
     axis: int
+    is_rescaled: bool = False  # into the original's units, so that `params` has other ones
+
+    @cached_property
+    def rows(self) -> tuple[Array, Array]:
+        """Both, with a row for each output channel. Of a huge matrix, some channels stand for the rest."""
+        every = slice(None, None, self.original.size // _MOST_EXAMINED_VALUES + 1)
+        first, second = (np.moveaxis(values, self.axis, 0)[every] for values in (self.original, self.stored))
+        return first.reshape(len(first), -1), second.reshape(len(first), -1)
+
+    @cached_property
+    def snr_db(self) -> float:
+        return snr_between(*self.rows)
+
+    @property
+    def has_one_scale(self) -> bool:
+        return self.params is not None and self.params.scale.size == self.params.zero_point.size == 1
+
+    @cached_property
+    def is_rounded(self) -> bool:
+        """Whether rounding and clipping could have made the stored values from the original ones."""
+        if self.snr_db > thresholds.ROUNDED_WEIGHTS_DB or (self.params and not self.params.code_range):
+            return self.snr_db > thresholds.POOR_DB  # a narrow float type
+        original, stored = self.rows
+        if self.params and not self.is_rescaled:
+            step = float(np.sqrt(np.mean(np.square(self.params.scale, dtype=float))))
+        else:  # zero is a level, so no step is larger than a row's smallest value
+            smallest = np.abs(stored).min(axis=1, where=stored != 0, initial=np.inf)
+            step = float(np.sqrt(np.mean(np.square(smallest[np.isfinite(smallest)], dtype=float))))
+        error = stored - original.clip(stored.min(axis=1, keepdims=True), stored.max(axis=1, keepdims=True))
+        return not energy(error) > error.size * step**2
 
 
 class CandidateLayer:
     def __init__(self, paired: PairedTraces, float_model: Model, model: Model, tensor: str) -> None:
         self._paired, self._tensor, self._target = paired, tensor, paired.setup.pairs[tensor].candidate_tensor
-        self._float_model, self._model, self._graph = float_model, model, QuantizedGraph(model)
-        self._float_nodes = paired.setup.nodes(tensor)
-        cuts = {pair.candidate_tensor for pair in paired.setup.pairs.values()}
-        self.nodes, self._sources = model.topology.upstream([self._target], cuts)
+        self.float_model, self.model, self.graph = float_model, model, QuantizedGraph(model)
+        self.float_nodes = paired.setup.nodes(tensor)
+        self.nodes, self._sources = model.topology.upstream([self._target], paired.setup.candidate_cuts)
 
-    def run_unfused(self, samples: list[LayerValues]) -> list[Array] | None:
-        """Run the nodes one by one, on the inputs that the layer really had."""
+    def run_unfused(self, samples: list[LayerValues], is_rounded: bool = True) -> list[Array] | None:
+        """Run the nodes one by one, on the inputs that the layer really had. Unless it `is_rounded`, skip its Q/DQ."""
         sides, target, sources = self._paired.sides, self._target, self._sources
-        info, declared = sides.candidate.info, self._graph.activation_params
+        info, declared = sides.candidate.info, self.graph.activation_params
         if not sources or not samples[0].stored.keys() >= set(sources) or info.holds_real_values:
             return None
         for name in {*sources, target} & declared.keys() & info.quantizations.keys():
@@ -55,8 +101,9 @@ class CandidateLayer:
                 return None  # the runtime merged two quantizers, so these codes are not the model's
         try:
             part = extract_part(
-                self._model, [target], {name: samples[0].stored[name].dtype for name in sources}
+                self.model, [target], {name: samples[0].stored[name].dtype for name in sources}
             )
+            part = part if is_rounded else remove_inner_quantizers(part)
             session = Session(prevent_saturation(part), plain_options(sides.options, "none"))
             results = [sides.candidate.real(target, session.run(values.stored)[target]) for values in samples]
         except TracediffError:
@@ -65,65 +112,91 @@ class CandidateLayer:
         aligned = (align_to_shape(r, v.unscaled.shape, order) for r, v in zip(results, samples, strict=True))
         return [result for result in aligned if result is not None]
 
-    def find_weights(self) -> StoredWeights | None:
-        is_folded = _count(self._float_nodes, "BatchNormalization") > _count(self.nodes, "BatchNormalization")
-        for node in (node for node in self._float_nodes if node.op in _WEIGHTED_OPS):
-            name = node.inputs[0 if node.op == "Gather" else WEIGHTS]
-            if (original := self._float_model.constant(name)) is None:
-                continue
-            matrices = (held for held in self._stored if held.values.ndim > 1)
-            options = [
-                (v, held.params)
-                for held in matrices
-                for v in (held.values, held.values.T)
-                if v.shape == original.shape
-            ]
-            if options:
-                values, params = max(options, key=lambda option: measure(original, option[0]).cosine)
-                axis = QuantizedGraph(self._float_model).output_axis(node)
-                if is_folded or any(twin.op.endswith("Integer") for twin in self.nodes):
-                    values = remove_gain(original, values, axis)  # another node holds that gain
-                return StoredWeights(name, original, values.astype(original.dtype), params, axis)
-        return None
+    @cached_property
+    def has_folded_batch_norm(self) -> bool:
+        return _count(self.float_nodes, "BatchNormalization") > _count(self.nodes, "BatchNormalization")
+
+    @cached_property
+    def weights(self) -> list[StoredWeights]:
+        """Pair each of the float layer's weights with the stored ones of its shape that are most like it."""
+        options = [
+            (
+                _find_likeness(original, values),
+                node,
+                name,
+                number,
+                values,
+            )
+            for node, name, original in self._list_float_weights()
+            for number, (twin, held) in enumerate(self._stored)
+            if original.ndim > 1 or twin.op == node.op
+            for values in (held.values, held.values.T)
+            if values.shape == original.shape
+        ]
+        found, taken = dict[str, StoredWeights](), set[int]()
+        for _, node, name, number, values in sorted(options, key=lambda option: -option[0]):
+            if name not in found and number not in taken:
+                taken.add(number)
+                found[name] = self._pair_weights(node, name, values, self._stored[number][1].params)
+        return list(found.values())
+
+    def _list_float_weights(self) -> Iterator[tuple[Node, str, Array]]:
+        for node in self.float_nodes:
+            for name in (
+                ()
+                if node.op in _ELEMENTWISE | MOVES
+                else node.inputs[: BIAS if node.op in _WITH_BIAS else None]
+            ):
+                values = self.float_model.constant(name)
+                is_learnt = values is not None and (
+                    values.ndim > 1 or "Norm" in node.op or node.op == "PRelu"
+                )
+                if values is not None and is_learnt and values.dtype.kind == "f" and values.size > 1:
+                    yield node, name, values
+
+    def _pair_weights(
+        self, node: Node, name: str, values: Array, params: QuantParams | None
+    ) -> StoredWeights:
+        original = self.float_model.constant(name)
+        assert original is not None
+        axis = QuantizedGraph(self.float_model).output_axis(node) if original.ndim > 1 else 0
+        is_rescaled = node.op in LINEAR_OPS and (
+            self.has_folded_batch_norm or any(n.op.endswith("Integer") for n in self.nodes)
+        )
+        if is_rescaled:
+            values = remove_gain(original, values, axis)  # another node holds that gain
+        return StoredWeights(
+            name, original, values.astype(original.dtype, copy=False), params, axis, is_rescaled
+        )
 
     def find_bias(self) -> StoredWeights | None:
         """Find a Conv's or a Gemm's bias. Where the candidate has none, it is zero."""
-        name = next(
-            (n.inputs[BIAS] for n in self._float_nodes if n.op in _WEIGHTED_OPS and n.inputs[BIAS:]), ""
-        )
-        if (original := self._float_model.constant(name)) is None:
+        name = next((n.inputs[BIAS] for n in self.float_nodes if n.op in _WITH_BIAS and n.inputs[BIAS:]), "")
+        if (original := self.float_model.constant(name)) is None:
             return None
-        held = next((h for h in self._stored if h.values.shape == original.shape), StoredValue(0 * original))
+        fitting = (held for _, held in self._stored if held.values.shape == original.shape)
+        held = next(fitting, StoredValue(0 * original))
         return StoredWeights(name, original, held.values.astype(original.dtype), held.params, 0)
 
     @cached_property
-    def _stored(self) -> list[StoredValue]:
-        weighted = (node for node in self.nodes if float_op(node.op) in _WEIGHTED_OPS)
-        return [held for node in weighted for held in self._graph.stored_operands(node)]
+    def hazards(self) -> dict[str, str]:
+        """What `check` finds in these nodes: each code with its evidence."""
+        return (
+            {finding.code: finding.evidence for finding in find_hazards(self.graph, self.nodes)}
+            if self.nodes
+            else {}
+        )
 
-    def find_changed_attribute(self, surely: bool) -> str | None:
-        """Describe an attribute that differs from the float layer's.
+    @cached_property
+    def _stored(self) -> list[tuple[Node, StoredValue]]:
+        computing = (n for n in self.nodes if n.op not in CONVERSIONS and self.model.topology.operands(n))
+        return [(node, held) for node in computing for held in self.graph.stored_operands(node)]
 
-        Converters spell out defaults and renumber axes without changing anything, so those are never sure.
-        """
-        for node in self._float_nodes:
-            twins = [twin for twin in self.nodes if float_op(twin.op) == node.op]
-            if len(twins) != 1 or _count(self._float_nodes, node.op) != 1 or node.op in ("Constant", "Cast"):
-                continue
-            first, second = self._float_model.attributes(node), self._model.attributes(twins[0])
-            keys = first.keys() & second.keys() - {"axis", "axes"} if surely else first.keys() | second.keys()
-            for key in sorted(keys):
-                before, after = (_text(side.get(key, "the default")) for side in (first, second))
-                if before != after:
-                    return f"{node.op}'s {key} is {before} in the reference and {after} in the candidate"
-        return None
+
+def _find_likeness(original: Array, stored: Array) -> float:
+    every = original.size // _COMPARED_VALUES + 1
+    return abs(measure(original.flat[::every], stored.flat[::every]).cosine)
 
 
 def _count(nodes: list[Node], op: str) -> int:
     return sum(node.op == op for node in nodes)
-
-
-def _text(value: object) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return f"{value:.3g}" if isinstance(value, float) else str(value)[:40]

@@ -1,7 +1,5 @@
 """Tests for a range that is too narrow, or that no longer does a Relu's work."""
 
-import numpy as np
-
 from tracediff import thresholds
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.graph.ops import ACTIVATIONS
@@ -24,20 +22,11 @@ def find_clipping(layer: LayerError) -> str | None:
     )
 
 
-def find_finite_mask(layer: LayerError) -> str | None:
-    cut = layer.raw_candidate[np.isinf(layer.raw_replayed) & np.isfinite(layer.raw_candidate)]
-    return (
-        f"{cut.size:,} values that are infinite in float, as in a mask, read {cut[0]:.4g}."
-        if cut.size
-        else None
-    )
-
-
 def find_shifted_range(layer: LayerError) -> str | None:
-    if not (evidence := find_lost_relu(layer)) or layer.energies[0] < 0.001 * energy(layer.error):
+    if not find_lost_relu(layer) or layer.energies[0] < 0.001 * energy(layer.error):
         return None
     shifted = f"the range {layer.levels.low:.3g} to {layer.levels.high:.3g} is shifted"
-    return f"{evidence.removesuffix('.')}, and the largest are clipped: {shifted}."
+    return f"Values are negative although the layer ends in a Relu, and the largest are clipped: {shifted}."
 
 
 def find_lost_relu(layer: LayerError) -> str | None:
@@ -47,4 +36,4 @@ def find_lost_relu(layer: LayerError) -> str | None:
         return None
     if energy(layer.error[negative]) + layer.energies[0] < thresholds.MOST * energy(layer.error):
         return None
-    return f"{negative.mean():.0%} of the values are negative, although the layer ends in a Relu."
+    return f"the reference's {layer.ops[-1]} is missing, and {negative.mean():.0%} of the values are negative"

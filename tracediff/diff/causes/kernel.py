@@ -1,4 +1,4 @@
-"""Tests for a layer that does not compute what the float model specifies."""
+"""Tests for a runtime that does not compute what the model specifies."""
 
 from tracediff import thresholds
 from tracediff.diff.causes.layer_error import LayerError
@@ -18,18 +18,10 @@ def find_faulty_kernel(layer: LayerError) -> str | None:
 def find_saturation(layer: LayerError) -> str | None:
     if not layer.can_saturate or not (evidence := find_faulty_kernel(layer)):
         return None
-    is_int8 = layer.weights and layer.weights.params and layer.weights.params.dtype == "int8"
+    is_int8 = any(held.params and held.params.dtype == "int8" for held in layer.weights)
     if not (is_int8 if layer.own_nodes else LINEAR_OPS.intersection(layer.ops)):
         return None
     return f"{evidence.removesuffix('.')}: on x86 without VNNI, uint8 x int8 products saturate a 16-bit sum."
-
-
-def find_changed_attribute(layer: LayerError, surely: bool = True) -> str | None:
-    clipping, rounding, rest = layer.energies
-    changed = (
-        layer.own_nodes and rest > clipping + rounding and layer.own_nodes.find_changed_attribute(surely)
-    )
-    return f"The layer reads {layer.snr_db:.1f} dB, and {changed}." if changed else None
 
 
 def find_possible_saturation(layer: LayerError) -> str | None:

@@ -5,18 +5,21 @@ from functools import cached_property
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
+from tracediff.graph.ops import QUANTIZE
 from tracediff.numerics.levels import Levels, find_levels
+from tracediff.numerics.masks import find_masked
 from tracediff.numerics.metrics import channel_rows, energy, snr_between
 from tracediff.runners.float_model import FloatModel
 from tracediff.runners.saturation import can_saturate
-from tracediff.support.arrays import Array, Tensors
+from tracediff.support.arrays import Array, Tensors, subsample
 
 
 class LayerError:
-    """Arrays have one row per channel, and hold all of `samples`."""
+    """Arrays have one row per channel, and hold all of `samples` without their padding."""
 
     def __init__(
         self, paired: PairedTraces, model: FloatModel, tensor: str, samples: list[LayerValues]
@@ -40,19 +43,29 @@ class LayerError:
             p.dtype.endswith("int8") for p in info.quantizations.values()
         )
         self.can_saturate = has_integers and can_saturate(info.runtime)
-        self.raw_replayed = self.rows([values.replayed for values in samples if values.replayed is not None])
-        self.raw_candidate = self.rows([values.unscaled for values in samples])
-        # Where float itself is NaN or infinite, as in a mask, no sum could be taken.
-        usable = np.isfinite(self.raw_replayed)
+        self.rank = samples[0].reference.ndim
+        real = [np.broadcast_to(True if v.real is None else v.real, v.reference.shape) for v in samples]
+        self.columns = self._join(real)[0]  # the positions that are not padding
+        self.raw_replayed = self.rows(
+            [values.replayed for values in samples if values.replayed is not None], False
+        )
+        self.raw_candidate = self.rows([values.unscaled for values in samples], False)
+        self.masked = find_masked(self.raw_replayed)
+        self._usable = np.isfinite(self.raw_replayed) & ~self.masked
         self.replayed, self.candidate = (
-            np.where(usable, self.raw_replayed, 0),
-            np.where(usable, self.raw_candidate, 0),
+            np.where(self._usable, v, 0) for v in (self.raw_replayed, self.raw_candidate)
         )
         self.error = self.candidate - self.replayed
 
-    def rows(self, arrays: list[Array]) -> Array:
+    def rows(self, arrays: list[Array], is_cleaned: bool = True) -> Array:
+        """Lay out one array for each sample. Cleaning zeroes the masks, and where float itself is not finite."""
+        rows = self._join(arrays).astype(np.float64)
+        rows = rows if self.columns.all() else rows[:, self.columns]
+        return np.where(self._usable, rows, 0) if is_cleaned else rows
+
+    def _join(self, arrays: list[Array]) -> Array:
         rows = [channel_rows(array, self.axis) for array in arrays]
-        return np.concatenate([part for part in rows if len(part) == len(rows[0])], 1, dtype=np.float64)
+        return np.concatenate([part for part in rows if len(part) == len(rows[0])], 1)
 
     @cached_property
     def snr_db(self) -> float:
@@ -72,18 +85,42 @@ class LayerError:
         if self._is_rescaled:
             return None
         if self.own_nodes:
-            results = self.own_nodes.run_unfused(self.samples)
-        else:
-            name = self._paired.setup.pairs[self.tensor].candidate_tensor
-            results = self._paired.sides.candidate.run_unfused(
-                name, [values.stored for values in self.samples]
-            )
+            return self._measure(self.own_nodes.run_unfused(self.samples))
+        name = self._paired.setup.pairs[self.tensor].candidate_tensor
+        return self._measure(self._paired.sides.candidate.run_unfused(name, [v.stored for v in self.samples]))
+
+    @cached_property
+    def is_rounded_inside(self) -> bool:
+        """Whether the error comes from quantizers between the layer's own nodes."""
+        own = self.own_nodes
+        if own is None or sum(node.op == QUANTIZE for node in own.nodes) < 2:
+            return False
+        snr = self._measure(own.run_unfused(self.samples, is_rounded=False))
+        return snr is not None and snr > (self.unfused_snr_db or self.snr_db) + thresholds.CLEAR_DB
+
+    def _measure(self, results: list[Array] | None) -> float | None:
         fits = results and [r.shape for r in results] == [values.unscaled.shape for values in self.samples]
         return snr_between(self.replayed, self.rows(results)) if results and fits else None
 
     @cached_property
-    def weights(self) -> StoredWeights | None:
-        return self.own_nodes.find_weights() if self.own_nodes else None
+    def is_float16(self) -> bool:
+        """Whether the candidate holds the result in float16, whatever type it is handed on in."""
+        values = subsample(self.raw_candidate, 100_000)
+        return (
+            not self._declared
+            and bool(values.any())
+            and bool((values.astype(np.float16) == values).all())
+            and (not self.is_quantized or not self.levels.step)
+        )
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether a quantizer's settings could matter here. A dump may hide that it has one."""
+        return self.own_nodes is None or self.own_nodes.model.topology.is_quantized
+
+    @property
+    def weights(self) -> list[StoredWeights]:
+        return self.own_nodes.weights if self.own_nodes else []
 
     @cached_property
     def levels(self) -> Levels:

@@ -4,6 +4,7 @@ import numpy as np
 
 from tracediff import thresholds
 from tracediff.diff.causes.layer_error import LayerError
+from tracediff.diff.causes.stretch import describe_stretch
 from tracediff.numerics.metrics import energy, snr_db
 from tracediff.support.arrays import Array, is_numeric
 
@@ -33,27 +34,50 @@ def find_coarse_step(layer: LayerError) -> str | None:
     snr, levels = _rounding_snr_db(layer), layer.levels
     if snr is None or not levels.step:
         return None
-    used = round((max(layer.replayed.max(), 0) - min(layer.replayed.min(), 0)) / levels.step) + 1
-    is_few, is_sliver = (
-        used < thresholds.FEW_LEVELS,
-        levels.is_declared and used < (levels.levels or 0) * thresholds.SLIVER,
-    )
-    if snr >= (
-        thresholds.SLIVER_HARMLESS_DB
-        if is_sliver
-        else thresholds.SURELY_OK_DB
-        if is_few
-        else thresholds.POOR_DB
+    used = _count_used_levels(layer, levels.step)
+    least = thresholds.SURELY_OK_DB if used < thresholds.FEW_LEVELS else thresholds.POOR_DB
+    if levels.is_declared and used < (levels.levels or 0) * thresholds.SLIVER:
+        least = thresholds.SLIVER_HARMLESS_DB
+    return describe_rounding(layer) if snr < least else None
+
+
+def describe_rounding(layer: LayerError) -> str:
+    """Give the step beside the values, and what stretched it."""
+    levels, values = layer.levels, layer.samples[0]
+    if dynamic := find_dynamic_rounding(layer):
+        return dynamic
+    if not levels.step or layer.is_float16:
+        peak = np.abs(layer.replayed).max(initial=0)
+        if not layer.is_float16:
+            return f"The layer's rounding leaves {layer.snr_db:.1f} dB."
+        step, vanished = np.spacing(np.float16(peak)), np.mean((layer.candidate == 0) & (layer.replayed != 0))
+        small = f", and {vanished:.0%} of the values are too small for it" if vanished >= 0.01 else ""
+        return f"The values reach {peak:.5g}, where float16 has a step of {step:.3g}{small}."
+    of = f" of {levels.levels:,}" if levels.is_declared else ""
+    stretch = describe_stretch(layer, layer.tensor, values.reference, levels.step)
+    return (
+        f"The step is {levels.step:.3g} for values of RMS {_rms(layer.replayed):.3g}, which span "
+        f"{_count_used_levels(layer, levels.step):,}{of} levels, and rounding alone gives "
+        f"{snr_db(energy(layer.replayed), layer.energies[1]):.1f} dB. {stretch}"
+    ).strip()
+
+
+def find_float16_rounding(layer: LayerError) -> str | None:
+    if not layer.is_float16 or energy(layer.error) > 10 * energy(
+        layer.replayed.astype(np.float16) - layer.replayed
     ):
         return None
-    step = f"{levels.step:.3g} for values of RMS {_rms(layer.replayed):.3g}"
-    opening = (
-        f"The step is {step}, so they span only"
-        if is_few or is_sliver
-        else f"Outliers set a step of {step}, which span"
-    )
-    of = f" of {levels.levels:,}" if levels.is_declared else ""
-    return f"{opening} {used:,}{of} levels, and rounding alone gives {snr:.1f} dB."
+    return describe_rounding(layer)
+
+
+def find_inner_rounding(layer: LayerError) -> str | None:
+    if not layer.is_rounded_inside or layer.snr_db >= thresholds.POOR_DB:
+        return None
+    return f"The layer reads {layer.snr_db:.1f} dB, and much better without the quantizers between its own nodes."
+
+
+def _count_used_levels(layer: LayerError, step: float) -> int:
+    return round((max(layer.replayed.max(), 0) - min(layer.replayed.min(), 0)) / step) + 1
 
 
 def find_plain_rounding(layer: LayerError) -> str | None:
@@ -76,7 +100,12 @@ def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | N
         return None
     feeds, (name,) = [values.inputs for values in layer.samples], given
     steps = [(max(feed[name].max(), 0) - min(feed[name].min(), 0)) / 255 or 1 for feed in feeds]
-    typical = _rms(feeds[0][name])
+    real, first = layer.samples[0].real, feeds[0][name]
+    typical = _rms(
+        first[np.broadcast_to(real, first.shape)]
+        if real is not None and first.shape[:-1] == real.shape[:-1]
+        else first
+    )
     if (
         if_coarse
         and typical >= thresholds.LEAST_DYNAMIC_STEPS * steps[0]
@@ -90,8 +119,8 @@ def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | N
         return None
     return (
         f"Its input is quantized at run time, with a step of {steps[0]:.3g} for values of RMS {typical:.3g}, "
-        f"which explains {share:.0%} of this layer's error."
-    )
+        f"which explains {share:.0%} of this layer's error. {describe_stretch(layer, name, first, steps[0])}"
+    ).strip()
 
 
 def _rounding_snr_db(layer: LayerError) -> float | None:

@@ -1,132 +1,62 @@
-"""The causes, and the tests that find them. A new cause is one test function and one row of TESTS."""
+"""The tests that name a layer's cause. A new cause is one test function and one row of TESTS."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from enum import Enum
+from dataclasses import replace
 from functools import partial
 
-from tracediff.diff.causes import clipping, kernel, overflow, patterns, rounding, weights
+from tracediff.diff.causes import clipping, kernel, mask, operators, overflow, patterns, rounding, weights
+from tracediff.diff.causes.catalogue import (
+    CLIPPING,
+    COARSE,
+    DEAD,
+    GAIN,
+    KERNEL,
+    LAYOUT,
+    MASK,
+    OFFSET,
+    OPERATOR,
+    OTHER_WEIGHTS,
+    OVERFLOW,
+    ROUNDING,
+    SATURATION,
+    UNEXPLAINED,
+    WRONG_WEIGHTS,
+    Cause,
+    Diagnosis,
+    Severity,
+)
 from tracediff.diff.causes.layer_error import LayerError
-
-
-class Severity(Enum):
-    HEALTHY = "never a fault"
-    BY_SIZE = "a fault if the layer stands out"
-    FAULT = "a fault of any size"
-
-
-@dataclass(frozen=True)
-class Cause:
-    code: str  # the report's `cause`
-    meaning: str  # completes "Accuracy breaks at this layer: ..."
-    advice: str
-    severity: Severity = Severity.BY_SIZE
-    is_in_range: bool = False  # calibration sets it
-    survives_guesses: bool = False  # a fitted scale or a pair by value cannot give this cause falsely
-    detail: str = ""  # names a narrower case, which has advice of its own
-
-    def narrow(self, detail: str, advice: str) -> "Cause":
-        return replace(self, detail=detail, advice=advice)
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    cause: Cause
-    evidence: str  # one sentence, with numbers
-
-
-ROUNDING = Cause(
-    "rounding",
-    "the values are only rounded",
-    "Nothing is wrong here; only more bits would reduce this.",
-    Severity.HEALTHY,
-)
-RESCALED = Cause(
-    "rescaled",
-    "the values are only rescaled",
-    "Nothing is wrong here; equalization and BatchNorm folding do this on purpose.",
-    Severity.HEALTHY,
-)
-CLIPPING = Cause(
-    "clipping",
-    "values are clipped by a range that is too narrow",
-    "Widen the range: calibrate on data like these inputs, with min-max or a higher percentile.",
-    is_in_range=True,
-    survives_guesses=True,
-)
-COARSE = Cause(
-    "coarse",
-    "the quantization step is too coarse",
-    "Narrow the range (remove outliers from calibration, or use a percentile), or use 16 bits here.",
-    is_in_range=True,
-    survives_guesses=True,
-)
-WRONG_WEIGHTS = Cause(
-    "weights",
-    "the weights lost too much precision",
-    "Quantize these weights per channel, or give them more bits.",
-)
-OFFSET = Cause(
-    "offset",
-    "the values are shifted, as by a lost bias or a wrong zero point",
-    "Check that the bias survived conversion, or apply bias correction.",
-)
-GAIN = Cause(
-    "gain",
-    "the values are scaled wrongly",
-    "Check this layer's weight and output scales, and any BatchNorm folded into it.",
-)
-UNEXPLAINED = Cause(
-    "unexplained",
-    "the result differs from float for a reason that tracediff cannot name",
-    "Run this layer in float to confirm it, and send --bundle to the vendor.",
-)
-OVERFLOW = Cause(
-    "overflow",
-    "values overflow",
-    "Keep this layer in float32, or scale its values down (float16 ends at 65,504).",
-    Severity.FAULT,
-    survives_guesses=True,
-)
-DEAD = Cause(
-    "dead",
-    "channels have gone constant",
-    "Check for zeroed weights or scales, and quantize the weights per channel.",
-    Severity.FAULT,
-)
-KERNEL = Cause(
-    "kernel",
-    "the runtime's kernel does not compute what the model specifies",
-    "Lower the optimization level or keep the layer in float, and send --bundle to the vendor.",
-    Severity.FAULT,
-)
-LAYOUT = Cause(
-    "layout",
-    "the values are in another order",
-    "Check for a missing or extra Transpose (NCHW against NHWC) at this layer.",
-    Severity.FAULT,
-)
-SATURATION = replace(
-    KERNEL.narrow(
-        "saturation",
-        "Quantize again with reduce_range=True, or with uint8 weights (NNCF: overflow_fix=ENABLE).",
-    ),
-    meaning="integer saturation in the runtime's kernels",
-)
-ATTRIBUTE = UNEXPLAINED.narrow(
-    "attribute", "Restore the attribute, or export the model with a setting that the toolchain supports."
-)
-INPUT = Cause("input", "the two sides saw different inputs", "")
+from tracediff.graph.ops import LINEAR_OPS
 
 # A test gives its evidence, or None. The first that holds names the cause.
 TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
-    (overflow.find_non_finite, OVERFLOW),
     (
-        clipping.find_finite_mask,
-        CLIPPING.narrow(
-            "mask", "Leave the mask and its Add in float, or use a finite mask value such as -100."
+        mask.find_mask_turned_nan,
+        MASK.narrow(
+            "infinite",
+            "Export the model with a finite mask constant, such as -10,000 for float16 or -20 for int8.",
+            meaning="a mask turns infinite, and then NaN",
         ),
     ),
+    (
+        overflow.find_undefined,
+        OVERFLOW.narrow(
+            "undefined",
+            "Add or raise an epsilon (1e-4 is safe in float16), or keep these nodes in float32.",
+            meaning="values turn NaN or infinite",
+        ),
+    ),
+    (overflow.find_non_finite, OVERFLOW),
+    (
+        mask.find_padding_constant,
+        MASK.narrow(
+            "padding",
+            "Pad with the tensor's own lowest value, or leave the padding to the operator that follows.",
+            meaning="a padding constant ruins the range",
+        ),
+    ),
+    (mask.find_mask_in_range, MASK),
+    (mask.find_lost_mask, MASK.narrow("lost", MASK.advice, meaning="a mask is clipped away")),
     (
         overflow.find_wraparound,
         OVERFLOW.narrow(
@@ -137,8 +67,10 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (rounding.find_negligible, ROUNDING),
     (kernel.find_saturation, SATURATION),
     (kernel.find_faulty_kernel, KERNEL),
-    (kernel.find_changed_attribute, ATTRIBUTE),
+    (operators.find_other_setting, OPERATOR),
     (patterns.find_other_layout, LAYOUT),
+    (operators.find_other_operator, OPERATOR),
+    (rounding.find_float16_rounding, ROUNDING),
     (
         patterns.find_uniform_shift,
         OFFSET.narrow(
@@ -155,7 +87,8 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     ),
     (rounding.find_coarse_step, COARSE),
     (rounding.find_plain_rounding, ROUNDING),
-    (weights.find_stored_weights, WRONG_WEIGHTS),
+    (weights.find_other_weights, OTHER_WEIGHTS),
+    (weights.find_rounded_weights, WRONG_WEIGHTS),
     (weights.find_stored_bias, OFFSET),
     (
         partial(rounding.find_dynamic_rounding, if_coarse=True),
@@ -170,16 +103,30 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     ),
     (
         clipping.find_lost_relu,
-        UNEXPLAINED.narrow(
+        OPERATOR.narrow(
             "lost relu", "Keep the Relu, or quantize this tensor with a range that starts at zero."
         ),
     ),
-    (weights.find_fitted_weights, WRONG_WEIGHTS),
+    (
+        rounding.find_inner_rounding,
+        COARSE.narrow("inner", "Keep this layer in float, or have the converter fuse its nodes."),
+    ),
+    (
+        weights.find_fitted_weights,
+        WRONG_WEIGHTS.narrow(
+            "fitted",
+            "If its weights share one scale, quantize them per channel; otherwise give them more bits.",
+            meaning="the weights differ from the float model's",
+        ),
+    ),
     (partial(patterns.find_gain_or_offset, wanted="gain"), GAIN),
     (partial(patterns.find_gain_or_offset, wanted="offset"), OFFSET),
     (patterns.find_dead_channels, DEAD),
     (rounding.find_near_rounding, ROUNDING),
-    (partial(kernel.find_changed_attribute, surely=False), ATTRIBUTE),
+    (
+        operators.find_possible_difference,
+        OPERATOR.narrow("possible", OPERATOR.advice, severity=Severity.BY_SIZE),
+    ),
     (
         kernel.find_possible_saturation,
         UNEXPLAINED.narrow(
@@ -198,5 +145,55 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
 )
 
 
+# The findings of `check` that bear on each cause.
+_HAZARDS = {
+    "coarse": ("concat-ranges", "unfolded-batchnorm"),
+    "weights": ("depthwise-one-scale",),
+    "dead": ("depthwise-one-scale", "invalid-scale"),
+    "offset": ("bias-limit",),
+    "unexplained": ("invalid-scale", "bias-limit", "unfolded-batchnorm"),
+}
+
+
 def diagnose(layer: LayerError) -> Diagnosis:
-    return next(Diagnosis(cause, evidence) for test, cause in TESTS if (evidence := test(layer)))
+    cause, evidence = next((cause, evidence) for test, cause in TESTS if (evidence := test(layer)))
+    if not cause.meaning:
+        return Diagnosis(
+            replace(cause, meaning=evidence), f"The layer reads {layer.snr_db:.1f} dB, and {evidence}."
+        )
+    # What `check` knows of these nodes may say how they came to this.
+    known = layer.own_nodes.hazards if layer.own_nodes and cause.code in _HAZARDS else {}
+    more = [known[code] for code in _HAZARDS.get(cause.code, ()) if code in known]
+    return Diagnosis(_fit_advice(cause, layer), " ".join([evidence, *more]))
+
+
+def diagnose_rounding(layer: LayerError) -> Diagnosis:
+    """For a layer that only rounds, but whose rounding was shown to cost most of the output."""
+    return Diagnosis(_fit_advice(COARSE, layer), rounding.describe_rounding(layer))
+
+
+def _fit_advice(cause: Cause, layer: LayerError) -> Cause:
+    """Leave out what this candidate already does, or this operator does not have."""
+    has_weights = not LINEAR_OPS.isdisjoint(layer.ops)
+    params = [held.params for held in layer.weights if held.params]
+    is_per_channel = bool(params) and not any(held.has_one_scale for held in layer.weights)
+    if cause.is_setting and not layer.is_quantized:
+        advice = (
+            "Check for a Clip or another limit that the converter added."
+            if cause.code == "clipping"
+            else "Keep this layer in float32."
+        )
+        return replace(cause, advice=advice, is_setting=False, is_in_range=False)
+    if cause is WRONG_WEIGHTS and is_per_channel:
+        unit = "block" if params[0].block_size else "channel"
+        return cause.narrow(
+            "per channel",
+            f"They already have a scale per {unit}: give them more bits, or keep them in float.",
+        )
+    if cause is GAIN and "BatchNormalization" in layer.ops:
+        return replace(cause, advice="Check this layer's scales, and the BatchNorm that was folded into it.")
+    if cause is OFFSET and not has_weights:
+        return replace(cause, advice="Check this layer's constants, and its zero point if it has one.")
+    if cause is DEAD and not (has_weights and layer.is_quantized and not is_per_channel):
+        return replace(cause, advice="Check for zeroed weights, scales or constants in this layer.")
+    return cause

@@ -1,15 +1,16 @@
 """Tests for wrong weights and biases: as the candidate stores them, or fitted to the traces."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tracediff import thresholds
+from tracediff.diff.causes.candidate_layer import StoredWeights
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.graph.topology import Node
 from tracediff.numerics.gains import remove_gain
-from tracediff.numerics.metrics import channel_rows, energy, snr_between
+from tracediff.numerics.metrics import energy, snr_between
 from tracediff.support.arrays import Array
 
 _CHANNELS = 6  # those with most error stand for the rest
@@ -17,25 +18,38 @@ _MOST_WEIGHTS = 600  # for one channel
 _MOST_POSITIONS = 3000
 
 
-def find_stored_weights(layer: LayerError) -> str | None:
-    if (weights := layer.weights) is None:
+def find_other_weights(layer: LayerError) -> str | None:
+    other = [held for held in layer.weights if not held.is_rounded]
+    if not other or (share := _explain_by_weights(layer, other)) < thresholds.CONFIRMED_SHARE:
         return None
-    snr = snr_between(weights.original, weights.stored)
-    original, stored = (channel_rows(values, weights.axis) for values in (weights.original, weights.stored))
-    # Zeroed or rescaled rows have their own causes, unless they are simply smaller than one step.
-    step = float(np.abs(stored[stored != 0]).min(initial=np.inf))
-    zeroed = ~stored.any(axis=1) & (np.abs(original).max(axis=1) > step)
-    without_zeroed = snr_between(original[~zeroed], stored[~zeroed]) if zeroed.any() else snr
-    without_gain = snr_between(original, remove_gain(original, stored, 0)) if original.shape[1] > 1 else snr
-    if max(without_zeroed, without_gain) > snr + thresholds.UNRELATED_DB or not stored.any():
-        return None
-    if (share := layer.explained_by(layer.replay_with(weights=[weights]))) < thresholds.CONFIRMED_SHARE:
-        return None
-    is_per_tensor = weights.params is not None and weights.params.scale.size == 1
     return (
-        f"The stored weights{' share one scale and' * is_per_tensor} match the float ones to {snr:.1f} dB, "
-        f"which explains {share:.0%} of this layer's error."
+        f"The stored {other[0].name} matches the float one to only {other[0].snr_db:.1f} dB, which is more than "
+        f"rounding, and explains {share:.0%} of this layer's error."
     )
+
+
+def find_rounded_weights(layer: LayerError) -> str | None:
+    if not layer.weights or (share := _explain_by_weights(layer, layer.weights)) < thresholds.CONFIRMED_SHARE:
+        return None
+    worst = min(layer.weights, key=lambda held: held.snr_db)
+    return (
+        f"The stored weights{' share one scale and' * worst.has_one_scale} match the float ones to "
+        f"{worst.snr_db:.1f} dB, which explains {share:.0%} of this layer's error."
+    )
+
+
+def _explain_by_weights(layer: LayerError, weights: list[StoredWeights]) -> float:
+    """The share of the error that goes away when the float layer runs with these stored weights."""
+    worst = min(weights, key=lambda held: held.snr_db)
+    original, stored = worst.rows
+    # Zeroed or rescaled rows have their own causes, unless they are simply smaller than one step.
+    step = float(np.abs(stored).min(where=stored != 0, initial=np.inf))
+    zeroed = ~stored.any(axis=1) & (np.abs(original).max(axis=1) > step)
+    snrs = [snr_between(original[~zeroed], stored[~zeroed])] if zeroed.any() else []
+    snrs += [snr_between(original, remove_gain(original, stored, 0))] if original.shape[1] > 1 else []
+    if max(snrs, default=worst.snr_db) > worst.snr_db + thresholds.UNRELATED_DB or not stored.any():
+        return 0.0
+    return layer.explained_by(layer.replay_with(weights=weights))
 
 
 def find_stored_bias(layer: LayerError) -> str | None:
@@ -50,8 +64,28 @@ def find_stored_bias(layer: LayerError) -> str | None:
 
 def find_fitted_weights(layer: LayerError) -> str | None:
     """Where the stored weights are not at hand, fit the change in them that would give this error."""
+    fit = None if layer.weights else fit_weights(layer)
+    # A gain or an offset is linear too, so the weights must explain what those cannot.
+    if (
+        not fit
+        or fit.affine_share > 0.97
+        or fit.share < max(thresholds.NEARLY_ALL, 1 - (1 - fit.affine_share) / 4)
+    ):
+        return None
+    return f"A fitted change in the weights explains {min(1, fit.share):.0%} of the worst channels' error."
+
+
+class WeightFit(NamedTuple):
+    """The shares of the error beyond rounding that a fit explains."""
+
+    share: float  # with any weights
+    affine_share: float  # with only a gain and an offset per channel
+
+
+def fit_weights(layer: LayerError) -> WeightFit | None:
+    """None where the layer has too few values, or is not one plain linear operator."""
     weighted = [node for node in layer.nodes if node.op in ("Conv", "MatMul", "Gemm")]
-    if layer.weights or len(weighted) != 1 or weighted[0].inputs[0] not in layer.samples[0].inputs:
+    if len(weighted) != 1 or weighted[0].inputs[0] not in layer.samples[0].inputs:
         return None
     errors = np.square(layer.error * layer.free).sum(axis=1)
     if errors.sum() < 0.2 * energy(layer.error):
@@ -59,24 +93,18 @@ def find_fitted_weights(layer: LayerError) -> str | None:
     excess = by_weights = by_affine = 0.0
     for channel in np.argsort(-errors)[:_CHANNELS]:
         operands = _operands(layer, weighted[0], channel)
+        operands = (
+            operands[layer.columns] if operands is not None and len(operands) == len(layer.columns) else None
+        )
         used = np.flatnonzero(layer.free[channel])
         used = used[:: len(used) // _MOST_POSITIONS + 1]
-        if operands is None or len(operands) != layer.error.shape[1] or len(used) < 2 * operands.shape[1] + 8:
+        if operands is None or len(used) < 2 * operands.shape[1] + 8:
             continue
         error, rounding = layer.error[channel, used], energy(layer.rounding[channel, used])
         excess += energy(error) - rounding
         by_weights += _unexplained(error, operands[used]) - rounding
         by_affine += _unexplained(error, layer.replayed[channel, used, np.newaxis]) - rounding
-    # A gain or an offset is linear too, so the weights must explain what those cannot.
-    if not (
-        0 < 0.03 * excess < by_affine
-        and by_weights < min((1 - thresholds.NEARLY_ALL) * excess, by_affine / 4)
-    ):
-        return None
-    share = min(1.0, 1 - by_weights / excess)
-    return (
-        f"A change in the weights, fitted to the traces, explains {share:.0%} of the worst channels' error."
-    )
+    return WeightFit(1 - by_weights / excess, 1 - by_affine / excess) if excess > 0 else None
 
 
 def _unexplained(error: Array, operands: Array) -> float:

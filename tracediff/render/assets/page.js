@@ -1,4 +1,3 @@
-
 // Names are users' text: they reach the page only through textContent.
 const byId = (id) => document.getElementById(id);
 const element = (tag, properties, ...children) => {
@@ -13,7 +12,7 @@ const body = byId("layers").tBodies[0];
 const headers = [...byId("layers").tHead.rows[0].cells];
 const FIELDS = {
   "#": "rank", tensor: "tensor", op: "op", cosine: "cosine", MAE: "mae", SNR: "snr_db",
-  baseline: "baseline_snr_db", own: "own_snr_db", impact: "impact_snr_db", cause: "cause",
+  baseline: "baseline_snr_db", own: "own_snr_db", impact: "impact_snr_db", share: "share", cause: "cause",
 };
 const WORST = { cosine: -Infinity, mae: Infinity }; // for a layer with no finite value
 let chosen = layers[0];
@@ -30,6 +29,7 @@ function showFacts(layer) {
     "accumulated SNR": decibels(layer.snr_db),
     "own SNR": decibels(layer.own_snr_db),
     impact: decibels(layer.impact_snr_db),
+    share: layer.share === undefined ? undefined : `${Math.round(100 * layer.share)}%`,
     baseline: decibels(layer.baseline_snr_db),
     cosine: layer.cosine?.toFixed(4),
     "largest error": layer.max_abs_error === undefined ? undefined : brief(layer.max_abs_error),

@@ -35,7 +35,7 @@ class PreparedJob:
     def quantize(self, target_path: Path, **overrides: Any) -> None:
         """Run the tool that made the candidate again, with further keyword arguments."""
         if self.calibration:
-            overrides["calibration"] = self.calibration
+            overrides.setdefault("calibration", self.calibration)
         CONVERSIONS[self.job.conversion](self.reference, target_path, **overrides)
 
 

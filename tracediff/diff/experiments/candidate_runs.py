@@ -1,0 +1,122 @@
+"""Run the candidate again with a change, such as some layers in float, and score it as the first run was scored."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from tracediff.diff.experiments.quantized_layers import QuantizedLayers
+from tracediff.diff.paired_traces import PairedTraces
+from tracediff.diff.setup import Sides
+from tracediff.errors import TracediffError
+from tracediff.graph.model import Model
+from tracediff.graph.ops import LINEAR_OPS
+from tracediff.graph.requantize import set_activation_params, simulate_quantization
+from tracediff.graph.rewrite import extract_part
+from tracediff.graph.splice import Joint, Splice, convert_opset, share_weights_folder
+from tracediff.judging.padding import Padding, find_padding
+from tracediff.judging.score import Score, pool
+from tracediff.numerics.levels import QuantParams
+from tracediff.runners.float_model import FloatModel
+from tracediff.runners.options import plain_options
+from tracediff.runners.ort import OrtTrace
+from tracediff.runners.session import Session
+from tracediff.sources import find_recorded_inputs
+from tracediff.support.arrays import Array, Tensors
+
+
+class CandidateRuns:
+    """Each method raises a TracediffError where this candidate cannot be changed so."""
+
+    def __init__(self, paired: PairedTraces, model: FloatModel, candidate: Model, samples: list[int]) -> None:
+        self._paired, self._setup, self.samples = paired, paired.setup, samples
+        if (inputs := find_recorded_inputs(paired.sides.candidate)) is None:
+            raise TracediffError("The candidate's trace lacks its inputs.")
+        self._reference, self._inputs = model, inputs
+        self.float_model, self.model = share_weights_folder(model.model, candidate)
+        if apart := paired.setup.reshaped & paired.setup.judged_tensors:
+            raise TracediffError(f"The candidate holds {min(apart)} in another shape.")
+        self.quantization = QuantizedLayers(paired.setup, self.model)
+        runtime, given = paired.sides.candidate.info.runtime, paired.sides.options
+        is_live = isinstance(paired.sides.candidate, OrtTrace)
+        self._options = given if is_live else plain_options(given, runtime.get("opt_level", "all"))
+        self._judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
+
+    def run_in_float(self, layers: Collection[str]) -> Score:
+        """As if the quantizer had been told to leave these layers' nodes out."""
+        return self._run(*self.splice(layers, self._judged))
+
+    def run_with_weights(self, steps: Mapping[str, Array], layers: Collection[str]) -> Score:
+        """Round the float weights of these layers to other `steps`, or not at all. Activations stay quantized."""
+        dynamic = [
+            n
+            for name in layers
+            if self.quantization.is_dynamic(name)
+            for n in self._setup.nodes(name)
+            if n.op in LINEAR_OPS
+        ]
+        rounded = simulate_quantization(self._converted, steps, dynamic)
+        return self._run(
+            *Splice(rounded, self.model, self._joints, self._close(layers), ()).build(self._judged)
+        )
+
+    def run_with_params(self, changed: Mapping[str, QuantParams]) -> Score:
+        """Quantize some paired tensors with other scales, zero points or types."""
+        codes = {
+            name: params
+            for tensor, params in changed.items()
+            for name in self.quantization.list_codes(tensor)
+        }
+        changed_model = set_activation_params(self.model, codes)
+        return self._run(*Splice(self._converted, changed_model, self._joints, (), ()).build(self._judged))
+
+    def trace_in_float(self, layers: Collection[str]) -> Sides:
+        """The sides of a second comparison, in which these layers are mended."""
+        sides, (model, _) = self._paired.sides, self.splice(layers)
+        return replace(sides, candidate=OrtTrace(model, self._inputs, self._options), candidate_model=model)
+
+    def splice(self, layers: Collection[str], exposed: Collection[str] = ()) -> tuple[Model, dict[str, str]]:
+        whole = self._close(layers)
+        unrounded = self.quantization.find_unrounded(whole) | (self._setup.rescaled & whole)
+        return Splice(self._converted, self.model, self._joints, whole, unrounded).build(exposed)
+
+    def _close(self, layers: Collection[str]) -> set[str]:
+        """Add the layers on both sides of a tensor at which the two models cannot be joined."""
+        setup, whole = self._setup, set(layers)
+        apart = setup.rescaled | setup.reshaped
+        for name in (pending := list(whole)):
+            more = {*apart.intersection(setup.sources[name]), *(setup.readers[name] if name in apart else ())}
+            pending += more - whole
+            whole |= more
+        return whole
+
+    @cached_property
+    def _converted(self) -> Model:
+        return convert_opset(self.float_model, self.model.opset)
+
+    @cached_property
+    def _joints(self) -> dict[str, Joint]:
+        setup = self._setup
+        return {
+            name: Joint(setup.pairs[name].candidate_tensor, *types)
+            for name, types in setup.types.items()
+            if name in setup.cuts and name in setup.pairs and name not in setup.reshaped
+        }
+
+    @cached_property
+    def _expected(self) -> list[tuple[Tensors, Tensors, Padding]]:
+        """For each sample, the reference's judged tensors, the candidate's feed, and the padding."""
+        sides, found = self._paired.sides, []
+        run = self._reference.compile(extract_part(self._reference.model, self._judged, {}))
+        for sample in self.samples:
+            feed = sides.reference.feed(sample)
+            found.append((run(feed), sides.candidate.feed(sample), find_padding(feed)))
+        return found
+
+    def _run(self, model: Model, outputs: dict[str, str]) -> Score:
+        session, scores = Session(model, self._options), []
+        for expected, feed, padding in self._expected:
+            results = session.run(feed)
+            scores.append(
+                self._setup.judge.score(expected, {n: results[held] for n, held in outputs.items()}, padding)
+            )
+        return pool(scores)

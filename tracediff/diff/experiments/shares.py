@@ -1,0 +1,136 @@
+"""Give every layer its share of the outputs' error: inject whole stretches, and split those that matter."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tracediff import thresholds
+from tracediff.diff.experiments.injection import Injection
+from tracediff.diff.measure import ComparisonStats
+from tracediff.diff.setup import ComparisonSetup
+from tracediff.judging.score import Score, pool
+from tracediff.numerics.metrics import SNR_LIMIT_DB, noise, snr_db
+from tracediff.support.progress import track
+
+
+@dataclass(frozen=True)
+class Impacts:
+    """Noise is error energy as a share of the outputs' signal."""
+
+    snrs: dict[str, float] = field(
+        default_factory=dict
+    )  # of the outputs, for each layer that was injected alone
+    blames: dict[str, float] = field(default_factory=dict)  # every layer's noise, less what it inherited
+    together: float = 0.0  # the noise of all layers at once
+    explained: float = 0.0  # that, as a share of the candidate's real noise
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        return {name: self.explained * _cap(blame) / self._total for name, blame in self.blames.items()}
+
+    @property
+    def adds_up(self) -> bool:
+        return _cap(self.together) / 2 <= self._total <= 2 * _cap(self.together)
+
+    @cached_property
+    def _total(self) -> float:
+        return sum(map(_cap, self.blames.values())) or 1.0
+
+
+def _cap(blame: float) -> float:
+    """Beyond this an output is no more ruined, and one NaN would leave no share to any other fault."""
+    return min(blame, noise(-thresholds.UNRELATED_DB))
+
+
+def measure_impacts(
+    injection: Injection, setup: ComparisonSetup, stats: ComparisonStats, most_runs: int
+) -> Impacts:
+    observed = pool(stats.by_sample[sample] for sample in injection.samples)
+    # A detection at the threshold flips on any error, so counts are used only where no SNR shows the loss.
+    by_count = Score(observed.energies).snr_db >= thresholds.OK_DB
+    snrs, sizes = dict[str, float](), _measure_own_noise(stats, injection.layers)
+    weights = {name: find_own_part(setup, stats, name) for name in injection.layers}
+
+    def measure(layers: list[str]) -> float:
+        found = injection.run(layers)
+        total = pool(found.values())
+        snr = (total if by_count else Score(total.energies)).snr_db
+        if len(layers) == 1 and found:
+            snrs[layers[0]] = snr
+        return noise(snr) if found else 0.0 if len(layers) == 1 else 1.0
+
+    damage = min(1.0, noise((observed if by_count else Score(observed.energies)).snr_db))
+    together = measure(injection.layers)
+    suspects = _list_suspects(setup, stats, sizes)[: thresholds.LEADING_LAYERS]
+    pending, stretches = [[name] for name in suspects], list[tuple[float, list[str]]]()
+    pending += [rest] if (rest := [name for name in injection.layers if name not in suspects]) else []
+    floor = min(thresholds.NEGLIGIBLE_SHARE * damage, noise(thresholds.OK_DB))
+    for _ in track(range(most_runs), "Measuring impact"):
+        if not pending:
+            divisible = [
+                (loss * max(map(weights.__getitem__, names)), n)
+                for n, (loss, names) in enumerate(stretches)
+                if names[1:]
+            ]
+            if not divisible or max(divisible)[0] < floor:
+                break
+            pending = _split(stretches.pop(max(divisible)[1])[1])
+        layers = pending.pop(0)
+        stretches.append((measure(layers), layers))
+    stretches += [(measure(layers), layers) for layers in pending]
+
+    blames: dict[str, float] = {}
+    for loss, layers in stretches:  # within a stretch, own error is the best guess
+        total = sum(sizes[name] for name in layers)
+        blames |= {name: compute_blame(loss * sizes[name] / total, weights[name]) for name in layers}
+    return Impacts(snrs, blames, together, min(1.0, together / damage))
+
+
+def _split(layers: list[str]) -> list[list[str]]:
+    half = len(layers) // 2
+    return [[name] for name in layers] if len(layers) <= 4 else [layers[:half], layers[half:]]
+
+
+def compute_blame(impact: float, own_part: float) -> float:
+    return impact if own_part == 1 else min(impact, 1.0) * own_part
+
+
+def find_own_part(setup: ComparisonSetup, stats: ComparisonStats, tensor: str) -> float:
+    """1, unless the layer's inputs were already wild.
+
+    Such a layer was never calibrated for them, so it answers only for its part of the error that it passes on.
+    """
+    layer = stats.layers[tensor]
+    if layer.own is None or np.isinf(layer.own[1]) or not layer.counted[1]:
+        return 1.0
+    is_victim = inherited_snr_db(setup, stats, tensor) < thresholds.WILD_INPUT_DB
+    part = max(layer.own[1] / layer.counted[1], noise(snr_db(*layer.own_small)))
+    return min(0.999, part) if is_victim else 1.0
+
+
+def inherited_snr_db(setup: ComparisonSetup, stats: ComparisonStats, tensor: str) -> float:
+    """The SNR of the layer's worst input."""
+    return min(
+        (
+            inherited_snr_db(setup, stats, name) if name in setup.rescaled else stats.layers[name].snr_db
+            for name in setup.sources[tensor]
+            if name in stats.layers
+        ),
+        default=SNR_LIMIT_DB,
+    )
+
+
+def _measure_own_noise(stats: ComparisonStats, layers: list[str]) -> dict[str, float]:
+    return {
+        name: noise(min(snr_db(max(layer.own[0], layer.counted[0]), layer.own[1]), snr_db(*layer.own_small)))
+        for name in layers
+        if (layer := stats.layers[name]).own is not None
+    }
+
+
+def _list_suspects(setup: ComparisonSetup, stats: ComparisonStats, sizes: dict[str, float]) -> list[str]:
+    """Layers by their own error, taking turns with layers by how much they add to what they inherit."""
+    added = {n: size * min(1.0, size / noise(inherited_snr_db(setup, stats, n))) for n, size in sizes.items()}
+    rankings = [sorted(scores, key=scores.__getitem__, reverse=True) for scores in (added, sizes)]
+    return list(dict.fromkeys(name for turn in zip(*rankings, strict=True) for name in turn))

@@ -1,0 +1,130 @@
+"""Answer "what if these layers were in float?": by a run where the candidate can be run, or else by a prediction."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+
+from tracediff import thresholds
+from tracediff.diff.experiments.candidate_runs import CandidateRuns
+from tracediff.diff.experiments.injection import Injection
+from tracediff.diff.experiments.shares import find_own_part
+from tracediff.diff.measure import ComparisonStats
+from tracediff.diff.paired_traces import PairedTraces
+from tracediff.errors import TracediffError
+from tracediff.graph.topology import Node
+from tracediff.judging.score import Score, pool
+from tracediff.runners.ort import OrtTrace
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One change, with the scores before and after it on the same samples."""
+
+    action: str
+    tensors: list[str]  # the layers that it changes
+    nodes: list[Node]  # to leave in float, where that is the change
+    before: Score
+    after: Score
+    is_verified: bool  # by a real run
+    sample_count: int
+
+    @property
+    def gain_db(self) -> float:
+        """From one ruined output to another is no gain."""
+        return self.after.snr_db - max(self.before.snr_db, 0.0)
+
+
+class Trials:
+    def __init__(
+        self, paired: PairedTraces, stats: ComparisonStats, injection: Injection, runs: CandidateRuns | None
+    ) -> None:
+        self._setup, self._stats, self._injection = paired.setup, stats, injection
+        self.runs, self._done = runs, dict[frozenset[str], Trial]()
+        if runs and not isinstance(paired.sides.candidate, OrtTrace) and not self._reproduces(runs):
+            self.runs = None
+
+    def add_readers(self, layers: Collection[str]) -> set[str]:
+        return self.runs.quantization.add_readers(layers) if self.runs else set(layers)
+
+    def add_neighbours(self, layers: Collection[str]) -> set[str]:
+        setup = self._setup
+        near = {name for layer in layers for name in [*setup.sources[layer], *setup.readers[layer]]}
+        return {*layers, *(near & self._stats.layers.keys())}
+
+    def list_too_large(self) -> list[str]:
+        """The layers that would overflow float16, if an earlier overflow did not hide them."""
+        return [name for name, layer in self._stats.layers.items() if layer.exceeds_float16]
+
+    def try_in_float(self, layers: Collection[str]) -> Trial:
+        if (key := frozenset(layers)) not in self._done:
+            self._done[key] = self._splice(key) or self._predict(key)
+        return self._done[key]
+
+    def try_run(
+        self, action: str, tensors: Collection[str], run: Callable[[CandidateRuns], Score]
+    ) -> Trial | None:
+        """None if the candidate cannot be run with this change."""
+        try:
+            after = self.runs and run(self.runs)
+        except TracediffError:
+            return None
+        if not (self.runs and after):
+            return None
+        return Trial(
+            action,
+            self._setup.in_graph_order(tensors),
+            [],
+            self._observed(self.runs.samples),
+            after,
+            True,
+            len(self.runs.samples),
+        )
+
+    def _splice(self, layers: frozenset[str]) -> Trial | None:
+        trial = self.try_run("", layers, lambda runs: runs.run_in_float(layers))
+        return self._name(trial, self.runs.quantization.list_nodes(layers)) if trial and self.runs else None
+
+    def _predict(self, layers: frozenset[str]) -> Trial:
+        """Inject all own errors but these layers'."""
+        setup, injection = self._setup, self._injection
+        weights = {
+            name: find_own_part(setup, self._stats, name) for name in injection.layers if name not in layers
+        }
+        scores = injection.run(weights, weights)
+        before = self._observed(scores or injection.samples)
+        return self._name(
+            Trial(
+                "",
+                setup.in_graph_order(layers),
+                [],
+                before,
+                pool(scores.values()) if scores else before,
+                False,
+                len(scores),
+            ),
+            [],
+        )
+
+    def _name(self, trial: Trial, listed: list[Node]) -> Trial:
+        """With nothing for a quantizer to leave out, the layers' own nodes are listed."""
+        topology = self._setup.topology
+        nodes = listed or list(
+            dict.fromkeys(
+                n for name in trial.tensors for n in self._setup.nodes(name) if topology.operands(n)
+            )
+        )
+        what = (
+            f"the input {trial.tensors[0]}"
+            if not nodes
+            else f"the node {nodes[0].name or nodes[0].outputs[0]}"
+            if len(nodes) == 1
+            else f"{len(nodes)} nodes"
+        )
+        return replace(trial, action=f"Keep {what} in float", nodes=nodes)
+
+    def _observed(self, samples: Iterable[int]) -> Score:
+        return pool(self._stats.by_sample[sample] for sample in samples)
+
+    def _reproduces(self, runs: CandidateRuns) -> bool:
+        """Whether onnxruntime, here, gives the loss of a trace that was made elsewhere."""
+        trial = self.try_run("", (), lambda _: runs.run_in_float(()))
+        return trial is not None and abs(trial.after.snr_db - trial.before.snr_db) < thresholds.TIED_DB

@@ -1,0 +1,123 @@
+"""Put the loss, the experiments and their advice into sentences."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from tracediff import thresholds
+from tracediff.diff.experiments.trials import Trial
+from tracediff.diff.ranking import Ranking
+from tracediff.diff.setup import ComparisonSetup
+from tracediff.errors import pluralize
+from tracediff.graph.ops import LINEAR_OPS
+from tracediff.judging.score import Score
+from tracediff.numerics.metrics import SNR_LIMIT_DB
+
+_NAMED_PARTS = 3
+
+
+def describe_loss(score: Score) -> str:
+    """Put the loss in the user's terms, as in "11 of 32 labels change, and the output logits reads 3.2 dB"."""
+    if score.worst is None:
+        return "The outputs are in doubt"
+    if score.snr_db >= SNR_LIMIT_DB:
+        return "The outputs are identical"
+    reading = (
+        f"reads {score.snr_db:.1f} dB"
+        if score.snr_db > -SNR_LIMIT_DB
+        else "holds NaN or infinity, or nothing of the signal"
+    )
+    text = f"{score.worst.label} {reading}" if score.worst in score.energies else ""
+    text = (", but " if score.agrees and not score.is_sound else ", and ").join(
+        filter(None, [score.agreement.describe() if score.agreement else "", text])
+    )
+    return text[0].upper() + text[1:] if score.agreement or text.startswith("the ") else f"The tensor {text}"
+
+
+def describe_change(trial: Trial) -> str:
+    """As in "89% of labels are kept instead of 39%, and the outputs read 24.1 dB instead of 1.2"."""
+    before, after = trial.before, trial.after
+    was = f"{before.snr_db:.1f}" if before.snr_db > -SNR_LIMIT_DB else "NaN or nothing"
+    now = "are identical" if after.snr_db >= SNR_LIMIT_DB else f"read {after.snr_db:.1f} dB"
+    text = f"the outputs {now} instead of {was}" + " dB" * (after.snr_db >= SNR_LIMIT_DB > -before.snr_db)
+    if after.snr_db <= -SNR_LIMIT_DB:
+        text = "the outputs still hold NaN or nothing"
+    old = before.agreement
+    new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
+    return (
+        f"{new.describe_value()} instead of {old.figure}, and {text}"
+        if old and new and old.figure != new.figure
+        else text
+    )
+
+
+def describe_proof(trial: Trial, culprits: Collection[str], sample_count: int) -> str:
+    what = "it" if len(culprits) == 1 else "them"
+    if set(trial.tensors) - set(culprits):
+        what += f" and {'its' if len(culprits) == 1 else 'their'} neighbours"
+    what += " in float" + (f" ({len(trial.nodes)} nodes)" if len(trial.nodes) > 1 else "")
+    samples = "" if trial.sample_count == sample_count else f" on {pluralize(trial.sample_count, 'sample')}"
+    opening = f"In a run{samples}" if trial.is_verified else f"This is a prediction{samples}, and no run:"
+    return f"{opening} with {what}, {describe_change(trial)}."
+
+
+def describe_remedy(trial: Trial) -> str:
+    action = trial.action[0].lower() + trial.action[1:]
+    return f"{'Tried' if trial.is_verified else 'Predicted'}: {action}, and {describe_change(trial)}."
+
+
+def advise(ranking: Ranking, tensor: str) -> str | None:
+    """A quantizer's setting is advised as it was tried, or else marked as untried."""
+    if (found := ranking.diagnoses.get(tensor)) is None or not found.cause.is_setting:
+        return found.cause.advice if found else None
+    tried = [trial for trial in ranking.remedies if trial.is_verified and tensor in trial.tensors]
+    if not (tried and ranking.proof.is_proven):
+        return f"Untried: {found.cause.advice[0].lower()}{found.cause.advice[1:]}"
+    # A setting that keeps the layer in integers is worth a few decibels.
+    least = min(thresholds.OK_DB, tried[0].after.snr_db - thresholds.NOTABLE_LOSS_DB)
+    cheaper = [trial for trial in tried if trial is not ranking.proof.trial and trial.after.snr_db >= least]
+    return (
+        describe_remedy(cheaper[0])
+        if cheaper
+        else "Keep these nodes in float: no other setting that was tried comes close."
+    )
+
+
+def describe_spread(setup: ComparisonSetup, ranking: Ranking) -> str:
+    """Say where the error sits: by block, by operator, and in weights or activations."""
+    by_block, by_op = defaultdict[str, float](float), defaultdict[str, float](float)
+    blocks = _name_blocks(setup)
+    for name, share in ranking.shares.items():
+        ops = [node.op for node in setup.nodes(name) if setup.topology.operands(node)] or ["the input"]
+        by_block[blocks[name]] += share
+        by_op[next((op for op in ops if op in LINEAR_OPS), ops[-1])] += share
+    parts = [f"by {key}, {_list_largest(table)}" for key, table in (("block", by_block), ("operator", by_op))]
+    text = f"Of the error, {'; '.join(parts)}."
+    if ranking.activations_share is not None:
+        text += f" With exact weights, {ranking.activations_share:.0%} of it remains, which is the activations' part."
+    return text + (
+        "" if ranking.impacts.adds_up else " The layers' errors interact, so these shares are rough."
+    )
+
+
+def _list_largest(shares: dict[str, float]) -> str:
+    largest = sorted(shares, key=lambda key: -shares[key])[:_NAMED_PARTS]
+    return ", ".join(
+        f"{key} has {shares[key]:.0%}" if key == largest[0] else f"{key} {shares[key]:.0%}"
+        for key in largest
+        if shares[key] >= 0.005
+    )
+
+
+def _name_blocks(setup: ComparisonSetup) -> dict[str, str]:
+    """Exporters name a tensor after its module's path. Where they have not, the blocks are the model's quarters."""
+    names, blocks = list(setup.pairs), {}
+    for name in names:
+        node = setup.topology.producers.get(name)
+        path = max(name, node.name if node else "", key=lambda text: text.count("/")).split("/")[:-1]
+        numbered = next((n for n, part in enumerate(path) if re.search(r"\d", part)), len(path))
+        blocks[name] = "/".join(path[: numbered + 1])
+    if Counter(blocks.values()).most_common(1)[0][1] <= len(names) / 2:
+        return {name: block or name for name, block in blocks.items()}
+    quarters = ("first", "second", "third", "last")
+    return {name: f"the {quarters[4 * index // len(names)]} quarter" for index, name in enumerate(names)}

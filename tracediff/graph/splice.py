@@ -1,0 +1,198 @@
+"""Splice layers of the float model into a candidate, joined at tensors that both have."""
+
+import copy
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.version_converter
+from onnx import helper, numpy_helper
+
+from tracediff.errors import TracediffError
+from tracediff.graph.model import Model, external_tensors, location, sort_nodes
+from tracediff.graph.ops import DEQUANTIZE, DEQUANTIZERS, QUANTIZE
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.rewrite import rebuild_model, rename_tensors
+from tracediff.graph.value_groups import ValueGroups
+from tracediff.numerics.levels import QuantParams
+
+
+@dataclass(frozen=True)
+class Joint:
+    """How the candidate holds one of the float model's tensors."""
+
+    tensor: str
+    stored_type: np.dtype  # in the candidate
+    float_type: np.dtype
+
+
+def share_weights_folder(first: Model, second: Model) -> tuple[Model, Model]:
+    """Make both models' external weights relative to one folder, since a session is given only one."""
+    folder, moved = Path(os.path.commonpath([first.weights_folder, second.weights_folder])), []
+    for model in (first, second):
+        proto = (
+            copy.deepcopy(model.proto)
+            if model.weight_files and model.weights_folder != folder
+            else model.proto
+        )
+        for entry in map(location, external_tensors(proto.graph)) if proto is not model.proto else ():
+            entry.value = (model.weights_folder / entry.value).relative_to(folder).as_posix()
+        moved.append(Model(proto, model.path, folder))
+    return moved[0], moved[1]
+
+
+def convert_opset(model: Model, opset: int) -> Model:
+    if model.opset == opset:
+        return model
+    try:
+        return replace(model, proto=onnx.version_converter.convert_version(model.proto, opset))
+    except (
+        RuntimeError,
+        ValueError,
+        onnx.shape_inference.InferenceError,
+        onnx.version_converter.ConvertError,
+    ):
+        return model  # few operators differ between opsets, and the runtime refuses those that do not fit
+
+
+def float_name(tensor: str) -> str:
+    return f"{tensor}::tracediff_float"
+
+
+class Splice:
+    """The candidate with the float model's `layers`, each named by its last tensor.
+
+    A tensor that the candidate quantizes stays quantized, unless it is among the `unrounded`.
+    """
+
+    def __init__(
+        self,
+        float_model: Model,
+        candidate: Model,
+        joints: Mapping[str, Joint],
+        layers: Collection[str],
+        unrounded: Collection[str],
+    ) -> None:
+        self._float_model, self._candidate, self._joints = float_model, candidate, joints
+        self._graph, self._groups = QuantizedGraph(candidate), ValueGroups(candidate.topology)
+        self._layers = {name for name in layers if name in float_model.topology.producers}
+        self._unrounded = unrounded
+        self._nodes: dict[
+            str, onnx.NodeProto
+        ] = {}  # by first result; each replaces what made that tensor before
+        self._weights: list[onnx.TensorProto] = []
+
+    def build(self, exposed: Collection[str]) -> tuple[Model, dict[str, str]]:
+        """Make the model, and say which of its outputs holds each of the `exposed` tensors as real values."""
+        self._copy_layers()
+        for name in filter(self._joints.__contains__, {*self._layers, *self._unrounded}):
+            self._write(name)
+        outputs = {name: self._read_exposed(name) for name in exposed}
+        made = {name: f"{name}::tracediff_replaced" for node in self._nodes.values() for name in node.output}
+        kept = [
+            rename_tensors(n, {}, made) if made.keys() & n.output else n
+            for n in self._candidate.proto.graph.node
+        ]
+        graph = onnx.GraphProto(node=[*kept, *self._nodes.values()])
+        sort_nodes(graph)
+        wanted = [*self._candidate.topology.outputs, *outputs.values()]
+        whole = rebuild_model(self._candidate, graph.node, wanted, weights=self._weights)
+        domains = {item.domain for item in whole.proto.opset_import}
+        whole.proto.opset_import.extend(
+            o for o in self._float_model.proto.opset_import if o.domain not in domains
+        )
+        functions = {(function.domain, function.name) for function in whole.proto.functions}
+        whole.proto.functions.extend(
+            f for f in self._float_model.proto.functions if (f.domain, f.name) not in functions
+        )
+        whole.proto.ir_version = max(4, whole.proto.ir_version)
+        needed = {node.outputs for node in whole.topology.upstream(wanted, ())[0]}
+        return rebuild_model(
+            whole, [n for n in whole.proto.graph.node if tuple(n.output) in needed], wanted
+        ), outputs
+
+    def _copy_layers(self) -> None:
+        model = self._float_model
+        nodes, sources = model.topology.upstream(self._layers, self._joints)
+        if lacking := [name for name in sources if name not in self._joints]:
+            raise TracediffError(f"The candidate has no tensor that could stand for {lacking[0]}.")
+        names = {name: float_name(name) for node in nodes for name in (*node.inputs, *node.outputs) if name}
+        reads = names | {name: self._read(name) for name in sources}
+        for node in nodes:
+            proto = rename_tensors(model.node_proto(node), reads, names)
+            proto.name = float_name(next(filter(None, node.outputs)))
+            self._nodes[proto.name] = proto
+        for tensor in model.proto.graph.initializer:
+            if tensor.name in names:
+                self._weights.append(copy.deepcopy(tensor))
+                self._weights[-1].name = names[tensor.name]
+
+    def _list_members(self, tensor: str) -> list[str]:
+        """The candidate's tensors that carry this value: the one computed first, then those behind Q/DQ."""
+        held = self._joints[tensor].tensor
+        return self._groups.members.get(self._groups.of.get(held, held), [held])
+
+    def _is_exact(self, tensor: str) -> bool:
+        members = self._list_members(tensor)
+        is_rounded = len(members) > 1 or members[0] in self._graph.activation_params
+        return tensor in self._layers and (tensor in self._unrounded or not is_rounded)
+
+    def _read(self, tensor: str) -> str:
+        """Name a tensor that holds this value as a float layer is to read it."""
+        if self._is_exact(tensor):
+            return float_name(tensor)
+        joint, members, topology = self._joints[tensor], self._list_members(tensor), self._candidate.topology
+        held = joint.tensor
+        if (params := self._graph.activation_params.get(held)) and joint.float_type.kind == "f":
+            readers = [node.outputs[0] for node in topology.consumers(held) if node.op in DEQUANTIZERS]
+            held = (
+                readers[0] if readers else self._convert(DEQUANTIZE, held, f"{held}::tracediff_real", params)
+            )
+        if tensor in self._unrounded and members[0] not in self._graph.activation_params:
+            held = members[0]
+        return self._cast(held, f"{held}::tracediff_read", joint.float_type)
+
+    def _read_exposed(self, tensor: str) -> str:
+        outputs = [name for name in self._list_members(tensor) if name in self._candidate.topology.outputs]
+        is_real = outputs and outputs[-1] not in self._graph.activation_params
+        return outputs[-1] if is_real else self._read(tensor)
+
+    def _write(self, tensor: str) -> None:
+        """Hand a float layer's result, or a value that is no longer rounded, to the candidate's own nodes."""
+        (first, *others), topology, coded = (
+            self._list_members(tensor),
+            self._candidate.topology,
+            self._graph.activation_params,
+        )
+        source = float_name(tensor) if tensor in self._layers else first
+        if tensor in self._layers and first in topology.producers:
+            if first in coded and self._joints[tensor].float_type.kind == "f":
+                self._convert(QUANTIZE, source, first, coded[first])
+            else:
+                self._cast(source, first, self._find_real_type(tensor))
+        if tensor in self._unrounded and source not in coded:
+            for name in (name for name in others if topology.op(name) in DEQUANTIZERS):
+                self._cast(source, name, self._find_real_type(tensor))
+
+    def _find_real_type(self, tensor: str) -> np.dtype:
+        """The type in which the candidate holds this value when it is not quantized."""
+        for node in filter(None, map(self._candidate.topology.producers.get, self._list_members(tensor)[1:])):
+            if node.inputs[1:] and (scale := self._candidate.constant(node.inputs[1])) is not None:
+                return scale.dtype
+        return self._joints[tensor].stored_type
+
+    def _cast(self, source: str, result: str, dtype: np.dtype) -> str:
+        self._nodes[result] = helper.make_node(
+            "Cast", [source], [result], to=helper.np_dtype_to_tensor_dtype(dtype)
+        )
+        return result
+
+    def _convert(self, op: str, source: str, result: str, params: QuantParams) -> str:
+        names = [f"{result}::tracediff_{part}" for part in ("scale", "zero_point")]
+        numbers = params.scale.astype(np.float32), params.zero_point.astype(params.dtype)
+        self._weights += map(numpy_helper.from_array, numbers, names)
+        self._nodes[result] = helper.make_node(op, [source, *names], [result])
+        return result

@@ -1,0 +1,1 @@
+"""Judge a model's outputs as its user would."""

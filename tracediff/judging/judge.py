@@ -1,0 +1,170 @@
+"""Decide once how a model's outputs are judged, then score any run of it against the reference's."""
+
+import re
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracediff.graph.data_dependence import find_data_dependent
+from tracediff.graph.topology import Topology
+from tracediff.judging.agreement import Agreement, compare_directions, compare_labels, compare_top_classes
+from tracediff.judging.detections import match_detections
+from tracediff.judging.kinds import (
+    CLASSES,
+    DETECTIONS,
+    EMBEDDING,
+    MASK,
+    STATE,
+    VALUES,
+    Choice,
+    apply_choices,
+    find_class_axis,
+    find_final_op,
+    is_named_as_cache,
+    recognise_kinds,
+)
+from tracediff.judging.metrics import (
+    OutputMetric,
+    are_probabilities,
+    choose_earlier_metrics,
+    choose_logit_metrics,
+    choose_own_metrics,
+)
+from tracediff.judging.padding import Padding
+from tracediff.judging.score import Score
+from tracediff.numerics.metrics import channel_rows, energies
+from tracediff.support.arrays import Array, Tensors, is_numeric
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    kinds: dict[str, str] = field(default_factory=dict)  # of every output that was seen
+    judged: tuple[str, ...] = ()
+    metrics: tuple[OutputMetric, ...] = ()
+    class_axes: dict[str, int] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)  # of an output's agreement
+    detections: tuple[str, ...] = ()  # the outputs that together hold them
+    data_shaped: frozenset[str] = frozenset()  # the tensors whose length depends on computed values
+    choices: Sequence[Choice] = ()  # the user's
+
+    @property
+    def tensors(self) -> list[str]:
+        """All that `score` reads."""
+        return list(dict.fromkeys([*(m.tensor for m in self.metrics), *self.units, *self.detections]))
+
+    def has_classes(self, output: str) -> bool:
+        return self.kinds[output] in (CLASSES, MASK)
+
+    @np.errstate(all="ignore")
+    def score(self, reference: Tensors, candidate: Tensors, padding: Padding) -> Score:
+        """Score one sample. A tensor that either side lacks is left out."""
+        both = {
+            name: (reference[name], candidate[name])
+            for name in self.tensors
+            if is_numeric(reference.get(name)) and is_numeric(candidate.get(name))
+        }
+        score = self._score_detections([both[name] for name in self.detections if name in both])
+        both = {n: v for n, v in both.items() if n not in self.data_shaped or v[0].shape == v[1].shape}
+        real = {name: self._find_real(name, pair[0], padding) for name, pair in both.items()}
+        sums = {m: m.read(*both[m.tensor], real[m.tensor]) for m in self.metrics if m.tensor in both}
+        agreements: dict[tuple[str, ...], Agreement] = {
+            (name,): self._compare(name, first, second, real[name])
+            for name, (first, second) in both.items()
+            if name in self.units and first.shape == second.shape and first.size
+        }
+        return score + Score(sums, agreements)
+
+    def _find_real(self, name: str, values: Array, padding: Padding) -> Array | None:
+        # Labels have no channels, and the classes of a span's start and end are the tokens.
+        ends_in_tokens = values.dtype.kind != "f" or (
+            values.ndim == 2 and re.search("start|end", name.lower())
+        )
+        return padding.find_real(values.shape, None if ends_in_tokens else self.class_axes.get(name, -1))
+
+    def _compare(self, name: str, reference: Array, candidate: Array, real: Array | None) -> Agreement:
+        unit, axis = self.units[name], self.class_axes.get(name, -1)
+        real = np.broadcast_to(True if real is None else real, reference.shape)
+        if name not in self.class_axes:
+            return compare_labels(unit, reference[real], candidate[real])
+        first, second, real = (channel_rows(values, axis).T for values in (reference, candidate, real))
+        is_bounded = are_probabilities(first)
+        if not real.all():
+            first, second = (np.where(real, rows, -np.inf)[real.any(axis=1)] for rows in (first, second))
+        if unit == "row":
+            return compare_directions(first, second)
+        if first.shape[1] == 1:  # one score for yes or no
+            return compare_labels(unit, first > is_bounded / 2, second > is_bounded / 2)
+        return compare_top_classes(unit, first, second, is_bounded)
+
+    def _score_detections(self, pairs: list[tuple[Array, Array]]) -> Score:
+        is_final = not self.data_shaped.isdisjoint(self.detections)
+        found = match_detections([p[0] for p in pairs], [p[1] for p in pairs], is_final) if pairs else None
+        if found is None:
+            return Score()
+        outputs, first, second = self.detections, found.reference, found.candidate
+        parts = {"boxes": (first.boxes, second.boxes), "scores": (first.scores, second.scores)}
+        sums = {
+            OutputMetric(outputs, outputs[0], f"the part of the detections that holds {name}"): np.array(
+                energies(*part)
+            )
+            for name, part in parts.items()
+            if part[0].size
+        }
+        return Score(sums, {outputs: found.agreement})
+
+
+def make_judge(
+    topology: Topology,
+    paired: Container[str],
+    outputs: Tensors,
+    feed: Tensors,
+    choices: Sequence[Choice] = (),
+) -> Judge:
+    """`outputs` and `feed` are the reference's, on one sample. The `paired` tensors hold real values."""
+    seen = recognise_kinds(topology, outputs, feed)
+    unseen = {name: STATE if is_named_as_cache(name) else VALUES for name in topology.outputs}
+    kinds, judged = apply_choices(unseen | seen, choices)
+    data_shaped, reordered = find_data_dependent(topology)
+    numeric = {name: outputs[name] for name in judged if is_numeric(outputs.get(name))}
+    detections = tuple(name for name in numeric if kinds[name] == DETECTIONS)
+    # Rows that were chosen by their values are compared as detections, and the values before the choice by SNR.
+    chosen = tuple(
+        name for name in judged if name in data_shaped or (name in detections and name in reordered)
+    )
+    steady = {name for name in topology.activations if name in paired and name not in reordered}
+    metrics = choose_earlier_metrics(topology, steady, chosen, chosen, "before the shapes can part")
+    for name in judged:
+        if name not in chosen or name not in detections:
+            metrics += _choose_metrics(topology, paired, name, kinds[name], outputs)
+    units = {
+        name: unit for name, values in numeric.items() if (unit := _choose_unit(kinds[name], values, feed))
+    }
+    class_axes = {
+        name: -1 if units[name] == "row" else find_class_axis(topology, name, values)
+        for name, values in numeric.items()
+        if name in units and values.dtype.kind == "f" and find_final_op(topology, name) != "ArgMax"
+    }
+    return Judge(kinds, tuple(judged), tuple(metrics), class_axes, units, detections, data_shaped, choices)
+
+
+def _choose_metrics(
+    topology: Topology, paired: Container[str], name: str, kind: str, outputs: Tensors
+) -> Iterator[OutputMetric]:
+    logits = choose_logit_metrics(topology, paired, name)
+    yield from logits
+    if name not in outputs:
+        yield from choose_earlier_metrics(
+            topology, paired, [name], (name,), "the last paired tensor before an output"
+        )
+    elif is_numeric(values := outputs[name]):
+        # One flipped label would outweigh all else, so labels have an SNR only if their logits have none.
+        is_label = values.dtype.kind != "f" or find_final_op(topology, name) == "ArgMax"
+        yield from () if logits and is_label else choose_own_metrics(topology, name, kind, values)
+
+
+def _choose_unit(kind: str, values: Array, feed: Tensors) -> str | None:
+    if kind == CLASSES:
+        has_text = any(is_numeric(given) and given.dtype.kind in "iu" for given in feed.values())
+        return "token" if has_text and values.ndim == 3 else "label"
+    return {MASK: "pixel", EMBEDDING: "row"}.get(kind)

@@ -1,0 +1,75 @@
+"""The one figure for a model's loss, which serves the verdict, impact, `--fail-under` and `fix`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tracediff import thresholds
+from tracediff.judging.agreement import Agreement
+from tracediff.judging.metrics import OutputMetric
+from tracediff.numerics.metrics import SNR_LIMIT_DB, add_by_key, noise, snr_db
+from tracediff.support.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """`+` pools samples."""
+
+    energies: dict[OutputMetric, Array] = field(default_factory=dict)  # of signal and error
+    agreements: dict[tuple[str, ...], Agreement] = field(
+        default_factory=dict
+    )  # by the outputs that give each
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(add_by_key(self.energies, other.energies), add_by_key(self.agreements, other.agreements))
+
+    @cached_property
+    def snrs(self) -> dict[OutputMetric, float]:
+        """Lost detections are in no tensor's SNR, so they get one of their own, unless rounding explains them."""
+        snrs = {metric: snr_db(*sums) for metric, sums in self.energies.items()}
+        for outputs, found in self.agreements.items():
+            lowest = min(
+                (snr for metric, snr in snrs.items() if outputs[0] in metric.outputs), default=SNR_LIMIT_DB
+            )
+            usual = 2 + thresholds.FLIPS_PER_ERROR * noise(lowest) ** 0.5 * found.count
+            if found.unit == "detection" and (found.lost + found.added > usual or not found.is_sound):
+                metric = OutputMetric(outputs, outputs[0], f"the count of detections in {outputs[0]}")
+                snrs[metric] = snr_db(max(found.count, 1), found.lost + found.added)
+        return snrs
+
+    @property
+    def worst(self) -> OutputMetric | None:
+        return min(self.snrs, key=self.snrs.__getitem__, default=None)
+
+    @property
+    def snr_db(self) -> float:
+        """The worst judged SNR."""
+        return min(self.snrs.values(), default=SNR_LIMIT_DB)
+
+    @property
+    def agreement(self) -> Agreement | None:
+        """The worst agreement."""
+        known = (found for found in self.agreements.values() if found.value is not None or found.added)
+        return min(known, key=lambda found: (found.is_sound, found.value or 0), default=None)
+
+    @property
+    def agreement_value(self) -> float | None:
+        return self.agreement.value if self.agreement else None
+
+    @property
+    def is_sound(self) -> bool:
+        return self.snr_db >= thresholds.OK_DB and self.agrees
+
+    @property
+    def agrees(self) -> bool:
+        return all(found.is_sound for found in self.agreements.values())
+
+    def of(self, output: str) -> "Score":
+        return Score(
+            {metric: sums for metric, sums in self.energies.items() if output in metric.outputs},
+            {outputs: found for outputs, found in self.agreements.items() if output in outputs},
+        )
+
+
+def pool(scores: Iterable[Score]) -> Score:
+    return sum(scores, Score())
