@@ -4,6 +4,7 @@ Both lists are made on eight samples and scored on sixteen others. The models ar
 """
 
 import argparse
+import logging
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -29,6 +30,13 @@ class QdqModel:
         )
         nodes = quantized.graph.node
         self._producers = {name: node for node in nodes for name in node.output}
+        activations = {node.output[0]: node for node in reference.graph.node if node.op_type == "Relu"}
+        # The quantizer drops a Relu whose work a range does, and gives its name to the node before.
+        self._dropped = {
+            name
+            for name in activations.keys() & self._producers.keys()
+            if self._producers[name].op_type != "Relu"
+        }
         by_scale = defaultdict(list)
         for node in (node for node in nodes if node.op_type == "QuantizeLinear"):
             by_scale[node.input[1]].append(node)
@@ -50,9 +58,9 @@ class QdqModel:
                 model.graph.initializer.append(original)
                 model.graph.initializer[-1].name = node.output[0]
             elif is_dequantizer and node.input[0] in quantizers:
-                model.graph.node.append(
-                    helper.make_node("Identity", [quantizers[node.input[0]]], node.output)
-                )
+                source = quantizers[node.input[0]]
+                op = "Relu" if source in self._dropped else "Identity"
+                model.graph.node.append(helper.make_node(op, [source], node.output))
             elif node.output[0] not in quantizers:
                 model.graph.node.append(node)
         return model
@@ -74,6 +82,7 @@ def snr_db(expected: np.ndarray, found: np.ndarray) -> float:
 
 
 def main() -> None:
+    logging.disable(logging.WARNING)  # The quantizer warns of every tensor that it skips.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(real_models.MODELS))
     print(

@@ -64,7 +64,8 @@ def find_stored_bias(layer: LayerError) -> str | None:
 
 def find_fitted_weights(layer: LayerError) -> str | None:
     """Where the stored weights are not at hand, fit the change in them that would give this error."""
-    fit = None if layer.weights else fit_weights(layer)
+    is_free = energy(layer.error[layer.free]) >= 0.2 * energy(layer.error)  # of a Relu and the range's ends
+    fit = fit_weights(layer) if is_free and not layer.weights else None
     # A gain or an offset is linear too, so the weights must explain what those cannot.
     if (
         not fit
@@ -88,8 +89,6 @@ def fit_weights(layer: LayerError) -> WeightFit | None:
     if len(weighted) != 1 or weighted[0].inputs[0] not in layer.samples[0].inputs:
         return None
     errors = np.square(layer.error * layer.free).sum(axis=1)
-    if errors.sum() < 0.2 * energy(layer.error):
-        return None
     excess = by_weights = by_affine = 0.0
     for channel in np.argsort(-errors)[:_CHANNELS]:
         operands = _operands(layer, weighted[0], channel)
