@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracediff import thresholds
 from tracediff.diff.calibration import find_calibration_mismatch
+from tracediff.diff.experiments.examination import choose_samples
 from tracediff.diff.input_mismatch import InputMismatch, find_input_mismatch
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.paired_traces import PairedTraces
@@ -33,34 +33,28 @@ class Evidence:
 def investigate(
     paired: PairedTraces, stats: ComparisonStats, fast: bool, warnings: Sequence[WarningRecord]
 ) -> Evidence:
-    sides, ranking = paired.sides, rank_by_snr(stats) if fast else _rank(paired, stats)
+    sides, calibration = paired.sides, None
+    if paired.float_model and not stats.score.is_surely_sound:
+        calibration = find_calibration_mismatch(paired, choose_samples(stats, 2, 2)[-1])  # a typical sample
+    ranking = rank_by_snr(stats) if fast else _rank(paired, stats, is_miscalibrated=bool(calibration))
     mismatch = find_input_mismatch(paired, stats, ranking.samples[0])
     if mismatch and ranking.is_minor(mismatch.tensor):
         mismatch = None
-    if mismatch:
-        ranking = ranking.with_first(mismatch.tensor, mismatch.diagnosis)
-    has_loss = stats.score.snr_db < thresholds.SURELY_OK_DB or not stats.score.agrees
-    calibration = (
-        find_calibration_mismatch(paired, ranking.samples[-1])
-        if has_loss and ranking.method == "blame"
-        else None
-    )
-    guesses, has_model = sides.candidate.info.guesses, sides.float_model is not None
     return Evidence(
         paired.setup,
         stats,
-        ranking,
-        sides.reference.samples,
-        guesses,
-        has_model,
-        mismatch,
-        calibration,
-        find_wrong_comparison(paired, stats, ranking, warnings),
-        tuple(list_remarks(sides, stats, warnings)),
+        ranking.with_first(mismatch.tensor, mismatch.diagnosis) if mismatch else ranking,
+        labels=sides.reference.samples,
+        guesses=sides.candidate.info.guesses,
+        has_float_model=sides.float_model is not None,
+        input_mismatch=mismatch,
+        calibration_mismatch=calibration,
+        mistake=find_wrong_comparison(paired, stats, ranking, warnings),
+        remarks=tuple(list_remarks(sides, stats, warnings)),
     )
 
 
-def _rank(paired: PairedTraces, stats: ComparisonStats) -> Ranking:
+def _rank(paired: PairedTraces, stats: ComparisonStats, is_miscalibrated: bool) -> Ranking:
     if stats.not_replayed:
         first = paired.setup.in_graph_order(stats.not_replayed)[0]
         warn(
@@ -76,7 +70,7 @@ def _rank(paired: PairedTraces, stats: ComparisonStats) -> Ranking:
         )
         return rank_by_drop(paired.setup, stats)
     try:
-        return rank_by_blame(paired, paired.float_model, stats)
+        return rank_by_blame(paired, paired.float_model, stats, is_miscalibrated)
     except TracediffError as error:
         warn(
             "no-replay",

@@ -39,8 +39,9 @@ def find_raw_inputs(paired: PairedTraces) -> list[str]:
             and reference.dtype.kind == "f"
             and picture_in(reference) is not None
         )
-        if is_picture and (
-            values is None or snr_between(values.reference, values.candidate) < thresholds.UNRELATED_DB
+        fed = _before_quantization(paired, name, 0, values.candidate) if values and is_picture else None
+        if is_picture and not (
+            values and fed is not None and snr_between(values.reference, fed) >= thresholds.UNRELATED_DB
         ):
             after = paired.read(layer, 0) if layer else None
             if after and _does_not_follow(after.reference, after.replayed, after.candidate):

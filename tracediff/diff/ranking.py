@@ -33,13 +33,17 @@ class Ranking:
     values: dict[str, LayerValues] = field(default_factory=dict)  # of the leading layers, on the worst sample
     faulty: frozenset[str] = frozenset()
     proof: Proof = field(default_factory=Proof)
-    remedies: list[Trial] = field(default_factory=list)  # the best first
+    trials: list[Trial] = field(default_factory=list)  # of remedies, the best first
     can_run: bool = False  # whether changes to the candidate could be tried
     activations_share: float | None = None  # of the error; the rest is the weights'
 
     @property
     def shares(self) -> dict[str, float]:
         return self.impacts.shares
+
+    @property
+    def remedies(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.gain_db >= thresholds.TIED_DB]
 
     def is_minor(self, tensor: str) -> bool:
         """Whether the layer is known to matter little, beside a fault elsewhere that matters much."""
@@ -71,14 +75,19 @@ def rank_by_drop(setup: ComparisonSetup, stats: ComparisonStats) -> Ranking:
     )
 
 
-def rank_by_blame(paired: PairedTraces, model: FloatModel, stats: ComparisonStats) -> Ranking:
+def rank_by_blame(
+    paired: PairedTraces, model: FloatModel, stats: ComparisonStats, is_miscalibrated: bool
+) -> Ranking:
     setup, score = paired.setup, stats.score
     with closing(Examination(paired, model, stats)) as found:
         proof, remedies, activations_share, can_run = Proof(), list[Trial](), None, False
-        if found.groups and not (score.is_sound and score.snr_db >= thresholds.SURELY_OK_DB):
+        if found.groups and not score.is_surely_sound:
             trials = found.prepare_trials()
             look_again, can_run = partial(found.look_again, trials), trials.runs is not None
-            proof = prove_culprits(found.groups, trials, score, len(stats.lossy_layers), look_again)
+            is_float = paired.sides.candidate_model and not paired.sides.candidate_model.topology.is_quantized
+            lossy = len(found.impacts.blames if is_float else stats.lossy_layers)
+            if not (is_miscalibrated and found.groups[0].cause.is_in_range):  # or the fault is in every layer
+                proof = prove_culprits(found.groups, trials, score, lossy, look_again)
             found.admit(proof.layers)
             if proof.is_proven or not score.is_sound:
                 remedies, activations_share = _find_remedies(paired, stats, trials, found.impacts, proof)
@@ -111,7 +120,7 @@ def rank_by_blame(paired: PairedTraces, model: FloatModel, stats: ComparisonStat
         values=diagnoses.values,
         faulty=faulty,
         proof=proof,
-        remedies=remedies,
+        trials=remedies,
         can_run=can_run,
         activations_share=activations_share,
     )

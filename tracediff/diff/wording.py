@@ -25,7 +25,9 @@ def describe_loss(score: Score) -> str:
     reading = (
         f"reads {score.snr_db:.1f} dB"
         if score.snr_db > -SNR_LIMIT_DB
-        else "holds NaN or infinity, or nothing of the signal"
+        else "holds values where the reference is zero"
+        if score.is_finite
+        else "holds NaN or infinity"
     )
     text = f"{score.worst.label} {reading}" if score.worst in score.energies else ""
     text = (", but " if score.agrees and not score.is_sound else ", and ").join(
@@ -37,11 +39,9 @@ def describe_loss(score: Score) -> str:
 def describe_change(trial: Trial) -> str:
     """As in "89% of labels are kept instead of 39%, and the outputs read 24.1 dB instead of 1.2"."""
     before, after = trial.before, trial.after
-    was = f"{before.snr_db:.1f}" if before.snr_db > -SNR_LIMIT_DB else "NaN or nothing"
+    was = f"{before.snr_db:.1f} dB" if before.is_finite else "NaN"
     now = "are identical" if after.snr_db >= SNR_LIMIT_DB else f"read {after.snr_db:.1f} dB"
-    text = f"the outputs {now} instead of {was}" + " dB" * (after.snr_db >= SNR_LIMIT_DB > -before.snr_db)
-    if after.snr_db <= -SNR_LIMIT_DB:
-        text = "the outputs still hold NaN or nothing"
+    text = f"the outputs {now} instead of {was}" if after.is_finite else "the outputs still hold NaN"
     old = before.agreement
     new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
     return (
@@ -70,17 +70,17 @@ def advise(ranking: Ranking, tensor: str) -> str | None:
     """A quantizer's setting is advised as it was tried, or else marked as untried."""
     if (found := ranking.diagnoses.get(tensor)) is None or not found.cause.is_setting:
         return found.cause.advice if found else None
-    tried = [trial for trial in ranking.remedies if trial.is_verified and tensor in trial.tensors]
-    if not (tried and ranking.proof.is_proven):
+    proof = ranking.proof.trial
+    tried = [trial for trial in ranking.trials if trial.is_verified and tensor in trial.tensors]
+    if not (proof and tried and ranking.proof.is_proven):
         return f"Untried: {found.cause.advice[0].lower()}{found.cause.advice[1:]}"
     # A setting that keeps the layer in integers is worth a few decibels.
-    least = min(thresholds.OK_DB, tried[0].after.snr_db - thresholds.NOTABLE_LOSS_DB)
-    cheaper = [trial for trial in tried if trial is not ranking.proof.trial and trial.after.snr_db >= least]
-    return (
-        describe_remedy(cheaper[0])
-        if cheaper
-        else "Keep these nodes in float: no other setting that was tried comes close."
-    )
+    settings = [trial for trial in tried if trial is not proof]
+    if settings and settings[0].after.snr_db >= min(
+        thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB
+    ):
+        return describe_remedy(settings[0])
+    return "Keep it in float" + (": no other setting that was tried comes close." if settings else ".")
 
 
 def describe_spread(setup: ComparisonSetup, ranking: Ranking) -> str:
@@ -110,14 +110,15 @@ def _list_largest(shares: dict[str, float]) -> str:
 
 
 def _name_blocks(setup: ComparisonSetup) -> dict[str, str]:
-    """Exporters name a tensor after its module's path. Where they have not, the blocks are the model's quarters."""
-    names, blocks = list(setup.pairs), {}
-    for name in names:
-        node = setup.topology.producers.get(name)
-        path = max(name, node.name if node else "", key=lambda text: text.count("/")).split("/")[:-1]
-        numbered = next((n for n, part in enumerate(path) if re.search(r"\d", part)), len(path))
-        blocks[name] = "/".join(path[: numbered + 1])
-    if Counter(blocks.values()).most_common(1)[0][1] <= len(names) / 2:
-        return {name: block or name for name, block in blocks.items()}
+    """Exporters name tensors after their module, as in /layer.3/fc. Where they have not, take the model's quarters."""
+    names = list(setup.pairs)
+    blocks = {name: re.split(r"(?<=\d)[/._](?=\D)", name.removesuffix("_output_0"))[0] for name in names}
+    blocks = {
+        name: block if re.search(r"\d", block) else block.rpartition("/")[0] or block
+        for name, block in blocks.items()
+    }
+    sizes = Counter(blocks.values())
+    if len(sizes) <= len(names) / 2 >= max(sizes.values()):
+        return blocks
     quarters = ("first", "second", "third", "last")
     return {name: f"the {quarters[4 * index // len(names)]} quarter" for index, name in enumerate(names)}

@@ -38,7 +38,7 @@ def find_wrong_comparison(
     paired: PairedTraces, stats: ComparisonStats, ranking: Ranking, warnings: Sequence[WarningRecord]
 ) -> WrongComparison | None:
     found = _find_nan(paired, stats) or _find_wrong_feed(warnings) or _find_swapped_sides(paired.sides)
-    if found or (stats.score.snr_db >= thresholds.SURELY_OK_DB and stats.score.agrees):
+    if found or stats.score.is_surely_sound:
         return found
     return (
         _find_noise(paired.setup)

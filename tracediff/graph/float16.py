@@ -11,10 +11,19 @@ from tracediff.graph.rewrite import rebuild_model, rename_tensors
 from tracediff.graph.shapes import find_element_types
 
 # These compute nothing, or name their result's type themselves.
-_LEFT_ALONE = (
-    MOVES | CONVERSIONS | {"Cast", "CastLike", "Constant", "ConstantOfShape", "Shape", "Size", "Gather"}
-)
-_LEFT_ALONE |= {"Concat", "Split", "Slice", "Expand", "EyeLike", "GatherBlockQuantized", *RANDOM_OPS}
+_LEFT_ALONE = {
+    "Cast",
+    "CastLike",
+    "Constant",
+    "ConstantOfShape",
+    "EyeLike",
+    "Shape",
+    "Size",
+    *CONVERSIONS,
+    *RANDOM_OPS,
+}
+_LEFT_ALONE |= {"Concat", "Split", "Slice", "Expand", "Gather", "GatherBlockQuantized"}
+_LEFT_ALONE |= MOVES - {"Transpose"}  # onnxruntime 1.32 can crash on a Transpose, one Cast and a MatMul
 
 
 def uses_float16(model: Model) -> bool:

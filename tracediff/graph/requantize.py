@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tracediff.graph.model import Model
 from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
-from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.quantized import QuantizedGraph, StoredValue
 from tracediff.graph.rewrite import rebuild_model, rename_tensors
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams, code_range
@@ -28,7 +28,7 @@ def remove_inner_quantizers(model: Model) -> Model:
     return rebuild_model(model, nodes, topology.outputs)
 
 
-def set_activation_params(model: Model, changed: Mapping[str, QuantParams]) -> Model:
+def set_activation_params(model: Model, changed: Mapping[str, QuantParams], float_model: Model) -> Model:
     """Give the codes of some QuantizeLinear nodes other scales, zero points or types."""
     graph, nodes, weights = QuantizedGraph(model), list[onnx.NodeProto](), list[onnx.TensorProto]()
     for node, proto in zip(model.topology.nodes, model.proto.graph.node, strict=True):
@@ -45,13 +45,24 @@ def set_activation_params(model: Model, changed: Mapping[str, QuantParams]) -> M
             and (bias := graph.stored_value(node.outputs[0]))
         ):
             # Integer kernels take a bias in units of the input's scale. The runtime quantizes a float one anew.
-            weights.append(numpy_helper.from_array(bias.values, node.outputs[0]))
+            weights.append(
+                numpy_helper.from_array(
+                    _restore(bias, float_model.constant(node.outputs[0])), node.outputs[0]
+                )
+            )
         else:
             nodes.append(proto)
     changed_model = rebuild_model(model, nodes, model.topology.outputs, weights=weights)
     if all(item.domain != _CONTRIB for item in changed_model.proto.opset_import):
         changed_model.proto.opset_import.add(domain=_CONTRIB, version=1)
     return changed_model
+
+
+def _restore(bias: StoredValue, original: Array | None) -> Array:
+    """Undo a bias's rounding, which followed from the old scale, if it was rounded from `original`."""
+    if original is None or bias.params is None or original.shape != bias.values.shape:
+        return bias.values
+    return original if (np.abs(original - bias.values) <= bias.params.scale).all() else bias.values
 
 
 def params_for_range(low: float, high: float, dtype: str, is_symmetric: bool) -> QuantParams:

@@ -133,7 +133,10 @@ class Splice:
     def _list_members(self, tensor: str) -> list[str]:
         """The candidate's tensors that carry this value: the one computed first, then those behind Q/DQ."""
         held = self._joints[tensor].tensor
-        return self._groups.members.get(self._groups.of.get(held, held), [held])
+        first, *others = self._groups.members.get(self._groups.of.get(held, held), [held])
+        # Codes whose scale is found at run time can be neither read nor written here.
+        is_dynamic = others and self._candidate.topology.op(others[0]) == DEQUANTIZE
+        return others if is_dynamic and first not in self._graph.activation_params else [first, *others]
 
     def _is_exact(self, tensor: str) -> bool:
         members = self._list_members(tensor)
@@ -145,7 +148,7 @@ class Splice:
         if self._is_exact(tensor):
             return float_name(tensor)
         joint, members, topology = self._joints[tensor], self._list_members(tensor), self._candidate.topology
-        held = joint.tensor
+        held, given = joint.tensor, self._find_real_type(tensor)
         if (params := self._graph.activation_params.get(held)) and joint.float_type.kind == "f":
             readers = [node.outputs[0] for node in topology.consumers(held) if node.op in DEQUANTIZERS]
             held = (
@@ -153,7 +156,7 @@ class Splice:
             )
         if tensor in self._unrounded and members[0] not in self._graph.activation_params:
             held = members[0]
-        return self._cast(held, f"{held}::tracediff_read", joint.float_type)
+        return self._cast(held, f"{held}::tracediff_read", given, joint.float_type)
 
     def _read_exposed(self, tensor: str) -> str:
         outputs = [name for name in self._list_members(tensor) if name in self._candidate.topology.outputs]
@@ -168,26 +171,33 @@ class Splice:
             self._graph.activation_params,
         )
         source = float_name(tensor) if tensor in self._layers else first
+        real = self._find_real_type(tensor)
+        given = self._joints[tensor].float_type if tensor in self._layers else real
         if tensor in self._layers and first in topology.producers:
             if first in coded and self._joints[tensor].float_type.kind == "f":
                 self._convert(QUANTIZE, source, first, coded[first])
             else:
-                self._cast(source, first, self._find_real_type(tensor))
+                self._cast(source, first, given, real)
         if tensor in self._unrounded and source not in coded:
             for name in (name for name in others if topology.op(name) in DEQUANTIZERS):
-                self._cast(source, name, self._find_real_type(tensor))
+                self._cast(source, name, given, real)
 
     def _find_real_type(self, tensor: str) -> np.dtype:
         """The type in which the candidate holds this value when it is not quantized."""
         for node in filter(None, map(self._candidate.topology.producers.get, self._list_members(tensor)[1:])):
             if node.inputs[1:] and (scale := self._candidate.constant(node.inputs[1])) is not None:
                 return scale.dtype
-        return self._joints[tensor].stored_type
+        joint = self._joints[tensor]
+        is_coded = joint.tensor in self._graph.activation_params and joint.float_type.kind == "f"
+        return np.dtype(np.float32) if is_coded else joint.stored_type
 
-    def _cast(self, source: str, result: str, dtype: np.dtype) -> str:
-        self._nodes[result] = helper.make_node(
-            "Cast", [source], [result], to=helper.np_dtype_to_tensor_dtype(dtype)
-        )
+    def _cast(self, source: str, result: str, given: np.dtype, wanted: np.dtype) -> str:
+        if given == wanted:  # onnxruntime's optimizer can crash on a Cast that changes nothing
+            self._nodes[result] = helper.make_node("Identity", [source], [result])
+        else:
+            self._nodes[result] = helper.make_node(
+                "Cast", [source], [result], to=helper.np_dtype_to_tensor_dtype(wanted)
+            )
         return result
 
     def _convert(self, op: str, source: str, result: str, params: QuantParams) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from tracediff import thresholds
 from tracediff.judging.agreement import Agreement
 from tracediff.judging.metrics import OutputMetric
@@ -57,8 +59,17 @@ class Score:
         return self.agreement.value if self.agreement else None
 
     @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(sums).all() for sums in self.energies.values())
+
+    @property
     def is_sound(self) -> bool:
         return self.snr_db >= thresholds.OK_DB and self.agrees
+
+    @property
+    def is_surely_sound(self) -> bool:
+        """So sound that even a fault does not matter."""
+        return self.snr_db >= thresholds.SURELY_OK_DB and self.agrees
 
     @property
     def agrees(self) -> bool:

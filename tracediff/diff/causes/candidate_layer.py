@@ -12,7 +12,7 @@ from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.graph.quantized import BIAS, QuantizedGraph, StoredValue
 from tracediff.graph.requantize import remove_inner_quantizers
 from tracediff.graph.rewrite import extract_part
@@ -130,7 +130,7 @@ class CandidateLayer:
             for node, name, original in self._list_float_weights()
             for number, (twin, held) in enumerate(self._stored)
             if original.ndim > 1 or twin.op == node.op
-            for values in (held.values, held.values.T)
+            for values in self._orient(node, twin, held.values)
             if values.shape == original.shape
         ]
         found, taken = dict[str, StoredWeights](), set[int]()
@@ -139,6 +139,13 @@ class CandidateLayer:
                 taken.add(number)
                 found[name] = self._pair_weights(node, name, values, self._stored[number][1].params)
         return list(found.values())
+
+    def _orient(self, node: Node, twin: Node, values: Array) -> list[Array]:
+        """Converters transpose a matrix as they swap Gemm and MatMul. Any other transposition is a fault."""
+        if values.ndim != 2 or not LINEAR_OPS.issuperset([node.op, float_op(twin.op)]):
+            return [values, values.T]
+        axes = QuantizedGraph(self.float_model).output_axis(node), self.graph.output_axis(twin)
+        return [values if axes[0] == axes[1] else values.T]
 
     def _list_float_weights(self) -> Iterator[tuple[Node, str, Array]]:
         for node in self.float_nodes:

@@ -79,12 +79,12 @@ GAIN = Cause(
 UNEXPLAINED = Cause(
     "unexplained",
     "the result differs from float for a reason that tracediff cannot name",
-    "Run this layer in float to confirm it, and send --bundle to the vendor.",
+    "Keep this layer in float, and send --bundle to the vendor.",
 )
 OVERFLOW = Cause(
     "overflow",
     "values overflow",
-    "Keep this layer in float32, or scale its values down (float16 ends at 65,504).",
+    "Keep these nodes in float32, or scale their values down (float16 ends at 65,504).",
     Severity.FAULT,
     survives_guesses=True,
 )

@@ -149,7 +149,8 @@ def _describe_other_operators(own: CandidateLayer, surely: bool) -> str | None:
     if own.graph.activation_params and changed <= set(before):
         changed -= ACTIVATIONS  # a quantizer's range does their work
     # A Clip that was put in reads better as clipping, and a Mul or an Add as a gain or an offset.
-    is_plain = changed <= _FOLDABLE | {"Clip"} and not (before - after and after - before)
+    is_replaced = before - after and (after - before or {"Mul", "Div"} & changed)
+    is_plain = changed <= _FOLDABLE | {"Clip"} and not is_replaced
     if not changed or (surely and is_plain):
         return None
     old, new = (

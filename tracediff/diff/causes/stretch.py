@@ -30,6 +30,16 @@ def describe_stretch(layer: LayerError, tensor: str, values: Array, step: float)
             f"{vanishing.mean():.0%} of the probabilities round to zero, though together they hold "
             f"{sizes[vanishing].sum() / sizes.sum():.0%} of the weight."
         )
+    reach = (
+        max(-layer.levels.low, layer.levels.high)
+        if layer.levels.is_declared and tensor == layer.tensor
+        else 0
+    )
+    if max(peak, np.abs(layer.replayed).max()) * thresholds.STRETCH < reach:
+        source = (
+            "Another row of the table" if layer.ops == ["Gather"] else "An outlier in the calibration data"
+        )
+        return f"{source} may have stretched the range: it reaches {reach:.3g}, and these values only {peak:.3g}."
     readers = _find_readers(topology, tensor)
     if "Sigmoid" in readers and values.min() < -thresholds.STRETCH * thresholds.SIGMOID_FLAT:
         return (

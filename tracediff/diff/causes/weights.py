@@ -22,10 +22,14 @@ def find_other_weights(layer: LayerError) -> str | None:
     other = [held for held in layer.weights if not held.is_rounded]
     if not other or (share := _explain_by_weights(layer, other)) < thresholds.CONFIRMED_SHARE:
         return None
-    return (
-        f"The stored {other[0].name} matches the float one to only {other[0].snr_db:.1f} dB, which is more than "
-        f"rounding, and explains {share:.0%} of this layer's error."
-    )
+    held = other[0]
+    state = f"matches the float one to only {held.snr_db:.1f} dB, far less than rounding would"
+    if (
+        held.stored.T.shape == held.original.shape
+        and snr_between(held.original, held.stored.T) > thresholds.UNRELATED_DB
+    ):
+        state = "is the float one transposed"
+    return f"The stored {held.name} {state}, which explains {share:.0%} of this layer's error."
 
 
 def find_rounded_weights(layer: LayerError) -> str | None:

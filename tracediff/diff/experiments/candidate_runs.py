@@ -66,7 +66,7 @@ class CandidateRuns:
             for tensor, params in changed.items()
             for name in self.quantization.list_codes(tensor)
         }
-        changed_model = set_activation_params(self.model, codes)
+        changed_model = set_activation_params(self.model, codes, self.float_model)
         return self._run(*Splice(self._converted, changed_model, self._joints, (), ()).build(self._judged))
 
     def trace_in_float(self, layers: Collection[str]) -> Sides:

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from tracediff import thresholds
 from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights
 from tracediff.diff.experiments.candidate_runs import CandidateRuns
 from tracediff.diff.experiments.shares import Impacts
@@ -44,10 +43,9 @@ class Context:
 
 
 def try_remedies(context: Context) -> list[Trial]:
-    """Give those that helped, the best first."""
+    """The best comes first."""
     tried = [trial for remedy in track(_REMEDIES, "Trying remedies") for trial in remedy(context) if trial]
-    helpful = (trial for trial in tried if trial.gain_db >= thresholds.TIED_DB)
-    return sorted(helpful, key=lambda trial: -trial.after.snr_db)
+    return sorted(tried, key=lambda trial: -trial.after.snr_db)
 
 
 def measure_activations_share(context: Context) -> float | None:
@@ -68,7 +66,7 @@ def _keep_leaders_in_float(context: Context) -> Iterator[Trial]:
         trial = context.trials.try_in_float(context.trials.add_readers(leaders))
         yield replace(
             trial,
-            action=f"{trial.action} (the {pluralize(len(leaders), 'leading layer')} with their readers)",
+            action=f"{trial.action}, around the {f'{len(leaders)} leading layers' if leaders[1:] else 'leading layer'}",
         )
 
 
@@ -135,6 +133,8 @@ def _calibrate_again(context: Context) -> Iterator[Trial | None]:
             name: params_for_range(*ends, declared[name].dtype, is_symmetric) for name, ends in ranges.items()
         }
         action = f"Calibrate {scope} on these inputs, with {method}"
+        if context.is_local and len(ranges) == 1:
+            action += " ({:.3g} to {:.3g})".format(*next(iter(ranges.values())))
         yield context.trials.try_run(action, changed, partial(CandidateRuns.run_with_params, changed=changed))
 
 
@@ -206,7 +206,7 @@ def _list_declared(context: Context) -> dict[str, QuantParams]:
 def _name_scope(context: Context, tensors: Collection[str], everything: str) -> str:
     if not context.is_local:
         return everything
-    return next(iter(tensors)) if len(tensors) == 1 else f"these {len(tensors)} tensors"
+    return next(iter(tensors)) if len(set(tensors)) == 1 else f"these {len(set(tensors))} layers"
 
 
 Ranges = dict[str, tuple[float, float]]

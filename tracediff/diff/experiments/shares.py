@@ -97,14 +97,15 @@ def compute_blame(impact: float, own_part: float) -> float:
 
 
 def find_own_part(setup: ComparisonSetup, stats: ComparisonStats, tensor: str) -> float:
-    """1, unless the layer's inputs were already wild.
+    """1, unless wild inputs drove the layer far beyond its usual values.
 
     Such a layer was never calibrated for them, so it answers only for its part of the error that it passes on.
     """
     layer = stats.layers[tensor]
     if layer.own is None or np.isinf(layer.own[1]) or not layer.counted[1]:
         return 1.0
-    is_victim = inherited_snr_db(setup, stats, tensor) < thresholds.WILD_INPUT_DB
+    is_swollen = layer.own[0] > thresholds.STRETCH * layer.counted[0]
+    is_victim = is_swollen and inherited_snr_db(setup, stats, tensor) < thresholds.WILD_INPUT_DB
     part = max(layer.own[1] / layer.counted[1], noise(snr_db(*layer.own_small)))
     return min(0.999, part) if is_victim else 1.0
 

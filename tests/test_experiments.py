@@ -1,0 +1,189 @@
+"""Culprits are proven by runs, and each remedy's figure holds when it is followed in the real quantizer."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from graph_pairs import WITH_RELU, W, X, compare_graphs
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from quantizing import quantized
+from support import CLASSIFIER, feeds, leader, naive_snr, plain_outputs, write_model
+
+import tracediff
+from scripts.benchmarks.helpers.settings import follow_remedy
+from tracediff.diff.experiments.candidate_runs import CandidateRuns
+from tracediff.diff.prepare import prepare
+from tracediff.diff.setup import Sides
+from tracediff.inputs.samples import find_inputs
+from tracediff.sources import OpenOptions, open_sides
+
+
+def write_named(path, graph, opset=17, **weights):
+    """Quantizers select nodes by name."""
+    model = onnx.load(write_model(path, graph, opset, **weights))
+    for node in model.graph.node:
+        node.name = f"{node.output[0]}_node"
+    onnx.save(model, path)
+    return path
+
+
+def write_attention(path, mask, blocks=3):
+    random = np.random.default_rng(0)
+    block = """q{0} = MatMul(h{0}, wq{0}) t{0} = Transpose(h{0}) s{0} = MatMul(q{0}, t{0}) m{0} = Add(s{0}, mask)
+        p{0} = Softmax(m{0}) a{0} = MatMul(p{0}, h{0}) h{1} = Add(h{0}, a{0}) """
+    body = "".join(block.format(n, n + 1) for n in range(blocks)).replace("h0", "x")
+    weights = {f"wq{n}": np.float32(random.standard_normal((16, 16)) / 14) for n in range(blocks)}
+    causal = np.where(np.tri(64), 0, mask).astype(np.float32)
+    return write_named(
+        path,
+        f"g (float[64,16] x) => (float[64,16] y) {{ {body} y = Neg(h{blocks}) }}",
+        mask=causal,
+        **weights,
+    )
+
+
+def snr_of(reference, candidate, samples=X):
+    return naive_snr(plain_outputs(reference, samples)[0], plain_outputs(candidate, samples)[0])
+
+
+def to_float16(source, target):
+    onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), target)
+
+
+FORMS = {
+    "qdq": lambda source, target: quantized(source, target, X),
+    "16 bits": lambda source, target: quantized(source, target, X, activation_type=QuantType.QUInt16),
+    "qoperator": lambda source, target: quantized(
+        source, target, X, quant_format=QuantFormat.QOperator, activation_type=QuantType.QUInt8
+    ),
+    "dynamic": lambda source, target: quantize_dynamic(onnx.load(source), target, reduce_range=True),
+    "float16": to_float16,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_any_layers_can_be_spliced_and_all_of_them_give_the_float_model(tmp_path, random, form):
+    models = write_attention(tmp_path / "f.onnx", -20, blocks=2), tmp_path / "q.onnx"
+    FORMS[form](*models)
+    (reference, candidate), model = open_sides(models, OpenOptions(find_inputs(X)))
+    paired = prepare(Sides(reference, candidate, model, candidate.model))
+    runs, layers = (
+        CandidateRuns(paired, paired.float_model, candidate.model, [0, 1]),
+        list(paired.setup.pairs),
+    )
+    untouched = tracediff.compare(*models, X, fast=True).verdict.snr_db
+    assert runs.run_in_float([]).snr_db == pytest.approx(untouched, abs=0.1)
+    assert runs.run_in_float(layers).snr_db > 100
+    for count in range(1, len(layers), 3):
+        assert runs.run_in_float(random.choice(layers, count, replace=False).tolist()).snr_db > untouched - 3
+
+
+@pytest.mark.parametrize("mask", [-1e4, -3.4e38])
+def test_a_mask_in_every_block_is_one_finding_whose_list_works_in_the_quantizer(cli, tmp_path, mask):
+    reference = write_attention(tmp_path / "f.onnx", mask)
+    candidate = quantized(reference, tmp_path / "q.onnx", X)
+    (tmp_path / "in").mkdir()
+    for number, feed in enumerate(X):
+        np.savez(tmp_path / f"in/{number}.npz", **feed)
+    files = ["--json", tmp_path / "r.json", "--export", f"onnxruntime={tmp_path}/ort.json"]
+    result = cli("compare", reference, candidate, "-i", tmp_path / "in", *files)
+    report, settings = (json.loads((tmp_path / name).read_text()) for name in ("r.json", "ort.json"))
+    assert sorted(report["verdict"]["culprits"]) == ["m0", "m1", "m2"]
+    assert [row["cause"] for row in report["layers"][:3]] == ["mask"] * 3
+    (remedy,) = report["remedies"]
+    assert (remedy["verified"], f"{remedy['snr_db']:.1f} dB instead of" in result.prose) == (True, True)
+    assert (
+        settings["nodes_to_exclude"] == remedy["nodes"] == [f"{op}{n}_node" for n in range(3) for op in "mp"]
+    )
+    again = quantized(reference, tmp_path / "again.onnx", X, nodes_to_exclude=remedy["nodes"])
+    assert snr_of(reference, again) == pytest.approx(remedy["snr_db"], abs=0.5)
+    assert cli("show", tmp_path / "r.json").out == result.out
+
+
+def test_a_fault_does_not_hide_a_second_one_behind_it(tmp_path):
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) b = Mul(a, a) r = Sqrt(b) c = MatMul(r, v) y = MatMul(c, w)",
+        "a = MatMul(x, u) b = Mul(a, x) r = Sqrt(b) c = MatMul(r, v) y = MatMul(c, bad)",
+        bad=np.rint(W["w"] * 3) / 3,
+    )
+    assert ({"r", "y"} <= set(report.verdict.culprits), report.remedies[0].snr_db > 100) == (True, True)
+
+
+def test_shares_follow_the_impact_and_not_the_own_error(tmp_path, random):
+    """One layer of forty is a little off in the channel that the output magnifies. The others are far off elsewhere."""
+    body = (
+        " ".join(f"t{n + 1} = Add(t{n}, k{n})" for n in range(40)).replace("t0", "x") + " y = Mul(t40, gains)"
+    )
+    gains, exact = np.float32([300] + [1] * 15), {f"k{n}": np.zeros((64, 16), np.float32) for n in range(40)}
+    errors = {name: np.float32(random.standard_normal((64, 16)) * (gains == 1) * 0.2) for name in exact}
+    errors["k23"] = np.float32(random.standard_normal((64, 16)) * (gains > 1) * 0.1)
+    graph = f"g (float[64,16] x) => (float[64,16] y) {{ {body} }}"
+    models = [
+        write_model(tmp_path / f"{n}.onnx", graph, gains=gains, **k) for n, k in enumerate((exact, errors))
+    ]
+    layers = tracediff.compare(*models, X).layers.set_index("tensor")
+    energies = {f"t{n + 1}": np.sum((errors[f"k{n}"] * gains) ** 2) for n in range(40)}
+    assert (layers.index[0], layers.own_snr_db.rank()["t24"] > 35) == ("t24", True)
+    for name, energy in energies.items():
+        assert layers.share[name] == pytest.approx(energy / sum(energies.values()), abs=0.01)
+
+
+def test_each_remedy_for_spread_out_loss_reaches_its_figure_in_the_quantizer(tmp_path):
+    reference, samples = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 8)
+    options = {"per_channel": False, "weight_type": QuantType.QInt8}
+    calibration = [{"image": feed["image"] * np.float32(5)} for feed in samples]
+    report = tracediff.compare(
+        reference, quantized(reference, tmp_path / "q.onnx", calibration, **options), samples
+    )
+    assert (report.verdict.status, "by operator, Conv" in report.verdict.summary) == ("diffuse", True)
+    assert len(report.remedies) >= 3
+    assert [remedy.snr_db for remedy in report.remedies] == sorted(
+        (r.snr_db for r in report.remedies), reverse=True
+    )
+    for remedy in report.to_dict()["remedies"]:
+        settings = options | follow_remedy(remedy, samples)
+        again = quantized(
+            reference, tmp_path / "again.onnx", settings.pop("calibration", calibration), **settings
+        )
+        reached = tracediff.compare(reference, again, samples, fast=True).verdict.snr_db
+        assert reached == pytest.approx(remedy["snr_db"], abs=3), remedy["action"]
+
+
+def test_a_dynamic_quantizer_is_given_the_names_that_it_looks_for(tmp_path):
+    graph = (
+        "g (float[64,16] x) => (float[64,16] y) { a = Gemm(x, u, bias) b = Mul(a, k) y = Gemm(b, v, bias) }"
+    )
+    loud = np.float32([300] + [1] * 15)
+    weights = {"u": W["u"], "k": loud, "v": W["v"] * np.float32(loud[:, None] == 1), "bias": W["w"][0]}
+    reference = write_named(tmp_path / "f.onnx", graph, **weights)
+    quantize_dynamic(onnx.load(reference), tmp_path / "q.onnx", reduce_range=True)
+    report = tracediff.compare(reference, tmp_path / "q.onnx", X)
+    (remedy,) = report.remedies
+    assert (remedy.nodes, "Outlier channels stretch the range: 0 " in report.rows[0].evidence) == (
+        ["y_node_MatMul"],
+        True,
+    )
+    quantize_dynamic(
+        onnx.load(reference), tmp_path / "again.onnx", reduce_range=True, nodes_to_exclude=remedy.nodes
+    )
+    assert snr_of(reference, tmp_path / "again.onnx") == pytest.approx(remedy.snr_db, abs=0.5)
+
+
+def test_for_a_dump_the_figure_is_called_a_prediction(tmp_path):
+    reference = write_model(
+        tmp_path / "f.onnx", f"g (float[64,16] x) => (float[64,16] y) {{ {WITH_RELU} }}", **W
+    )
+    a = X[0]["x"] @ W["u"]
+    b = (a.clip(0) @ W["v"]).clip(-0.3, 0.3)
+    late = W["w"] + np.float32(0.01)
+    np.savez(tmp_path / "dump.npz", a=a, r=a.clip(0), b=b, y=b @ late)
+    report = tracediff.compare(reference, tmp_path / "dump.npz", X[:1])
+    assert leader(report) == ("localized", "b", "clipping")
+    assert (report.remedies[0].verified, report.remedies[0].snr_db > report.verdict.snr_db + 10) == (
+        False,
+        True,
+    )
+    assert all(word in report.verdict.summary for word in ("prediction", "Untried"))
