@@ -9,7 +9,7 @@ from graph_pairs import WITH_RELU, W, X, compare_graphs
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from quantizing import quantized
-from support import CLASSIFIER, feeds, leader, naive_snr, plain_outputs, write_model
+from support import leader, naive_snr, plain_outputs, write_model
 
 import tracediff
 from scripts.benchmarks.helpers.settings import follow_remedy
@@ -131,14 +131,21 @@ def test_shares_follow_the_impact_and_not_the_own_error(tmp_path, random):
         assert layers.share[name] == pytest.approx(energy / sum(energies.values()), abs=0.01)
 
 
-def test_each_remedy_for_spread_out_loss_reaches_its_figure_in_the_quantizer(tmp_path):
-    reference, samples = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 8)
-    options = {"per_channel": False, "weight_type": QuantType.QInt8}
-    calibration = [{"image": feed["image"] * np.float32(5)} for feed in samples]
+def test_each_remedy_for_spread_out_loss_reaches_its_figure_in_the_quantizer(tmp_path, random):
+    body = " ".join(f"m{n} = MatMul(t{n}, w{n}) t{n + 1} = Add(m{n}, t{n})" for n in range(12)).replace(
+        "t0", "x"
+    )
+    weights = {
+        f"w{n}": np.float32(random.standard_normal((16, 16)) * random.uniform(0.1, 0.6, 16) ** 2)
+        for n in range(12)
+    }
+    graph = f"g (float[64,16] x) => (float[64,16] y) {{ {body} y = Neg(t12) }}"
+    reference, samples = write_named(tmp_path / "f.onnx", graph, **weights), X
+    options, calibration = {"per_channel": False}, [{"x": feed["x"] * np.float32(2.5)} for feed in X]
     report = tracediff.compare(
         reference, quantized(reference, tmp_path / "q.onnx", calibration, **options), samples
     )
-    assert (report.verdict.status, "by operator, Conv" in report.verdict.summary) == ("diffuse", True)
+    assert (report.verdict.status, "by operator" in report.verdict.summary) == ("diffuse", True)
     assert len(report.remedies) >= 3
     assert [remedy.snr_db for remedy in report.remedies] == sorted(
         (r.snr_db for r in report.remedies), reverse=True
@@ -187,3 +194,23 @@ def test_for_a_dump_the_figure_is_called_a_prediction(tmp_path):
         True,
     )
     assert all(word in report.verdict.summary for word in ("prediction", "Untried"))
+
+
+def test_weights_per_channel_are_not_quantized_again_by_the_runtime(tmp_path, random):
+    graph = "g (float[1,8,9,9] x) => (float[1,8,7,7] y) { a = Mul(x, small) y = Conv<group = 8>(a, k) }"
+    sizes = np.float32([1] * 7 + [60]).reshape(8, 1, 1, 1)
+    weights = {
+        "k": np.float32(random.standard_normal((8, 1, 3, 3))) * sizes,
+        "small": np.float32(sizes == 1).reshape(8, 1, 1),
+    }
+    reference, samples = (
+        write_named(tmp_path / "f.onnx", graph, **weights),
+        [{"x": np.float32(random.standard_normal((1, 8, 9, 9)))}],
+    )
+    report = tracediff.compare(
+        reference, quantized(reference, tmp_path / "q.onnx", samples, per_channel=False), samples
+    )
+    (remedy,) = (remedy for remedy in report.remedies if "per channel" in remedy.action)
+    assert remedy.snr_db == pytest.approx(
+        snr_of(reference, quantized(reference, tmp_path / "again.onnx", samples), samples), abs=3
+    )

@@ -200,3 +200,30 @@ def test_a_name_with_a_comma_is_paired():
     )
     assert report.verdict.status == "ok"
     assert {"a,b c", "ident"} <= set(report.layers.tensor)
+
+
+def test_the_provider_and_its_options_are_the_candidates_alone(cli, tmp_path):
+    model, image = CLASSIFIER / "float.onnx", CLASSIFIER / "images/00.png"
+    flags = ["-i", image, "--preprocess", "imagenet", "--fast", "--json", tmp_path / "r.json"]
+    flags += [
+        "--runtime",
+        "openvino",
+        "--provider",
+        "cpu",
+        "--provider-option",
+        "INFERENCE_PRECISION_HINT=bf16",
+    ]
+    for more, hint in (([], "f32"), (["--reference-provider", "CPU"], "bf16")):
+        cli("compare", model, model, *flags, *more)
+        report = json.loads((tmp_path / "r.json").read_text())
+        sides = [report["run"][side]["runtime"] for side in ("reference", "candidate")]
+        assert [side["provider_options"]["INFERENCE_PRECISION_HINT"] for side in sides] == [hint, "bf16"]
+        assert (report["verdict"]["snr_db"] < 80) == (sides[0]["precision"] != sides[1]["precision"])
+
+
+def test_culprits_are_proven_in_the_candidates_own_runtime():
+    models = CLASSIFIER / "float.onnx", CLASSIFIER / "int8_broken.onnx"
+    options = tracediff.RunOptions(runtime="openvino", provider_options=IN_F32.provider_options)
+    report = tracediff.compare(*models, feeds(CLASSIFIER, 2), options=options)
+    assert report.verdict.culprits == ["/block3/depthwise/act/Clip_output_0"]
+    assert (report.remedies[0].verified, report.remedies[0].snr_db > 25) == (True, True)

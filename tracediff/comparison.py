@@ -27,4 +27,6 @@ def run_comparison(
     report = compare_traces(sides[0], wanted, warnings)
     if baseline is None:
         return report
-    return against_baseline(report, compare_traces(sides[1], replace(wanted, layers=())))
+    return against_baseline(
+        report, compare_traces(sides[1], replace(wanted, layers=(), tries_remedies=False))
+    )

@@ -47,7 +47,7 @@ NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error
 
 # Experiments. Work is counted in values, of which a run of ResNet-50 has 35 million.
 INJECTED_WORK, MOST_INJECTED_SAMPLES = (
-    150_000_000,
+    120_000_000,
     8,
 )  # for one injection; with few outputs, one sample is chance
 SPLITTING_WORK, SPLITTING_RUNS = (

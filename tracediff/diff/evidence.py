@@ -31,12 +31,20 @@ class Evidence:
 
 
 def investigate(
-    paired: PairedTraces, stats: ComparisonStats, fast: bool, warnings: Sequence[WarningRecord]
+    paired: PairedTraces,
+    stats: ComparisonStats,
+    fast: bool,
+    tries_remedies: bool,
+    warnings: Sequence[WarningRecord],
 ) -> Evidence:
     sides, calibration = paired.sides, None
     if paired.float_model and not stats.score.is_surely_sound:
         calibration = find_calibration_mismatch(paired, choose_samples(stats, 2, 2)[-1])  # a typical sample
-    ranking = rank_by_snr(stats) if fast else _rank(paired, stats, is_miscalibrated=bool(calibration))
+    ranking = (
+        rank_by_snr(stats)
+        if fast
+        else _rank(paired, stats, tries_remedies, is_miscalibrated=bool(calibration))
+    )
     mismatch = find_input_mismatch(paired, stats, ranking.samples[0])
     if mismatch and ranking.is_minor(mismatch.tensor):
         mismatch = None
@@ -54,7 +62,9 @@ def investigate(
     )
 
 
-def _rank(paired: PairedTraces, stats: ComparisonStats, is_miscalibrated: bool) -> Ranking:
+def _rank(
+    paired: PairedTraces, stats: ComparisonStats, tries_remedies: bool, is_miscalibrated: bool
+) -> Ranking:
     if stats.not_replayed:
         first = paired.setup.in_graph_order(stats.not_replayed)[0]
         warn(
@@ -70,7 +80,7 @@ def _rank(paired: PairedTraces, stats: ComparisonStats, is_miscalibrated: bool) 
         )
         return rank_by_drop(paired.setup, stats)
     try:
-        return rank_by_blame(paired, paired.float_model, stats, is_miscalibrated)
+        return rank_by_blame(paired, paired.float_model, stats, tries_remedies, is_miscalibrated)
     except TracediffError as error:
         warn(
             "no-replay",

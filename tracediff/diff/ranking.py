@@ -76,12 +76,16 @@ def rank_by_drop(setup: ComparisonSetup, stats: ComparisonStats) -> Ranking:
 
 
 def rank_by_blame(
-    paired: PairedTraces, model: FloatModel, stats: ComparisonStats, is_miscalibrated: bool
+    paired: PairedTraces,
+    model: FloatModel,
+    stats: ComparisonStats,
+    tries_remedies: bool,
+    is_miscalibrated: bool,
 ) -> Ranking:
     setup, score = paired.setup, stats.score
     with closing(Examination(paired, model, stats)) as found:
         proof, remedies, activations_share, can_run = Proof(), list[Trial](), None, False
-        if found.groups and not score.is_surely_sound:
+        if tries_remedies and found.groups and not score.is_surely_sound:
             trials = found.prepare_trials()
             look_again, can_run = partial(found.look_again, trials), trials.runs is not None
             is_float = paired.sides.candidate_model and not paired.sides.candidate_model.topology.is_quantized

@@ -27,6 +27,7 @@ class CompareOptions:
     fast: bool = False  # accumulated error only
     layers: Sequence[str] = ()  # tensors to keep the values of, besides the leading suspects
     judge: Sequence[Choice] = ()
+    tries_remedies: bool = True  # or only ranks the layers and names their causes
 
 
 @np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
@@ -41,7 +42,7 @@ def compare_traces(sides: Sides, options: CompareOptions, earlier: Sequence[Warn
         known = merge_warnings(
             sides.reference.info.warnings, sides.candidate.info.warnings, earlier, warnings
         )
-        evidence = investigate(paired, stats, options.fast, known)
+        evidence = investigate(paired, stats, options.fast, options.tries_remedies, known)
         snapshots = _take_snapshots(paired, evidence, options)
     return build_report(sides, evidence, decide(evidence), snapshots, [*earlier, *warnings])
 

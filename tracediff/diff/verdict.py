@@ -14,6 +14,7 @@ from tracediff.errors import first_few, pluralize
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.metrics import SNR_LIMIT_DB
 
+_NEXT_STEP = "If both give wrong answers, check the preprocessing next."
 _UNTRIED = (
     "Untried, since the candidate cannot be run here: 16-bit activations and per-channel weights often help."
 )
@@ -51,7 +52,7 @@ def decide(evidence: Evidence) -> Decision:
     is_blamed = verdict.status == "localized" or rule is _wrong_input
     verdict = Verdict(
         verdict.status,
-        " ".join([verdict.summary, *evidence.remarks]),
+        " ".join([verdict.summary, *evidence.remarks, *[_NEXT_STEP] * (verdict.status == "ok")]),
         None if unscored or (mistake and mistake.spoils_figures) else snr,
         (culprits or evidence.ranking.order[:1]) if is_blamed else [],
     )
@@ -126,7 +127,7 @@ def _no_outputs(case: _Case) -> Verdict | None:
     if lowest >= thresholds.SURELY_OK_DB and not case.stats.misshapen:
         how = "exactly" if lowest >= SNR_LIMIT_DB else f"to {lowest:.0f} dB or more"
         summary = f"No output is known, but all {layers} agree with the reference {how} on these inputs."
-        return Verdict("ok", f"{summary} If both give wrong answers, check the preprocessing next.")
+        return Verdict("ok", summary)
     return Verdict(
         "inconclusive",
         f"No output could be compared, so it is unknown whether the differences matter. Of {layers}, "
@@ -172,10 +173,8 @@ def _fine(case: _Case) -> Verdict | None:
         and case.ranking.shares[first] >= thresholds.CULPRITS_SHARE
     ):
         summary += f", and most of that error starts at {first}"
-    closing = (
-        case.mistake.text if case.mistake else "If both give wrong answers, check the preprocessing next."
-    )
-    return Verdict("ok", f"{summary}.{_describe_few_samples(len(case.labels))} {closing}")
+    closing = f" {case.mistake.text}" if case.mistake else ""
+    return Verdict("ok", f"{summary}.{_describe_few_samples(len(case.labels))}{closing}")
 
 
 def _describe_few_samples(count: int) -> str:

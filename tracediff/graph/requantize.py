@@ -44,7 +44,7 @@ def set_activation_params(model: Model, changed: Mapping[str, QuantParams], floa
             and model.stored[codes].data_type == TensorProto.INT32
             and (bias := graph.stored_value(node.outputs[0]))
         ):
-            # Integer kernels take a bias in units of the input's scale. The runtime quantizes a float one anew.
+            # An integer kernel would take this bias to be in units of the input's new scale.
             weights.append(
                 numpy_helper.from_array(
                     _restore(bias, float_model.constant(node.outputs[0])), node.outputs[0]

@@ -23,7 +23,7 @@ def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> Re
         _outputs(report, width),
         _layers(report, width, sort, top),
         _findings(report),
-        _remedies(report, width),
+        _remedies(report),
         _left_out(report),
     )
 
@@ -64,9 +64,13 @@ def _findings(report: Report) -> Iterator[RenderableType]:
             yield indent(first.advice)
 
 
-def _remedies(report: Report, width: int) -> Iterator[RenderableType]:
+def _remedies(report: Report) -> Iterator[RenderableType]:
     if report.remedies:
-        yield Table(summary.remedy_columns(report), "remedy", width)
+        yield Text("Remedies, the best first", "bold")
+    for row in zip(*(columns := summary.remedy_columns(report)).values(), strict=True):
+        cells = dict(zip(columns, row, strict=True))
+        agreement = f", agreement {cells['agreement']}" if "agreement" in cells else ""
+        yield indent(f"{cells['remedy']}: {cells.get('judged dB', '-')} dB{agreement}, {cells['figures']}")
 
 
 def _left_out(report: Report) -> Iterator[RenderableType]:

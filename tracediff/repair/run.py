@@ -62,7 +62,8 @@ def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOpt
         few = reference.inputs.select(score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
         float_trace, trace = (OrtTrace(side, few, goal.options) for side in (float_model, model))
         return compare_traces(
-            Sides(float_trace, trace, float_model, model, goal.options), CompareOptions(judge=goal.judge)
+            Sides(float_trace, trace, float_model, model, goal.options),
+            CompareOptions(judge=goal.judge, tries_remedies=False),
         )
 
     search = Search(analysis, evaluator, diagnose)

@@ -1,7 +1,7 @@
 """An onnxruntime session that takes and returns plain numpy arrays, and fails with clear messages."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,15 +46,20 @@ def needs_rounding(model: Model, options: RunOptions) -> bool:
 
 
 class Session:
-    def __init__(self, model: Model, options: RunOptions, is_plain: bool = False) -> None:
-        """Noise is fixed. Unless the session `is_plain`, float16 is computed as its hardware would."""
+    def __init__(
+        self, model: Model, options: RunOptions, is_plain: bool = False, disabled: Collection[str] = ()
+    ) -> None:
+        """Noise is fixed. Unless the session `is_plain`, float16 is computed as its hardware would.
+
+        `disabled` names graph optimizations to leave out.
+        """
         self._path = model.path
         if is_random(model):
             model = fix_noise(model)
         if needs_rounding(model, options) and not is_plain:
             model = round_results(model)
         self._outputs = {value.name: value.name for value in model.proto.graph.output}
-        self._session = create_session(model, options)
+        self._session = create_session(model, options, disabled=disabled)
         self._inputs = {value.name: value.name for value in self._session.get_inputs()}
         self._narrow = {
             value.name: kind
@@ -62,7 +67,7 @@ class Session:
             if (kind := _narrow_type(value.type))
         }
         if self._narrow:
-            self._session = create_session(self._widened(model), options)
+            self._session = create_session(self._widened(model), options, disabled=disabled)
 
     def run(self, feed: Mapping[str, Any]) -> Tensors:
         """Extra entries in `feed` are ignored."""
@@ -98,7 +103,9 @@ class Session:
         return rebuild_model(model, [*before, *model.proto.graph.node, *after], self._outputs.values(), fed)
 
 
-def create_session(model: Model, options: RunOptions, save_to: Path | None = None) -> Any:
+def create_session(
+    model: Model, options: RunOptions, save_to: Path | None = None, disabled: Collection[str] = ()
+) -> Any:
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
     level = f"ORT_{_LEVELS[options.opt_level]}"
@@ -117,7 +124,11 @@ def create_session(model: Model, options: RunOptions, save_to: Path | None = Non
         for library in options.custom_ops:
             settings.register_custom_ops_library(os.fsencode(library))
         session = ort.InferenceSession(
-            model.proto.SerializeToString(), settings, providers, enable_fallback=0
+            model.proto.SerializeToString(),
+            settings,
+            providers,
+            enable_fallback=0,
+            disabled_optimizers=set(disabled),
         )
     except Exception as error:
         raise TracediffError(f"onnxruntime {VERSION} could not load {model.path}: {_brief(error)}") from error

@@ -113,10 +113,10 @@ MASK = Cause(
     Severity.FAULT,
     survives_guesses=True,
 )
-OPERATOR = Cause(  # its meaning is the difference that was found
+OPERATOR = Cause(  # its meaning is the difference that was found, and its advice names the operators
     "operator",
     "",
-    "Make the converter keep it as it is, or export the model with an equivalent that the toolchain supports.",
+    "Make the converter keep the {} unchanged, or export an equivalent that the toolchain supports.",
     Severity.FAULT,
 )
 SATURATION = KERNEL.narrow(

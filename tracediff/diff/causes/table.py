@@ -26,6 +26,7 @@ from tracediff.diff.causes.catalogue import (
     Severity,
 )
 from tracediff.diff.causes.layer_error import LayerError
+from tracediff.errors import first_few
 from tracediff.graph.ops import LINEAR_OPS
 
 # A test gives its evidence, or None. The first that holds names the cause.
@@ -158,9 +159,9 @@ _HAZARDS = {
 def diagnose(layer: LayerError) -> Diagnosis:
     cause, evidence = next((cause, evidence) for test, cause in TESTS if (evidence := test(layer)))
     if not cause.meaning:
-        return Diagnosis(
-            replace(cause, meaning=evidence), f"The layer reads {layer.snr_db:.1f} dB, and {evidence}."
-        )
+        ops = first_few(dict.fromkeys(op for op in layer.ops if op != "Constant"), 3)
+        cause = replace(cause, meaning=evidence, advice=cause.advice.format(ops))
+        return Diagnosis(cause, f"The layer reads {layer.snr_db:.1f} dB, and {evidence}.")
     # What `check` knows of these nodes may say how they came to this.
     known = layer.own_nodes.hazards if layer.own_nodes and cause.code in _HAZARDS else {}
     more = [known[code] for code in _HAZARDS.get(cause.code, ()) if code in known]

@@ -1,13 +1,16 @@
 """Run the candidate again with a change, such as some layers in float, and score it as the first run was scored."""
 
+import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from tracediff.diff.experiments.quantized_layers import QuantizedLayers
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.setup import Sides
-from tracediff.errors import TracediffError
+from tracediff.errors import TracediffError, collect_warnings
+from tracediff.graph.expose import save_model
 from tracediff.graph.model import Model
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.requantize import set_activation_params, simulate_quantization
@@ -17,11 +20,16 @@ from tracediff.judging.padding import Padding, find_padding
 from tracediff.judging.score import Score, pool
 from tracediff.numerics.levels import QuantParams
 from tracediff.runners.float_model import FloatModel
+from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import plain_options
 from tracediff.runners.ort import OrtTrace
-from tracediff.runners.session import Session
+from tracediff.runners.session import Run, Session
+from tracediff.runners.table import run_model
 from tracediff.sources import find_recorded_inputs
 from tracediff.support.arrays import Array, Tensors
+
+# onnxruntime quantizes float weights that it finds between Q/DQ. That would undo the setting that is simulated.
+_REQUANTIZING = ("WeightBiasQuantization",)
 
 
 class CandidateRuns:
@@ -37,7 +45,7 @@ class CandidateRuns:
             raise TracediffError(f"The candidate holds {min(apart)} in another shape.")
         self.quantization = QuantizedLayers(paired.setup, self.model)
         runtime, given = paired.sides.candidate.info.runtime, paired.sides.options
-        is_live = isinstance(paired.sides.candidate, OrtTrace)
+        is_live = isinstance(paired.sides.candidate, LiveTrace)
         self._options = given if is_live else plain_options(given, runtime.get("opt_level", "all"))
         self._judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
 
@@ -56,7 +64,8 @@ class CandidateRuns:
         ]
         rounded = simulate_quantization(self._converted, steps, dynamic)
         return self._run(
-            *Splice(rounded, self.model, self._joints, self._close(layers), ()).build(self._judged)
+            *Splice(rounded, self.model, self._joints, self._close(layers), ()).build(self._judged),
+            _REQUANTIZING,
         )
 
     def run_with_params(self, changed: Mapping[str, QuantParams]) -> Score:
@@ -67,12 +76,14 @@ class CandidateRuns:
             for name in self.quantization.list_codes(tensor)
         }
         changed_model = set_activation_params(self.model, codes, self.float_model)
-        return self._run(*Splice(self._converted, changed_model, self._joints, (), ()).build(self._judged))
+        return self._run(
+            *Splice(self._converted, changed_model, self._joints, (), ()).build(self._judged), _REQUANTIZING
+        )
 
     def trace_in_float(self, layers: Collection[str]) -> Sides:
         """The sides of a second comparison, in which these layers are mended."""
         sides, (model, _) = self._paired.sides, self.splice(layers)
-        return replace(sides, candidate=OrtTrace(model, self._inputs, self._options), candidate_model=model)
+        return replace(sides, candidate=self._open(model), candidate_model=model)
 
     def splice(self, layers: Collection[str], exposed: Collection[str] = ()) -> tuple[Model, dict[str, str]]:
         whole = self._close(layers)
@@ -112,10 +123,22 @@ class CandidateRuns:
             found.append((run(feed), sides.candidate.feed(sample), find_padding(feed)))
         return found
 
-    def _run(self, model: Model, outputs: dict[str, str]) -> Score:
-        session, scores = Session(model, self._options), []
+    def _compile(self, model: Model, disabled: Collection[str]) -> Run:
+        if self._options.runtime == "onnxruntime":
+            return Session(model, self._options, disabled=disabled).run
+        return self._open(model).compile(None)
+
+    def _open(self, model: Model) -> LiveTrace:
+        if self._options.runtime == "onnxruntime":
+            return OrtTrace(model, self._inputs, self._options)
+        with tempfile.TemporaryDirectory() as scratch, collect_warnings():  # other runtimes read a file
+            save_model(model, path := Path(scratch, "changed.onnx"))
+            return run_model(path, self._inputs, self._options)
+
+    def _run(self, model: Model, outputs: dict[str, str], disabled: Collection[str] = ()) -> Score:
+        run, scores = self._compile(model, disabled), []
         for expected, feed, padding in self._expected:
-            results = session.run(feed)
+            results = run(feed)
             scores.append(
                 self._setup.judge.score(expected, {n: results[held] for n, held in outputs.items()}, padding)
             )

@@ -120,12 +120,15 @@ def _try_groups(groups: list[Group], trials: Trials) -> Trial:
     # Then grow along the graph. What makes a NaN, such as a lost epsilon, can lie a few layers before it.
     wider = trials.add_readers(layers | {*about_results})
     for _ in range(_MOST_GROWTH if broken else 1):
+        if best.after.is_surely_sound:
+            break
+        trial, is_helped = trials.try_in_float(wider | {*broken}), best.gain_db >= thresholds.CLEAR_DB
+        if trial.after.snr_db > best.after.snr_db + (
+            thresholds.NOTABLE_LOSS_DB if is_helped else thresholds.TIED_DB
+        ):
+            best = trial
         if best.gain_db >= thresholds.CLEAR_DB:
             break
-        if (
-            trial := trials.try_in_float(wider | {*broken})
-        ).after.snr_db > best.after.snr_db + thresholds.TIED_DB:
-            best = trial
         broken = list(trials.add_neighbours(broken))
     return best
 

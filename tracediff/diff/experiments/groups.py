@@ -32,7 +32,7 @@ def find_groups(
     roles = {name: _find_role(setup, name) for name in order}
     own = {name: _own_snr_db(stats, name) for name in order}
     diagnoses.add(order[: thresholds.LEADING_LAYERS])
-    harm = noise(thresholds.POOR_DB)
+    harm, wreck = noise(thresholds.POOR_DB), noise(thresholds.WRECKING_IMPACT_DB)
     seeds = [
         n
         for rank, n in enumerate(order[: thresholds.MOST_SEEDS])
@@ -44,11 +44,17 @@ def find_groups(
         is_kin = roles[name] == roles[seed] or (is_fault and roles[name][0] == roles[seed][0])
         return is_kin and own[name] < max(own[seed], 0) + thresholds.ALIKE_DB * (2 if is_fault else 1)
 
-    notable = [
-        n for n in seeds if impacts.shares[n] >= thresholds.NOTABLE_SHARE / 3 or impacts.blames[n] > harm
-    ]
-    alike = [name for name in order if any(is_alike(name, seed) for seed in notable)]
-    diagnoses.add([*seeds, *alike[: thresholds.MOST_GROUPED_LAYERS]])
+    # Naming a cause takes runs, so only those are examined that could end up among the culprits.
+    alike = dict[str, None]()
+    for seed in seeds:
+        members = [name for name in order if is_alike(name, seed)]
+        share, blame = (sum(table[name] for name in members) for table in (impacts.shares, impacts.blames))
+        is_fault = seed in diagnoses.found and _is_faulty(
+            setup, stats, impacts, seed, diagnoses.found[seed].cause
+        )
+        least = thresholds.NOTABLE_SHARE if is_fault else thresholds.DOMINANT_SHARE
+        alike |= dict.fromkeys(members if share >= least or blame > (harm if is_fault else wreck) else ())
+    diagnoses.add([*seeds, *list(alike)[: thresholds.MOST_GROUPED_LAYERS]])
     groups, left = [], [name for name in order if name in diagnoses.found]
     for seed in (name for name in seeds if name in left):
         cause = diagnoses.found[seed].cause

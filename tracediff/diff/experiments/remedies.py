@@ -128,7 +128,10 @@ def _calibrate_again(context: Context) -> Iterator[Trial | None]:
     is_symmetric &= any(params.limits and params.limits[0] < 0 for params in everywhere.values())
     extremes, percentiles = _gather_ranges(context.paired, list(declared), runs.samples)
     scope = _name_scope(context, declared, "the model")
-    for method, ranges in (("min-max", extremes), (f"the {_PERCENTILE} percentile", percentiles)):
+    methods = {"min-max": extremes} | (
+        {f"the {_PERCENTILE} percentile": percentiles} if percentiles != extremes else {}
+    )
+    for method, ranges in methods.items():
         changed = {
             name: params_for_range(*ends, declared[name].dtype, is_symmetric) for name, ends in ranges.items()
         }

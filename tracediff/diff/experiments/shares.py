@@ -1,5 +1,6 @@
 """Give every layer its share of the outputs' error: inject whole stretches, and split those that matter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -49,51 +50,61 @@ def measure_impacts(
     observed = pool(stats.by_sample[sample] for sample in injection.samples)
     # A detection at the threshold flips on any error, so counts are used only where no SNR shows the loss.
     by_count = Score(observed.energies).snr_db >= thresholds.OK_DB
-    snrs, sizes = dict[str, float](), _measure_own_noise(stats, injection.layers)
-    weights = {name: find_own_part(setup, stats, name) for name in injection.layers}
+    sizes, snrs = _measure_own_noise(stats, injection.layers), dict[str, float]()
+    parts = {name: find_own_part(setup, stats, name) for name in injection.layers}
+    stretches: dict[tuple[str, ...], float] = {}  # each with its noise
 
-    def measure(layers: list[str]) -> float:
-        found = injection.run(layers)
-        total = pool(found.values())
-        snr = (total if by_count else Score(total.energies)).snr_db
-        if len(layers) == 1 and found:
-            snrs[layers[0]] = snr
-        return noise(snr) if found else 0.0 if len(layers) == 1 else 1.0
+    def read(score: Score) -> float:
+        return (score if by_count else Score(score.energies)).snr_db
 
-    damage = min(1.0, noise((observed if by_count else Score(observed.energies)).snr_db))
-    together = measure(injection.layers)
+    def measure(layers: Sequence[str]) -> float:
+        if not (scores := injection.run(layers)):
+            return 1.0 if layers[1:] else 0.0  # the run failed, so split until it is known where
+        snr = read(pool(scores.values()))
+        snrs.update({} if layers[1:] else {layers[0]: snr})
+        return noise(snr)
+
+    def blame() -> dict[str, float]:
+        """Within a stretch, own error is the best guess."""
+        totals = {layers: sum(map(sizes.__getitem__, layers)) for layers in stretches}
+        noises = {
+            name: loss * sizes[name] / totals[layers] for layers, loss in stretches.items() for name in layers
+        }
+        return {
+            name: loss if parts[name] == 1 else min(loss, 1.0) * parts[name] for name, loss in noises.items()
+        }
+
+    damage, together = min(1.0, noise(read(observed))), measure(injection.layers)
     suspects = _list_suspects(setup, stats, sizes)[: thresholds.LEADING_LAYERS]
-    pending, stretches = [[name] for name in suspects], list[tuple[float, list[str]]]()
-    pending += [rest] if (rest := [name for name in injection.layers if name not in suspects]) else []
+    first = [
+        *((name,) for name in suspects),
+        tuple(name for name in injection.layers if name not in suspects),
+    ]
+    stretches |= {layers: measure(layers) for layers in track(first, "Measuring impact") if layers}
     floor = min(thresholds.NEGLIGIBLE_SHARE * damage, noise(thresholds.OK_DB))
-    for _ in track(range(most_runs), "Measuring impact"):
-        if not pending:
-            divisible = [
-                (loss * max(map(weights.__getitem__, names)), n)
-                for n, (loss, names) in enumerate(stretches)
-                if names[1:]
-            ]
-            if not divisible or max(divisible)[0] < floor:
-                break
-            pending = _split(stretches.pop(max(divisible)[1])[1])
-        layers = pending.pop(0)
-        stretches.append((measure(layers), layers))
-    stretches += [(measure(layers), layers) for layers in pending]
-
-    blames: dict[str, float] = {}
-    for loss, layers in stretches:  # within a stretch, own error is the best guess
-        total = sum(sizes[name] for name in layers)
-        blames |= {name: compute_blame(loss * sizes[name] / total, weights[name]) for name in layers}
-    return Impacts(snrs, blames, together, min(1.0, together / damage))
-
-
-def _split(layers: list[str]) -> list[list[str]]:
-    half = len(layers) // 2
-    return [[name] for name in layers] if len(layers) <= 4 else [layers[:half], layers[half:]]
-
-
-def compute_blame(impact: float, own_part: float) -> float:
-    return impact if own_part == 1 else min(impact, 1.0) * own_part
+    for _ in track(range(most_runs // 2), "Splitting stretches"):
+        weights = {
+            layers: loss * max(map(parts.__getitem__, layers))
+            for layers, loss in stretches.items()
+            if layers[1:]
+        }
+        if max(weights.values(), default=0) < floor:
+            break
+        del stretches[worst := max(weights, key=weights.__getitem__)]
+        stretches |= {half: measure(half) for half in (worst[: len(worst) // 2], worst[len(worst) // 2 :])}
+    for _ in range(thresholds.LEADING_LAYERS):  # so that the leading figures are measured, and not guessed
+        blames = blame()
+        leading = sorted(blames, key=lambda name: -blames[name])[: thresholds.LEADING_LAYERS]
+        if not (name := next((name for name in leading if (name,) not in stretches), None)):
+            break
+        layers = next(layers for layers in stretches if name in layers)
+        whole, stretches[name,], rest = (
+            stretches.pop(layers),
+            measure([name]),
+            tuple(n for n in layers if n != name),
+        )
+        stretches[rest] = max(0.0, whole - stretches[name,]) if rest[1:] else measure(rest)
+    return Impacts(snrs, blame(), together, min(1.0, together / damage))
 
 
 def find_own_part(setup: ComparisonSetup, stats: ComparisonStats, tensor: str) -> float:

@@ -12,7 +12,7 @@ from tracediff.diff.paired_traces import PairedTraces
 from tracediff.errors import TracediffError
 from tracediff.graph.topology import Node
 from tracediff.judging.score import Score, pool
-from tracediff.runners.ort import OrtTrace
+from tracediff.runners.live import LiveTrace
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Trials:
     ) -> None:
         self._setup, self._stats, self._injection = paired.setup, stats, injection
         self.runs, self._done = runs, dict[frozenset[str], Trial]()
-        if runs and not isinstance(paired.sides.candidate, OrtTrace) and not self._reproduces(runs):
+        if runs and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces(runs):
             self.runs = None
 
     def add_readers(self, layers: Collection[str]) -> set[str]:
