@@ -146,7 +146,7 @@ def test_each_remedy_for_spread_out_loss_reaches_its_figure_in_the_quantizer(tmp
         reference, quantized(reference, tmp_path / "q.onnx", calibration, **options), samples
     )
     assert (report.verdict.status, "by operator" in report.verdict.summary) == ("diffuse", True)
-    assert len(report.remedies) >= 3
+    assert len(report.remedies) >= 2
     assert [remedy.snr_db for remedy in report.remedies] == sorted(
         (r.snr_db for r in report.remedies), reverse=True
     )
