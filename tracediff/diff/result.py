@@ -23,7 +23,7 @@ class Verdict:
     status: str  # ok, localized, diffuse, input or inconclusive
     summary: str
     snr_db: float | None = None  # the worst judged SNR
-    culprits: list[str] = field(default_factory=list)
+    culprits: list[str] = field(default_factory=list, hash=False)
 
 
 @dataclass(frozen=True)

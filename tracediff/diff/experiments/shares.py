@@ -1,5 +1,6 @@
 """Give every layer its share of the outputs' error: inject whole stretches, and split those that matter."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -104,7 +105,16 @@ def measure_impacts(
             tuple(n for n in layers if n != name),
         )
         stretches[rest] = max(0.0, whole - stretches[name,]) if rest[1:] else measure(rest)
-    return Impacts(snrs, blame(), together, min(1.0, together / damage))
+    # In a stretch too slight to split, errors that add in step would otherwise lift guesses above measured layers.
+    blames = blame()
+    least = min(heapq.nlargest(thresholds.LEADING_LAYERS, map(blames.__getitem__, snrs)), default=0) * 0.99
+    slight = (name for layers, loss in stretches.items() if layers[1:] and loss < floor for name in layers)
+    return Impacts(
+        snrs,
+        blames | {name: min(blames[name], least) for name in slight},
+        together,
+        min(1.0, together / damage),
+    )
 
 
 def find_own_part(setup: ComparisonSetup, stats: ComparisonStats, tensor: str) -> float:
