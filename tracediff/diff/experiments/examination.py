@@ -24,7 +24,13 @@ from tracediff.runners.float_model import FloatModel
 
 
 class Examination:
-    def __init__(self, paired: PairedTraces, model: FloatModel, stats: ComparisonStats) -> None:
+    def __init__(
+        self,
+        paired: PairedTraces,
+        model: FloatModel,
+        stats: ComparisonStats,
+        least_share: float = thresholds.NEGLIGIBLE_SHARE,
+    ) -> None:
         self._paired, self._model, self._stats = paired, model, stats
         self._work = _estimate_work(model.model, stats)
         self.samples = choose_samples(
@@ -36,7 +42,9 @@ class Examination:
         )
         has_errors = self._injection.layers and stats.score.snrs
         self.impacts = (
-            measure_impacts(self._injection, paired.setup, stats, runs) if has_errors else Impacts()
+            measure_impacts(self._injection, paired.setup, stats, runs, least_share)
+            if has_errors
+            else Impacts()
         )
         self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)
@@ -70,7 +78,9 @@ class Examination:
         try:
             with collect_warnings():  # they would speak of a model that the user never gave
                 paired = prepare(trials.runs.trace_in_float(trial.tensors), setup.judge.choices)
-                found = Examination(paired, self._model, measure_samples(paired, self.samples))
+                found = Examination(
+                    paired, self._model, measure_samples(paired, self.samples), thresholds.NOTABLE_SHARE / 2
+                )
         except TracediffError:
             return []
         found.close()

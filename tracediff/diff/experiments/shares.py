@@ -46,8 +46,9 @@ def _cap(blame: float) -> float:
 
 
 def measure_impacts(
-    injection: Injection, setup: ComparisonSetup, stats: ComparisonStats, most_runs: int
+    injection: Injection, setup: ComparisonSetup, stats: ComparisonStats, most_runs: int, least_share: float
 ) -> Impacts:
+    """A stretch with under `least_share` of the error is not split."""
     observed = pool(stats.by_sample[sample] for sample in injection.samples)
     # A detection at the threshold flips on any error, so counts are used only where no SNR shows the loss.
     by_count = Score(observed.energies).snr_db >= thresholds.OK_DB
@@ -82,7 +83,13 @@ def measure_impacts(
         tuple(name for name in injection.layers if name not in suspects),
     ]
     stretches |= {layers: measure(layers) for layers in track(first, "Measuring impact") if layers}
-    floor = min(thresholds.NEGLIGIBLE_SHARE * damage, noise(thresholds.OK_DB))
+    floor, worst_alone = least_share * damage, max(stretches[name,] for name in suspects)
+    if worst_alone > thresholds.CULPRITS_SHARE * min(
+        1.0, together
+    ):  # then only a second fault is worth a search
+        floor = max(
+            floor, min(thresholds.NOTABLE_SHARE / 2 * worst_alone, noise(thresholds.WRECKING_IMPACT_DB))
+        )
     for _ in track(range(most_runs // 2), "Splitting stretches"):
         weights = {
             layers: loss * max(map(parts.__getitem__, layers))
