@@ -92,10 +92,8 @@ def compare(
     check_type("fast", fast, int | np.bool_ | None, "True or False")
     samples = None if inputs is None else _find_inputs(inputs, preprocessing)
     with ExitStack() as files:
-        reference, candidate = (
-            _to_source("reference", reference, files),
-            _to_source("candidate", candidate, files),
-        )
+        reference = _to_source("reference", reference, files)
+        candidate = _to_source("candidate", candidate, files)
         baseline = None if baseline is None else _to_source("baseline", baseline, files)
         model = None if model is None else to_model_path("model", model, files)
         opening = OpenOptions(samples, model, _check_options(options))

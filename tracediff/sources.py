@@ -113,12 +113,10 @@ def _open_all_but_dumps(
 ) -> tuple[dict[int, Trace], dict[int, Dump], Inputs | None]:
     """Load traces, run models and read dumps, each keyed by its position in `sources`. Also find the inputs."""
     choose_runner(options.run)
-    traces, dumps, models, unread = (
-        dict[int, Trace](),
-        dict[int, Dump](),
-        dict[int, Path](),
-        dict[int, Path](),
-    )
+    traces = dict[int, Trace]()
+    dumps = dict[int, Dump]()
+    models = dict[int, Path]()
+    unread = dict[int, Path]()
     for side, source in enumerate(sources):
         if isinstance(source, RawDump | MatchedDump):
             dumps[side] = source.dump  # it is matched afresh, against this reference

@@ -34,6 +34,7 @@ CLEAR_DB = 6.0  # one bit: the least difference that rounding alone does not mak
 LEADING_LAYERS = 8  # injected alone whatever their stretch does, and given a cause
 EXAMINED_SAMPLES = 4  # for a cause; enough to fit a number per channel
 NEGLIGIBLE_SHARE = 0.01  # a stretch of layers with less is not split
+SECOND_FAULT_SHARE = 0.08  # the same, once only a second fault is sought
 WILD_INPUT_DB = 6.0  # a layer was never calibrated for inputs this wrong
 WRECKING_IMPACT_DB = 15.0  # a layer that alone leaves the outputs below this is faulty, whatever its peers do
 BROKEN_LAYER_DB = 12.0  # two bits of signal, which no healthy quantizer leaves
@@ -46,14 +47,12 @@ SIGMOID_FLAT = 4.0  # beyond this, an error in a Sigmoid's input barely reaches 
 NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error, and more than a victim feels
 
 # Experiments. Work is counted in values, of which a run of ResNet-50 has 35 million.
-INJECTED_WORK, MOST_INJECTED_SAMPLES = (
-    120_000_000,
-    8,
-)  # for one injection; with few outputs, one sample is chance
-SPLITTING_WORK, SPLITTING_RUNS = (
-    12_000_000_000,
-    (32, 160),
-)  # for all injections, and their least and most number
+# For one injection; with few outputs, one sample is chance.
+INJECTED_WORK = 120_000_000
+MOST_INJECTED_SAMPLES = 8
+# For all injections, and their least and most number.
+SPLITTING_WORK = 12_000_000_000
+SPLITTING_RUNS = (32, 160)
 TRIED_WORK, MOST_TRIED_SAMPLES = 1_200_000_000, 32  # for one run of a changed candidate
 MOST_SEEDS, MOST_GROUPED_LAYERS = 24, 64  # layers that may start a group, and that are examined as members
 ALIKE_DB = 10.0  # one fault leaves its layers' own SNRs within this of each other
@@ -91,10 +90,9 @@ SAME_INPUT_DB = 35.0  # what 8 bits leave of a normalised picture, with a margin
 SAME_DUMPED_INPUT_DB = 45.0  # stricter, since it only warns, and allows for clipping and rounding first
 SAME_SCENE = 0.85  # correlation of thumbnails; other photographs stay below it
 SAME_STATISTICS = 0.02  # of the range: published means and stds are rounded by less
-NAMED_FIT_DB, UNNAMED_FIT_DB = (
-    12.0,
-    25.0,
-)  # of a first layer; a known mistake needs less proof than a free one
+# Of a first layer; a known mistake needs less proof than a free one.
+NAMED_FIT_DB = 12.0
+UNNAMED_FIT_DB = 25.0
 
 # Pairing a dump's files by value
 SURE_PAIR_DB = 30.0  # needs no second look

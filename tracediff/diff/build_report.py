@@ -103,10 +103,8 @@ def _row(rank: int, name: str, evidence: Evidence, candidate: TraceInfo) -> Laye
     setup, stats, ranking = evidence.setup, evidence.stats, evidence.ranking
     layer, pair, found = stats.layers[name], setup.pairs[name], ranking.diagnoses.get(name)
     sums = stats.outputs[name].sums if name in stats.outputs else layer.accumulated
-    node, alias = (
-        setup.topology.producers.get(name),
-        candidate.aliases.get(pair.candidate_tensor),
-    )
+    node = setup.topology.producers.get(name)
+    alias = candidate.aliases.get(pair.candidate_tensor)
     channel, channel_snr_db = sums.worst_channel() or (None, None)
     cosine, mae, max_abs_error = _finite_metrics(sums)
     return Layer(

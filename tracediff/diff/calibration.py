@@ -20,10 +20,8 @@ def find_calibration_mismatch(paired: PairedTraces, sample: int) -> str | None:
         layer = None if name in paired.setup.rescaled else paired.read(name, sample)
         if layer is None or layer.reference.dtype.kind != "f" or layer.reference.size < _LEAST_VALUES:
             continue
-        levels, span = (
-            find_levels(subsample(layer.candidate, _SAMPLED), paired.declared_params(name)),
-            np.ptp(layer.reference),
-        )
+        levels = find_levels(subsample(layer.candidate, _SAMPLED), paired.declared_params(name))
+        span = np.ptp(layer.reference)
         if levels.step and 0 < span < np.inf:
             quantized += 1
             clipped += _clips(layer, levels)

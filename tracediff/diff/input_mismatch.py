@@ -39,10 +39,11 @@ def find_raw_inputs(paired: PairedTraces) -> list[str]:
             and reference.dtype.kind == "f"
             and picture_in(reference) is not None
         )
-        fed = _before_quantization(paired, name, 0, values.candidate) if values and is_picture else None
-        if is_picture and not (
-            values and fed is not None and snr_between(values.reference, fed) >= thresholds.UNRELATED_DB
-        ):
+        is_alike = False
+        if values and is_picture:
+            fed = _before_quantization(paired, name, 0, values.candidate)
+            is_alike = snr_between(values.reference, fed) >= thresholds.UNRELATED_DB
+        if is_picture and not is_alike:
             after = paired.read(layer, 0) if layer else None
             if after and _does_not_follow(after.reference, after.replayed, after.candidate):
                 found.append(name)
@@ -81,9 +82,8 @@ def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: in
 
 def _try_other_resizes(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:
     found = find_other_resize(paired, name, find_first_layer(paired.setup, name), sample)
-    if (
-        found is None or found.snr_db >= thresholds.SAME_INPUT_DB
-    ):  # for a slight difference, its warning will do
+    # For a slight difference, its warning will do.
+    if found is None or found.snr_db >= thresholds.SAME_INPUT_DB:
         return None
     advice = (
         f"Compare again with --resize {found.resize}. If the model was not trained that way, change the "

@@ -1,5 +1,6 @@
 """Rank the layers, and name the causes of the leading ones."""
 
+import heapq
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +11,12 @@ from tracediff import thresholds
 from tracediff.diff.causes.catalogue import RESCALED, Diagnosis
 from tracediff.diff.experiments.culprits import Proof, prove_culprits
 from tracediff.diff.experiments.examination import Examination, choose_samples
-from tracediff.diff.experiments.remedies import Context, measure_activations_share, try_remedies
+from tracediff.diff.experiments.remedies import (
+    Scope,
+    measure_activations_share,
+    try_leaders_in_float,
+    try_settings,
+)
 from tracediff.diff.experiments.shares import Impacts, inherited_snr_db
 from tracediff.diff.experiments.trials import Trial, Trials
 from tracediff.diff.measure import ComparisonStats, LayerStats
@@ -82,21 +88,17 @@ def rank_by_blame(
     tries_remedies: bool,
     is_miscalibrated: bool,
 ) -> Ranking:
-    setup, score = paired.setup, stats.score
-    with closing(Examination(paired, model, stats)) as found:
-        proof, remedies, activations_share, can_run = Proof(), list[Trial](), None, False
-        if tries_remedies and found.groups and not score.is_surely_sound:
+    with closing(Examination(paired, model, stats, thresholds.NEGLIGIBLE_SHARE)) as found:
+        ranking = Ranking("blame", [], found.samples, values=found.diagnoses.values)
+        if tries_remedies and found.groups and not stats.score.is_surely_sound:
             trials = found.prepare_trials()
-            look_again, can_run = partial(found.look_again, trials), trials.runs is not None
-            is_float = paired.sides.candidate_model and not paired.sides.candidate_model.topology.is_quantized
-            lossy = len(found.impacts.blames if is_float else stats.lossy_layers)
-            if not (is_miscalibrated and found.groups[0].cause.is_in_range):  # or the fault is in every layer
-                proof = prove_culprits(found.groups, trials, score, lossy, look_again)
-            found.admit(proof.layers)
-            if proof.is_proven or not score.is_sound:
-                remedies, activations_share = _find_remedies(paired, stats, trials, found.impacts, proof)
-    impacts, diagnoses, culprits = found.impacts, found.diagnoses, proof.layers if proof.is_proven else []
-
+            # Where every range is wrong, no few layers are to blame.
+            if not (is_miscalibrated and found.groups[0].cause.is_in_range):
+                ranking = replace(ranking, proof=_prove(paired, stats, found, trials))
+            if ranking.proof.is_proven or not stats.score.is_sound:
+                ranking = _add_remedies(ranking, paired, stats, found.impacts, trials)
+    impacts, diagnoses = found.impacts, found.diagnoses
+    culprits = ranking.proof.layers if ranking.proof.is_proven else []
     places = {name: place for place, name in enumerate(culprits)}
 
     def standing(name: str) -> tuple[int, float]:
@@ -105,53 +107,53 @@ def rank_by_blame(
         own = stats.layers[name].own_snr_db
         return (len(places) + 1, SNR_LIMIT_DB + 1 if own is None else own)
 
-    faulty = frozenset(
-        name for group in [*found.groups, *proof.groups] if group.is_faulty for name in group.layers
-    )
-    costly = [
-        n for n, share in impacts.shares.items() if share >= thresholds.CULPRITS_SHARE and not score.is_sound
-    ]
+    faulty = {
+        name for group in found.groups + ranking.proof.groups if group.is_faulty for name in group.layers
+    }
+    costly = {
+        n
+        for n, share in impacts.shares.items()
+        if share >= thresholds.CULPRITS_SHARE and not stats.score.is_sound
+    }
     causes = diagnoses.found | {
         n: diagnoses.as_coarse[n] for n in diagnoses.as_coarse.keys() & {*culprits, *costly}
     }
-    harmless = setup.rescaled & stats.layers.keys() - faulty - {*culprits}
-    return Ranking(
-        "blame",
-        sorted(stats.layers, key=standing),
-        found.samples,
-        impacts=impacts,
-        diagnoses=causes | {name: _explain_rescaled(stats.layers[name]) for name in harmless},
-        values=diagnoses.values,
-        faulty=faulty,
-        proof=proof,
-        trials=remedies,
-        can_run=can_run,
-        activations_share=activations_share,
-    )
+    for name in paired.setup.rescaled & stats.layers.keys() - faulty - places.keys():
+        causes[name] = _explain_rescaled(stats.layers[name])
+    order = sorted(stats.layers, key=standing)
+    return replace(ranking, order=order, impacts=impacts, diagnoses=causes, faulty=frozenset(faulty))
 
 
-def _find_remedies(
-    paired: PairedTraces, stats: ComparisonStats, trials: Trials, impacts: Impacts, proof: Proof
-) -> tuple[list[Trial], float | None]:
+def _prove(paired: PairedTraces, stats: ComparisonStats, found: Examination, trials: Trials) -> Proof:
+    candidate = paired.sides.candidate_model
+    is_float = candidate is not None and not candidate.topology.is_quantized
+    lossy = len(found.impacts.blames if is_float else stats.lossy_layers)
+    proof = prove_culprits(found.groups, trials, stats.score, lossy, partial(found.look_again, trials))
+    found.admit(proof.groups)
+    return proof
+
+
+def _add_remedies(
+    ranking: Ranking, paired: PairedTraces, stats: ComparisonStats, impacts: Impacts, trials: Trials
+) -> Ranking:
+    proof, runs, activations_share = ranking.proof, trials.runs, None
     if proof.is_proven and proof.trial:
-        settable = [
-            group for group in proof.groups if group.cause.is_setting or group.cause.code == "rounding"
-        ]
-        layers = [name for group in settable for name in group.layers]
-        context = Context(paired, trials, impacts, layers, {group.cause.code for group in settable})
+        tried = [proof.trial]
         # Beside a fault that no setting mends, a setting could show no gain.
-        tried = try_remedies(context) if len(settable) == len(proof.groups) else []
-        return sorted([proof.trial, *tried], key=lambda trial: -trial.after.snr_db), None
-    order = sorted(paired.setup.pairs, key=lambda name: -impacts.blames.get(name, 0))
-    context = Context(
-        paired,
-        trials,
-        impacts,
-        order,
-        set(),
-        order[: max(1, round(thresholds.LISTED_LAYERS * len(stats.lossy_layers)))],
-    )
-    return try_remedies(context), measure_activations_share(context)
+        if runs and all(group.follows_from_settings for group in proof.groups):
+            scope = Scope(paired, trials, runs, impacts.shares, proof.layers)
+            tried += try_settings(scope, {group.cause.code for group in proof.groups})
+    else:
+        count = max(1, round(thresholds.LISTED_LAYERS * len(stats.lossy_layers)))
+        tried = [
+            try_leaders_in_float(trials, heapq.nlargest(count, impacts.blames, impacts.blames.__getitem__))
+        ]
+        if runs:
+            scope = Scope(paired, trials, runs, impacts.shares, [])
+            tried += try_settings(scope, ())
+            activations_share = measure_activations_share(scope)
+    tried.sort(key=lambda trial: -trial.after.snr_db)
+    return replace(ranking, trials=tried, can_run=runs is not None, activations_share=activations_share)
 
 
 def _explain_rescaled(layer: LayerStats) -> Diagnosis:

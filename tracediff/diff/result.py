@@ -133,9 +133,8 @@ class ReportData:
     outputs: dict[str, tuple[Array, Array]]  # both sides, each on its worst sample
     cause_details: dict[str, str]  # by tensor: which case of its cause was found
     verdict_rule: str  # the name of the rule that gave the verdict
-    float_list: (
-        tuple[Remedy, list[Node]] | None
-    )  # the remedy that keeps the culprits or the leading layers in float
+    # The remedy that keeps the culprits or the leading layers in float.
+    float_list: tuple[Remedy, list[Node]] | None
 
 
 @dataclass(frozen=True, eq=False)

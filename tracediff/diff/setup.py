@@ -42,9 +42,8 @@ class ComparisonSetup:
     # Decided on the first sample:
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of axes that the candidate transposed
     reshaped: frozenset[str] = frozenset()  # held in another shape, whether transposed or not
-    types: dict[str, tuple[np.dtype, np.dtype]] = field(
-        default_factory=dict
-    )  # as the candidate stores it; as float has it
+    # As the candidate stores it; as float has it.
+    types: dict[str, tuple[np.dtype, np.dtype]] = field(default_factory=dict)
     small_slices: dict[str, Slices] = field(default_factory=dict)
     judge: Judge = field(default_factory=Judge)
     raw_inputs: tuple[str, ...] = ()  # which the candidate preprocesses by itself, and so are not paired
@@ -53,6 +52,10 @@ class ComparisonSetup:
     def nodes(self, tensor: str) -> list[Node]:
         """The float nodes of the layer that ends in `tensor`."""
         return self.topology.upstream([tensor], self.cuts)[0]
+
+    def computing_nodes(self, tensor: str) -> list[Node]:
+        """The same, without those that only make constants."""
+        return list(filter(self.topology.operands, self.nodes(tensor)))
 
     def in_graph_order(self, tensors: Container[str]) -> list[str]:
         return [name for name in self.pairs if name in tensors]

@@ -76,11 +76,12 @@ def advise(ranking: Ranking, tensor: str) -> str | None:
         return f"Untried: {found.cause.advice[0].lower()}{found.cause.advice[1:]}"
     # A setting that keeps the layer in integers is worth a few decibels.
     settings = [trial for trial in tried if trial is not proof]
-    if settings and settings[0].after.snr_db >= min(
-        thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB
-    ):
+    least = min(thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB)
+    if settings and settings[0].after.snr_db >= least:
         return describe_remedy(settings[0])
-    return "Keep it in float" + (": no other setting that was tried comes close." if settings else ".")
+    return "Keep those nodes in float" + (
+        ": no other setting that was tried comes close." if settings else "."
+    )
 
 
 def describe_spread(setup: ComparisonSetup, ranking: Ranking) -> str:
@@ -88,7 +89,7 @@ def describe_spread(setup: ComparisonSetup, ranking: Ranking) -> str:
     by_block, by_op = defaultdict[str, float](float), defaultdict[str, float](float)
     blocks = _name_blocks(setup)
     for name, share in ranking.shares.items():
-        ops = [node.op for node in setup.nodes(name) if setup.topology.operands(node)] or ["the input"]
+        ops = [node.op for node in setup.computing_nodes(name)] or ["the input"]
         by_block[blocks[name]] += share
         by_op[next((op for op in ops if op in LINEAR_OPS), ops[-1])] += share
     parts = [f"by {key}, {_list_largest(table)}" for key, table in (("block", by_block), ("operator", by_op))]

@@ -21,11 +21,8 @@ def find_data_dependent(topology: Topology) -> tuple[frozenset[str], frozenset[s
     for node in topology.nodes:
         op, reads = float_op(node.op), set(node.inputs)
         sizes = node.inputs[_SHAPE_INPUTS.get(op, slice(0))]
-        if (
-            (op in _FILTERS and (reads & computed or op == "NonMaxSuppression"))
-            or computed.intersection(sizes)
-            or reads & shaped
-        ):
+        filters = op == "NonMaxSuppression" or (op in _FILTERS and reads & computed)
+        if filters or computed.intersection(sizes) or reads & shaped:
             shaped.update(node.outputs)
         elif op in ("Shape", "Size"):
             continue

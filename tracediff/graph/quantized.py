@@ -200,10 +200,8 @@ class QuantizedGraph:
 
     def _unpack_blocks(self, node: Node) -> StoredValue | None:
         """Read MatMulNBits' weights, as a MatMul would hold them."""
-        given, (packed, scales, zeros) = (
-            self.model.attributes(node),
-            map(self.model.constant, (*node.inputs, "")[1:4]),
-        )
+        given = self.model.attributes(node)
+        (packed, scales, zeros) = map(self.model.constant, (*node.inputs, "")[1:4])
         bits, columns = given.get("bits", 4), given["N"]
         if packed is None or scales is None or 8 % bits:
             return None

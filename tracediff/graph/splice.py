@@ -80,9 +80,8 @@ class Splice:
         self._graph, self._groups = QuantizedGraph(candidate), ValueGroups(candidate.topology)
         self._layers = {name for name in layers if name in float_model.topology.producers}
         self._unrounded = unrounded
-        self._nodes: dict[
-            str, onnx.NodeProto
-        ] = {}  # by first result; each replaces what made that tensor before
+        # By first result; each replaces what made that tensor before.
+        self._nodes: dict[str, onnx.NodeProto] = {}
         self._weights: list[onnx.TensorProto] = []
 
     def build(self, exposed: Collection[str]) -> tuple[Model, dict[str, str]]:
@@ -131,9 +130,8 @@ class Splice:
                 self._weights[-1].name = names[tensor.name]
 
     def _list_members(self, tensor: str) -> list[str]:
-        """The candidate's tensors that carry this value: the one computed first, then those behind Q/DQ."""
-        held = self._joints[tensor].tensor
-        first, *others = self._groups.members.get(self._groups.of.get(held, held), [held])
+
+        first, *others = self._groups.list_members(self._joints[tensor].tensor)
         # Codes whose scale is found at run time can be neither read nor written here.
         is_dynamic = others and self._candidate.topology.op(others[0]) == DEQUANTIZE
         return others if is_dynamic and first not in self._graph.activation_params else [first, *others]
@@ -165,11 +163,9 @@ class Splice:
 
     def _write(self, tensor: str) -> None:
         """Hand a float layer's result, or a value that is no longer rounded, to the candidate's own nodes."""
-        (first, *others), topology, coded = (
-            self._list_members(tensor),
-            self._candidate.topology,
-            self._graph.activation_params,
-        )
+        (first, *others) = self._list_members(tensor)
+        topology = self._candidate.topology
+        coded = self._graph.activation_params
         source = float_name(tensor) if tensor in self._layers else first
         real = self._find_real_type(tensor)
         given = self._joints[tensor].float_type if tensor in self._layers else real

@@ -19,6 +19,10 @@ class ValueGroups:
             self.of[name] = self.of.get(source, name)
             self.members[self.of[name]].append(name)
 
+    def list_members(self, tensor: str) -> list[str]:
+        """List the tensors that carry the same value: the one computed first, then those behind Q/DQ."""
+        return self.members[self.of[tensor]] if tensor in self.of else [tensor]
+
     def choose_traced(self, group: str, traced: Container[str], coded: Container[str]) -> str | None:
         """Choose the `traced` member that holds what the next layer reads. The `coded` ones have known scales."""
         members = [name for name in self.members[group] if name in traced]

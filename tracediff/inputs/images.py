@@ -162,9 +162,8 @@ def _open_image(path: Path, mode: str) -> "Image":
             with Image.open(path) as file:
                 if file.mode.startswith(("I", "F")):
                     raise ValueError(f"it has more than 8 bits a channel (mode {file.mode})")
-                if (
-                    file.format != "MPO" and getattr(file, "n_frames", 1) > 1
-                ):  # a phone's JPEG holds a preview
+                # A phone's JPEG holds a preview.
+                if file.format != "MPO" and getattr(file, "n_frames", 1) > 1:
                     warn("unread-frames", f"Only the first frame of {path.name} was read.")
                 return ImageOps.exif_transpose(file).convert(mode)
     except Image.DecompressionBombError as error:

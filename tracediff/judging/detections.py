@@ -105,10 +105,8 @@ def _decode_apart(sides: tuple[Sequence[Array], Sequence[Array]], box: int) -> l
             scores, classes = (scores, columns) if _are_whole(columns[0]) else (columns, classes)
         elif pair[0].dtype.kind == "f" and [values.shape[:-1] for values in pair] == shapes:
             tables = _to_probabilities([v.reshape(-1, v.shape[-1]).astype(float) for v in pair])
-            scores, classes = (
-                [table.max(axis=1) for table in tables],
-                [table.argmax(axis=1) for table in tables],
-            )
+            scores = [table.max(axis=1) for table in tables]
+            classes = [table.argmax(axis=1) for table in tables]
     images = map(_number_images, shapes)
     return [Detections(b, s, c + i) for b, s, c, i in zip(boxes, scores, classes, images, strict=True)]
 

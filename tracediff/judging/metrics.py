@@ -122,9 +122,8 @@ def choose_logit_metrics(topology: Topology, paired: Container[str], output: str
             return [replace(metric, limit=thresholds.SIGMOID_FLAT)]
         axis = final.axis if final.axis is not None else 0 if final.op == "ArgMax" else -1
         return [replace(metric, class_axis=axis) if tensor == final.inputs[0] else metric]
-    if (
-        final is None or final.op == "Sigmoid"
-    ):  # what comes before a Sigmoid could be far out in its flat part
+    # What comes before a Sigmoid could be far out in its flat part.
+    if final is None or final.op == "Sigmoid":
         return []
     return choose_earlier_metrics(topology, paired, [tensor], (output,), f"just before the final {final.op}")
 

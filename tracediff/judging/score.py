@@ -18,9 +18,8 @@ class Score:
     """`+` pools samples."""
 
     energies: dict[OutputMetric, Array] = field(default_factory=dict)  # of signal and error
-    agreements: dict[tuple[str, ...], Agreement] = field(
-        default_factory=dict
-    )  # by the outputs that give each
+    # By the outputs that give each.
+    agreements: dict[tuple[str, ...], Agreement] = field(default_factory=dict)
 
     def __add__(self, other: "Score") -> "Score":
         return Score(add_by_key(self.energies, other.energies), add_by_key(self.agreements, other.agreements))

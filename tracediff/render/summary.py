@@ -81,10 +81,8 @@ def layer_columns(rows: Sequence[Layer]) -> dict[str, Sequence[str]]:
 
 
 def remedy_columns(report: Report) -> dict[str, Sequence[str]]:
-    remedies, kinds = (
-        report.remedies,
-        {output.kind for output in report.outputs if output.agreement is not None},
-    )
+    remedies = report.remedies
+    kinds = {output.kind for output in report.outputs if output.agreement is not None}
     form = ".3f" if kinds & {"mask", "embedding"} else ".0%"
     columns: dict[str, Sequence[str]] = {
         "remedy": [remedy.action for remedy in remedies],

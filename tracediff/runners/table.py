@@ -20,9 +20,8 @@ class Runner:
     open: Callable[[Path, Inputs, RunOptions], LiveTrace]
     owns_format: Callable[[Path], bool] = lambda path: False  # whether only this runtime can read a file
     weights_suffix: str | None = None  # of the file beside such a model
-    float32_options: Mapping[str, str] = field(
-        default_factory=dict
-    )  # which keep its CPU from lower precision
+    # Which keep its CPU from lower precision.
+    float32_options: Mapping[str, str] = field(default_factory=dict)
 
 
 RUNNERS = {

@@ -51,9 +51,8 @@ class TraceInfo:
     warnings: tuple[WarningRecord, ...] = ()  # about how the trace was made
     # For a vendor's dump:
     aliases: dict[str, Alias] = field(default_factory=dict)
-    unpaired: dict[str, str] = field(
-        default_factory=dict
-    )  # a file's tensor that fits none of the model's: reason
+    # A file's tensor that fits none of the model's: reason.
+    unpaired: dict[str, str] = field(default_factory=dict)
     guesses: tuple[str, ...] = ()  # the codes of the warnings that say which names or scales were guessed
 
     @property

@@ -27,18 +27,8 @@ from tracediff.runners.session import Session
 from tracediff.support.arrays import Array
 
 _WITH_BIAS = LINEAR_OPS - {"MatMul"}
-_ELEMENTWISE = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Pow",
-    "Where",
-    "Min",
-    "Max",
-    "Concat",
-    "Expand",
-}  # whose constants are no weights
+# The constants of these are no weights.
+_UNWEIGHTED = MOVES | {"Add", "Sub", "Mul", "Div", "Pow", "Where", "Min", "Max", "Concat", "Expand"}
 _COMPARED_VALUES, _MOST_EXAMINED_VALUES = 100_000, 2_000_000
 
 
@@ -51,6 +41,7 @@ class StoredWeights:
     stored: Array
     params: QuantParams | None
     axis: int
+    reach: float = 0.0  # the largest code
     is_rescaled: bool = False  # into the original's units, so that `params` has other ones
 
     @cached_property
@@ -137,7 +128,7 @@ class CandidateLayer:
         for _, node, name, number, values in sorted(options, key=lambda option: -option[0]):
             if name not in found and number not in taken:
                 taken.add(number)
-                found[name] = self._pair_weights(node, name, values, self._stored[number][1].params)
+                found[name] = self._pair_weights(node, name, values, self._stored[number][1])
         return list(found.values())
 
     def _orient(self, node: Node, twin: Node, values: Array) -> list[Array]:
@@ -148,32 +139,27 @@ class CandidateLayer:
         return [values if axes[0] == axes[1] else values.T]
 
     def _list_float_weights(self) -> Iterator[tuple[Node, str, Array]]:
-        for node in self.float_nodes:
-            for name in (
-                ()
-                if node.op in _ELEMENTWISE | MOVES
-                else node.inputs[: BIAS if node.op in _WITH_BIAS else None]
-            ):
+        for node in (node for node in self.float_nodes if node.op not in _UNWEIGHTED):
+            learns_vectors = "Norm" in node.op or node.op == "PRelu"
+            for name in node.inputs[: BIAS if node.op in _WITH_BIAS else None]:
                 values = self.float_model.constant(name)
-                is_learnt = values is not None and (
-                    values.ndim > 1 or "Norm" in node.op or node.op == "PRelu"
-                )
-                if values is not None and is_learnt and values.dtype.kind == "f" and values.size > 1:
+                if values is None or values.dtype.kind != "f" or values.size < 2:
+                    continue
+                if values.ndim > 1 or learns_vectors:
                     yield node, name, values
 
-    def _pair_weights(
-        self, node: Node, name: str, values: Array, params: QuantParams | None
-    ) -> StoredWeights:
+    def _pair_weights(self, node: Node, name: str, values: Array, held: StoredValue) -> StoredWeights:
         original = self.float_model.constant(name)
         assert original is not None
         axis = QuantizedGraph(self.float_model).output_axis(node) if original.ndim > 1 else 0
         is_rescaled = node.op in LINEAR_OPS and (
             self.has_folded_batch_norm or any(n.op.endswith("Integer") for n in self.nodes)
         )
+        reach = float(max(values.max(), -values.min()) / held.params.scale.max()) if held.params else 0.0
         if is_rescaled:
             values = remove_gain(original, values, axis)  # another node holds that gain
         return StoredWeights(
-            name, original, values.astype(original.dtype, copy=False), params, axis, is_rescaled
+            name, original, values.astype(original.dtype, copy=False), held.params, axis, reach, is_rescaled
         )
 
     def find_bias(self) -> StoredWeights | None:

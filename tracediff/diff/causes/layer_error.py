@@ -29,10 +29,8 @@ class LayerError:
         self.nodes, self.axis = setup.nodes(tensor), setup.topology.channel_axis(tensor)
         self.ops = [node.op for node in self.nodes]
         self.small = setup.small_slices.get(tensor)
-        self._paired, self._declared = (
-            paired,
-            None if tensor in setup.rescaled else paired.declared_params(tensor),
-        )
+        self._paired = paired
+        self._declared = None if tensor in setup.rescaled else paired.declared_params(tensor)
         self._is_rescaled = not setup.rescaled.isdisjoint([tensor, *setup.sources[tensor]])
         source = paired.sides.candidate_model
         # A rescaled layer's stored weights are in other units than the float ones.

@@ -34,10 +34,8 @@ def find_mask_in_range(layer: LayerError) -> str | None:
     is_stretched = levels.is_declared and levels.low <= min(MASK_LEVEL, 20 * real.min(), -20 * levels.high)
     is_flat = np.ptp(layer.candidate[~masked]) == 0
     is_coarse = bool(levels.step) and layer.energies[1] > energy(layer.error) / 3
-    if not (
-        (masked.any() and is_flat)
-        or ((masked.any() or is_stretched or "mask-scale" in hazards) and is_coarse)
-    ):
+    has_mask = masked.any() or is_stretched or "mask-scale" in hazards
+    if not ((masked.any() and is_flat) or (has_mask and is_coarse)):
         return None
     low = layer.raw_replayed[masked].min() if masked.any() else levels.low
     left = pluralize(len(np.unique(subsample(layer.candidate[~masked], 100_000))), "level")

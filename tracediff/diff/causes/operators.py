@@ -66,10 +66,8 @@ def _list_other_settings(own: CandidateLayer, rank: int, surely: bool) -> Iterat
     for op in dict.fromkeys(node.op for node in sides[0]):
         nodes, twins = ([node for node in side if float_op(node.op) == op] for side in sides)
         for node, twin in zip(nodes, twins, strict=True) if len(nodes) == len(twins) else ():
-            first, second = (
-                _read_attributes(own.float_model, node, rank),
-                _read_attributes(own.model, twin, rank),
-            )
+            first = _read_attributes(own.float_model, node, rank)
+            second = _read_attributes(own.model, twin, rank)
             doubtful = {"axis", "axes", "perm"} if is_moved else set()
             doubtful |= {"pads", "auto_pad"} if first.get("auto_pad") != second.get("auto_pad") else set()
             # An attribute that only one side's opset or quantized operator has is no change.

@@ -11,9 +11,8 @@ from tracediff.numerics.masks import find_new_non_finite
 from tracediff.numerics.metrics import energy
 from tracediff.support.arrays import Array
 
-_SMALLEST_FLOAT16 = float(
-    np.finfo(np.float16).smallest_normal
-)  # some hardware flushes smaller values to zero
+# Some hardware flushes smaller values to zero.
+_SMALLEST_FLOAT16 = float(np.finfo(np.float16).smallest_normal)
 _UNDEFINED = {
     "Div": "divides by zero",
     "Reciprocal": "divides by zero",

@@ -63,11 +63,10 @@ def describe_rounding(layer: LayerError) -> str:
 
 
 def find_float16_rounding(layer: LayerError) -> str | None:
-    if not layer.is_float16 or energy(layer.error) > 10 * energy(
-        layer.replayed.astype(np.float16) - layer.replayed
-    ):
+    if not layer.is_float16:
         return None
-    return describe_rounding(layer)
+    rounding = energy(layer.replayed.astype(np.float16) - layer.replayed)
+    return describe_rounding(layer) if energy(layer.error) <= 10 * rounding else None
 
 
 def find_inner_rounding(layer: LayerError) -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.experiments.quantized_layers import QuantizedLayers
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.setup import Sides
@@ -47,6 +48,7 @@ class CandidateRuns:
         runtime, given = paired.sides.candidate.info.runtime, paired.sides.options
         is_live = isinstance(paired.sides.candidate, LiveTrace)
         self._options = given if is_live else plain_options(given, runtime.get("opt_level", "all"))
+        self._layers: dict[str, CandidateLayer] = {}
         self._judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
 
     def run_in_float(self, layers: Collection[str]) -> Score:
@@ -79,6 +81,11 @@ class CandidateRuns:
         return self._run(
             *Splice(self._converted, changed_model, self._joints, (), ()).build(self._judged), _REQUANTIZING
         )
+
+    def read_layer(self, tensor: str) -> CandidateLayer:
+        if tensor not in self._layers:
+            self._layers[tensor] = CandidateLayer(self._paired, self.float_model, self.model, tensor)
+        return self._layers[tensor]
 
     def trace_in_float(self, layers: Collection[str]) -> Sides:
         """The sides of a second comparison, in which these layers are mended."""

@@ -73,10 +73,7 @@ def _is_proven(groups: list[Group], gain_db: float, lossy: int) -> bool:
 
 
 def _count_rounding(groups: list[Group]) -> int:
-    """Count the layers whose error a quantizer's settings decide."""
-    return sum(
-        len(group.layers) for group in groups if group.cause.is_setting or group.cause.code == "rounding"
-    )
+    return sum(len(group.layers) for group in groups if group.follows_from_settings)
 
 
 def _choose_groups(groups: list[Group], known: list[Group], score: Score, lossy: int) -> list[Group]:
@@ -123,9 +120,8 @@ def _try_groups(groups: list[Group], trials: Trials) -> Trial:
         if best.after.is_surely_sound:
             break
         trial, is_helped = trials.try_in_float(wider | {*broken}), best.gain_db >= thresholds.CLEAR_DB
-        if trial.after.snr_db > best.after.snr_db + (
-            thresholds.NOTABLE_LOSS_DB if is_helped else thresholds.TIED_DB
-        ):
+        margin = thresholds.NOTABLE_LOSS_DB if is_helped else thresholds.TIED_DB
+        if trial.after.snr_db > best.after.snr_db + margin:
             best = trial
         if best.gain_db >= thresholds.CLEAR_DB:
             break

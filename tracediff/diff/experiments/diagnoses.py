@@ -22,9 +22,8 @@ class Diagnoses:
         self._paired, self._model, self._stats, self._samples = paired, model, stats, samples
         self.found: dict[str, Diagnosis] = {}
         self.as_coarse: dict[str, Diagnosis] = {}  # for a layer that only rounds, should that prove to matter
-        self.values: dict[
-            str, LayerValues
-        ] = {}  # on the worst sample, of the layers that were asked for first
+        # On the worst sample, of the layers that were asked for first.
+        self.values: dict[str, LayerValues] = {}
 
     def add(self, tensors: Collection[str]) -> None:
         """Each call reads the traces again, so ask for many layers at once."""

@@ -1,9 +1,9 @@
 """Examine a candidate: each layer's share of the error, the causes of the leading layers, and their groups."""
 
 import math
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,35 +23,30 @@ from tracediff.graph.model import Model
 from tracediff.runners.float_model import FloatModel
 
 
+class Look(NamedTuple):
+    """What a later comparison found."""
+
+    impacts: Impacts
+    diagnoses: dict[str, Diagnosis]
+
+
 class Examination:
     def __init__(
-        self,
-        paired: PairedTraces,
-        model: FloatModel,
-        stats: ComparisonStats,
-        least_share: float = thresholds.NEGLIGIBLE_SHARE,
+        self, paired: PairedTraces, model: FloatModel, stats: ComparisonStats, least_share: float
     ) -> None:
+        """Stretches with under `least_share` of the error are not split."""
         self._paired, self._model, self._stats = paired, model, stats
-        self._work = _estimate_work(model.model, stats)
+        self._work = work = _estimate_work(model.model, stats)
         self.samples = choose_samples(
-            stats, thresholds.INJECTED_WORK // self._work, thresholds.MOST_INJECTED_SAMPLES
+            stats, thresholds.INJECTED_WORK // work, thresholds.MOST_INJECTED_SAMPLES
         )
-        self._injection = Injection(paired, model, stats, self.samples)
-        runs = int(
-            np.clip(thresholds.SPLITTING_WORK // (self._work * len(self.samples)), *thresholds.SPLITTING_RUNS)
-        )
-        has_errors = self._injection.layers and stats.score.snrs
-        self.impacts = (
-            measure_impacts(self._injection, paired.setup, stats, runs, least_share)
-            if has_errors
-            else Impacts()
-        )
+        self._injection, self.impacts = Injection(paired, model, stats, self.samples), Impacts()
+        if self._injection.layers and stats.score.snrs:
+            runs = np.clip(thresholds.SPLITTING_WORK // work // len(self.samples), *thresholds.SPLITTING_RUNS)
+            self.impacts = measure_impacts(self._injection, paired.setup, stats, int(runs), least_share)
         self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)
-        self._first_culprits: set[str] = set()
-        self._later: list[
-            tuple[set[str], Impacts, dict[str, Diagnosis], dict[str, Diagnosis]]
-        ] = []  # what `look_again` found
+        self._looks: list[Look] = []
 
     def close(self) -> None:
         self._injection.close()
@@ -67,46 +62,36 @@ class Examination:
 
     def look_again(self, trials: Trials, trial: Trial) -> list[Group]:
         """Compare once more with the trial's layers in float, since wild values hide the faults that follow them."""
-        setup, stats = self._paired.setup, self._stats
-        is_hidden = any(
-            s.inherits_nan or inherited_snr_db(setup, stats, n) < thresholds.WILD_INPUT_DB
-            for n, s in stats.layers.items()
-        )
-        if not (is_hidden and trials.runs and trial.is_verified):
+        if not (trials.runs and trial.is_verified and self._has_wild_values()):
             return []
         self._paired.release()
         try:
             with collect_warnings():  # they would speak of a model that the user never gave
-                paired = prepare(trials.runs.trace_in_float(trial.tensors), setup.judge.choices)
-                found = Examination(
-                    paired, self._model, measure_samples(paired, self.samples), thresholds.NOTABLE_SHARE / 2
-                )
+                paired = prepare(trials.runs.trace_in_float(trial.tensors), self._paired.setup.judge.choices)
+                stats = measure_samples(paired, self.samples)
+                found = Examination(paired, self._model, stats, thresholds.SECOND_FAULT_SHARE)
         except TracediffError:
             return []
         found.close()
-        paired.release()
+        self._looks.append(Look(found.impacts, found.diagnoses.found | found.diagnoses.as_coarse))
+        known = (group for group in found.groups if self._stats.layers.keys() >= set(group.layers))
+        return [replace(group, look=len(self._looks)) for group in known]
 
-        groups = [group for group in found.groups if stats.layers.keys() >= set(group.layers)]
-        self._first_culprits = self._first_culprits or set(trial.tensors)
-        self._later.append(
-            (
-                {name for group in groups for name in group.layers},
-                found.impacts,
-                found.diagnoses.found,
-                found.diagnoses.as_coarse,
-            )
-        )
-        return groups
-
-    def admit(self, culprits: Collection[str]) -> None:
-        """For culprits that only a second look showed, take the figures and causes of that look."""
-        snrs, blames, first = dict(self.impacts.snrs), dict(self.impacts.blames), self.diagnoses
-        for names, impacts, causes, as_coarse in self._later:
-            for name in (name for name in culprits if name in names and name not in self._first_culprits):
-                blames[name], first.found[name] = impacts.blames[name], as_coarse.get(name, causes[name])
+    def admit(self, groups: list[Group]) -> None:
+        """For groups that only a later look showed, take the figures and causes of that look."""
+        snrs, blames = dict(self.impacts.snrs), dict(self.impacts.blames)
+        for group in (group for group in groups if group.look):
+            impacts, diagnoses = self._looks[group.look - 1]
+            for name in group.layers:
+                blames[name], self.diagnoses.found[name] = impacts.blames[name], diagnoses[name]
                 snrs |= {name: impacts.snrs[name]} if name in impacts.snrs else {}
-                first.as_coarse.pop(name, None)
+                self.diagnoses.as_coarse.pop(name, None)
         self.impacts = replace(self.impacts, snrs=snrs, blames=blames)
+
+    def _has_wild_values(self) -> bool:
+        setup, layers = self._paired.setup, self._stats.layers
+        lowest = min(inherited_snr_db(setup, self._stats, name) for name in layers)
+        return lowest < thresholds.WILD_INPUT_DB or any(layer.inherits_nan for layer in layers.values())
 
 
 def _estimate_work(model: Model, stats: ComparisonStats) -> int:

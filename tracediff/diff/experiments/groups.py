@@ -22,6 +22,12 @@ class Group:
     is_faulty: bool  # and not only sensitive
     blame: float
     share: float
+    look: int = 0  # how many comparisons came before the one that found it
+
+    @property
+    def follows_from_settings(self) -> bool:
+        """Whether a quantizer's settings decide this error."""
+        return self.cause.is_setting or self.cause.code == "rounding"
 
 
 def find_groups(
@@ -80,7 +86,7 @@ def _has_same_cause(cause: Cause, other: Cause, is_alike: bool) -> bool:
 def _find_role(setup: ComparisonSetup, tensor: str) -> tuple[object, ...]:
     """A layer's operators, those before and after it, and its name without numbers."""
     topology = setup.topology
-    ops = tuple(node.op for node in setup.nodes(tensor) if topology.operands(node))
+    ops = tuple(node.op for node in setup.computing_nodes(tensor))
     readers = {node.op for node in topology.consumers(tensor)} - {"Shape"}
     return ops, {topology.op(name) for name in setup.sources[tensor]}, readers, re.sub(r"_?\d+", "", tensor)
 

@@ -44,10 +44,8 @@ class Injection:
                 for name in filter(wanted.__contains__, chunk):
                     values = None if sample in stats.layers[name].inherits_nan else paired.read(name, sample)
                     if values and values.replayed is not None:
-                        error, held = (
-                            _error_on_exact_inputs(values, values.replayed),
-                            held + values.replayed.size,
-                        )
+                        error = _error_on_exact_inputs(values, values.replayed)
+                        held += error.size
                         is_held = held < _MOST_HELD_VALUES and len(paired.setup.chunks) == 1
                         self._errors[sample][name] = error if is_held else self._save(error, held)
         feeds = {sample: paired.feed(sample) for sample in samples}

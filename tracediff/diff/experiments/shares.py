@@ -20,9 +20,8 @@ from tracediff.support.progress import track
 class Impacts:
     """Noise is error energy as a share of the outputs' signal."""
 
-    snrs: dict[str, float] = field(
-        default_factory=dict
-    )  # of the outputs, for each layer that was injected alone
+    # Of the outputs, for each layer that was injected alone.
+    snrs: dict[str, float] = field(default_factory=dict)
     blames: dict[str, float] = field(default_factory=dict)  # every layer's noise, less what it inherited
     together: float = 0.0  # the noise of all layers at once
     explained: float = 0.0  # that, as a share of the candidate's real noise
@@ -49,79 +48,92 @@ def measure_impacts(
     injection: Injection, setup: ComparisonSetup, stats: ComparisonStats, most_runs: int, least_share: float
 ) -> Impacts:
     """A stretch with under `least_share` of the error is not split."""
-    observed = pool(stats.by_sample[sample] for sample in injection.samples)
-    # A detection at the threshold flips on any error, so counts are used only where no SNR shows the loss.
-    by_count = Score(observed.energies).snr_db >= thresholds.OK_DB
-    sizes, snrs = _measure_own_noise(stats, injection.layers), dict[str, float]()
-    parts = {name: find_own_part(setup, stats, name) for name in injection.layers}
-    stretches: dict[tuple[str, ...], float] = {}  # each with its noise
+    stretches = _Stretches(injection, setup, stats)
+    damage, together = min(1.0, stretches.observed), stretches.measure(injection.layers)
+    suspects = _list_suspects(setup, stats, stretches.own_noises)[: thresholds.LEADING_LAYERS]
+    for name in track(suspects, "Measuring impact"):
+        stretches.add([name])
+    floor, worst_alone = least_share * damage, max(stretches.noises.values())
+    if worst_alone > thresholds.CULPRITS_SHARE * min(1.0, together):  # only a second fault is worth a search
+        second = min(thresholds.SECOND_FAULT_SHARE * worst_alone, noise(thresholds.WRECKING_IMPACT_DB))
+        floor = max(floor, second)
+    stretches.add([name for name in injection.layers if name not in suspects])
+    for _ in track(range(most_runs // 2), "Splitting stretches"):
+        if not stretches.split_worst(floor):
+            break
+    for _ in range(thresholds.LEADING_LAYERS):
+        stretches.single_out_leader()
+    return Impacts(stretches.snrs, stretches.settle_blames(floor), together, min(1.0, together / damage))
 
-    def read(score: Score) -> float:
-        return (score if by_count else Score(score.energies)).snr_db
 
-    def measure(layers: Sequence[str]) -> float:
-        if not (scores := injection.run(layers)):
+class _Stretches:
+    """Runs of layers, each with the noise that its errors give together."""
+
+    def __init__(self, injection: Injection, setup: ComparisonSetup, stats: ComparisonStats) -> None:
+        observed = pool(stats.by_sample[sample] for sample in injection.samples)
+        # A detection at the threshold flips on any error, so counts are used only where no SNR shows the loss.
+        self._by_count = Score(observed.energies).snr_db >= thresholds.OK_DB
+        self._injection, self.observed = injection, noise(self._read(observed))
+        self._parts = {name: find_own_part(setup, stats, name) for name in injection.layers}
+        self.own_noises = _measure_own_noise(stats, injection.layers)
+        self.noises: dict[tuple[str, ...], float] = {}
+        self.snrs: dict[str, float] = {}  # of the layers that were injected alone
+
+    def measure(self, layers: Sequence[str]) -> float:
+        if not (scores := self._injection.run(layers)):
             return 1.0 if layers[1:] else 0.0  # the run failed, so split until it is known where
-        snr = read(pool(scores.values()))
-        snrs.update({} if layers[1:] else {layers[0]: snr})
+        snr = self._read(pool(scores.values()))
+        if len(layers) == 1:
+            self.snrs[layers[0]] = snr
         return noise(snr)
 
-    def blame() -> dict[str, float]:
-        """Within a stretch, own error is the best guess."""
-        totals = {layers: sum(map(sizes.__getitem__, layers)) for layers in stretches}
-        noises = {
-            name: loss * sizes[name] / totals[layers] for layers, loss in stretches.items() for name in layers
-        }
-        return {
-            name: loss if parts[name] == 1 else min(loss, 1.0) * parts[name] for name, loss in noises.items()
-        }
+    def add(self, layers: Sequence[str]) -> None:
+        if layers:
+            self.noises[tuple(layers)] = self.measure(layers)
 
-    damage, together = min(1.0, noise(read(observed))), measure(injection.layers)
-    suspects = _list_suspects(setup, stats, sizes)[: thresholds.LEADING_LAYERS]
-    first = [
-        *((name,) for name in suspects),
-        tuple(name for name in injection.layers if name not in suspects),
-    ]
-    stretches |= {layers: measure(layers) for layers in track(first, "Measuring impact") if layers}
-    floor, worst_alone = least_share * damage, max(stretches[name,] for name in suspects)
-    if worst_alone > thresholds.CULPRITS_SHARE * min(
-        1.0, together
-    ):  # then only a second fault is worth a search
-        floor = max(
-            floor, min(thresholds.NOTABLE_SHARE / 2 * worst_alone, noise(thresholds.WRECKING_IMPACT_DB))
+    def split_worst(self, floor: float) -> bool:
+        """Halve the stretch with most noise, unless that is under `floor`."""
+        long = (layers for layers in self.noises if layers[1:])
+        weights = {layers: self.noises[layers] * max(map(self._parts.__getitem__, layers)) for layers in long}
+        if not weights or weights[worst := max(weights, key=weights.__getitem__)] < floor:
+            return False
+        del self.noises[worst]
+        self.add(worst[: len(worst) // 2])
+        self.add(worst[len(worst) // 2 :])
+        return True
+
+    def single_out_leader(self) -> None:
+        """Measure alone the first of the leading layers whose figure is only a guess."""
+        blames = self._guess_blames()
+        leading = heapq.nlargest(thresholds.LEADING_LAYERS, blames, blames.__getitem__)
+        if name := next((name for name in leading if (name,) not in self.noises), None):
+            layers = next(layers for layers in self.noises if name in layers)
+            whole, rest = self.noises.pop(layers), tuple(other for other in layers if other != name)
+            self.add([name])
+            self.noises[rest] = max(0.0, whole - self.noises[name,]) if rest[1:] else self.measure(rest)
+
+    def settle_blames(self, floor: float) -> dict[str, float]:
+        """Errors that add in step could lift the guesses in a slight stretch above the layers that were measured."""
+        blames = self._guess_blames()
+        measured = heapq.nlargest(thresholds.LEADING_LAYERS, map(blames.__getitem__, self.snrs))
+        ceiling = 0.99 * min(measured, default=0)
+        slight = (
+            name for layers, loss in self.noises.items() if layers[1:] and loss < floor for name in layers
         )
-    for _ in track(range(most_runs // 2), "Splitting stretches"):
-        weights = {
-            layers: loss * max(map(parts.__getitem__, layers))
-            for layers, loss in stretches.items()
-            if layers[1:]
-        }
-        if max(weights.values(), default=0) < floor:
-            break
-        del stretches[worst := max(weights, key=weights.__getitem__)]
-        stretches |= {half: measure(half) for half in (worst[: len(worst) // 2], worst[len(worst) // 2 :])}
-    for _ in range(thresholds.LEADING_LAYERS):  # so that the leading figures are measured, and not guessed
-        blames = blame()
-        leading = sorted(blames, key=lambda name: -blames[name])[: thresholds.LEADING_LAYERS]
-        if not (name := next((name for name in leading if (name,) not in stretches), None)):
-            break
-        layers = next(layers for layers in stretches if name in layers)
-        whole, stretches[name,], rest = (
-            stretches.pop(layers),
-            measure([name]),
-            tuple(n for n in layers if n != name),
-        )
-        stretches[rest] = max(0.0, whole - stretches[name,]) if rest[1:] else measure(rest)
-    # In a stretch too slight to split, errors that add in step would otherwise lift guesses above measured layers.
-    blames = blame()
-    least = min(heapq.nlargest(thresholds.LEADING_LAYERS, map(blames.__getitem__, snrs)), default=0) * 0.99
-    slight = (name for layers, loss in stretches.items() if layers[1:] and loss < floor for name in layers)
-    return Impacts(
-        snrs,
-        blames | {name: min(blames[name], least) for name in slight},
-        together,
-        min(1.0, together / damage),
-    )
+        return blames | {name: min(blames[name], ceiling) for name in slight}
+
+    def _guess_blames(self) -> dict[str, float]:
+        """Within a stretch, own error is the best guess."""
+        blames = {}
+        for layers, loss in self.noises.items():
+            total = sum(self.own_noises[name] for name in layers)
+            for name in layers:
+                blame, part = loss * self.own_noises[name] / total, self._parts[name]
+                blames[name] = blame if part == 1 else min(blame, 1.0) * part
+        return blames
+
+    def _read(self, score: Score) -> float:
+        return (score if self._by_count else Score(score.energies)).snr_db
 
 
 def find_own_part(setup: ComparisonSetup, stats: ComparisonStats, tensor: str) -> float:

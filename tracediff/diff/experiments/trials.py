@@ -106,19 +106,12 @@ class Trials:
 
     def _name(self, trial: Trial, listed: list[Node]) -> Trial:
         """With nothing for a quantizer to leave out, the layers' own nodes are listed."""
-        topology = self._setup.topology
-        nodes = listed or list(
-            dict.fromkeys(
-                n for name in trial.tensors for n in self._setup.nodes(name) if topology.operands(n)
-            )
-        )
-        what = (
-            f"the input {trial.tensors[0]}"
-            if not nodes
-            else f"the node {nodes[0].name or nodes[0].outputs[0]}"
-            if len(nodes) == 1
-            else f"{len(nodes)} nodes"
-        )
+        own = (node for name in trial.tensors for node in self._setup.computing_nodes(name))
+        nodes = listed or list(dict.fromkeys(own))
+        if len(nodes) == 1:
+            what = f"the node {nodes[0].name or nodes[0].outputs[0]}"
+        else:
+            what = f"{len(nodes)} nodes" if nodes else f"the input {trial.tensors[0]}"
         return replace(trial, action=f"Keep {what} in float", nodes=nodes)
 
     def _observed(self, samples: Iterable[int]) -> Score:
