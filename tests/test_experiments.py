@@ -214,3 +214,16 @@ def test_weights_per_channel_are_not_quantized_again_by_the_runtime(tmp_path, ra
     assert remedy.snr_db == pytest.approx(
         snr_of(reference, quantized(reference, tmp_path / "again.onnx", samples), samples), abs=3
     )
+
+
+def test_a_dynamic_quantizer_has_no_calibration_to_blame(tmp_path):
+    body = " ".join(f"g{n} = Gather(table, ids) t{n + 1} = Add(t{n}, g{n})" for n in range(5)).replace(
+        "t0", "x"
+    )
+    table = np.vstack([W["u"], np.full((1, 16), 90, np.float32)])
+    graph = f"g (float[64,16] x, int64[64] ids) => (float[64,16] y) {{ {body} y = Neg(t5) }}"
+    quantize_dynamic(
+        onnx.load(reference := write_named(tmp_path / "f.onnx", graph, table=table)), tmp_path / "q.onnx"
+    )
+    report = tracediff.compare(reference, tmp_path / "q.onnx", X[0] | {"ids": np.arange(64) % 16})
+    assert (report.verdict.snr_db < 20, report.data.verdict_rule != "wrong_calibration") == (True, True)

@@ -3,10 +3,12 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from graph_pairs import W, X, compare_graphs, write_pair
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper, numpy_helper
 from support import CLASSIFIER, SEGMENTER, feeds, leader, naive_snr, plain_outputs, write_model
 
 import tracediff
@@ -303,3 +305,116 @@ def test_random_operators_get_the_same_noise_and_faults_behind_them_are_found(tm
     report = compare_graphs(tmp_path, body.format("v"), body.format("bad"), bad=np.rint(W["v"] * 4) / 4)
     assert (report.verdict.culprits, report.remedies[0].snr_db > 100) == (["y"], True)
     assert 0.3 < tracediff.dump(tmp_path / "reference.onnx", X, tmp_path / "t").read("n").std() < 1.1
+
+
+def test_a_shift_counts_where_the_scores_are_only_thought_to_be_logits(tmp_path):
+    for name, status in (("logits", "ok"), ("scores", "localized")):
+        body, signature = f"a = MatMul(x, u) {name} = Add(a, {{}})", f"float[64,16] {name}"
+        models = write_pair(
+            tmp_path, signature, body.format("b"), body.format("c"), b=W["v"][0], c=W["v"][0] + 9
+        )
+        assert tracediff.compare(*models, X).verdict.status == status
+
+
+def test_only_a_state_is_called_one(tmp_path):
+    graph = """g (float[64,16] x, float[64,16] h) =>
+        (float[64,16] output, float[64,16] hn, float[64,16] representation) {
+        hn = Add(x, h) output = Tanh(hn) representation = Neg(x) }"""
+    model = write_model(tmp_path / "m.onnx", graph)
+    report = tracediff.compare(model, model, X[0] | {"h": X[1]["x"]}, fast=True)
+    assert [output.kind for output in report.outputs] == ["values", "state", "values"]
+
+
+def test_labels_that_are_wrong_after_sound_logits_fail_and_their_layer_is_named(tmp_path):
+    models = write_pair(
+        tmp_path, "int64[64,1] y", *(f"a = MatMul(x, u) y = {op}<axis = 1>(a)" for op in ("ArgMax", "ArgMin"))
+    )
+    verdict = tracediff.compare(*models, X).verdict
+    assert (verdict.snr_db, verdict.summary.startswith("128 of 128 labels change")) == (0, True)
+    assert "at y: the candidate computes ArgMin" in verdict.summary
+
+
+def test_renumbered_labels_are_judged_by_their_logits(tmp_path, random):
+    body, near = (
+        "a = MatMul(x, {}) n = ArgMax<axis = 1>(a) y = Add(n, one)",
+        random.standard_normal((16, 16)) * 0.007,
+    )
+    models = write_pair(
+        tmp_path,
+        "int64[64,1] y",
+        body.format("u"),
+        body.format("near"),
+        near=np.float32(W["u"] + near),
+        one=1,
+    )
+    report = tracediff.compare(*models, X)
+    assert (report.verdict.status, report.outputs[0].agreement < 1) == ("ok", True)
+
+
+def test_what_else_a_detection_has_is_judged_too(tmp_path):
+    models = [onnx.load(write_detector(tmp_path / name, W["u"][:, :3])) for name in ("f.onnx", "q.onnx")]
+    for model, op in zip(models, ("Identity", "Neg"), strict=True):
+        nodes = [
+            helper.make_node("Gather", ["x", "rows"], ["chosen"]),
+            helper.make_node(op, ["chosen"], ["masks"]),
+        ]
+        model.graph.node.extend(nodes)
+        model.graph.output.append(helper.make_tensor_value_info("masks", onnx.TensorProto.FLOAT, None))
+    assert tracediff.compare(*models, X).verdict.culprits == ["masks"]
+
+
+def test_another_nms_threshold_is_named(tmp_path):
+    models = [onnx.load(write_detector(tmp_path / name, W["u"][:, :3])) for name in ("f.onnx", "q.onnx")]
+    least = next(tensor for tensor in models[1].graph.initializer if tensor.name == "least")
+    least.CopyFrom(numpy_helper.from_array(np.float32(0.6), "least"))
+    verdict = tracediff.compare(*models, X).verdict
+    assert (verdict.snr_db < 10, "at picked: NonMaxSuppression's constant is 0.85" in verdict.summary) == (
+        True,
+        True,
+    )
+
+
+def test_a_length_that_depends_on_the_data_is_judged(tmp_path):
+    body = "a = MatMul(x, u) m = ReduceMax<keepdims = 0>(a) n = Mul(m, {}) y = Range(zero, n, one)"
+    numbers = {
+        name: np.float32(value) for name, value in (("zero", 0), ("one", 1), ("long", 40), ("short", 10))
+    }
+    models = write_pair(tmp_path, "float[?] y", body.format("long"), body.format("short"), **numbers)
+    report = tracediff.compare(*models, X)
+    assert (leader(report), report.verdict.snr_db < 5) == (("localized", "n", "operator"), True)
+
+
+def test_an_images_rows_are_no_padding(tmp_path, random):
+    graph = """g (float[8,1,4,4] image, int64[1,8] attention_mask) => (float[8,16] y) {{
+        f = Flatten(image) y = Mul(f, {}) }}"""
+    signs = {
+        "right": np.ones((8, 16), np.float32),
+        "wrong": np.float32(np.where(np.arange(8) < 3, 1, -1)[:, None] * np.ones(16)),
+    }
+    models = [write_model(tmp_path / f"{name}.onnx", graph.format(name), **signs) for name in signs]
+    feed = {
+        "image": np.float32(random.standard_normal((8, 1, 4, 4))),
+        "attention_mask": np.int64(np.arange(8) < 3)[None],
+    }
+    assert tracediff.compare(*models, feed).verdict.culprits == ["y"]
+
+
+def test_a_mask_with_no_axis_for_classes(tmp_path, random):
+    graph = "g (float[1,3,16,16] x) => (float[1,16,16] logits) { c = Conv(x, k) logits = Squeeze(c, one) }"
+    kernels, feed = (
+        np.float32(random.standard_normal((2, 1, 3, 1, 1))),
+        {"x": np.float32(random.standard_normal((1, 3, 16, 16)))},
+    )
+    models = [
+        write_model(tmp_path / f"{n}.onnx", graph, k=kernel, one=[1]) for n, kernel in enumerate(kernels)
+    ]
+    (output,) = tracediff.compare(*models, feed, fast=True).outputs
+    assert (output.kind, output.agreement) == (
+        "mask",
+        pytest.approx(mean_iou(*(plain_outputs(m, [feed])[0] > 0 for m in models))),
+    )
+
+
+def test_two_random_operators_get_different_noise(tmp_path):
+    body = "a = RandomNormalLike(x) b = RandomNormalLike(x) d = Sub(a, b) y = Div(x, d)"
+    assert compare_graphs(tmp_path, body, body).verdict.status == "ok"

@@ -128,7 +128,7 @@ def test_the_page_forbids_the_network_and_stays_under_5_mb_at_2000_layers(segmen
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels first", "channels last"])
 def test_a_masks_difference_is_where_the_class_differs(order):
     ours, theirs = np.float32(np.random.default_rng(0).normal(size=(2, 1, 5, 16, 24)))
-    difference = output_pictures(ours.transpose(order), theirs.transpose(order), -1, False)[-1]
+    difference = output_pictures(ours.transpose(order), theirs.transpose(order), -1, True)[2]
     np.testing.assert_array_equal(pixels(difference) > 0, (ours.argmax(1) != theirs.argmax(1))[0])
 
 

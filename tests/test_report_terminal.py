@@ -35,7 +35,7 @@ def table_lines(text):
 def test_the_verdict_comes_first_and_the_table_follows_whatever_it_is(status):
     text = printed(made_report(["first", "last"], verdict=Verdict(status, "In short.")))
     assert text.startswith(f"{status.upper()}: In short.")
-    assert text.index("agreement") < text.index("2 of 2 layers") < text.index("first")
+    assert text.index("SNR dB") < text.index("2 of 2 layers") < text.index("first")
 
 
 def test_awkward_names_are_printed_as_they_are():

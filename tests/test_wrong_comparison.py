@@ -27,7 +27,7 @@ def write_dump(folder, model, feed):
 
 
 @pytest.mark.parametrize("where", [np.s_[0, 0], np.s_[:]])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_nan_in_the_input_has_no_figure(tmp_path, where, value):
     spoiled = X[0]["x"].copy()
     spoiled[where] = value
@@ -39,6 +39,12 @@ def test_nan_in_the_input_has_no_figure(tmp_path, where, value):
 def test_two_sides_that_are_nan_everywhere_do_not_agree(tmp_path):
     report = compare_graphs(tmp_path, "y = Mul(x, k)", "y = Mul(x, k)", k=np.float32(np.nan))
     assert (outcome(report), report.verdict.snr_db) == (("inconclusive", "nan-reference"), None)
+
+
+def test_nor_do_two_such_dumps(tmp_path):
+    for name in ("first.npz", "second.npz"):
+        np.savez(tmp_path / name, a=np.full((4, 4), np.nan, np.float32), b=np.full(4, np.nan, np.float32))
+    assert tracediff.compare(tmp_path / "first.npz", tmp_path / "second.npz").verdict.status == "inconclusive"
 
 
 def test_a_threshold_that_is_no_number_is_refused(cli):

@@ -72,6 +72,8 @@ def _verdict(report: Report, baseline: Report, worst: Layer | None, earlier: dic
     ]
     output_loss, change = max(changes, default=(0.0, "no output could be compared"))
     status, summary, culprits = report.verdict.status, report.verdict.summary, report.verdict.culprits
+    if report.verdict.snr_db is None and status == "input":
+        return report.verdict  # no figure means anything
     if worst is None:
         return replace(
             report.verdict,

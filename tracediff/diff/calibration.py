@@ -5,6 +5,7 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
+from tracediff.graph.ops import QUANTIZERS
 from tracediff.numerics.levels import Levels, find_levels
 from tracediff.numerics.metrics import energy
 from tracediff.support.arrays import subsample
@@ -15,6 +16,9 @@ _SAMPLED = 20_000
 
 def find_calibration_mismatch(paired: PairedTraces, sample: int) -> str | None:
     """A sentence, if the reference's values overrun or barely enter the ranges of many layers."""
+    model = paired.sides.candidate_model
+    if model and not any(node.op in QUANTIZERS for node in model.topology.nodes):
+        return None  # float, dynamic or weight-only: nothing was calibrated
     quantized = clipped = slivers = 0
     for name in paired.setup.pairs:
         layer = None if name in paired.setup.rescaled else paired.read(name, sample)

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracediff import thresholds
 from tracediff.diff.calibration import find_calibration_mismatch
+from tracediff.diff.causes.candidate_layer import CandidateLayer
+from tracediff.diff.causes.operators import describe_difference
 from tracediff.diff.experiments.examination import choose_samples
 from tracediff.diff.input_mismatch import InputMismatch, find_input_mismatch
 from tracediff.diff.measure import ComparisonStats
@@ -27,6 +30,7 @@ class Evidence:
     input_mismatch: InputMismatch | None
     calibration_mismatch: str | None
     mistake: WrongComparison | None  # in the comparison itself
+    difference: tuple[str, str] | None  # a layer that cannot be injected, and how its nodes differ
     remarks: tuple[str, ...]  # sentences on how the sides were run, for any verdict
 
 
@@ -58,8 +62,23 @@ def investigate(
         input_mismatch=mismatch,
         calibration_mismatch=calibration,
         mistake=find_wrong_comparison(paired, stats, ranking, warnings),
-        remarks=tuple(list_remarks(sides, stats, warnings)),
+        difference=_find_difference(paired, stats),
+        remarks=tuple(list_remarks(sides, paired.setup, stats, warnings)),
     )
+
+
+def _find_difference(paired: PairedTraces, stats: ComparisonStats) -> tuple[str, str] | None:
+    """An integer or misshapen result has no error to inject, so its layer is read instead."""
+    sides = paired.sides
+    if not (sides.float_model and sides.candidate_model):
+        return None
+    integers = {n for n, s in stats.layers.items() if s.dtype.kind != "f" and s.own is not None and s.own[1]}
+    for name in paired.setup.in_graph_order({*integers, *stats.misshapen})[: thresholds.LEADING_LAYERS]:
+        if found := describe_difference(
+            CandidateLayer(paired, sides.float_model, sides.candidate_model, name)
+        ):
+            return name, found
+    return None
 
 
 def _rank(

@@ -1,6 +1,7 @@
 """The first pass: accumulated and own error of every layer, over all samples. Its statistics can be added."""
 
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -110,7 +111,8 @@ class ComparisonStats:
     def has_scored(self, output: str, judge: Judge) -> bool:
         """Whether the output itself was compared, and not only tensors before it."""
         if output in judge.data_shaped:
-            return output in self.outputs or bool(self.score.of(output).agreements)
+            has_values = output in self.outputs and self.outputs[output].sums.count > 0
+            return has_values or bool(self.score.of(output).agreements)
         return output in self.outputs and output not in self.misshapen
 
 
@@ -159,13 +161,17 @@ def _measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStat
             outputs[name] = OutputStats(sums, *matches, (sums.snr_db, reference.copy(), candidate.copy()))
     judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
     first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
-    # Minus infinity is how a mask is given.
-    invalid = [n for n, values in chunk.feed().items() if is_numeric(values) and not (values < np.inf).all()]
+    invalid = [name for name, values in chunk.feed().items() if _is_invalid_input(name, values)]
     return ComparisonStats(
         outputs=outputs,
         by_sample={chunk.sample: judge.score(first, second, chunk.padding)},
         nan_inputs={chunk.sample: invalid[0]} if invalid else {},
     )
+
+
+def _is_invalid_input(name: str, values: Array) -> bool:
+    is_mask = re.search("mask|bias", name.lower())  # which may be given as minus infinity
+    return is_numeric(values) and not (values < np.inf if is_mask else np.isfinite(values)).all()
 
 
 @np.errstate(all="ignore")  # a thread has a setting of its own
@@ -186,6 +192,13 @@ def _measure_layer(setup: ComparisonSetup, chunk: SampleChunk, tensor: str) -> L
     counted = (
         np.array([accumulated.signal, accumulated.error]) if is_plain else count(reference, values.candidate)
     )
+    if (
+        not accumulated.signal
+        and reference.size
+        and reference.dtype.kind == "f"
+        and np.isnan(reference).all()
+    ):
+        counted[1] = np.inf  # NaN on both sides is no agreement
     could_be_large = accumulated.non_finite or accumulated.signal > FLOAT16_MAX**2
     is_large = could_be_large and np.abs(reference[find_signal(reference)]).max(initial=0) > FLOAT16_MAX
     stats = LayerStats(reference.shape, reference.dtype, accumulated, counted, exceeds_float16=bool(is_large))

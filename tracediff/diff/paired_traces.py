@@ -155,7 +155,8 @@ class SampleChunk:
             return None
         setup, replayed, fed = self._setup, self.replayed.results.get(tensor), self.replayed.fed
         held = [name for name in setup.sources[tensor] if name in setup.pairs]
-        real = self.padding.find_real(both[0].shape, setup.channel_axis(tensor, both[0]))
+        padding = Padding() if tensor in setup.unpadded else self.padding
+        real = padding.find_real(both[0].shape, setup.channel_axis(tensor, both[0]))
         # Where an input has another shape, the layer was replayed on other inputs than it really had.
         if (
             replayed is None

@@ -10,7 +10,7 @@ from tracediff.diff.rescaling import find_rescaled
 from tracediff.diff.result import Unmatched
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.errors import TracediffError, first_few, pluralize
-from tracediff.graph.fixed_noise import FIXABLE_OPS
+from tracediff.graph.fixed_noise import FIXABLE_OPS, name_noise
 from tracediff.graph.ops import RANDOM_OPS
 from tracediff.graph.shapes import find_non_tensors
 from tracediff.graph.topology import Topology
@@ -18,8 +18,9 @@ from tracediff.judging.judge import make_judge
 from tracediff.judging.kinds import Choice
 from tracediff.judging.metrics import find_small_slices
 from tracediff.numerics.layout import find_axis_order, without_ones
+from tracediff.support.arrays import is_numeric
 from tracediff.support.memory import split_into_chunks
-from tracediff.traces.trace import Trace
+from tracediff.traces.trace import TraceInfo
 
 _NOT_CUT = ("Sequence", "SplitToSequence", "Optional", "String", "ZipMap")  # these pass inside a layer
 
@@ -54,7 +55,7 @@ def _pair_sides(sides: Sides) -> ComparisonSetup:
     sizes = {name: sizes.get(pair.reference_tensor, 0) for name, pair in pairs.items()}
     copies = 4 if model else 2  # both sides; and the replay, with working room
     chunks = split_into_chunks(list(pairs), sizes, copies, sides.options.max_memory)
-    unshared = RANDOM_OPS - FIXABLE_OPS if all(map(_has_fixed_noise, (reference, candidate))) else RANDOM_OPS
+    unshared = RANDOM_OPS - FIXABLE_OPS if _share_noise(reference.info, candidate.info) else RANDOM_OPS
     noisy = pairs if any(node.op in unshared for node in topology.nodes) else ()
     random = frozenset(
         n for n in noisy if any(node.op in unshared for node in topology.upstream([n], cuts)[0])
@@ -62,8 +63,11 @@ def _pair_sides(sides: Sides) -> ComparisonSetup:
     return ComparisonSetup(topology, pairs, unmatched, cuts, sources, chunks, random)
 
 
-def _has_fixed_noise(trace: Trace) -> bool:
-    return trace.info.runtime.get("noise") == "fixed"
+def _share_noise(*sides: TraceInfo) -> bool:
+    seeds = [
+        {name_noise(n) for n in side.topology.nodes if n.op in FIXABLE_OPS} for side in sides if side.topology
+    ]
+    return all("noise" in side.runtime for side in sides) and seeds[:1] == seeds[1:]
 
 
 def _examine_first_sample(paired: PairedTraces, choices: Sequence[Choice]) -> ComparisonSetup:
@@ -84,12 +88,17 @@ def _examine_first_sample(paired: PairedTraces, choices: Sequence[Choice]) -> Co
             small[name] = slices
         if name in topology.outputs:
             outputs[name] = reference
-    judge = make_judge(topology, setup.cuts, outputs, paired.feed(0), choices)
+    feed = paired.feed(0)
+    judge = make_judge(topology, setup.cuts, outputs, feed, choices)
+    from_tokens = topology.downstream(
+        name for name, values in feed.items() if is_numeric(values) and values.ndim != 4
+    )
     return replace(
         setup,
         orders=orders,
         reshaped=frozenset(reshaped - judge.data_shaped),
         types=types,
+        unpadded=frozenset(setup.pairs.keys() - from_tokens),
         small_slices=small,
         judge=judge,
     )

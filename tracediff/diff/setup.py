@@ -44,6 +44,7 @@ class ComparisonSetup:
     reshaped: frozenset[str] = frozenset()  # held in another shape, whether transposed or not
     # As the candidate stores it; as float has it.
     types: dict[str, tuple[np.dtype, np.dtype]] = field(default_factory=dict)
+    unpadded: frozenset[str] = frozenset()  # they follow from images alone, whatever their shape
     small_slices: dict[str, Slices] = field(default_factory=dict)
     judge: Judge = field(default_factory=Judge)
     raw_inputs: tuple[str, ...] = ()  # which the candidate preprocesses by itself, and so are not paired

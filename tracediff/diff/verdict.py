@@ -49,11 +49,13 @@ def decide(evidence: Evidence) -> Decision:
         **vars(evidence), snr_db=snr, loss=describe_loss(stats.score), culprits=culprits, unscored=unscored
     )
     verdict, rule = next((found, rule) for rule in _RULES if (found := rule(case)))
+    # Where only a length differs, a poor figure from before that point is known to be poor.
+    is_unknown = unscored and (case.is_sound or not judge.data_shaped.issuperset(unscored))
     is_blamed = verdict.status == "localized" or rule is _wrong_input
     verdict = Verdict(
         verdict.status,
         " ".join([verdict.summary, *evidence.remarks, *[_NEXT_STEP] * (verdict.status == "ok")]),
-        None if unscored or (mistake and mistake.spoils_figures) else snr,
+        None if is_unknown or (mistake and mistake.spoils_figures) else snr,
         (culprits or evidence.ranking.order[:1]) if is_blamed else [],
     )
     return Decision(
@@ -114,7 +116,7 @@ def _wrong_shape(case: _Case) -> Verdict | None:
     return Verdict(
         "inconclusive",
         f"{loss}. Shapes first differ at {first}: {misshapen[first]}. "
-        "Check that layer's attributes, and that these are the same model.",
+        + (_describe_difference(case) or "Check that layer's attributes, and that these are the same model."),
     )
 
 
@@ -122,7 +124,7 @@ def _no_outputs(case: _Case) -> Verdict | None:
     """As between two vendors' dumps, which do not say what the outputs are."""
     if case.snr_db is not None:
         return None
-    lowest = min(totals.accumulated.snr_db for totals in case.stats.layers.values())
+    lowest = min(layer.snr_db for layer in case.stats.layers.values())
     layers = pluralize(len(case.stats.layers), "paired tensor")
     if lowest >= thresholds.SURELY_OK_DB and not case.stats.misshapen:
         how = "exactly" if lowest >= SNR_LIMIT_DB else f"to {lowest:.0f} dB or more"
@@ -156,10 +158,9 @@ def _fine(case: _Case) -> Verdict | None:
     if not case.is_sound:
         return None
     if case.unscored:
+        names = first_few(case.unscored, 3)
         reason = "has another length" if case.unscored[0] in case.stats.misshapen else "could not be compared"
-        summary = (
-            f"{case.loss}, so what was paired agrees, but the output {first_few(case.unscored, 3)} {reason}."
-        )
+        summary = f"What was paired agrees to {case.snr_db:.0f} dB, but the output {names} {reason}."
         return Verdict("inconclusive", f"{summary} If results are wrong, look after the last paired tensor.")
     summary = (
         f"{case.loss}: the candidate agrees with the reference on {pluralize(len(case.labels), 'sample')}"
@@ -263,6 +264,8 @@ def _localized(case: _Case) -> Verdict | None:
 def _spread(case: _Case) -> Verdict:
     ranking, trial = case.ranking, case.ranking.proof.trial
     if (explained := ranking.impacts.explained) < thresholds.NOTABLE_SHARE:
+        if difference := _describe_difference(case):
+            return Verdict("inconclusive", f"{case.loss}. No layer's values explain that. {difference}")
         return Verdict(
             "inconclusive",
             f"{case.loss}. The layers' own errors explain only {explained:.0%} of that, so the cause lies in something "
@@ -278,6 +281,14 @@ def _spread(case: _Case) -> Verdict:
     else:
         opening = f"{case.loss}. The loss is spread over many layers. {describe_spread(case.setup, ranking)}"
     return Verdict("diffuse", f"{opening} {_describe_remedies(case)}{_describe_doubt(case)}")
+
+
+def _describe_difference(case: _Case) -> str:
+    return (
+        "The models differ at {}: {}. That is the likely cause.".format(*case.difference)
+        if case.difference
+        else ""
+    )
 
 
 def _describe_remedies(case: _Case) -> str:

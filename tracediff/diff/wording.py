@@ -20,7 +20,7 @@ def describe_loss(score: Score) -> str:
     """Put the loss in the user's terms, as in "11 of 32 labels change, and the output logits reads 3.2 dB"."""
     if score.worst is None:
         return "The outputs are in doubt"
-    if score.snr_db >= SNR_LIMIT_DB:
+    if score.snr_db >= SNR_LIMIT_DB and not (score.agreement and score.agreement.lost):
         return "The outputs are identical"
     reading = (
         f"reads {score.snr_db:.1f} dB"
@@ -40,8 +40,13 @@ def describe_change(trial: Trial) -> str:
     """As in "89% of labels are kept instead of 39%, and the outputs read 24.1 dB instead of 1.2"."""
     before, after = trial.before, trial.after
     was = f"{before.snr_db:.1f} dB" if before.is_finite else "NaN"
-    now = "are identical" if after.snr_db >= SNR_LIMIT_DB else f"read {after.snr_db:.1f} dB"
-    text = f"the outputs {now} instead of {was}" if after.is_finite else "the outputs still hold NaN"
+    text = (
+        f"the outputs read {after.snr_db:.1f} dB instead of {was}"
+        if after.is_finite
+        else "the outputs still hold NaN"
+    )
+    if after.snr_db >= SNR_LIMIT_DB:
+        text = "the outputs are those of float"
     old = before.agreement
     new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
     return (

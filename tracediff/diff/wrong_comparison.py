@@ -47,7 +47,9 @@ def find_wrong_comparison(
     )
 
 
-def list_remarks(sides: Sides, stats: ComparisonStats, warnings: Sequence[WarningRecord]) -> Iterator[str]:
+def list_remarks(
+    sides: Sides, setup: ComparisonSetup, stats: ComparisonStats, warnings: Sequence[WarningRecord]
+) -> Iterator[str]:
     runtime, model = sides.candidate.info.runtime, sides.candidate_model
     is_identical = stats.score.snr_db >= thresholds.FLOAT_NOISE_DB
     if (
@@ -64,8 +66,8 @@ def list_remarks(sides: Sides, stats: ComparisonStats, warnings: Sequence[Warnin
         plain = min((output.sums.snr_db for output in stats.outputs.values()), default=-SNR_LIMIT_DB)
         is_hidden = plain > stats.score.snr_db + thresholds.CLEAR_DB and not stats.score.is_sound
         hidden = f"; a CPU hides the loss by computing in float32 ({plain:.1f} dB)" if is_hidden else ""
-        yield f"It was judged as float16 hardware would run it, with every result rounded{hidden}."
-    if "noise" in runtime and "noise" in sides.reference.info.runtime:
+        yield f"It was judged as float16 hardware would run it, with {runtime['float16']}{hidden}."
+    if "noise" in runtime and not setup.random:
         yield "The model is random, so both sides were given the same noise."
     if stats.score.snr_db < thresholds.SURELY_OK_DB:
         yield from (w.message for w in warnings if w.code in ("reduced-precision", "model-changed"))
@@ -131,8 +133,7 @@ def _find_noise(setup: ComparisonSetup) -> WrongComparison | None:
         return None
     text = (
         f"The model is random, and the two sides drew different noise at {setup.in_graph_order(setup.random)[0]}, so "
-        "they differ even if nothing is wrong. Compare the two ONNX models in onnxruntime, which gives both the same "
-        "noise, or export the model with the noise as an input."
+        "they differ even if nothing is wrong. Export the model with the noise as an input."
     )
     return WrongComparison("random", "inconclusive", text)
 

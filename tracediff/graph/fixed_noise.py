@@ -1,5 +1,6 @@
 """Give random operators the same noise in every run, of the whole model or of any part."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,11 @@ def is_random(model: Model) -> bool:
     return model.opset >= 11 and any(node.op_type in FIXABLE_OPS for node in model.proto.graph.node)
 
 
+def name_noise(node: Node) -> str:
+    """The name that seeds a node's noise: its result's, without what a quantizer or a rewrite has added."""
+    return node.outputs[0].partition("::tracediff")[0].removesuffix("_QuantizeLinear_Input")
+
+
 def fix_noise(model: Model) -> Model:
     """Read each random tensor from a table. A seed would not do, since a seeded operator moves on with each run."""
     nodes, types = list[onnx.NodeProto](), find_element_types(model)
@@ -30,7 +36,8 @@ def fix_noise(model: Model) -> Model:
 
 
 def _read_from_table(node: Node, given: dict[str, Any], types: dict[str, int]) -> list[onnx.NodeProto]:
-    generator, result, nodes = np.random.default_rng(0), node.outputs[0], list[onnx.NodeProto]()
+    result, nodes = node.outputs[0], list[onnx.NodeProto]()
+    generator = np.random.default_rng(zlib.crc32(name_noise(node).encode()))
 
     def add(op: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(op, inputs, [f"{result}::tracediff_noise_{len(nodes)}"], **attributes))

@@ -81,6 +81,14 @@ class Topology:
                     pending.append(self.producers[name])
         return [nodes[place] for place in sorted(nodes)], list(sources)
 
+    def downstream(self, tensors: Iterable[str]) -> set[str]:
+        """These tensors, and all that follow from them."""
+        found = set(tensors)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.update(filter(None, node.outputs))
+        return found
+
     def index(self, node: Node) -> int:
         return self._indices[node.outputs]
 

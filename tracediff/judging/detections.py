@@ -30,6 +30,8 @@ class Matches(NamedTuple):
     agreement: Agreement
     reference: Detections  # those found again, row by row
     candidate: Detections
+    rows: Array  # for each side, where its outputs hold those
+    counts: tuple[int, int]  # of rows in each side's outputs
 
 
 def match_detections(
@@ -39,27 +41,35 @@ def match_detections(
 
     Unless the model `is_final`, having chosen its detections itself, the confident ones are chosen here.
     """
-    if any(np.ndim(one) != np.ndim(other) for one, other in zip(reference, candidate, strict=True)):
+    if any(one.ndim != other.ndim for one, other in zip(reference, candidate, strict=True)):
         return None
     if not (both := _decode(reference, candidate, is_final)):
         return None
     first, second = both
     like = first.boxes if len(first.boxes) else second.boxes
     are_corners = bool((like[:, 2:] < like[:, :2]).sum() <= 0.05 * len(like))
-    if is_final:  # rows of zeros fill an output of fixed size
-        first, second = (side.take(np.flatnonzero(side.boxes.any(axis=1))) for side in both)
-        pairs = _pair_greedily(_overlaps(first, second, are_corners))
-        total, added = len(first.boxes), len(second.boxes) - len(pairs)
+    if is_final:
+        used = [
+            np.abs(side.boxes).sum(axis=1) != 0 for side in both
+        ]  # rows of zeros fill an output of fixed size
+        pairs = _pair_greedily(_overlaps(first, second, are_corners) * np.outer(*used))
+        agreement = count_kept("detection", len(pairs), used[0].sum(), added=int(used[1].sum()) - len(pairs))
     else:
         wanted, offered = (_suppress(side, are_corners) for side in both)
         near = [side.take(side.scores >= _SLACK * thresholds.LEAST_SCORE) for side in both]
         found = _overlaps(wanted, near[1], are_corners).any(axis=1).sum()
         added = int((~_overlaps(offered, near[0], are_corners).any(axis=1)).sum())
-        nothing = first.take(np.zeros(0, int))
-        return Matches(count_kept("detection", found, len(wanted.boxes), added=added), nothing, nothing)
-    rows = np.array(pairs, int).reshape(-1, 2)
-    agreement = count_kept("detection", len(pairs), total, added=added)
-    return Matches(agreement, first.take(rows[:, 0]), second.take(rows[:, 1]))
+        pairs, agreement = [], count_kept("detection", found, len(wanted.boxes), added=added)
+    rows = np.array(pairs, int).reshape(-1, 2).T
+    return Matches(
+        agreement, first.take(rows[0]), second.take(rows[1]), rows, (len(first.boxes), len(second.boxes))
+    )
+
+
+def match_indices(reference: Array, candidate: Array) -> Agreement:
+    """Compare the rows of indices that NonMaxSuppression selected, as sets."""
+    first, second = ({*map(tuple, side.reshape(-1, 3).tolist())} for side in (reference, candidate))
+    return count_kept("detection", len(first & second), len(first), added=len(second - first))
 
 
 def find_head_axis(values: Array) -> int | None:
@@ -77,7 +87,9 @@ def _decode(
     """The reference's values say what each output or column holds, for both sides."""
     sides = reference, candidate
     floats = [n for n, values in enumerate(reference) if values.dtype.kind == "f" and values.ndim > 1]
-    if (box := next((n for n in floats if reference[n].shape[-1] == 4), None)) is not None:
+    boxes = [n for n in floats if reference[n].shape[-1] == 4]
+    # The scores of four classes have that shape too.
+    if (box := min(boxes, key=lambda n: np.abs(reference[n]).max(initial=0) <= 1, default=None)) is not None:
         return _decode_apart(sides, box)
     for n in floats:
         rows = [side[n].reshape(-1, side[n].shape[-1]).astype(float) for side in sides]
@@ -148,11 +160,15 @@ def _to_probabilities(tables: list[Array]) -> list[Array]:
 
 def _find_layout(rows: Array) -> str | None:
     def fits(role: str, column: Array) -> bool:
-        return role == "b" or (
+        return role in "bx" or (
             bool(((column >= 0) & (column <= 1)).all()) if role == "s" else _are_whole(column)
         )
 
-    layouts = (layout for layout in _PACKED_ROWS if len(layout) == rows.shape[1])
+    width = rows.shape[1]
+    layouts = [layout for layout in _PACKED_ROWS if len(layout) == width]
+    layouts += [
+        layout.ljust(width, "x") for layout in ("bbbbsc", "bbbbs") if width > 7
+    ]  # keypoints, or a mask's weights
     return next((layout for layout in layouts if all(map(fits, layout, rows.T))), None)
 
 

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tracediff.graph.data_dependence import find_data_dependent
 from tracediff.graph.topology import Topology
 from tracediff.judging.agreement import Agreement, compare_directions, compare_labels, compare_top_classes
-from tracediff.judging.detections import match_detections
+from tracediff.judging.detections import match_detections, match_indices
 from tracediff.judging.kinds import (
     CLASSES,
     DETECTIONS,
@@ -30,6 +30,7 @@ from tracediff.judging.metrics import (
     choose_earlier_metrics,
     choose_logit_metrics,
     choose_own_metrics,
+    name_output,
 )
 from tracediff.judging.padding import Padding
 from tracediff.judging.score import Score
@@ -64,7 +65,8 @@ class Judge:
             for name in self.tensors
             if is_numeric(reference.get(name)) and is_numeric(candidate.get(name))
         }
-        score = self._score_detections([both[name] for name in self.detections if name in both])
+        varying = self.data_shaped.intersection(self.judged).difference(self.detections)
+        score = self._score_detections(both) + _score_lengths({n: both[n] for n in both if n in varying})
         both = {n: v for n, v in both.items() if n not in self.data_shaped or v[0].shape == v[1].shape}
         real = {name: self._find_real(name, pair[0], padding) for name, pair in both.items()}
         sums = {m: m.read(*both[m.tensor], real[m.tensor]) for m in self.metrics if m.tensor in both}
@@ -80,13 +82,17 @@ class Judge:
         ends_in_tokens = values.dtype.kind != "f" or (
             values.ndim == 2 and re.search("start|end", name.lower())
         )
-        return padding.find_real(values.shape, None if ends_in_tokens else self.class_axes.get(name, -1))
+        real = padding.find_real(values.shape, None if ends_in_tokens else self.class_axes.get(name, -1))
+        # An output has its batch first. If the tokens seem to be there, its size matches by chance.
+        return None if real is None or real.size == len(real) else real
 
     def _compare(self, name: str, reference: Array, candidate: Array, real: Array | None) -> Agreement:
         unit, axis = self.units[name], self.class_axes.get(name, -1)
         real = np.broadcast_to(True if real is None else real, reference.shape)
         if name not in self.class_axes:
             return compare_labels(unit, reference[real], candidate[real])
+        if self.kinds[name] == MASK and reference.ndim < 4:  # one plane, with no axis for classes
+            reference, candidate, real, axis = reference[..., None], candidate[..., None], real[..., None], -1
         first, second, real = (channel_rows(values, axis).T for values in (reference, candidate, real))
         is_bounded = are_probabilities(first)
         if not real.all():
@@ -97,21 +103,58 @@ class Judge:
             return compare_labels(unit, first > is_bounded / 2, second > is_bounded / 2)
         return compare_top_classes(unit, first, second, is_bounded)
 
-    def _score_detections(self, pairs: list[tuple[Array, Array]]) -> Score:
-        is_final = not self.data_shaped.isdisjoint(self.detections)
-        found = match_detections([p[0] for p in pairs], [p[1] for p in pairs], is_final) if pairs else None
+    def _score_detections(self, both: dict[str, tuple[Array, Array]]) -> Score:
+        outputs, pairs = self.detections, {name: both[name] for name in self.detections if name in both}
+        is_final = not self.data_shaped.isdisjoint(outputs)
+        reference, candidate = ([pair[side] for pair in pairs.values()] for side in (0, 1))
+        found = match_detections(reference, candidate, is_final)
         if found is None:
-            return Score()
-        outputs, first, second = self.detections, found.reference, found.candidate
-        parts = {"boxes": (first.boxes, second.boxes), "scores": (first.scores, second.scores)}
+            indices = [
+                pair for pair in pairs.values() if pair[0].dtype.kind == "i" and pair[0].shape[-1:] == (3,)
+            ]
+            return Score({}, {outputs: match_indices(*indices[0])}) if indices else self._score_alike(pairs)
+        first, second = found.reference, found.candidate
+        parts = {
+            "the part of the detections that holds boxes": (first.boxes, second.boxes),
+            "the part of the detections that holds scores": (first.scores, second.scores),
+        }
+        for name, pair in pairs.items():  # whatever else each detection has, such as a mask or keypoints
+            if first.boxes.size and pair[0].dtype.kind == "f" and _has_rows(pair, found.counts):
+                one, other = (
+                    v.reshape(n, -1)[at] for v, n, at in zip(pair, found.counts, found.rows, strict=True)
+                )
+                parts |= {name_output(name): (one, other)} if one.shape[1] > 7 else {}
         sums = {
-            OutputMetric(outputs, outputs[0], f"the part of the detections that holds {name}"): np.array(
-                energies(*part)
-            )
-            for name, part in parts.items()
+            OutputMetric(outputs, outputs[0], label): np.array(energies(*part))
+            for label, part in parts.items()
             if part[0].size
         }
         return Score(sums, {outputs: found.agreement})
+
+    def _score_alike(self, pairs: dict[str, tuple[Array, Array]]) -> Score:
+        """Outputs that cannot be read as detections are held against each other as they are, and by their length."""
+        metrics = {OutputMetric((name,), name, name_output(name)): pair for name, pair in pairs.items()}
+        alike = {
+            metric: metric.read(*pair) for metric, pair in metrics.items() if pair[0].shape == pair[1].shape
+        }
+        return Score(alike) + _score_lengths(pairs)
+
+
+def _score_lengths(pairs: dict[str, tuple[Array, Array]]) -> Score:
+    sums = {
+        OutputMetric((name,), name, f"the length of {name}"): np.array(
+            [first.size, second.size - first.size], float
+        )
+        ** 2
+        for name, (first, second) in pairs.items()
+    }
+    return Score(sums)
+
+
+def _has_rows(pair: tuple[Array, Array], counts: tuple[int, int]) -> bool:
+    """Whether both sides' arrays have a row, of one width, for each of their detections."""
+    fits = all(count in np.cumprod(values.shape) for values, count in zip(pair, counts, strict=True))
+    return fits and pair[0].size * counts[1] == pair[1].size * counts[0]
 
 
 def make_judge(
@@ -127,7 +170,8 @@ def make_judge(
     kinds, judged = apply_choices(unseen | seen, choices)
     data_shaped, reordered = find_data_dependent(topology)
     numeric = {name: outputs[name] for name in judged if is_numeric(outputs.get(name))}
-    detections = tuple(name for name in numeric if kinds[name] == DETECTIONS)
+    by_role = sorted(numeric, key=lambda name: "box" not in name.lower())
+    detections = tuple(name for name in by_role if kinds[name] == DETECTIONS)
     # Rows that were chosen by their values are compared as detections, and the values before the choice by SNR.
     chosen = tuple(
         name for name in judged if name in data_shaped or (name in detections and name in reordered)
@@ -136,7 +180,23 @@ def make_judge(
     metrics = choose_earlier_metrics(topology, steady, chosen, chosen, "before the shapes can part")
     for name in judged:
         if name not in chosen or name not in detections:
-            metrics += _choose_metrics(topology, paired, name, kinds[name], outputs)
+            kind = (
+                VALUES
+                if name in detections and detections[1:] and find_final_op(topology, name) != "Concat"
+                else kinds[name]
+            )
+            is_sure = "logit" in name.lower() or any(
+                choice.kind and choice.matches(name) for choice in choices
+            )
+            found = list(_choose_metrics(topology, paired, name, kind, outputs))
+            # A shift does no harm to logits. It does if they are only thought to be logits.
+            shifts = [m for m in found if m.tensor == name and m.class_axis is not None and not is_sure]
+            metrics += found + [
+                replace(
+                    m, label=f"{name_output(name)}, with its offset,", class_axis=None, counts_if_poor=True
+                )
+                for m in shifts
+            ]
     units = {
         name: unit for name, values in numeric.items() if (unit := _choose_unit(kinds[name], values, feed))
     }
@@ -151,7 +211,10 @@ def make_judge(
 def _choose_metrics(
     topology: Topology, paired: Container[str], name: str, kind: str, outputs: Tensors
 ) -> Iterator[OutputMetric]:
-    logits = choose_logit_metrics(topology, paired, name)
+    has_labels = name in outputs and outputs[name].dtype.kind != "f"
+    logits = choose_logit_metrics(
+        topology, paired, name, has_labels or topology.op(name) in ("Cast", "LabelEncoder")
+    )
     yield from logits
     if name not in outputs:
         yield from choose_earlier_metrics(

@@ -36,6 +36,7 @@ _NAMED = {
 _STATE = re.compile(r"state|mem|hidden|cell|(?<![a-z])[hc]n?(?![a-z])")
 _USUAL_EMBEDDING_WIDTHS = {64, 128, 192, 256, 384, 512, 768, 1024, 1280, 2048}
 _POOLING = {"GlobalAveragePool", "GlobalMaxPool", "AveragePool", "ReduceMean", "Flatten", "Gather"}
+_RELABELLING = {"Add", "Sub", "Gather", "LabelEncoder", "ArrayFeatureExtractor"}
 _SMALLEST_MASK = 8  # pixels a side
 
 
@@ -45,6 +46,9 @@ class Choice:
 
     glob: str
     kind: str | None = None
+
+    def matches(self, output: str) -> bool:
+        return output == self.glob or fnmatchcase(output, self.glob)
 
 
 def parse_choices(given: str | Sequence[str] | Mapping[str, str | None] | None) -> tuple[Choice, ...]:
@@ -66,7 +70,7 @@ def apply_choices(kinds: dict[str, str], choices: Sequence[Choice]) -> tuple[dic
     """Give each output's kind, and the outputs that are judged."""
     kinds, named = dict(kinds), set[str]()
     for choice in choices:
-        if not (names := [name for name in kinds if name == choice.glob or fnmatchcase(name, choice.glob)]):
+        if not (names := list(filter(choice.matches, kinds))):
             hint = f" A kind is one of {', '.join(KINDS)}." if "=" in choice.glob else ""
             raise TracediffError(
                 f"--judge {choice.glob!r} matches none of the outputs: {first_few(kinds, 8)}.{hint}"
@@ -89,7 +93,19 @@ def recognise_kinds(topology: Topology, outputs: Tensors, feed: Tensors) -> dict
 
 
 def is_named_as_cache(output: str) -> bool:
-    return bool(re.search("present|past|cache|key_values", output.lower()))
+    return bool(
+        re.search("(?<![a-z])(presents?|pasts?|caches?|kv)(?![a-z])|key_values|kvcache", output.lower())
+    )
+
+
+def find_label_source(topology: Topology, output: str) -> str:
+    """Look past what renumbers or names the labels of an ArgMax."""
+    tensor = output
+    while (node := topology.producers.get(tensor)) and node.op in _PASSING | _RELABELLING:
+        if len(operands := topology.operands(node)) != 1:
+            break
+        tensor = operands[0]
+    return tensor if topology.op(tensor) in ("ArgMax", "ArgMin") else output
 
 
 def find_final_op(topology: Topology, output: str) -> str | None:
@@ -122,12 +138,21 @@ def _recognise(topology: Topology, name: str, values: Array, feed: Tensors) -> s
         "Conv" in op for op in ops or ["Conv"]
     )
     if values.dtype.kind != "f" or final == "ArgMax":
-        is_label = final in ("ArgMax", "TopK") or named in (CLASSES, MASK)
+        final = find_final_op(topology, find_label_source(topology, name))
+        is_label = (
+            final in ("ArgMax", "ArgMin", "TopK") or named in (CLASSES, MASK) or values.dtype.kind == "b"
+        )
         return VALUES if not is_label else MASK if is_map and final != "TopK" else CLASSES
     if not values.size or not values.ndim or named == VALUES:
         return VALUES
     if _is_detector(topology, name, values, named):
         return DETECTIONS
+    if _is_plane(values, feed) and final in ("Conv", "ConvTranspose", "Resize", "Sigmoid"):
+        return (
+            MASK
+            if named == CLASSES or _is_mask(topology, name, values, values.reshape(-1, 1), named)
+            else VALUES
+        )
     rows = channel_rows(values, find_class_axis(topology, name, values)).T
     if is_map and values.ndim >= 4:
         return MASK if _is_mask(topology, name, values, rows, named) else VALUES
@@ -141,6 +166,14 @@ def _recognise(topology: Topology, name: str, values: Array, feed: Tensors) -> s
     return _recognise_linear_head(topology, name, rows, ops) if values.ndim < 4 else VALUES
 
 
+def _is_plane(values: Array, feed: Tensors) -> bool:
+    """Whether the values are a picture with no axis for channels, in the proportions of an input."""
+    sizes = [given.shape[2:] for given in feed.values() if is_numeric(given) and given.ndim == 4]
+    if values.ndim not in (2, 3) or min(values.shape[-2:]) < _SMALLEST_MASK:
+        return False
+    return any(height * values.shape[-1] == width * values.shape[-2] for height, width in sizes)
+
+
 def _is_state(topology: Topology, name: str, values: Array, feed: Tensors, named: str | None) -> bool:
     if is_named_as_cache(name):
         return True
@@ -149,8 +182,10 @@ def _is_state(topology: Topology, name: str, values: Array, feed: Tensors, named
     if node and node.op == "Concat" and values.ndim > 2 and topology.origin(node.inputs[0], _PASSING) in fed:
         return True
     twins = [n for n, given in fed.items() if given.shape == values.shape]
-    is_hinted = any(_STATE.search(n.lower()) or not fed[n].any() for n in twins)
-    return is_hinted and named is None and len(topology.outputs) > 1
+    # A result can have a state's shape. Unless the names tell them apart, the result is the first output.
+    states = [output for output in topology.outputs if _STATE.search(output.lower())] or topology.outputs[1:]
+    is_fed_back = any(_STATE.search(n.lower()) or (not fed[n].any() and n[0] == name[0]) for n in twins)
+    return name in states and is_fed_back and named is None and len(topology.outputs) > 1
 
 
 def _is_detector(topology: Topology, name: str, values: Array, named: str | None) -> bool:
@@ -159,8 +194,10 @@ def _is_detector(topology: Topology, name: str, values: Array, named: str | None
     if named == DETECTIONS and 4 <= values.shape[-1] <= 7:
         return True
     axis = find_head_axis(values) if find_final_op(topology, name) == "Concat" else None
-    is_in_pixels = axis is not None and values.take(range(4), axis).max() > 2
-    return axis is not None and (is_in_pixels or named == DETECTIONS)
+    if axis is None:
+        return False
+    is_in_pixels, has_anchors = values.take(range(4), axis).max() > 2, values.size >= 256 * values.shape[axis]
+    return bool(is_in_pixels) or has_anchors or named == DETECTIONS
 
 
 def _is_mask(topology: Topology, name: str, values: Array, rows: Array, named: str | None) -> bool:
@@ -186,9 +223,10 @@ def _recognise_linear_head(topology: Topology, name: str, rows: Array, ops: set[
     if width in _USUAL_EMBEDDING_WIDTHS and is_pooled:
         return EMBEDDING
     is_vocabulary = width >= 1000 and is_pooled
-    is_signed = rows.min() < 0 < rows.max()
+    is_signed = rows.min() < 0
+    is_offset = rows.max() < -np.ptp(rows) < 0  # as a language model's logits are, and hardly any regression
     is_confident = _find_confidence(rows) > (min(0.5, 3 / width) if is_pooled else 0.95)
-    return CLASSES if is_linear and (is_vocabulary or (is_signed and is_confident)) else VALUES
+    return CLASSES if is_linear and (is_vocabulary or is_offset or (is_signed and is_confident)) else VALUES
 
 
 def _find_confidence(logits: Array) -> float:

@@ -13,12 +13,13 @@ from tracediff import thresholds
 from tracediff.graph.ops import MOVES
 from tracediff.graph.topology import Topology
 from tracediff.judging.detections import find_head_axis
-from tracediff.judging.kinds import CLASSES, DETECTIONS, MASK, SQUASHING, find_class_axis
+from tracediff.judging.kinds import CLASSES, DETECTIONS, MASK, SQUASHING, find_class_axis, find_label_source
 from tracediff.numerics.masks import find_still_masked
 from tracediff.numerics.metrics import channel_rows, energies
 from tracediff.support.arrays import Array
 
-_CHOOSING = {"ArgMax", "TopK"}
+_CHOOSING = {"ArgMax", "ArgMin", "TopK"}
+_COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _LEAST_SMALL_SHARE = 0.1
 
 
@@ -44,6 +45,7 @@ class OutputMetric:
     part: Slices | None = None
     limit: float | None = None  # values are clipped to this first
     class_axis: int | None = None  # along which the mean is taken out
+    counts_if_poor: bool = False  # and otherwise not at all
 
     def read(self, reference: Array, candidate: Array, real: Array | None = None) -> Array:
         """Signal and error energy where `real` is true. For labels, their number and how many differ."""
@@ -71,6 +73,10 @@ class OutputMetric:
         return np.array(energies(reference, candidate))
 
 
+def name_output(output: str) -> str:
+    return "the output" if output == "output" else f"the output {output}"
+
+
 def _centre(values: Array, counted: Array, axis: int) -> Array:
     finite = counted & np.isfinite(values)
     total = values.sum(axis, keepdims=True, where=finite, dtype=float)
@@ -79,10 +85,10 @@ def _centre(values: Array, counted: Array, axis: int) -> Array:
 
 def choose_own_metrics(topology: Topology, output: str, kind: str, values: Array) -> list[OutputMetric]:
     """Choose the metrics on the output itself."""
-    plain = OutputMetric((output,), output, f"the output {output}")
+    plain = OutputMetric((output,), output, name_output(output))
     if values.dtype.kind != "f":
         return [plain]
-    if kind in (CLASSES, MASK) and values.ndim:
+    if kind in (CLASSES, MASK) and values.ndim >= (4 if kind == MASK else 1):
         axis = find_class_axis(topology, output, values)
         has_logits = values.shape[axis] > 1 and not are_probabilities(values)
         return [replace(plain, class_axis=axis) if has_logits else plain]
@@ -108,20 +114,23 @@ def are_probabilities(values: Array) -> bool:
     return bool(values.size and values.min() >= 0 and values.max() <= 1)
 
 
-def choose_logit_metrics(topology: Topology, paired: Container[str], output: str) -> list[OutputMetric]:
-    """Choose metrics on the input of the Softmax, Sigmoid, ArgMax or TopK that gives `output`."""
-    tensor, final = output, None
-    while topology.op(tensor) in MOVES | SQUASHING | _CHOOSING | {"Cast"}:
+def choose_logit_metrics(
+    topology: Topology, paired: Container[str], output: str, has_labels: bool
+) -> list[OutputMetric]:
+    """Choose metrics on the input of the Softmax, Sigmoid, ArgMax, TopK or threshold that gives `output`."""
+    tensor, final = find_label_source(topology, output) if has_labels else output, None
+    while topology.op(tensor) in MOVES | SQUASHING | _CHOOSING | _COMPARING | {"Cast"}:
         node = topology.producers[tensor]
-        tensor, final = node.inputs[0], node if node.op in SQUASHING | _CHOOSING else final
+        tensor, final = node.inputs[0], final if node.op in MOVES | {"Cast"} else node
         if final and final.op in SQUASHING and tensor in paired:
             break
     if final and tensor in paired:
         metric = OutputMetric((output,), tensor, f"the input of the final {final.op}")
         if final.op == "Sigmoid":
             return [replace(metric, limit=thresholds.SIGMOID_FLAT)]
-        axis = final.axis if final.axis is not None else 0 if final.op == "ArgMax" else -1
-        return [replace(metric, class_axis=axis) if tensor == final.inputs[0] else metric]
+        axis = final.axis if final.axis is not None else 0 if final.op.startswith("Arg") else -1
+        has_classes = tensor == final.inputs[0] and final.op not in _COMPARING
+        return [replace(metric, class_axis=axis) if has_classes else metric]
     # What comes before a Sigmoid could be far out in its flat part.
     if final is None or final.op == "Sigmoid":
         return []

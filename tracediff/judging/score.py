@@ -26,15 +26,26 @@ class Score:
 
     @cached_property
     def snrs(self) -> dict[OutputMetric, float]:
-        """Lost detections are in no tensor's SNR, so they get one of their own, unless rounding explains them."""
+        """Detections and bare labels are in no tensor's SNR. So their count has one, unless rounding explains it."""
         snrs = {metric: snr_db(*sums) for metric, sums in self.energies.items()}
+        snrs = {m: snr for m, snr in snrs.items() if not m.counts_if_poor or snr < thresholds.POOR_DB}
         for outputs, found in self.agreements.items():
-            lowest = min(
-                (snr for metric, snr in snrs.items() if outputs[0] in metric.outputs), default=SNR_LIMIT_DB
+            own = {metric: snr for metric, snr in snrs.items() if outputs[0] in metric.outputs}
+            usual = (
+                2
+                + thresholds.FLIPS_PER_ERROR
+                * noise(min(own.values(), default=SNR_LIMIT_DB)) ** 0.5
+                * found.count
             )
-            usual = 2 + thresholds.FLIPS_PER_ERROR * noise(lowest) ** 0.5 * found.count
-            if found.unit == "detection" and (found.lost + found.added > usual or not found.is_sound):
-                metric = OutputMetric(outputs, outputs[0], f"the count of detections in {outputs[0]}")
+            is_unusual = found.lost + found.added > usual
+            if found.unit == "detection":
+                counts = is_unusual or not found.is_sound
+            else:
+                counts = (
+                    is_unusual and not found.is_sound and all(metric.tensor not in outputs for metric in own)
+                )
+            if counts:
+                metric = OutputMetric(outputs, outputs[0], f"the count of {found.unit}s in {outputs[0]}")
                 snrs[metric] = snr_db(max(found.count, 1), found.lost + found.added)
         return snrs
 

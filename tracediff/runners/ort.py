@@ -32,7 +32,10 @@ class OrtTrace(LiveTrace):
             "cpu": describe_cpu(),
         }
         if needs_rounding(model, options):
-            runtime["float16"] = "every result rounded"
+            has_bodies = any(any(bodies(node)) for node in model.proto.graph.node)
+            runtime["float16"] = (
+                "every result rounded" + " outside the bodies of If, Loop and Scan" * has_bodies
+            )
         if is_random(model):
             runtime["noise"] = "fixed"
         if options.opt_level != "none" and model.topology.is_quantized:

@@ -59,7 +59,7 @@ class Session:
         if needs_rounding(model, options) and not is_plain:
             model = round_results(model)
         self._outputs = {value.name: value.name for value in model.proto.graph.output}
-        self._session = create_session(model, options, disabled=disabled)
+        self._session = create_session(model, options, None, disabled)
         self._inputs = {value.name: value.name for value in self._session.get_inputs()}
         self._narrow = {
             value.name: kind
@@ -67,7 +67,7 @@ class Session:
             if (kind := _narrow_type(value.type))
         }
         if self._narrow:
-            self._session = create_session(self._widened(model), options, disabled=disabled)
+            self._session = create_session(self._widened(model), options, None, disabled)
 
     def run(self, feed: Mapping[str, Any]) -> Tensors:
         """Extra entries in `feed` are ignored."""

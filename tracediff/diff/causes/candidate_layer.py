@@ -140,7 +140,7 @@ class CandidateLayer:
 
     def _list_float_weights(self) -> Iterator[tuple[Node, str, Array]]:
         for node in (node for node in self.float_nodes if node.op not in _UNWEIGHTED):
-            learns_vectors = "Norm" in node.op or node.op == "PRelu"
+            learns_vectors = "Norm" in node.op or node.op in ("PRelu", "MatMul")
             for name in node.inputs[: BIAS if node.op in _WITH_BIAS else None]:
                 values = self.float_model.constant(name)
                 if values is None or values.dtype.kind != "f" or values.size < 2:

@@ -48,6 +48,13 @@ def find_possible_difference(layer: LayerError) -> str | None:
     )
 
 
+def describe_difference(own: CandidateLayer) -> str | None:
+    """The same from the nodes alone, for a layer whose error cannot be measured."""
+    return next(_list_other_settings(own, 0, surely=True), None) or _describe_other_operators(
+        own, surely=False
+    )
+
+
 def _confirm(layer: LayerError, describe: Callable[[CandidateLayer], str | None]) -> str | None:
     """A difference counts if quantization does not explain the error, at the layer's end or inside it."""
     clipping, rounding, rest = layer.energies

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tracediff.diff.causes import clipping, kernel, mask, operators, overflow, patterns, rounding, weights
 from tracediff.diff.causes.catalogue import (
     CLIPPING,
@@ -28,6 +30,7 @@ from tracediff.diff.causes.catalogue import (
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.errors import first_few
 from tracediff.graph.ops import LINEAR_OPS
+from tracediff.numerics.levels import FLOAT16_MAX
 
 # A test gives its evidence, or None. The first that holds names the cause.
 TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
@@ -191,8 +194,12 @@ def _fit_advice(cause: Cause, layer: LayerError) -> Cause:
             "per channel",
             f"They already have a scale per {unit}: give them more bits, or keep them in float.",
         )
+    if cause is OVERFLOW and np.abs(layer.replayed).max(initial=0) < FLOAT16_MAX**0.5:
+        return replace(cause, advice="Keep these nodes in float32, or look for a division by zero in them.")
     if cause is GAIN and "BatchNormalization" in layer.ops:
         return replace(cause, advice="Check this layer's scales, and the BatchNorm that was folded into it.")
+    if cause.code == "offset" and not layer.is_quantized:
+        return replace(cause, advice="Check that this layer's bias and constants survived conversion.")
     if cause is OFFSET and not has_weights:
         return replace(cause, advice="Check this layer's constants, and its zero point if it has one.")
     if cause is DEAD and not (has_weights and layer.is_quantized and not is_per_channel):

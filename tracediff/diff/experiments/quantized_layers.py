@@ -104,7 +104,7 @@ class QuantizedLayers:
             for node in self._setup.computing_nodes(name):
                 # quantize_dynamic turns each Gemm into a MatMul before it reads the list.
                 is_renamed = node.op == "Gemm" and node.name and self.is_dynamic(name)
-                if node.op in _EXCLUDABLE:
+                if node.op in (_EXCLUDABLE if name in self._rounding else _WEIGHTED):
                     nodes[replace(node, name=f"{node.name}_MatMul") if is_renamed else node] = None
         return list(nodes)
 
