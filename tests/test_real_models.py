@@ -7,6 +7,7 @@ from support import VENDOR_SAMPLES, naive_snr, needs_vendor_samples, plain_outpu
 
 import tracediff
 from scripts.benchmarks.helpers import real_models
+from scripts.benchmarks.helpers.jobs import prepare_job
 from tracediff.runners.session import ort
 
 
@@ -55,3 +56,23 @@ def test_a_real_mobilenet_pairs_and_reports_the_untouched_outputs(name, tmp_path
     folder = VENDOR_SAMPLES / "mobilenet"
     samples = [{"x": np.load(folder / f"inputs/0{number}.npy")} for number in range(4)]
     assert_faithful(folder / "float.onnx", folder / name, samples, tmp_path)
+
+
+@pytest.mark.downloads
+def test_a_language_model_that_reads_over_30_db_is_judged_by_its_tokens():
+    job = prepare_job("gpt2-4bit")
+    report = tracediff.compare(job.reference, job.candidate, job.inputs)
+    logits, kept = report.outputs[0], job.score(job.candidate, job.inputs).value
+    assert (logits.snr_db > 30, report.verdict.snr_db < 10, report.verdict.culprits) == (
+        True,
+        True,
+        ["logits"],
+    )
+    assert (logits.argmax_agreement, logits.agreement) == (pytest.approx(kept), pytest.approx(kept, abs=0.06))
+
+
+@pytest.mark.downloads
+def test_padded_embeddings_are_judged_by_their_real_tokens():
+    job = prepare_job("minilm-published")
+    verdict = tracediff.compare(job.reference, job.candidate, job.inputs, fast=True).verdict
+    assert verdict.snr_db == pytest.approx(job.score(job.candidate, job.inputs).value, abs=0.5)

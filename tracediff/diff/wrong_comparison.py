@@ -67,6 +67,9 @@ def list_remarks(
         is_hidden = plain > stats.score.snr_db + thresholds.CLEAR_DB and not stats.score.is_sound
         hidden = f"; a CPU hides the loss by computing in float32 ({plain:.1f} dB)" if is_hidden else ""
         yield f"It was judged as float16 hardware would run it, with {runtime['float16']}{hidden}."
+    varying = setup.judge.data_shaped.intersection(stats.misshapen).difference(setup.judge.detections)
+    for name in [name for name in setup.judge.judged if name in varying][:1]:
+        yield f"The length of {name} depends on the data; in the samples where it differs, only that is judged."
     if "noise" in runtime and not setup.random:
         yield "The model is random, so both sides were given the same noise."
     if stats.score.snr_db < thresholds.SURELY_OK_DB:

@@ -69,11 +69,18 @@ class Trials:
             return None
         if not (self.runs and after):
             return None
+        before = self._observed(self.runs.samples)
+        # A change can make two lengths agree, and so add a figure that the first run has nothing to set against.
+        after = replace(
+            after,
+            energies={m: sums for m, sums in after.energies.items() if m in before.energies}
+            or after.energies,
+        )
         return Trial(
             action,
             self._setup.in_graph_order(tensors),
             [],
-            self._observed(self.runs.samples),
+            before,
             after,
             True,
             len(self.runs.samples),
