@@ -161,3 +161,9 @@ def test_real_models_are_compared_from_text_as_transformers_would_feed_them(cli,
     assert cli("compare", reference, candidate, "--fast", *flags).status == 0
     oracle = naive_snr(plain_outputs(reference, feeds)[0], plain_outputs(candidate, feeds)[0])
     assert json.loads(Path("r.json").read_text())["outputs"][0]["snr_db"] == pytest.approx(oracle, abs=0.01)
+
+
+def test_a_tokenizers_package_with_another_api_is_refused(monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    with pytest.raises(TracediffError, match="tokenizers<1"):
+        fed(input_ids=(1, None))

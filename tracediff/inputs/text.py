@@ -133,8 +133,12 @@ def _load_tokenizer(path: Path) -> Any:
     except ImportError as error:
         raise TracediffError(
             f"--tokenizer needs the tokenizers package, which could not be imported ({error}). "
-            "Install the extra: pip install '.[text]' in tracediff's folder, or pip install tokenizers."
+            "Install the extra: pip install '.[text]' in tracediff's folder, or pip install 'tokenizers<1'."
         ) from error
+    if not tokenizers.__version__.startswith("0."):
+        raise TracediffError(
+            f"--tokenizer needs tokenizers 0.x, but found {tokenizers.__version__}. Run pip install 'tokenizers<1'."
+        )
     advice = "Give the model's tokenizer.json, which AutoTokenizer's save_pretrained() writes. Nothing is downloaded."
     if not path.is_file():
         raise TracediffError(f"The tokenizer {path} does not exist. {advice}")
