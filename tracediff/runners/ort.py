@@ -10,13 +10,14 @@ from tracediff.graph.model import Model, bodies, file_sha256
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion
 from tracediff.graph.shapes import estimate_sizes, infer_types
+from tracediff.graph.topology import Node
 from tracediff.inputs.samples import Inputs
 from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort_fusion import TracedModel, trace_after_fusion
 from tracediff.runners.saturation import describe_cpu
 from tracediff.runners.session import VERSION, Run, Session, needs_rounding, provider_name
-from tracediff.support.arrays import Tensors
+from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import TraceInfo
 
 
@@ -79,6 +80,9 @@ class OrtTrace(LiveTrace):
         plain = {name for name, params in traced.quantizations.items() if params.dtype in ("int8", "uint8")}
         plain |= {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
         return [actual for name, actual in traced.names.items() if actual in names and name in plain]
+
+    def weights(self, node: Node) -> list[Array]:
+        return [stored.values for stored in QuantizedGraph(self.model).stored_operands(node)]
 
     def sizes(self) -> dict[str, int]:
         shapes = {name: value.shape for name, value in self.feed(0).items() if isinstance(value, np.ndarray)}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.errors import TracediffError, WarningRecord, explain_system_errors, first_few, pluralize
-from tracediff.graph.topology import Topology
+from tracediff.graph.topology import Node, Topology
 from tracediff.numerics.levels import QuantParams
 from tracediff.support.arguments import check_type
 from tracediff.support.arrays import Array, Tensors
@@ -122,6 +122,10 @@ class Trace(ABC):
     def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
         """Compute `name` from the tensors before it without integer kernels, if the runtime can."""
         return None
+
+    def weights(self, node: Node) -> list[Array]:
+        """The real values of the node's weights, bias and other constants, in any layout; none if unknown."""
+        return []
 
     def real(self, name: str, values: Array) -> Array:
         """Dequantize a tensor's values, if they are codes."""
