@@ -198,6 +198,26 @@ def archives(folder, net):
         np.savez(folder / f"{sample}.npz", **{layer.name: layer.real for layer in layers})
 
 
+def tpu_mlir(folder, net):
+    x, *layers = net.layers
+    keys = [
+        f"{layer.name}_{op}" for layer, op in zip(layers, ["Relu", "Conv", "Conv", "MatMul"], strict=True)
+    ]
+    values = {"x": x.real * np.float32(1.001), f"x{keys[0]}_si8": x.real}
+    values |= {key: layer.real for key, layer in zip(keys, layers, strict=True)}
+    folder.mkdir()
+    np.savez(
+        folder / "net_bm1684x_int8_sym_tpu_outputs.npz", **values, **{f"{keys[-1]}_f32": layers[-1].real}
+    )
+    np.savez(folder / "net_top_outputs.npz", **{key: 2 * array for key, array in values.items()})
+
+
+def mnn(folder, net):
+    names = ["x", "/c1/Conv", "onnx::Conv_7", "input.20_raster_1", "191__matmul_converted"]
+    for name, layer in zip(names, net.layers, strict=True):
+        put(folder / f"{slashed(name)}.npy", layer.real)
+
+
 def tidl(**options):
     return lambda folder, net: write_tidl(folder, net.layers, **options)
 
@@ -225,6 +245,8 @@ WRITERS = {
     "qualcomm, native": qnn_native,
     "rknn": rknn,
     "polygraphy": polygraphy,
+    "tpu-mlir": tpu_mlir,
+    "mnn": mnn,
     "generic, npy": functools.partial(generic, suffix=".npy"),
     "generic, text": functools.partial(generic, suffix=".txt"),
     "generic, half floats": functools.partial(generic, suffix=".bin", dtype=np.float16),
@@ -498,3 +520,31 @@ def test_real_quark_dump_blames_no_rescaled_tensor():
     assert rows[rows.cause == "rescaled"]["rank"].min() > 3
     assert report.run["culprits"] == []
     assert rows.snr_db["linear_1.tmp_1"] == pytest.approx(6.6, abs=0.1)
+
+
+def test_tpu_mlirs_results_are_known_by_their_keys_and_two_builds_are_no_samples(net, tmp_path):
+    tpu_mlir(tmp_path / "dump", net)
+    (results,) = (tmp_path / "dump").glob("*_tpu_outputs.npz")
+    report = tracediff.compare(net.path, shutil.copy(results, tmp_path / "board.npz"), net.feeds[:1])
+    assert set(report.layers.matched_by) == {"mangled-name"}
+    shutil.copy(results, tmp_path / "dump/net_bm1684x_f16_tpu_outputs.npz")
+    with pytest.raises(tracediff.TracediffError, match="several runs"):
+        tracediff.open_trace(tmp_path / "dump")
+
+
+@needs_vendor_samples
+def test_real_tpu_mlir_results_are_all_paired_by_name():
+    folder = VENDOR_SAMPLES / "toolchains"
+    results = folder / "tpu-mlir/clf_tpu_outputs.npz"
+    report = tracediff.compare(folder / "models/clf.onnx", results, folder / "models/clf.npy", fast=True)
+    assert (report.verdict.status, codes_of(report)) == ("ok", set())
+    assert list(report.layers.matched_by) == ["mangled-name"] * 36
+
+
+@needs_vendor_samples
+def test_real_mnn_helpers_give_the_tensors_that_have_no_other_copy():
+    folder = VENDOR_SAMPLES / "toolchains"
+    model, dump = folder / "models/cls.onnx", folder / "mnn/cls_q.npz"
+    rows = tracediff.compare(model, dump, folder / "models/cls.npy", fast=True).layers.set_index("tensor")
+    assert rows.candidate_tensor["pool2d_0.tmp_0"] == "pool2d_0.tmp_0_raster_0"
+    assert rows.candidate_tensor["linear_1.tmp_1"].startswith("linear_1.tmp_1_")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tracediff.dumps.entries import Dump, DumpFolder, DumpOptions, Entry, group_into_samples
 from tracediff.dumps.map_csv import apply_map, find_files, read_map
-from tracediff.dumps.readers import generic, kneron, polygraphy, qualcomm, rknn, tidl, xilinx
+from tracediff.dumps.readers import generic, kneron, mnn, polygraphy, qualcomm, rknn, tidl, tpu_mlir, xilinx
 from tracediff.errors import TracediffError, collect_warnings, first_few
 from tracediff.traces.manifest import MANIFEST
 
@@ -31,6 +31,8 @@ READERS = {
     "decent": DumpReader(xilinx.is_decent, xilinx.read_decent),
     "polygraphy": DumpReader(polygraphy.recognises, polygraphy.read, is_ordered=True),
     "qualcomm": DumpReader(qualcomm.recognises, qualcomm.read),
+    "tpu-mlir": DumpReader(tpu_mlir.recognises, tpu_mlir.read, is_ordered=True),
+    "mnn": DumpReader(mnn.recognises, mnn.read),
     "generic": DumpReader(generic.recognises, generic.read),
 }
 _TRACE_FILE = re.compile(r"(^|/)sample_\d{4,}/(untouched/)?\d{4,}_[^/]*$")
