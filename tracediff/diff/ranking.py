@@ -3,13 +3,12 @@
 import heapq
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
 from tracediff import thresholds
 from tracediff.diff.causes.catalogue import RESCALED, Diagnosis
-from tracediff.diff.experiments.culprits import Proof, prove_culprits
+from tracediff.diff.experiments.culprits import Proof
 from tracediff.diff.experiments.examination import Examination, choose_samples
 from tracediff.diff.experiments.remedies import (
     Scope,
@@ -94,7 +93,7 @@ def rank_by_blame(
             trials = found.prepare_trials()
             # Where every range is wrong, no few layers are to blame.
             if not (is_miscalibrated and found.groups[0].cause.is_in_range):
-                ranking = replace(ranking, proof=_prove(paired, stats, found, trials))
+                ranking = replace(ranking, proof=found.prove(trials))
             if ranking.proof.is_proven or not stats.score.is_sound:
                 ranking = _add_remedies(ranking, paired, stats, found.impacts, trials)
     impacts, diagnoses = found.impacts, found.diagnoses
@@ -122,15 +121,6 @@ def rank_by_blame(
         causes[name] = _explain_rescaled(stats.layers[name])
     order = sorted(stats.layers, key=standing)
     return replace(ranking, order=order, impacts=impacts, diagnoses=causes, faulty=frozenset(faulty))
-
-
-def _prove(paired: PairedTraces, stats: ComparisonStats, found: Examination, trials: Trials) -> Proof:
-    candidate = paired.sides.candidate_model
-    is_float = candidate is not None and not candidate.topology.is_quantized
-    lossy = len(found.impacts.blames if is_float else stats.lossy_layers)
-    proof = prove_culprits(found.groups, trials, stats.score, lossy, partial(found.look_again, trials))
-    found.admit(proof.groups)
-    return proof
 
 
 def _add_remedies(

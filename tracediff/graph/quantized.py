@@ -93,14 +93,14 @@ class QuantizedGraph:
             written = None
             if node.op in WRITES_CODES:
                 written = self.params(node)
-            elif positions := _find_positions(node):
+            elif positions := find_positions(node):
                 written = self.params(node, positions.output_scale)
             elif node.op in _KEEPS_SCALE:
                 written = found.get(node.inputs[0])
             if written:
                 found |= {name: written for name in node.outputs if name in topology.activations}
         for node in reversed(topology.nodes):
-            if node.op in DEQUANTIZERS - QUANTIZERS or _find_positions(node):
+            if node.op in DEQUANTIZERS - QUANTIZERS or find_positions(node):
                 for position, name in enumerate(node.inputs):
                     if name in topology.activations and (read := self.params(node, position + 1)):
                         found[name] = replace(read, dtype=found.get(name, read).dtype)
@@ -108,7 +108,7 @@ class QuantizedGraph:
 
     def operands(self, node: Node) -> list[Operand]:
         """List the inputs that `node` has as a float operator, in that order."""
-        positions = _find_positions(node)
+        positions = find_positions(node)
         if node.op.endswith("Integer"):  # a later node applies the scales, so here they are 1
             codes = self.model.constant(node.inputs[1])
             zero_point = self.model.constant((*node.inputs, "", "")[3])
@@ -131,7 +131,7 @@ class QuantizedGraph:
 
     def output_params(self, node: Node, through: Container[str] = ()) -> QuantParams | None:
         """Find how the node's result is quantized, at once or after operators of the kinds in `through`."""
-        while (positions := _find_positions(node)) is None:
+        while (positions := find_positions(node)) is None:
             readers = self.topology.consumers(node.outputs[0])
             if quantizer := next((reader for reader in readers if reader.op in QUANTIZERS), None):
                 return self.params(quantizer)
@@ -193,7 +193,7 @@ class QuantizedGraph:
         if node.op == "Gather" and (params := self.activation_params.get(node.outputs[0])):
             codes = self.model.constant(node.inputs[0])  # a table that is dequantized after the look-up
             return [] if codes is None else [StoredValue(params.dequantize(codes), params)]
-        if not (_find_positions(node) or node.op.endswith("Integer")):
+        if not (find_positions(node) or node.op.endswith("Integer")):
             return list(filter(None, map(self.stored_value, node.inputs)))
         found = ((self.stored_codes(operand), operand.params) for operand in self.operands(node))
         return [StoredValue(p.dequantize(codes), p) for codes, p in found if codes is not None and p]
@@ -259,10 +259,10 @@ def find_weight_positions(node: Node) -> tuple[int, ...]:
     """Where an integer linear layer takes its weights and their zero point; nothing for any other node."""
     if float_op(node.op) not in LINEAR_OPS:
         return ()
-    return (1, 3) if node.op.endswith("Integer") else (3, 5) if _find_positions(node) else ()
+    return (1, 3) if node.op.endswith("Integer") else (3, 5) if find_positions(node) else ()
 
 
-def _find_positions(node: Node) -> _Positions | None:
+def find_positions(node: Node) -> _Positions | None:
     if node.op == "QLinearConcat":
         return _Positions(tuple(range(2, len(node.inputs), 3)), 0)
     return _POSITIONS.get(node.op)

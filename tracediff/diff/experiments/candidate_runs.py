@@ -1,7 +1,7 @@
 """Run the candidate again with a change, such as some layers in float, and score it as the first run was scored."""
 
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from tracediff.diff.setup import Sides
 from tracediff.errors import TracediffError, collect_warnings
 from tracediff.graph.expose import save_model
 from tracediff.graph.model import Model
-from tracediff.graph.ops import LINEAR_OPS
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS
 from tracediff.graph.requantize import set_activation_params, simulate_quantization
 from tracediff.graph.rewrite import extract_part
 from tracediff.graph.splice import Joint, Splice, convert_opset, share_weights_folder
@@ -49,11 +49,12 @@ class CandidateRuns:
         is_live = isinstance(paired.sides.candidate, LiveTrace)
         self._options = given if is_live else plain_options(given, runtime.get("opt_level", "all"))
         self._layers: dict[str, CandidateLayer] = {}
-        self._judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
+        self._expected: dict[int, tuple[Tensors, Tensors, Padding]] = {}
+        self.judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
 
     def run_in_float(self, layers: Collection[str]) -> Score:
         """As if the quantizer had been told to leave these layers' nodes out."""
-        return self._run(*self.splice(layers, self._judged))
+        return self._run(*self.splice(layers, self.judged))
 
     def run_with_weights(self, steps: Mapping[str, Array], layers: Collection[str]) -> Score:
         """Round the float weights of these layers to other `steps`, or not at all. Activations stay quantized."""
@@ -66,7 +67,7 @@ class CandidateRuns:
         ]
         rounded = simulate_quantization(self._converted, steps, dynamic)
         return self._run(
-            *Splice(rounded, self.model, self._joints, self._close(layers), ()).build(self._judged),
+            *Splice(rounded, self.model, self._joints, self.add_inseparable(layers), ()).build(self.judged),
             _REQUANTIZING,
         )
 
@@ -79,7 +80,7 @@ class CandidateRuns:
         }
         changed_model = set_activation_params(self.model, codes, self.float_model)
         return self._run(
-            *Splice(self._converted, changed_model, self._joints, (), ()).build(self._judged), _REQUANTIZING
+            *Splice(self._converted, changed_model, self._joints, (), ()).build(self.judged), _REQUANTIZING
         )
 
     def read_layer(self, tensor: str) -> CandidateLayer:
@@ -92,20 +93,48 @@ class CandidateRuns:
         sides, (model, _) = self._paired.sides, self.splice(layers)
         return replace(sides, candidate=self._open(model), candidate_model=model)
 
-    def splice(self, layers: Collection[str], exposed: Collection[str] = ()) -> tuple[Model, dict[str, str]]:
-        whole = self._close(layers)
-        unrounded = self.quantization.find_unrounded(whole) | (self._setup.rescaled & whole)
-        return Splice(self._converted, self.model, self._joints, whole, unrounded).build(exposed)
+    def splice(
+        self,
+        layers: Collection[str],
+        exposed: Collection[str] = (),
+        edited: Model | None = None,
+        rescaled: Collection[str] = (),
+    ) -> tuple[Model, dict[str, str]]:
+        """An `edited` copy may stand for the candidate. It holds the `rescaled` tensors in other units."""
+        whole, model = self.add_inseparable(layers, rescaled), edited or self.model
+        joints = dict(self._joints)
+        for name, joint in self._joints.items():
+            if joint.tensor not in model.topology.activations:  # its quantizer was taken out
+                real = self.model.topology.origin(joint.tensor, CONVERSIONS)
+                joints[name] = Joint(real, joint.float_type, joint.float_type)
+        return Splice(self._converted, model, joints, whole, self.find_unrounded(whole, rescaled)).build(
+            exposed
+        )
 
-    def _close(self, layers: Collection[str]) -> set[str]:
+    def find_unrounded(self, layers: set[str], rescaled: Collection[str] = ()) -> set[str]:
+        return self.quantization.find_unrounded(layers) | (self._setup.rescaled.union(rescaled) & layers)
+
+    def add_inseparable(self, layers: Collection[str], rescaled: Collection[str] = ()) -> set[str]:
         """Add the layers on both sides of a tensor at which the two models cannot be joined."""
         setup, whole = self._setup, set(layers)
-        apart = setup.rescaled | setup.reshaped
+        apart = setup.rescaled.union(setup.reshaped, rescaled)
         for name in (pending := list(whole)):
             more = {*apart.intersection(setup.sources[name]), *(setup.readers[name] if name in apart else ())}
             pending += more - whole
             whole |= more
         return whole
+
+    def score(
+        self, model: Model, outputs: Mapping[str, str], samples: Sequence[int], disabled: Collection[str] = ()
+    ) -> list[Score]:
+        """Score each sample. `outputs` names the model's output for each judged tensor."""
+        self._run_reference([sample for sample in samples if sample not in self._expected])
+        run, scores = self._compile(model, disabled), []
+        for expected, feed, padding in map(self._expected.__getitem__, samples):
+            results = run(feed)
+            found = {name: results[held] for name, held in outputs.items()}
+            scores.append(self._setup.judge.score(expected, found, padding))
+        return scores
 
     @cached_property
     def _converted(self) -> Model:
@@ -120,15 +149,14 @@ class CandidateRuns:
             if name in setup.cuts and name in setup.pairs and name not in setup.reshaped
         }
 
-    @cached_property
-    def _expected(self) -> list[tuple[Tensors, Tensors, Padding]]:
-        """For each sample, the reference's judged tensors, the candidate's feed, and the padding."""
-        sides, found = self._paired.sides, []
-        run = self._reference.compile(extract_part(self._reference.model, self._judged, {}))
-        for sample in self.samples:
-            feed = sides.reference.feed(sample)
-            found.append((run(feed), sides.candidate.feed(sample), find_padding(feed)))
-        return found
+    def _run_reference(self, samples: list[int]) -> None:
+        """Keep each sample's judged tensors, with the candidate's feed and the padding."""
+        if samples:
+            sides = self._paired.sides
+            run = self._reference.compile(extract_part(self._reference.model, self.judged, {}))
+            for sample in samples:
+                feed = sides.reference.feed(sample)
+                self._expected[sample] = run(feed), sides.candidate.feed(sample), find_padding(feed)
 
     def _compile(self, model: Model, disabled: Collection[str]) -> Run:
         if self._options.runtime == "onnxruntime":
@@ -143,10 +171,4 @@ class CandidateRuns:
             return run_model(path, self._inputs, self._options)
 
     def _run(self, model: Model, outputs: dict[str, str], disabled: Collection[str] = ()) -> Score:
-        run, scores = self._compile(model, disabled), []
-        for expected, feed, padding in self._expected:
-            results = run(feed)
-            scores.append(
-                self._setup.judge.score(expected, {n: results[held] for n, held in outputs.items()}, padding)
-            )
-        return pool(scores)
+        return pool(self.score(model, outputs, self.samples, disabled))

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.diff.causes.catalogue import Diagnosis
 from tracediff.diff.experiments.candidate_runs import CandidateRuns
+from tracediff.diff.experiments.culprits import Proof, prove_culprits
 from tracediff.diff.experiments.diagnoses import Diagnoses
 from tracediff.diff.experiments.groups import Group, find_groups
 from tracediff.diff.experiments.injection import Injection
@@ -36,7 +38,7 @@ class Examination:
     ) -> None:
         """Stretches with under `least_share` of the error are not split."""
         self._paired, self._model, self._stats = paired, model, stats
-        self._work = work = _estimate_work(model.model, stats)
+        self._work = work = estimate_work(model.model, stats)
         self.samples = choose_samples(
             stats, thresholds.INJECTED_WORK // work, thresholds.MOST_INJECTED_SAMPLES
         )
@@ -60,7 +62,15 @@ class Examination:
             runs = CandidateRuns(self._paired, self._model, candidate, samples) if candidate else None
         return Trials(self._paired, self._stats, self._injection, runs)
 
-    def look_again(self, trials: Trials, trial: Trial) -> list[Group]:
+    def prove(self, trials: Trials) -> Proof:
+        candidate, stats = self._paired.sides.candidate_model, self._stats
+        is_float = candidate is not None and not candidate.topology.is_quantized
+        lossy = len(self.impacts.blames if is_float else stats.lossy_layers)
+        proof = prove_culprits(self.groups, trials, stats.score, lossy, partial(self._look_again, trials))
+        self._admit(proof.groups)
+        return proof
+
+    def _look_again(self, trials: Trials, trial: Trial) -> list[Group]:
         """Compare once more with the trial's layers in float, since wild values hide the faults that follow them."""
         if not (trials.runs and trial.is_verified and self._has_wild_values()):
             return []
@@ -77,7 +87,7 @@ class Examination:
         known = (group for group in found.groups if self._stats.layers.keys() >= set(group.layers))
         return [replace(group, look=len(self._looks)) for group in known]
 
-    def admit(self, groups: list[Group]) -> None:
+    def _admit(self, groups: list[Group]) -> None:
         """For groups that only a later look showed, take the figures and causes of that look."""
         snrs, blames = dict(self.impacts.snrs), dict(self.impacts.blames)
         for group in (group for group in groups if group.look):
@@ -94,7 +104,7 @@ class Examination:
         return lowest < thresholds.WILD_INPUT_DB or any(layer.inherits_nan for layer in layers.values())
 
 
-def _estimate_work(model: Model, stats: ComparisonStats) -> int:
+def estimate_work(model: Model, stats: ComparisonStats) -> int:
     """The cost of one run, in values. Experiments are rationed by it and not by time, so that results repeat."""
     weights = sum(math.prod(tensor.dims) for tensor in model.stored.values())
     return max(1, sum(math.prod(layer.shape) for layer in stats.layers.values()) + weights // 4)

@@ -34,7 +34,8 @@ class QuantizedLayers:
     def __init__(self, setup: ComparisonSetup, candidate: Model) -> None:
         self._setup, self._topology = setup, candidate.topology
         self._graph, self._groups = QuantizedGraph(candidate), ValueGroups(candidate.topology)
-        self._nodes = {
+        # The candidate's nodes in each layer.
+        self.nodes = {
             name: candidate.topology.upstream([pair.candidate_tensor], setup.candidate_cuts)[0]
             for name, pair in setup.pairs.items()
         }
@@ -59,7 +60,7 @@ class QuantizedLayers:
         return {name: params for name, params in found.items() if np.isfinite(params.limits or np.nan).all()}
 
     def is_dynamic(self, tensor: str) -> bool:
-        return any(node.op.startswith("DynamicQuantize") for node in self._nodes[tensor])
+        return any(node.op.startswith("DynamicQuantize") for node in self.nodes[tensor])
 
     def is_quantized(self, tensor: str) -> bool:
         return tensor in self._rounding or tensor in self.weighted
@@ -112,7 +113,7 @@ class QuantizedLayers:
         return bool(self._ops[tensor]) and self._ops[tensor] <= PASS_CODES and tensor not in self.weighted
 
     def _is_float16(self, tensor: str) -> bool:
-        casts = [self._graph.model.attributes(node) for node in self._nodes[tensor] if node.op == "Cast"]
+        casts = [self._graph.model.attributes(node) for node in self.nodes[tensor] if node.op == "Cast"]
         stored_type = self._setup.types.get(tensor, [None])[0]
         return stored_type == np.float16 or any(cast["to"] == TensorProto.FLOAT16 for cast in casts)
 
@@ -120,7 +121,7 @@ class QuantizedLayers:
         return self._topology.op(self._setup.pairs[tensor].candidate_tensor) == FIX_NEURON
 
     def _has_quantized_weights(self, tensor: str) -> bool:
-        return bool(self._ops[tensor] & _WEIGHTED) and any(map(self._reads_stored_codes, self._nodes[tensor]))
+        return bool(self._ops[tensor] & _WEIGHTED) and any(map(self._reads_stored_codes, self.nodes[tensor]))
 
     def _reads_stored_codes(self, node: Node) -> bool:
         operands = self._topology.operands(node)
