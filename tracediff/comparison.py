@@ -20,9 +20,11 @@ def run_comparison(
     with collect_warnings() as warnings:
         sources = [reference, candidate] if baseline is None else [reference, candidate, baseline]
         (opened, *candidates), float_model = open_sides(sources, options)
+        # An ONNX candidate's nodes cannot be held against TFLite's, nor spliced with them.
+        models = [None if opened.info.kind == "tflite" else load_traced_model(trace) for trace in candidates]
         sides = [
-            Sides(opened, trace, None if wanted.fast else float_model, load_traced_model(trace), options.run)
-            for trace in candidates
+            Sides(opened, trace, None if wanted.fast else float_model, model, options.run)
+            for trace, model in zip(candidates, models, strict=True)
         ]
     report = compare_traces(sides[0], wanted, warnings)
     if baseline is None:

@@ -14,10 +14,11 @@ from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.images import Preprocessing
-from tracediff.inputs.samples import NO_INPUTS, Inputs
+from tracediff.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import Runner, choose_runner, find_native_runner
 from tracediff.support.arguments import PathLike
+from tracediff.support.arrays import is_numeric
 from tracediff.support.wrong_files import refuse_archive
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
@@ -97,15 +98,19 @@ def is_model(source: Source) -> bool:
 def load_traced_model(trace: Trace) -> Model | None:
     """The ONNX model that made a trace, if it is still in place."""
     path = trace.info.model_path
-    if trace.onnx_model or path is None or not path.is_file() or find_native_runner(path):
+    if trace.onnx_model or path is None or find_native_runner(path):
         return trace.onnx_model
-    if file_sha256(path) == trace.info.model_sha256:
-        return load_mapped(path)
+    return load_mapped(path) if _is_in_place(path, trace) else None
+
+
+def _is_in_place(path: Path, trace: Trace) -> bool:
+    if not path.is_file() or file_sha256(path) == trace.info.model_sha256:
+        return path.is_file()
     warn(
         "model-changed",
         f"{path.name} has changed since the trace {trace.info.path.name} was made, so it was not used.",
     )
-    return None
+    return False
 
 
 def _open_all_but_dumps(
@@ -137,6 +142,7 @@ def _open_all_but_dumps(
     inputs = inputs or next(filter(None, map(find_recorded_inputs, traces.values())), None)
     if models:
         inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
+        inputs = _with_reference(inputs, traces[0]) if 0 in traces else inputs
         traces |= _run_models(models, inputs, options, is_comparison=len(sources) > 1)
     return dict(sorted(traces.items())), dict(sorted(dumps.items())), inputs
 
@@ -188,7 +194,19 @@ def _run_models(
             inputs = replace(live.inputs, preprocessing=inputs.preprocessing)
             if len(traces) > 1:
                 return _run_models(models, inputs, options, is_comparison)
+        if side == 0 and is_comparison:
+            inputs = _with_reference(inputs, live)
     return traces
+
+
+def _with_reference(inputs: Inputs, reference: Trace) -> Inputs:
+    topology = reference.info.topology
+    taken = [
+        ReferenceInput(name, values.shape, topology.channel_axis(name) == 1)
+        for name, values in reference.feed(0).items()
+        if topology and is_numeric(values)
+    ]
+    return replace(inputs, reference=taken)
 
 
 def _choose_reference_device(runner: Runner, options: OpenOptions) -> RunOptions:
@@ -228,9 +246,13 @@ def _first_float_model(traces: Iterable[Trace]) -> Model | None:
 
 def _find_float_model(reference: Trace, given: Path | None) -> Model | None:
     """Find the model to replay: float, and with the names and inputs that the reference holds."""
+    info = reference.info
     if given is None:
+        if (path := info.model_path) and (runner := find_native_runner(path)):
+            return runner.load_float(path) if _is_in_place(path, reference) else None
         return _first_float_model([reference])
-    model, info = load_model(given), reference.info
+    runner = find_native_runner(given)
+    model = (runner and runner.load_float(given)) or load_model(given)
     known = model.topology.activations
     if not set(model.topology.inputs) <= set(reference.names) or known.keys().isdisjoint(reference.names):
         raise TracediffError(

@@ -19,6 +19,7 @@ from tracediff.graph.rewrite import extract_part
 from tracediff.numerics.metrics import snr_between
 from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
+from tracediff.runners.tflite.float_graph import TfliteModel
 from tracediff.support.arrays import Array, Tensors, is_numeric
 
 _MOST_MATRICES = 4  # beyond that a "layer" is a stretch of the model
@@ -53,6 +54,8 @@ def cut_reproducer(report: Report) -> Reproducer:
     if data is None or data.float_model is None:
         raise NotIncluded("no float model was replayed. Leave out --fast, and name that model with --model")
     whole = data.float_model
+    if isinstance(whole, TfliteModel):
+        raise NotIncluded("the float model is a TFLite file, and a reproducer is cut only from ONNX")
     if tensor in whole.topology.inputs:
         raise NotIncluded(f"the error is already in the model's input {tensor}, before any layer")
     view = data.layers[tensor].values if tensor in data.layers else None

@@ -26,7 +26,7 @@ JudgeFlag = Annotated[
 
 
 def dump(
-    model: Annotated[Path, Argument(help="An ONNX model, or an OpenVINO .xml.")],
+    model: Annotated[Path, Argument(help="An ONNX model, a .tflite file, or an OpenVINO .xml.")],
     output: Annotated[Path, Option("--output", "-o", metavar="TRACE", help="The folder to write.")],
     inputs: InputFlags,
     run: RunFlags,

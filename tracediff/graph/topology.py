@@ -25,6 +25,7 @@ class Topology:
     nodes: tuple[Node, ...]  # producers before consumers
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    is_channels_last: bool = False  # whether its convolutions take NHWC, as TFLite's do
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -101,11 +102,11 @@ class Topology:
         return any(node.op in CONVERSIONS or is_integer_op(node.op) for node in self.nodes)
 
     def channel_axis(self, tensor: str) -> int:
-        """1 for a convolution's tensors, a Concat's own axis, otherwise the last."""
+        """1 for an NCHW convolution's tensors, a Concat's own axis, otherwise the last."""
         node = self.producers.get(tensor)
         if node and node.op == "Concat" and node.axis is not None:
             return node.axis
-        return 1 if tensor in self._channels_first else -1
+        return 1 if tensor in self._channels_first and not self.is_channels_last else -1
 
     @cached_property
     def _channels_first(self) -> set[str]:

@@ -35,6 +35,14 @@ def fit_to_input(value: Any, spec: InputSpec, label: str) -> Any:
     return converted.reshape(_add_batch_axis(array.shape, spec))
 
 
+def fit_layout(value: Any, spec: InputSpec) -> Any:
+    """Move another model's input from NHWC to NCHW, if it fits only so."""
+    if not isinstance(value, np.ndarray) or value.ndim < 3 or fits_input(value.shape, spec):
+        return value
+    moved = np.moveaxis(value, -1, 1)
+    return moved if fits_input(moved.shape, spec) else value
+
+
 def fits_input(shape: Shape, spec: InputSpec) -> bool:
     """Whether an array of this shape is one sample for the input, with or without its batch axis."""
     if spec.shape is None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from tracediff.inputs.files import (
     load_sample,
     read_shapes,
 )
-from tracediff.inputs.fit import fit_to_input
+from tracediff.inputs.fit import fit_layout, fit_to_input
 from tracediff.inputs.folders import list_samples
 from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, unit_warnings
 from tracediff.inputs.list_file import LIST_SUFFIXES, read_list
@@ -31,7 +31,7 @@ from tracediff.inputs.seeds import Seed
 from tracediff.inputs.stacks import Row, count_rows
 from tracediff.inputs.text import TEXT_SUFFIXES, Line, Tokenizer, read_lines
 from tracediff.support.arguments import PathLike, check_type, to_path
-from tracediff.support.arrays import Tensors
+from tracediff.support.arrays import Shape, Tensors
 from tracediff.support.limits import MOST_SAMPLES
 from tracediff.support.memory import measure_free_memory, size_text
 from tracediff.support.wrong_files import refuse_lfs_pointer
@@ -45,6 +45,14 @@ NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 
 Parts = Mapping[Any, Any]
 
 
+class ReferenceInput(NamedTuple):
+    """How the reference takes an input, for a candidate whose converter renamed or transposed it."""
+
+    name: str
+    shape: Shape  # in the first sample
+    is_channels_first: bool
+
+
 @dataclass(frozen=True)
 class Inputs:
     """Samples that can be read any number of times, for any model's inputs."""
@@ -55,6 +63,7 @@ class Inputs:
     warnings: Sequence[WarningRecord] = ()
     other_files: Sequence[Path] = ()  # read to find the samples: lists, text and the tokenizer
     expected: int | None = None  # the number of samples in a trace or a dump that these are held against
+    reference: Sequence[ReferenceInput] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -148,8 +157,10 @@ class Inputs:
             return load_sample(part, specs, self.preprocessing)
         if is_named:
             return {specs[0].name: part}
-        feed = part()  # another model's, whose sole input may have another name
-        return {specs[0].name: next(iter(feed.values()))} if len(feed) == len(specs) == 1 else feed
+        feed = part()  # another model's, whose sole input may have another name and layout
+        if not len(feed) == len(specs) == 1:
+            return feed
+        return {specs[0].name: fit_layout(next(iter(feed.values())), specs[0])}
 
 
 def _find_takers(key: str | int | None, parts: Parts, specs: Sequence[InputSpec]) -> list[InputSpec]:

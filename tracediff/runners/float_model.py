@@ -9,6 +9,7 @@ from tracediff.graph.model import Model
 from tracediff.graph.rewrite import Types, add_error_inputs, cut_at, error_name, extract_part, rebuild_model
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.session import Run, Session
+from tracediff.runners.tflite.float_graph import TfliteModel
 from tracediff.support.arrays import Tensors
 
 # An injection runs the model in this many parts, so that those before the error need not run again.
@@ -16,12 +17,14 @@ _STAGES = 6
 
 
 class FloatModel:
-    """Runs in onnxruntime on the CPU, whatever runs the candidate."""
+    """Runs on the CPU, in onnxruntime or for a .tflite file in LiteRT, whatever runs the candidate."""
 
     def __init__(self, model: Model, options: RunOptions | None = None) -> None:
         self.model, self.topology, self._options = model, model.topology, options or RunOptions()
 
     def compile(self, part: Model, opt_level: str = "all") -> Run:
+        if isinstance(part, TfliteModel):
+            return part.compile()
         return Session(part, plain_options(self._options, opt_level)).run
 
     def compile_part(self, outputs: Sequence[str], like: Tensors, weights: Tensors | None = None) -> Run:

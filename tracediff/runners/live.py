@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import starmap
 
 import numpy as np
 
@@ -64,7 +65,10 @@ class LiveTrace(Trace):
             if sample >= len(first) and worst >= thresholds.FLOAT_NOISE_DB:
                 return {}
             outputs = first[sample] if sample < len(first) else compile_again()(self.feed(sample))
-            worst = min([worst, *(_agreement_db(value, traced[name]) for name, value in outputs.items())])
+            both = (
+                (self.real(name, value), self.real(name, traced[name])) for name, value in outputs.items()
+            )
+            worst = min([worst, *starmap(_agreement_db, both)])
             self._record_observer_effect(worst)
             return outputs if worst < thresholds.FLOAT_NOISE_DB else {}
 

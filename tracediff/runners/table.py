@@ -7,12 +7,15 @@ from pathlib import Path
 
 from tracediff.errors import TracediffError
 from tracediff.graph.mapped_weights import load_mapped
-from tracediff.graph.model import load_model
+from tracediff.graph.model import Model, load_model
 from tracediff.inputs.samples import Inputs
 from tracediff.runners.live import LiveTrace
 from tracediff.runners.openvino import OpenVinoTrace, is_ir
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort import OrtTrace
+from tracediff.runners.tflite.flatbuffer import is_tflite
+from tracediff.runners.tflite.float_graph import load_float_model
+from tracediff.runners.tflite.trace import TfliteTrace
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,14 @@ class Runner:
     weights_suffix: str | None = None  # of the file beside such a model
     # Which keep its CPU from lower precision.
     float32_options: Mapping[str, str] = field(default_factory=dict)
+    # Reads a file of its own format for replay; None if that is quantized, or cannot be replayed.
+    load_float: Callable[[Path], Model | None] = lambda path: None
 
 
 RUNNERS = {
     "onnxruntime": Runner(lambda path, inputs, options: OrtTrace(load_mapped(path), inputs, options)),
     "openvino": Runner(OpenVinoTrace, is_ir, ".bin", {"INFERENCE_PRECISION_HINT": "f32"}),
+    "tflite": Runner(TfliteTrace, is_tflite, load_float=load_float_model),
 }
 
 

@@ -129,7 +129,7 @@ def _operands(layer: LayerError, node: Node, channel: int) -> Array | None:
         width = inputs[0].shape[-1]
         return np.concatenate([x.reshape(-1, width) for x in inputs]) if width <= _MOST_WEIGHTS else None
     outputs, depth, *kernel = weights.dims
-    if len(kernel) != 2 or np.prod(weights.dims[1:]) > _MOST_WEIGHTS:
+    if len(kernel) != 2 or layer.model.topology.is_channels_last or np.prod(weights.dims[1:]) > _MOST_WEIGHTS:
         return None
     given = layer.model.model.attributes(node)
     first = channel // (outputs // given.get("group", 1)) * depth

@@ -1,0 +1,270 @@
+"""TFLite files in the real LiteRT: tracing, feeding, the float twin, and what is refused."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import VENDOR_SAMPLES, leader, naive_snr, needs_vendor_samples, warning_codes
+
+import tracediff
+
+pytest.importorskip("ai_edge_litert")
+from tflite_models import (
+    Builder,
+    calibrate,
+    make_weights,
+    options,
+    run_plain,
+    write_onnx,
+    write_tflite,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*experimental_preserve_all_tensors")
+INPUT = "serving_default_x:0"
+REAL = VENDOR_SAMPLES / "toolchains"
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    folder, weights = tmp_path_factory.mktemp("tflite"), make_weights()
+    random = np.random.default_rng(1)
+    nhwc = np.float32(random.normal(size=(4, 1, 12, 10, 3)) + random.normal(size=(4, 1, 1, 1, 3)))
+    nchw = nhwc.transpose(0, 1, 4, 2, 3)
+    np.save(folder / "nchw.npy", nchw[:, 0])
+    twin = write_tflite(folder / "float.tflite", weights)
+    ranges = calibrate(twin, nhwc)
+    return SimpleNamespace(
+        weights=weights,
+        ranges=ranges,
+        nhwc=nhwc,
+        nchw=nchw,
+        stack=folder / "nchw.npy",
+        onnx=write_onnx(folder / "float.onnx", weights),
+        twin=twin,
+        int8=write_tflite(folder / "int8.tflite", weights, ranges),
+    )
+
+
+def plain_snr(reference, candidate, samples):
+    runs = [[run_plain(path, x).popitem()[1] for x in samples] for path in (reference, candidate)]
+    return naive_snr(*runs)
+
+
+def test_a_dump_holds_the_interpreters_tensors_with_their_scales_and_graph(net, tmp_path):
+    trace = tracediff.dump(net.int8, net.stack, tmp_path / "trace")
+    expected = run_plain(net.int8, net.nhwc[2], experimental_preserve_all_tensors=True)
+    assert trace.names == [f"{INPUT}_real", *net.ranges]
+    for name in net.ranges:
+        assert trace.read(name, 2).dtype == np.int8
+        np.testing.assert_allclose(trace.real(name, trace.read(name, 2)), expected[name], rtol=1e-6)
+    ops = " ".join(node.op for node in trace.info.topology.nodes)
+    assert ops == "QuantizeLinear Conv Conv Conv Add ReduceMean Gemm"
+    assert trace.info.topology.channel_axis("stem") == -1
+    assert trace.info.observer_snr_db > 100 and not trace.info.warnings
+
+
+def test_a_dump_in_chunks_is_the_same(net, tmp_path):
+    whole = tracediff.dump(net.int8, net.stack, tmp_path / "whole")
+    chunked = tracediff.dump(
+        net.int8, net.stack, tmp_path / "chunked", options=tracediff.RunOptions(max_memory=10_000)
+    )
+    assert all(np.array_equal(whole.read(name, 1), chunked.read(name, 1)) for name in whole.names)
+
+
+def test_a_traced_run_that_differs_from_the_plain_one_is_reported(net, monkeypatch, tmp_path):
+    from tracediff.runners.tflite.flatbuffer import Flatbuffer
+
+    other = write_tflite(tmp_path / "other.tflite", net.weights | {"b4": 0 * net.weights["b4"]}, net.ranges)
+    expose, changed = Flatbuffer.with_outputs, Flatbuffer(other)
+    monkeypatch.setattr(
+        Flatbuffer,
+        "with_outputs",
+        lambda file, names: expose(changed if file.path == net.int8 else file, names),
+    )
+    report = tracediff.compare(net.twin, net.int8, net.stack, fast=True)
+    assert "observer-effect" in warning_codes(report)
+    assert report.outputs[0].snr_db == pytest.approx(plain_snr(net.twin, net.int8, net.nhwc), abs=0.01)
+    assert report.run["candidate"]["observer_snr_db"] == pytest.approx(
+        min(plain_snr(net.int8, other, [x]) for x in net.nhwc[:4]), abs=0.01
+    )
+
+
+def test_every_form_of_a_sample_gives_the_same_codes(net, tmp_path):
+    codes = tracediff.dump(net.int8, {INPUT: net.nhwc[0]}, tmp_path / "trace").read(INPUT)
+    np.savez(tmp_path / "named.npz", x=net.nchw[0])
+    np.save(tmp_path / "unbatched.npy", net.nchw[0, 0])
+    np.save(tmp_path / "codes.npy", codes)
+    net.nhwc[0].tofile(tmp_path / "real.bin")
+    codes.tofile(tmp_path / "codes.bin")
+    for name in ("named.npz", "unbatched.npy", "codes.npy", "real.bin", "codes.bin"):
+        trace = tracediff.dump(net.int8, tmp_path / name, tmp_path / "trace", force=True)
+        np.testing.assert_array_equal(trace.read(INPUT), codes, name)
+
+
+def test_a_uint8_input_takes_pixels_as_codes_or_quantizes_normalised_ones(tmp_path, random):
+    b, coded = Builder(), {"dtype": "uint8", "scale": 1 / 127.5, "zero_point": 128}
+    y = b.operator("DEQUANTIZE", [b.input("x", (1, 6, 5, 3), **coded)], b.tensor("y", (1, 6, 5, 3)))
+    path, pixels = b.save(tmp_path / "m.tflite", y), random.integers(0, 256, (6, 5, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    for preset, tolerance in ((None, 0), ("raw", 0), ("tensorflow", 1)):
+        trace = tracediff.dump(path, tmp_path / "a.png", tmp_path / "t", preprocessing=preset, force=True)
+        np.testing.assert_allclose(np.int32(trace.read("x")[0]), pixels, atol=tolerance)
+
+
+def test_an_open_size_follows_each_sample(tmp_path):
+    b = Builder()
+    path = b.save(tmp_path / "m.tflite", b.operator("NEG", [b.input("x", (1, -1))], b.tensor("y", (1, -1))))
+    samples = [{"x": np.ones((1, size), np.float32)} for size in (3, 7)]
+    trace = tracediff.dump(path, samples, tmp_path / "trace")
+    assert [trace.read("y", n).sum() for n in (0, 1)] == [-3, -7]
+
+
+def test_tensors_with_one_name_or_none_are_told_apart(tmp_path):
+    b = Builder()
+    y = b.input("x", (2,))
+    for name in ("same", "same", ""):
+        y = b.operator("NEG", [y], b.tensor(name, (2,)))
+    trace = tracediff.dump(b.save(tmp_path / "m.bin.TFLITE", y), {"x": np.float32([1, 2])}, tmp_path / "t")
+    assert [trace.read(name)[0] for name in trace.names] == [1, -1, 1, -1]
+
+
+def test_inspect_shows_each_tensors_step(net, cli, tmp_path):
+    assert cli("inspect", net.int8, "-i", net.stack, "--json", tmp_path / "i.json").status == 0
+    rows = {row["tensor"]: row for row in json.loads((tmp_path / "i.json").read_text())["tensors"]}
+    assert rows["depthwise"]["step"] == pytest.approx(net.ranges["depthwise"][1] / 255)
+    assert rows["depthwise"]["shape"] == [1, 12, 10, 8]
+
+
+def test_the_float_twin_gives_every_layer_its_own_error(net):
+    report = tracediff.compare(net.twin, net.int8, net.stack)
+    rows = {row.tensor: row for row in report.rows}
+    assert report.verdict.status == "ok" and not report.warnings
+    assert report.outputs[0].snr_db == pytest.approx(plain_snr(net.twin, net.int8, net.nhwc), abs=0.01)
+    assert rows.keys() == net.ranges.keys() and all(25 < row.own_snr_db < 60 for row in report.rows)
+    runs = [run_plain(net.int8, x, experimental_preserve_all_tensors=True) for x in net.nhwc]
+    replayed = [run["depthwise"] @ net.weights["w3"][:, :, 0, 0].T + net.weights["b3"] for run in runs]
+    own = naive_snr(replayed, [run["project"] for run in runs])
+    assert rows["project"].own_snr_db == pytest.approx(own, abs=0.01)
+    assert sum(row.share or 0 for row in report.rows) == pytest.approx(1, abs=0.01)
+
+
+def plant(net, folder, fault):
+    """The float twin, the float ONNX model and a broken int8 file."""
+    weights = make_weights(spread=8 if fault == "weights" else 0)
+    twin = write_tflite(folder / "float.tflite", weights)
+    onnx, ranges = write_onnx(folder / "float.onnx", weights), calibrate(twin, net.nhwc)
+    if fault == "clipping":
+        ranges["depthwise"] = (0, ranges["depthwise"][1] / 10)
+    if fault == "coarse":
+        ranges["depthwise"] = (0, ranges["depthwise"][1] * 150)
+    if fault == "offset":
+        weights["b2"] = 0 * weights["b2"]
+    return twin, onnx, write_tflite(folder / "broken.tflite", weights, ranges, per_channel=fault != "weights")
+
+
+@pytest.mark.parametrize("fault", ["clipping", "coarse", "offset"])
+def test_the_float_twin_finds_a_fault(net, tmp_path, fault):
+    twin, _, broken = plant(net, tmp_path, fault)
+    assert leader(tracediff.compare(twin, broken, net.stack)) == ("localized", "depthwise", fault)
+
+
+def test_saved_traces_are_replayed_too(net, tmp_path):
+    twin, _, broken = plant(net, tmp_path, "clipping")
+    traces = [tracediff.dump(path, net.stack, tmp_path / path.stem) for path in (twin, broken)]
+    assert leader(tracediff.compare(*traces)) == ("localized", "depthwise", "clipping")
+    moved = twin.rename(tmp_path / "moved.tflite")
+    assert "no-float-model" in warning_codes(tracediff.compare(*traces))
+    assert leader(tracediff.compare(*traces, model=moved)) == ("localized", "depthwise", "clipping")
+
+
+def test_replay_serves_operators_that_order_their_inputs_otherwise_and_float16_weights(tmp_path, random):
+    kernel = np.float16(random.normal(size=(4, 2, 2, 3)))
+
+    def write(name, slope):
+        b = Builder()
+        x, size = b.input("x", (1, 4, 5, 3)), b.constant(np.int32([1, 8, 10, 4]))
+        weights = b.operator("DEQUANTIZE", [b.constant(kernel)], b.tensor("weights", kernel.shape))
+        settings = options("TransposeConv", strideW=2, strideH=2)
+        up = b.operator("TRANSPOSE_CONV", [size, weights, x], b.tensor("up", (1, 8, 10, 4)), settings)
+        halves = [b.tensor(half, (1, 8, 10, 2)) for half in ("left", "right")]
+        b.operator("SPLIT", [b.constant(np.int32([3])), up], halves, options("Split", numSplits=2))
+        settings = options("LeakyRelu", alpha=slope)
+        leaky = b.operator("LEAKY_RELU", halves[:1], b.tensor("leaky", (1, 8, 10, 2)), settings)
+        y = b.operator("SUB", [leaky, halves[1]], b.tensor("y", (1, 8, 10, 2)), options("Sub"))
+        return b.save(tmp_path / name, y)
+
+    feed = {"x": np.float32(random.normal(size=(1, 4, 5, 3)))}
+    report = tracediff.compare(write("a.tflite", 0.1), write("b.tflite", 0.9), feed)
+    assert report.verdict.culprits == ["leaky"]
+    assert len(report.rows) == 6 and all(row.own_snr_db > 100 for row in report.rows[1:])
+
+
+def test_another_provider_runs_other_kernels(net, tmp_path):
+    from ai_edge_litert.interpreter import OpResolverType
+
+    chosen = tracediff.RunOptions(provider="reference")
+    trace = tracediff.dump(net.int8, net.stack, tmp_path / "trace", options=chosen)
+    expected = run_plain(
+        net.int8,
+        net.nhwc[0],
+        experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
+        experimental_preserve_all_tensors=True,
+    )
+    assert trace.info.runtime["provider"] == "REFERENCE"
+    np.testing.assert_allclose(trace.real("sum", trace.read("sum")), expected["sum"], rtol=1e-6)
+
+
+def write_custom(path, name):
+    b = Builder()
+    return b.save(path, b.operator("CUSTOM", [b.input("x", (2,))], b.tensor("y", (2,)), custom=name))
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (lambda path, _: write_custom(path, "FlexErf"), "has Flex operators (FlexErf)"),
+        (lambda path, _: write_custom(path, "edgetpu-custom-op"), "compiled for the Edge TPU"),
+        (lambda path, _: write_custom(path, "MyOwn"), "unresolved custom op: MyOwn"),
+        (lambda path, net: path.write_bytes(net.int8.read_bytes()[:900]), "is truncated or damaged"),
+        (lambda path, net: path.write_bytes(net.onnx.read_bytes()), "is not a TFLite model"),
+        (lambda path, _: path.write_bytes(b""), "it has 0 bytes"),
+        (lambda path, _: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+    ],
+)
+def test_a_file_that_cannot_run_is_refused(net, cli, tmp_path, write, words):
+    write(tmp_path / "m.tflite", net)
+    result = cli("dump", tmp_path / "m.tflite", "--random", 1, "-o", tmp_path / "trace")
+    assert result.status == 2 and words in result.prose
+    assert not (tmp_path / "trace").exists()
+
+
+def test_bad_options_and_samples_are_refused(net, cli, tmp_path):
+    np.save(tmp_path / "small.npy", np.zeros((1, 3, 5, 5), np.float32))
+    for arguments, words in (
+        (["-i", net.stack, "--provider", "GPU"], "It has XNNPACK, BUILTIN, REFERENCE"),
+        (["-i", tmp_path / "small.npy"], "1x12x10x3), but sample small.npy is 1x3x5x5"),
+    ):
+        result = cli("inspect", net.int8, *arguments)
+        assert result.status == 2 and words in result.prose
+
+
+def test_a_missing_extra_gets_its_install_command(net, cli, monkeypatch):
+    for module in ("interpreter", "schema_py_generated"):
+        monkeypatch.setitem(sys.modules, f"ai_edge_litert.{module}", None)
+    result = cli("compare", net.onnx, net.int8, "-i", net.stack)
+    assert result.status == 2 and "pip install '.[tflite]'" in result.prose
+
+
+@needs_vendor_samples
+def test_the_mlperf_pair_gets_own_error_for_every_layer(random):
+    pair = [REAL / f"tflite/mlperf_resnet_{kind}.tflite" for kind in ("float", "int8")]
+    images = [
+        Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize((32, 32)) for _ in range(3)
+    ]
+    samples = np.float32(images)[:, None]
+    report = tracediff.compare(*pair, [{"input_1": x} for x in samples])
+    assert len(report.rows) == 17 and all(row.own_snr_db > 20 for row in report.rows)
+    assert report.outputs[0].snr_db == pytest.approx(plain_snr(*pair, samples), abs=0.1)

@@ -1,0 +1,1 @@
+"""TFLite: read a .tflite file, feed it, trace it, and replay a float one."""

@@ -1,0 +1,123 @@
+"""A .tflite file running in LiteRT, as a Trace."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from tracediff.errors import TracediffError, collect_warnings, first_few, warn
+from tracediff.graph.model import file_sha256
+from tracediff.graph.ops import QUANTIZE
+from tracediff.graph.quantized import StoredValue
+from tracediff.graph.topology import Node
+from tracediff.inputs.samples import Inputs
+from tracediff.runners.live import LiveTrace
+from tracediff.runners.options import RunOptions
+from tracediff.runners.saturation import describe_cpu
+from tracediff.runners.session import Run
+from tracediff.runners.tflite.feed import choose_forms
+from tracediff.runners.tflite.flatbuffer import Flatbuffer
+from tracediff.runners.tflite.interpreter import PROVIDERS, hide_greeting, run_flatbuffer
+from tracediff.support.arrays import Array, Tensors
+from tracediff.traces.trace import TraceInfo
+
+
+class TfliteTrace(LiveTrace):
+    """An integer input follows a QuantizeLinear that is not in the file, so that the real values are traced too."""
+
+    def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
+        self.file = file = Flatbuffer(path)
+        self._provider = _choose_provider(options.provider)
+        coded = {name: params for name in file.topology.activations if (params := file.params(name))}
+        self._fed = {n: file.make_unique(f"{n}_real") if n in coded else n for n in file.topology.inputs}
+        self._forms = choose_forms(file, inputs)
+        quantizers = [Node(n, QUANTIZE, (real,), (n,)) for n, real in self._fed.items() if n in coded]
+        topology = replace(
+            file.topology, nodes=(*quantizers, *file.topology.nodes), inputs=tuple(self._fed.values())
+        )
+        untraced = {
+            name: f"it holds {file.type_name(name)} values"
+            for name in file.topology.activations
+            if file.dtype(name) is None
+        }
+        if not topology.outputs or untraced.keys() & topology.outputs:
+            raise TracediffError(
+                f"{path} has outputs that are not numbers, or none. Convert it without them."
+            )
+        with collect_warnings() as warnings:
+            _warn_of_unused(file, options)
+        info = TraceInfo(
+            kind="tflite",
+            path=path,
+            model_path=path.absolute(),
+            model_sha256=file_sha256(path),
+            runtime={"version": version("ai-edge-litert"), "provider": self._provider, "cpu": describe_cpu()},
+            warnings=tuple(warnings),
+            topology=topology,
+            quantizations=coded,
+            untraced=untraced,
+        )
+        traced = [name for name in topology.activations if name not in untraced]
+        super().__init__(traced, [form.spec for form in self._forms], inputs, info)
+        self.specs = [
+            replace(
+                form.own, name=self._fed[form.own.name], dtype=self.feed(0)[self._fed[form.own.name]].dtype
+            )
+            for form in self._forms
+        ]
+        with hide_greeting():
+            self.compile(None)(self.feed(0))
+
+    def feed(self, sample: int) -> Tensors:
+        given = self.inputs.feed(sample, [form.spec for form in self._forms])
+        return {self._fed[form.own.name]: form.convert(given[form.name]) for form in self._forms}
+
+    def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
+        wanted = list(dict.fromkeys([*self.outputs, *(n for n in names or () if n not in self._fed)]))
+        content = self.file.content if names is None else self.file.with_outputs(wanted)
+
+        def run(feed: Tensors) -> Tensors:
+            fed = {name: self._quantize(name, feed[real]) for name, real in self._fed.items()}
+            results = run_flatbuffer(content, list(fed.values()), self._provider, self.info.path)
+            outputs = dict(zip(self.outputs if names is None else wanted, results, strict=True))
+            return outputs if names is None else fed | outputs
+
+        return run
+
+    def sizes(self) -> dict[str, int]:
+        """The file's shapes are those for its default input, and are taken to grow with the one that is fed."""
+        sizes, feed = {name: math.prod(self.file.shape(name)) for name in self.file.names}, self.feed(0)
+        growth = max((feed[real].size / (sizes[name] or 1) for name, real in self._fed.items()), default=1)
+        grown = {name: int(sizes[name] * growth) for name in self.names if name in sizes}
+        return grown | {name: values.size for name, values in feed.items()}
+
+    def stored_operands(self, node: Node) -> list[StoredValue]:
+        found = (self.file.stored(name) for name in node.inputs if name in self.file.tensors)
+        return [stored for stored in found if stored and stored.values.dtype.kind == "f"]
+
+    def weights(self, node: Node) -> list[Array]:
+        return [stored.values for stored in self.stored_operands(node)]
+
+    def _quantize(self, name: str, real: Array) -> Array:
+        params = self.info.quantizations.get(name)
+        return np.asarray(np.nan_to_num(params.quantize(real)), params.dtype) if params else real
+
+
+def _choose_provider(wanted: str | None) -> str:
+    provider = (wanted or "CPU").upper().removesuffix("EXECUTIONPROVIDER").replace("CPU", "XNNPACK")
+    if provider not in PROVIDERS:
+        raise TracediffError(f"LiteRT has no provider {wanted!r} here. It has {first_few(PROVIDERS)}.")
+    return provider
+
+
+def _warn_of_unused(file: Flatbuffer, options: RunOptions) -> None:
+    given = {"--opt-level": options.opt_level != "all", "--provider-option": options.provider_options}
+    for flag in filter(given.get, given):
+        warn("unused-option", f"LiteRT has no such setting, so {flag} does not apply to {file.path.name}.")
+    if len(file.model.signatureDefs or ()) > 1:
+        warn(
+            "unused-signatures", f"{file.path.name} has several signatures, and only the first graph was run."
+        )
