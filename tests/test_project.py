@@ -26,9 +26,9 @@ def test_the_public_names_are_these():
         if callable(value := getattr(tracediff, name)) and name not in ("Report", "Trace", "TracediffError")
     }
     assert signatures == {
-        "dump": "model inputs output format include exclude force preprocessing options",
+        "dump": "model inputs output format include exclude force preprocessing options encodings",
         "open_trace": "path model",
-        "compare": "reference candidate inputs model baseline fast preprocessing options judge",
+        "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings",
         "Preprocessing": "preset mean std scale bgr resize tokenizer",
         "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
     }

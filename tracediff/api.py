@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -14,8 +15,8 @@ from tracediff.graph.in_memory import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, find_inputs
 from tracediff.judging.kinds import parse_choices
+from tracediff.runners.encoded import run_encoded
 from tracediff.runners.options import RunOptions
-from tracediff.runners.table import run_model
 from tracediff.sources import OpenOptions, Source, is_model, open_source
 from tracediff.support.arguments import PathLike, check_type, to_list, to_path
 from tracediff.support.wrong_files import refuse_archive
@@ -43,6 +44,7 @@ def dump(
     force: bool = False,
     preprocessing: Preprocessing | str | None = None,
     options: RunOptions | None = None,
+    encodings: PathLike | None = None,
 ) -> Trace:
     """Run `model` on `inputs` (paths, or feed dicts), and save its tensors in the folder `output`."""
     folder, options = to_path("output", output), _check_options(options)
@@ -51,7 +53,7 @@ def dump(
     check_type("force", force, int | np.bool_ | None, "True or False")
     samples = _find_inputs(inputs, preprocessing)
     check_target(folder, force, samples.paths)
-    trace = run_model(to_model_path("model", model, UNTIL_EXIT), samples, options)
+    trace = run_encoded(to_model_path("model", model, UNTIL_EXIT), _to_encodings(encodings), samples, options)
     names = select_names(
         trace.names, include, exclude, kept=[spec.name for spec in trace.specs] + trace.outputs
     )
@@ -83,11 +85,13 @@ def compare(
     preprocessing: Preprocessing | str | None = None,
     options: RunOptions | None = None,
     judge: str | Sequence[str] | Mapping[str, str | None] | None = None,
+    encodings: PathLike | None = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
     With a `baseline`, an earlier candidate, they are ranked by how much worse they got.
     `judge` names the outputs that count, each as "GLOB" or "GLOB=KIND".
+    `encodings` is the candidate's file from AIMET, or the quantized model that a dump was made from.
     """
     check_type("fast", fast, int | np.bool_ | None, "True or False")
     samples = None if inputs is None else _find_inputs(inputs, preprocessing)
@@ -96,7 +100,7 @@ def compare(
         candidate = _to_source("candidate", candidate, files)
         baseline = None if baseline is None else _to_source("baseline", baseline, files)
         model = None if model is None else to_model_path("model", model, files)
-        opening = OpenOptions(samples, model, _check_options(options))
+        opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
         return run_comparison(
             reference, candidate, baseline, opening, CompareOptions(fast, judge=parse_choices(judge))
         )
@@ -104,6 +108,10 @@ def compare(
 
 def _to_source(name: str, given: object, files: ExitStack) -> Source:
     return given if isinstance(given, Trace) else to_model_path(name, given, files)
+
+
+def _to_encodings(given: PathLike | None) -> Path | None:
+    return None if given is None else to_path("encodings", given)
 
 
 def _find_inputs(inputs: Given | Inputs, preprocessing: Preprocessing | str | None) -> Inputs:

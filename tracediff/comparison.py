@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from tracediff.diff.baseline import against_baseline
+from tracediff.diff.dumped_model import DumpedModel
 from tracediff.diff.result import Report
 from tracediff.diff.run import CompareOptions, compare_traces
 from tracediff.diff.setup import Sides
+from tracediff.dumps.traces import MatchedDump
 from tracediff.errors import collect_warnings
 from tracediff.sources import OpenOptions, Source, load_traced_model, open_sides
 
@@ -20,6 +22,8 @@ def run_comparison(
     with collect_warnings() as warnings:
         sources = [reference, candidate] if baseline is None else [reference, candidate, baseline]
         (opened, *candidates), float_model = open_sides(sources, options)
+        if isinstance(dump := candidates[0], MatchedDump) and (quantized := dump.dump.quantized_model):
+            candidates[0] = DumpedModel(dump, quantized, opened, options.run)
         # An ONNX candidate's nodes cannot be held against TFLite's, nor spliced with them.
         models = [None if opened.info.kind == "tflite" else load_traced_model(trace) for trace in candidates]
         sides = [

@@ -6,15 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from tracediff.dumps.entries import Dump, DumpOptions
+from tracediff.dumps.model_scales import add_model_scales
 from tracediff.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
 from tracediff.dumps.readers.table import is_dump_file, read_dump
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.traces import MatchedDump, RawDump
 from tracediff.errors import TracediffError, first_few, warn
+from tracediff.graph.encoded_model import load_quantized
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
+from tracediff.runners.encoded import NO_ENCODINGS, restore_encodings, run_encoded
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import Runner, choose_runner, find_native_runner
 from tracediff.support.arguments import PathLike
@@ -35,6 +38,7 @@ class OpenOptions:
     dump: DumpOptions = field(default_factory=DumpOptions)
     candidate_preprocessing: Preprocessing | None = None
     reference_provider: str | None = None
+    encodings: Path | None = None  # the candidate's: AIMET's file, or for a dump also a quantized model
 
 
 def open_source(source: Source, options: OpenOptions) -> Trace:
@@ -100,7 +104,7 @@ def load_traced_model(trace: Trace) -> Model | None:
     path = trace.info.model_path
     if trace.onnx_model or path is None or find_native_runner(path):
         return trace.onnx_model
-    return load_mapped(path) if _is_in_place(path, trace) else None
+    return restore_encodings(load_mapped(path), trace.info) if _is_in_place(path, trace) else None
 
 
 def _is_in_place(path: Path, trace: Trace) -> bool:
@@ -135,6 +139,9 @@ def _open_all_but_dumps(
         else:
             unread[side] = path
     dumps |= _read_dumps(unread, options.dump)
+    candidate = min(1, len(sources) - 1)
+    if options.encodings not in (None, NO_ENCODINGS) and candidate not in models:
+        dumps[candidate] = _add_encodings(dumps.get(candidate), options, options.model or models.get(0))
     counts = [len(trace.samples) for trace in traces.values()] + [
         len(dump.samples) for dump in dumps.values()
     ]
@@ -157,6 +164,14 @@ def _read_dumps(paths: dict[int, Path], given: DumpOptions) -> dict[int, Dump]:
     described = 1 if 1 in paths else min(paths, default=None)
     borrowed = DumpOptions(layer_info=given.layer_info, map=given.map, is_borrowed=True)
     return {side: read_dump(path, given if side == described else borrowed) for side, path in paths.items()}
+
+
+def _add_encodings(dump: Dump | None, options: OpenOptions, float_model: Path | None) -> Dump:
+    if dump is None or (path := options.encodings) is None:
+        raise TracediffError(
+            "--encodings describes a model or a dump, but a trace has its scales. Leave it out."
+        )
+    return add_model_scales(dump, load_quantized(path, float_model))
 
 
 def find_recorded_inputs(trace: Trace) -> Inputs | None:
@@ -187,9 +202,10 @@ def _run_models(
         preprocessing = (side and options.candidate_preprocessing) or inputs.preprocessing
         has_device = runners.get(1, runners[side]) is runners[side]  # --provider is the candidate's runtime's
         run = options.run if has_device else replace(options.run, provider=None, provider_options={})
-        if side == 0 and is_comparison:
-            run = _choose_reference_device(runners[side], options)
-        traces[side] = live = runners[side].open(path, replace(inputs, preprocessing=preprocessing), run)
+        encodings = options.encodings if side < 2 or options.encodings == NO_ENCODINGS else None
+        if side == 0 and is_comparison:  # as the reference, AIMET's export is the float model that it holds
+            run, encodings = _choose_reference_device(runners[side], options), NO_ENCODINGS
+        traces[side] = live = run_encoded(path, encodings, replace(inputs, preprocessing=preprocessing), run)
         if live.inputs.samples is not inputs.samples:  # this model split a stack, or padded text: so must all
             inputs = replace(live.inputs, preprocessing=inputs.preprocessing)
             if len(traces) > 1:

@@ -11,9 +11,11 @@ from tracediff.checks.dpu_onnx import check_onnx
 from tracediff.checks.hazards import HAZARDS, find_hazards
 from tracediff.checks.result import NOT_CHECKED, WARNING, CheckResult, Finding
 from tracediff.errors import TracediffError, pluralize, warn
+from tracediff.graph.encoded_model import apply_encodings
 from tracediff.graph.model import Model, bodies, load_model
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.inputs.samples import Inputs
+from tracediff.runners.encoded import NO_ENCODINGS, choose_encodings
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.sources import OpenOptions, open_source
 from tracediff.support.wrong_files import refuse_lfs_pointer
@@ -28,7 +30,9 @@ _NOT_ENOUGH = {
 }
 
 
-def check_file(path: Path, target: str | None, inputs: Inputs | None, options: RunOptions) -> CheckResult:
+def check_file(
+    path: Path, target: str | None, inputs: Inputs | None, options: RunOptions, encodings: Path | None = None
+) -> CheckResult:
     """`target` is "dpu", "fp16", or None for the hazards of quantization in general."""
     suffix = path.suffix.lower()
     if not path.is_file():
@@ -38,7 +42,10 @@ def check_file(path: Path, target: str | None, inputs: Inputs | None, options: R
     if suffix in _NOT_ENOUGH:
         raise TracediffError(f"Cannot check {path}: {_NOT_ENOUGH[suffix]}. Give the model as ONNX.")
     if suffix not in _CAFFE_READERS:
-        result = _check_model(load_model(path), target, inputs, options)
+        model = load_model(path)
+        if target != "fp16" and (encodings := choose_encodings(path, encodings)):
+            model = apply_encodings(model, encodings)
+        result = _check_model(model, target, inputs, options)
     elif target == "fp16":
         raise TracediffError(f"--for fp16 needs an ONNX model, but found {path}. Try --for dpu.")
     else:
@@ -82,7 +89,9 @@ def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> Che
     if options.runtime != RunOptions.runtime:
         warn("unused-option", f"--for fp16 needs every tensor in float32, so {options.runtime} was not used.")
         options = plain_options(options)
-    trace = open_source(model.path, OpenOptions(inputs, run=replace(options, opt_level="none")))
+    trace = open_source(
+        model.path, OpenOptions(inputs, run=replace(options, opt_level="none"), encodings=NO_ENCODINGS)
+    )
     for record in trace.info.warnings:
         warn(record.code, record.message)
     statistics = gather_statistics(trace, options.max_memory, count_levels=False)

@@ -23,6 +23,13 @@ JudgeFlag = Annotated[
         help="The outputs that count: classes, mask, detections, embedding, values or state. Repeats.",
     ),
 ]
+EncodingsFlag = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="AIMET's encodings, the QDQ model that a dump was made from, or none. Default: the file beside the model.",
+    ),
+]
 
 
 def dump(
@@ -34,6 +41,7 @@ def dump(
     include: Include = None,
     exclude: Exclude = None,
     force: Annotated[bool, Option("--force", help="Replace an earlier trace.")] = False,
+    encodings: EncodingsFlag = None,
 ) -> None:
     """Run a model and save every tensor."""
     from tracediff import api
@@ -48,6 +56,7 @@ def dump(
             exclude=exclude or (),
             force=force,
             options=run.options(),
+            encodings=encodings,
         )
     print_warnings(trace.info.warnings)
     say(
@@ -103,6 +112,7 @@ def compare(
         bool, Option("--fail-unless-ok", help="Exit with status 1 for any other verdict.")
     ] = False,
     judge: JudgeFlag = None,
+    encodings: EncodingsFlag = None,
     reference_provider: Annotated[
         str | None,
         Option(
@@ -123,11 +133,11 @@ def compare(
     wanted = CompareOptions(fast, [layer] if layer else [], parse_choices(judge))
     preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
     options = OpenOptions(
-        inputs.found(), model, run.options(), vendor.options(), preprocessing, reference_provider
+        inputs.found(), model, run.options(), vendor.options(), preprocessing, reference_provider, encodings
     )
     check_outputs(
         [*files.paths(), *exports.paths(), vendor.write_map],
-        [reference, candidate, model, baseline, *vendor.sources(), *run.sources()],
+        [reference, candidate, model, baseline, encodings, *vendor.sources(), *run.sources()],
         options.inputs,
     )
     with showing_work():
@@ -154,6 +164,7 @@ def inspect(
         Path | None, Option(metavar="FLOAT.onnx", help="Gives a dump its names, shapes, input and outputs.")
     ] = None,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write every figure.")] = None,
+    encodings: EncodingsFlag = None,
 ) -> None:
     """Show one trace's ranges, steps and zeros, and how its input was normalised.
 
@@ -165,9 +176,13 @@ def inspect(
     from tracediff.sources import OpenOptions
 
     samples = inputs.found()
-    check_outputs([json, vendor.write_map], [source, model, *vendor.sources(), *run.sources()], samples)
+    check_outputs(
+        [json, vendor.write_map], [source, model, encodings, *vendor.sources(), *run.sources()], samples
+    )
     with showing_work():
-        inspection = inspect_source(source, OpenOptions(samples, model, run.options(), vendor.options()))
+        inspection = inspect_source(
+            source, OpenOptions(samples, model, run.options(), vendor.options(), encodings=encodings)
+        )
     print_warnings(inspection.warnings)
     print_result(render_inspection(inspection, table_width()))
     if json:
@@ -182,6 +197,7 @@ def check(
         str | None, Option("--for", metavar="TARGET", help="dpu: Xilinx's shift rules. fp16: overflow.")
     ] = None,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write every finding.")] = None,
+    encodings: EncodingsFlag = None,
 ) -> None:
     """Find hazards in one model. Exits with status 1 if something will surely fail."""
     from tracediff.checks.result import ERROR
@@ -191,9 +207,9 @@ def check(
 
     target = None if target is None else choice("--for", target, ("dpu", "fp16"))
     samples = inputs.found()
-    check_outputs([json], [file, *run.sources()], samples)
+    check_outputs([json], [file, encodings, *run.sources()], samples)
     with showing_work():
-        result = check_file(file, target, samples, run.options())
+        result = check_file(file, target, samples, run.options(), encodings)
     print_result(render_check_result(result))
     if json:
         write_text(json, to_json(result.to_dict()))

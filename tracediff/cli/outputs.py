@@ -60,6 +60,7 @@ def _list_files(source: Path) -> Iterator[Path]:
         yield from source.resolve().parent.glob("map_name_to_file.txt")  # RKNN's, one folder up
     else:
         yield from list_model_files(source)
+        yield source.parent / f"{source.stem}.encodings"  # AIMET's
         yield Path(re.sub(r"(?<=\.json)#.*", "", str(source)))  # Polygraphy's FILE#RUNNER
         if source.suffix.lower() == ".caffemodel":
             yield from source.parent.glob("*.prototxt")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tracediff.dumps.files import TensorFile
 from tracediff.errors import WarningRecord, first_few, pluralize, warn
+from tracediff.graph.model import Model
 from tracediff.inputs.folders import natural_order
 from tracediff.support.arrays import Array, Shape, shape_text
 
@@ -107,6 +108,7 @@ class Dump:
     incomplete: dict[str, str]  # entries that some sample lacks, with the reason
     is_ordered: bool  # whether the entries come in the order of execution
     warnings: tuple[WarningRecord, ...] = ()  # from reading it
+    quantized_model: Model | None = None  # that it was made from, if the user named it
 
     @cached_property
     def entries(self) -> dict[Key, Entry]:

@@ -34,6 +34,7 @@ PASS_CODES = (
 )
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+CONTRIB = "com.microsoft"  # onnxruntime's domain, whose Q/DQ take 4 and 16 bits, and an axis, at any opset
 FIX_NEURON = "FixNeuron"  # Vitis AI's Q/DQ pair in one node
 _DIALECTS = ("", "Vitis", "Extended")
 QUANTIZERS = frozenset({FIX_NEURON, *(prefix + QUANTIZE for prefix in _DIALECTS)})

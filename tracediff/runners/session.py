@@ -14,6 +14,7 @@ from tracediff.errors import TracediffError
 from tracediff.graph.fixed_noise import fix_noise, is_random
 from tracediff.graph.float16 import round_results, uses_float16
 from tracediff.graph.model import Model
+from tracediff.graph.ops import CONTRIB, DEQUANTIZE, QUANTIZE
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.runners.options import RunOptions
 from tracediff.support.arrays import Tensors
@@ -27,6 +28,7 @@ Run = Callable[[Tensors], Tensors]
 VERSION: str = ort.__version__
 _CPU = "CPUExecutionProvider"
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_FOUR_BIT_OPSET = 21  # before it only onnxruntime's own Q/DQ know these types, and Cast does not
 _FATAL_ONLY = 4  # errors reach the user as exceptions
 
 
@@ -91,16 +93,28 @@ class Session:
 
     def _widened(self, model: Model) -> Model:
         """`run` cannot pass bfloat16, float8 or 4-bit tensors, so they cross the boundary as float32."""
-        before, after = [], []
+        before, after, weights = [], [], list[TensorProto]()
+
+        def convert(source: str, result: str, kind: int, to: int) -> onnx.NodeProto:
+            if kind not in (TensorProto.INT4, TensorProto.UINT4) or model.opset >= _FOUR_BIT_OPSET:
+                return helper.make_node("Cast", [source], [result], to=to)
+            scale, zero = f"{result}::tracediff_scale", f"{result}::tracediff_zero"
+            weights.append(helper.make_tensor(scale, TensorProto.FLOAT, [], [1]))
+            weights.append(helper.make_tensor(zero, kind, [], [0]))
+            op = QUANTIZE if to == kind else DEQUANTIZE
+            return helper.make_node(op, [source, scale, zero], [result], domain=CONTRIB)
+
         for name, kind in self._narrow.items():
             if name in self._inputs:
                 self._inputs[name] = f"{name}::tracediff_fed"
-                before.append(helper.make_node("Cast", [self._inputs[name]], [name], to=kind))
+                before.append(convert(self._inputs[name], name, kind, kind))
             if name in self._outputs:
                 self._outputs[name] = f"{name}::tracediff_fetched"
-                after.append(helper.make_node("Cast", [name], [self._outputs[name]], to=TensorProto.FLOAT))
+                after.append(convert(name, self._outputs[name], kind, TensorProto.FLOAT))
         fed = {self._inputs[name]: np.dtype(np.float32) for name in self._narrow if name in self._inputs}
-        return rebuild_model(model, [*before, *model.proto.graph.node, *after], self._outputs.values(), fed)
+        return rebuild_model(
+            model, [*before, *model.proto.graph.node, *after], self._outputs.values(), fed, weights
+        )
 
 
 def create_session(

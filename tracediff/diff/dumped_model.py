@@ -1,0 +1,101 @@
+"""Read a vendor's dump as a trace of the quantized model that it was made from, which brings that model's causes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracediff.diff.pairing import pair_tensors
+from tracediff.errors import TracediffError, first_few, warn
+from tracediff.graph.model import Model, file_sha256
+from tracediff.graph.topology import Node
+from tracediff.graph.value_groups import ValueGroups
+from tracediff.numerics.levels import QuantParams
+from tracediff.runners.options import RunOptions, plain_options
+from tracediff.runners.ort import OrtTrace
+from tracediff.sources import find_recorded_inputs
+from tracediff.support.arrays import Array, Tensors
+from tracediff.traces.trace import ReadSample, Trace
+
+_OFF_LEVEL = 0.05  # of a step
+
+
+class DumpedModel(Trace):
+    """It holds the dump's values under the model's names: as codes, wherever they lie on the model's levels."""
+
+    def __init__(self, dump: Trace, model: Model, reference: Trace, options: RunOptions) -> None:
+        if (inputs := find_recorded_inputs(reference)) is None:
+            raise TracediffError(f"{model.path.name} needs inputs to run. Give the dump's samples with -i.")
+        self.onnx_model, self._dump = model, dump
+        self._run = OrtTrace(model, inputs, plain_options(options, "none"))
+        groups, declared = ValueGroups(model.topology), self._run.info.quantizations
+        twins = {pair.tensor: pair.candidate_tensor for pair in pair_tensors(reference, self._run)[0]}
+        self._sources: dict[str, str] = {}  # the dump's name for each of the model's
+        coded, off_level = dict[str, QuantParams](), list[str]()
+        for name in filter(twins.__contains__, dump.names):
+            twin = twins[name]
+            if twin in declared and _is_on_levels(dump.read(name), declared[twin]):
+                coded[twin] = declared[twin]
+            elif twin in declared:
+                off_level.append(name)
+                twin = groups.list_members(twin)[-1]
+            self._sources[twin] = name
+        if not self._sources.keys() - {*model.topology.inputs}:
+            raise TracediffError(
+                f"{model.path.name} computes none of the tensors in {dump.info.path.name}, such as "
+                f"{first_few(dump.names, 3)}. Give --encodings the model that the dump was made from."
+            )
+        if len(off_level) > len(coded):
+            warn(
+                "other-scales",
+                f"The values of {first_few(off_level, 3)} in {dump.info.path.name} do not lie on the levels of "
+                f"{model.path.name}. The toolchain chose scales of its own or ran in float, or it was given another "
+                "model. What follows from that is counted as the device's.",
+            )
+        # With its inputs, the model can be run again. They are known only where the dump bears them out.
+        held = {groups.of.get(name) for name in self._sources}
+        self._fed = [name for name in model.topology.inputs if name in held and name not in self._sources]
+        lost = {name: f"not in {model.path.name}" for name in dump.names if name not in twins}
+        info = replace(
+            dump.info,
+            model_path=model.path.absolute(),
+            model_sha256=file_sha256(model.path),
+            topology=model.topology,
+            quantizations=coded,
+            holds_real_values=False,
+            untraced={
+                name: "not in the dump" for name in model.topology.activations if name not in self._sources
+            },
+            aliases={twin: dump.info.aliases[name] for twin, name in self._sources.items()},
+            unpaired=dump.info.unpaired | lost,
+        )
+        super().__init__([*self._fed, *self._sources], dump.samples, info)
+
+    def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
+        dumped = {name: self._sources[name] for name in names if name in self._sources}
+        read_dump = self._dump.reader(list(dumped.values()))
+
+        def read(sample: int) -> Tensors:
+            values, feed = read_dump(sample), self._run.feed(sample) if len(dumped) < len(names) else {}
+            return feed | {name: self._to_stored(name, values[source]) for name, source in dumped.items()}
+
+        return read
+
+    def _to_stored(self, name: str, real: Array) -> Array:
+        params = self.info.quantizations.get(name)
+        return params.quantize(real).astype(params.dtype) if params else real
+
+    def feed(self, sample: int) -> Tensors:
+        return self._run.feed(sample)
+
+    def sizes(self) -> dict[str, int]:
+        return self._run.sizes()
+
+    def weights(self, node: Node) -> list[Array]:
+        return self._run.weights(node)
+
+
+def _is_on_levels(real: Array, params: QuantParams) -> bool:
+    if params.step is None:
+        return False
+    return bool((np.abs(params.dequantize(params.quantize(real)) - real) <= _OFF_LEVEL * params.step).all())

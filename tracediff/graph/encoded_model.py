@@ -1,0 +1,258 @@
+"""Make the QDQ model that a float model and AIMET's encodings describe together."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tracediff.errors import TracediffError, first_few, pluralize, warn
+from tracediff.graph.encodings import Encoding, read_encodings
+from tracediff.graph.mapped_weights import load_mapped
+from tracediff.graph.model import Model, load_model, sort_nodes
+from tracediff.graph.ops import CONTRIB, DEQUANTIZE, LINEAR_OPS, MOVES, QUANTIZE
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.rewrite import rebuild_model, rename_tensors
+from tracediff.graph.shapes import find_element_types
+from tracediff.graph.splice import convert_opset
+from tracediff.numerics.levels import QuantParams, code_range
+from tracediff.support.arrays import Array, Shape, shape_text
+
+_AXIS_OPSET, _FULL_OPSET = 13, 21  # from which ONNX's own Q/DQ take an axis, and every type
+# The first operand of these keeps its levels, so AIMET writes no encoding for their results.
+_KEEPS_LEVELS = MOVES | {
+    "MaxPool",
+    "Slice",
+    "Split",
+    "Gather",
+    "Expand",
+    "Tile",
+    "DepthToSpace",
+    "SpaceToDepth",
+}
+
+
+def find_encodings(model: Path) -> Path | None:
+    """Find the file that AIMET exports beside a float model."""
+    beside = (model.parent / f"{model.stem}.{suffix}" for suffix in ("encodings", "ENCODINGS"))
+    found = next(filter(Path.is_file, beside), None)
+    return None if found is None or load_model(model).topology.is_quantized else found
+
+
+def load_quantized(path: Path, float_model: Path | None) -> Model:
+    """Load a quantized model, or AIMET's encodings with the export beside them or else with `float_model`."""
+    if path.suffix.lower() == ".onnx":
+        if not (model := load_mapped(path)).topology.is_quantized and not find_encodings(path):
+            raise TracediffError(
+                f"--encodings {path} is a float model. Give the quantized one that was compiled."
+            )
+        return apply_encodings(model, found) if (found := find_encodings(path)) else model
+    beside = path.parent / f"{path.stem}.onnx"
+    if (exported := beside if beside.is_file() else float_model) is None:
+        raise TracediffError(f"{path} has no model beside it. Name the float model with --model.")
+    return apply_encodings(load_mapped(exported), path)
+
+
+def apply_encodings(model: Model, path: Path) -> Model:
+    if model.topology.is_quantized:
+        raise TracediffError(f"{model.path} is quantized already, so {path.name} cannot apply. Leave it out.")
+    types = find_element_types(model)
+    encodings = _select_encodings(model, types, path)
+    if any(
+        e.block_size or "float8" in e.dtype or types.get(n) == TensorProto.FLOAT16
+        for n, e in encodings.items()
+    ):
+        model = convert_opset(model, max(model.opset, _FULL_OPSET))
+    rewriter = _Rewriter(model, types)
+    for name, encoding in encodings.items():
+        try:
+            rewriter.add(name, encoding)
+        except (ValueError, IndexError) as error:
+            raise TracediffError(
+                f"In {path}, the encoding of {name!r} does not fit {model.path.name}: {error}. "
+                "Give the two files of one export."
+            ) from error
+    return rewriter.build()
+
+
+def _select_encodings(model: Model, types: dict[str, int], path: Path) -> dict[str, Encoding]:
+    """Keep those of the model's real-valued tensors, and hand them on through nodes that only move values."""
+    topology, given = model.topology, read_encodings(path)
+    known = {*topology.activations, *topology.producers, *model.stored}
+    if known.isdisjoint(given):
+        raise TracediffError(
+            f"{path} describes {first_few(given, 3)}, but {model.path.name} has {first_few(topology.activations, 3)}. "
+            "Give the two files of one export, or run the float model with --encodings none."
+        )
+    if unknown := [name for name in given if name not in known]:
+        warn(
+            "unused-encodings",
+            f"{path.name} describes {pluralize(len(unknown), 'tensor')} that the main graph of {model.path.name} "
+            f"lacks: {first_few(unknown, 3)}. So less is quantized here than on the target.",
+        )
+    real = (TensorProto.FLOAT, TensorProto.FLOAT16)
+    found = {n: e for n, e in given.items() if n in known and types.get(n, real[0]) in real}
+    for node in topology.nodes:
+        if node.op == "Clip" and node.inputs[0] not in found and node.outputs[0] in found:
+            # It is fused into the layer before, which a runtime does only with plain bounds.
+            for bound in set(node.inputs).difference(topology.operands(node)):
+                found.pop(bound, None)
+        source = found.get(node.inputs[0]) if node.op in _KEEPS_LEVELS else None
+        if (
+            source
+            and source.scale.size == 1
+            and "int" in source.dtype
+            and node.inputs[0] in topology.activations
+        ):
+            found |= {
+                name: source
+                for name in node.outputs
+                if name not in given and types.get(name, real[0]) in real
+            }
+    # 32 bits are as good as float, but a bias in them lets a runtime use its integer kernels.
+    return {
+        n: e for n, e in found.items() if "32" not in e.dtype or (e.dtype == "int32" and n in model.stored)
+    }
+
+
+class _Rewriter:
+    """Names its tensors as onnxruntime's quantizer does."""
+
+    def __init__(self, model: Model, types: dict[str, int]) -> None:
+        self._model, self._types = model, types
+        self._nodes: list[onnx.NodeProto] = []
+        self._weights: list[TensorProto] = []
+        self._reads: dict[str, str] = {}  # what the model's own nodes are to read instead
+        self._writes: dict[str, str] = {}
+
+    def add(self, name: str, encoding: Encoding) -> None:
+        topology, source, result = self._model.topology, name, f"{name}_DequantizeLinear_Output"
+        if name in topology.outputs and name in topology.producers:
+            source, result = f"{name}_QuantizeLinear_Input", name
+            self._writes[name] = source
+        else:
+            self._reads[name] = result
+        kind = self._types.get(name, TensorProto.FLOAT)
+        if encoding.dtype.endswith("float16"):
+            narrow = self._add_node(
+                "Cast", [source], f"{name}_Cast", to=getattr(TensorProto, encoding.dtype.upper())
+            )
+            self._add_node("Cast", [narrow], result, to=kind)
+        else:
+            self._add_quantizers(name, source, result, encoding, helper.tensor_dtype_to_np_dtype(kind))
+
+    def build(self) -> Model:
+        own = [rename_tensors(node, self._reads, self._writes) for node in self._model.proto.graph.node]
+        graph = onnx.GraphProto(node=[*self._nodes, *own])
+        sort_nodes(graph)
+        model = rebuild_model(self._model, graph.node, self._model.topology.outputs, weights=self._weights)
+        model.proto.ir_version = max(4, model.proto.ir_version)
+        if {node.domain for node in self._nodes} - {"", *(item.domain for item in model.proto.opset_import)}:
+            model.proto.opset_import.add(domain=CONTRIB, version=1)
+        return model
+
+    def _add_quantizers(
+        self, name: str, source: str, result: str, encoding: Encoding, real: np.dtype
+    ) -> None:
+        values, codes = self._model.constant(name), f"{name}_QuantizeLinear_Output"
+        params = self._arrange(name, encoding, None if values is None else values.shape)
+        held = _find_container(params.dtype, is_stored=values is not None)
+        if not _is_code(params.zero_point, held):  # as between two codes, which ONNX cannot express
+            if values is None or params.code_range is None:
+                raise ValueError(f"its zero point {first_few(params.zero_point.ravel(), 3)} is no {held}")
+            scale, zero_point = (params.spread(n, values.shape) for n in (params.scale, params.zero_point))
+            rounded = params.dequantize(np.rint(values / scale + zero_point).clip(*params.code_range))
+            self._add_weight(result, rounded.astype(real))
+            return
+        kind = helper.tensor_dtype_to_np_dtype(getattr(TensorProto, held.upper()))
+        numbers = [
+            self._add_weight(f"{name}_scale", params.scale.astype(real)),
+            self._add_weight(f"{name}_zero_point", params.zero_point.astype(kind)),
+        ]
+        is_standard = self._model.opset >= (
+            _AXIS_OPSET if held in ("int8", "uint8", "int32") else _FULL_OPSET
+        )
+        settings = {
+            "domain": "" if is_standard else CONTRIB,
+            "axis": params.axis if params.scale.ndim else None,
+            "block_size": params.block_size or None,
+        }
+        if values is not None and params.code_range:
+            stored = params.quantize(values.astype(np.float32)).astype(np.float64).clip(*params.code_range)
+            codes = self._add_weight(f"{name}_quantized", stored.astype(kind))
+        else:
+            source = source if held == params.dtype else self._add_limits(name, source, params, real)
+            self._add_node(QUANTIZE, [source, *numbers], codes, **settings)
+        self._add_node(DEQUANTIZE, [codes, *numbers], result, **settings)
+
+    def _add_limits(self, name: str, source: str, params: QuantParams, real: np.dtype) -> str:
+        """Hold an activation to fewer bits than the type that carries it."""
+        if params.limits is None:
+            raise ValueError(f"ONNX has no {params.dtype} with several scales")
+        for op, limit in zip(("Max", "Min"), params.limits, strict=True):
+            bound = self._add_weight(f"{name}_{op}_bound", np.array(limit, real))
+            source = self._add_node(op, [source, bound], f"{name}_{op}")
+        return source
+
+    def _arrange(self, name: str, encoding: Encoding, shape: Shape | None) -> QuantParams:
+        """Give the scales and zero points the shape and axis that Q/DQ take."""
+        numbers = [
+            np.asarray(held, np.float32) for held in np.broadcast_arrays(encoding.scale, encoding.zero_point)
+        ]
+        axis, size = encoding.axis, encoding.block_size
+        if encoding.scale.size == 1:
+            return QuantParams(numbers[0].reshape(()), numbers[1].reshape(()), encoding.dtype)
+        if shape is None:
+            return QuantParams(numbers[0], numbers[1], encoding.dtype, 1 if axis is None else axis, size)
+        if axis is None:
+            axis = channels = self._find_channel_axis(name, shape)
+            if size:  # the blocks run along the input channels
+                axis = channels - 1 if channels else 1
+                listed = [
+                    length if at == channels else -1 if at == axis else 1 for at, length in enumerate(shape)
+                ]
+                is_turned = channels > axis and 2 in (len(shape), encoding.scale.ndim)  # listed by channel
+                numbers = [n.reshape(listed[::-1]).T if is_turned else n.reshape(listed) for n in numbers]
+        if size:
+            blocks = list(shape)
+            blocks[axis] = -(-shape[axis] // size)
+            numbers = [np.broadcast_to(held, blocks) for held in numbers]
+        elif shape[axis] != encoding.scale.size:
+            raise ValueError(f"it has {encoding.scale.size} scales, and the tensor is {shape_text(shape)}")
+        return QuantParams(numbers[0], numbers[1], encoding.dtype, axis, size)
+
+    def _find_channel_axis(self, name: str, shape: Shape) -> int:
+        """The axis of a weight's output channels, which files before version 2 do not state."""
+        graph = QuantizedGraph(self._model)
+        for node in graph.topology.consumers(name) if len(shape) > 1 else ():
+            if node.op in LINEAR_OPS:
+                return graph.output_axis(node) % len(shape)
+            if node.op == "Transpose":
+                order = self._model.attributes(node).get("perm", range(len(shape))[::-1])
+                return int(order[self._find_channel_axis(node.outputs[0], shape)])
+        return 0
+
+    def _add_node(self, op: str, inputs: list[str], result: str, **settings: Any) -> str:
+        self._nodes.append(helper.make_node(op, inputs, [result], f"{result}_node", **settings))
+        return result
+
+    def _add_weight(self, name: str, values: Array) -> str:
+        self._weights.append(numpy_helper.from_array(values, name))
+        return name
+
+
+def _find_container(dtype: str, is_stored: bool) -> str:
+    """The narrowest ONNX type that holds such codes. Runtimes have few kernels for 4-bit activations."""
+    sign, is_integer, bits = dtype.partition("int")
+    if not is_integer:
+        return dtype
+    return next(
+        (f"{sign}int{width}" for width in (4 if is_stored else 8, 8, 16) if width >= int(bits)), "int32"
+    )
+
+
+def _is_code(zero_point: Array, dtype: str) -> bool:
+    """Whether Q/DQ take this zero point. In int32 and float8 it has to be 0."""
+    low, high = code_range(dtype) if "int" in dtype and dtype != "int32" else (0, 0)
+    return np.array_equal(zero_point, np.rint(zero_point).clip(low, high))
