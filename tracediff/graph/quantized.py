@@ -1,7 +1,7 @@
 """The one reader of a model's quantization, in every dialect: QDQ, QOperator, dynamic and FixNeuron."""
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -62,6 +62,10 @@ class StoredValue:
 
     values: Array
     params: QuantParams | None = None
+
+
+# Gives a node's weights, bias and other constants. Kernels have ONNX's layout, and a Gemm's matrix is transposed.
+ReadStored = Callable[[Node], list[StoredValue]]
 
 
 class QuantizedGraph:

@@ -18,6 +18,7 @@ from tracediff.support.progress import track
 
 if TYPE_CHECKING:  # `show` starts without onnx
     from tracediff.graph.model import Model
+    from tracediff.graph.quantized import ReadStored
 
 ReadSample = Callable[[int], Tensors]
 # From a sample's index and its traced tensors to its outputs as deployed; empty where tracing changed nothing.
@@ -68,6 +69,7 @@ class Trace(ABC):
     """
 
     onnx_model: "Model | None" = None  # the model that is running, if it is at hand
+    read_stored: "ReadStored | None" = None  # from a model that is at hand, but is not ONNX
 
     def __init__(self, names: Sequence[str], samples: Sequence[str], info: TraceInfo) -> None:
         self.names, self.samples, self.info = list(names), list(samples), info
@@ -125,7 +127,7 @@ class Trace(ABC):
 
     def weights(self, node: Node) -> list[Array]:
         """The real values of the node's weights, bias and other constants, in any layout; none if unknown."""
-        return []
+        return [stored.values for stored in self.read_stored(node)] if self.read_stored else []
 
     def real(self, name: str, values: Array) -> Array:
         """Dequantize a tensor's values, if they are codes."""

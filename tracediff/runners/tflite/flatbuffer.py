@@ -21,7 +21,7 @@ from tracediff.runners.tflite.interpreter import import_schema, load_interpreter
 from tracediff.support.arrays import Array
 from tracediff.support.wrong_files import refuse_lfs_pointer
 
-_MAGIC = b"TFL3"
+MAGIC = b"TFL3"
 _IN_NUMPY = re.compile(r"bool|(float|complex)\d\d+|u?int(8|16|32|64)")
 _OUTPUTS_FIELD = 8  # of a subgraph's table
 _LARGEST_FILE = 2**31 - 2**20  # a flatbuffer's offsets end at 2 GB
@@ -82,7 +82,7 @@ def is_tflite(path: Path) -> bool:
     if path.suffix.lower() == ".tflite" or not path.is_file():
         return path.suffix.lower() == ".tflite"
     with path.open("rb") as file:
-        return file.read(8)[4:] == _MAGIC
+        return file.read(8)[4:] == MAGIC
 
 
 class Flatbuffer:
@@ -179,6 +179,18 @@ class Flatbuffer:
             )
         return StoredValue(values, params)
 
+    def constant(self, name: str) -> Array | None:
+        return stored.values if (stored := self.stored(name)) else None
+
+    def stored_operands(self, node: Node) -> list[StoredValue]:
+        """A node's weights, bias and other real constants, in order."""
+        found = (self.stored(name) for name in node.inputs if name in self.tensors)
+        return [stored for stored in found if stored and stored.values.dtype.kind == "f"]
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(map(self.params, self.names))
+
     def data(self, index: int) -> Array:
         """A buffer's bytes, which newer converters put after the flatbuffer."""
         buffer = self.model.buffers[index]
@@ -244,10 +256,10 @@ def _read_verified(path: Path) -> bytes:
     if (size := path.stat().st_size) > _LARGEST_FILE:
         raise TracediffError(f"{path} has {size:,} bytes, and TFLite files are traced only up to 2 GB.")
     content = path.read_bytes()
-    if content[4:8] != _MAGIC:
+    if content[4:8] != MAGIC:
         raise TracediffError(
             f"{path} is not a TFLite model: it has {size:,} bytes and starts with {content[:16]!r}, where bytes "
-            f"4 to 7 should be {_MAGIC.decode()}. Convert or copy the model again."
+            f"4 to 7 should be {MAGIC.decode()}. Convert or copy the model again."
         )
     try:
         load_interpreter(content, "BUILTIN")

@@ -1,7 +1,7 @@
 """A .tflite file running in LiteRT, as a Trace."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -10,9 +10,8 @@ import numpy as np
 
 from tracediff.errors import TracediffError, collect_warnings, first_few, warn
 from tracediff.graph.model import file_sha256
-from tracediff.graph.ops import QUANTIZE
-from tracediff.graph.quantized import StoredValue
-from tracediff.graph.topology import Node
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, QUANTIZE
+from tracediff.graph.topology import Node, Topology
 from tracediff.inputs.samples import Inputs
 from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import RunOptions
@@ -21,6 +20,7 @@ from tracediff.runners.session import Run
 from tracediff.runners.tflite.feed import choose_forms
 from tracediff.runners.tflite.flatbuffer import Flatbuffer
 from tracediff.runners.tflite.interpreter import PROVIDERS, hide_greeting, run_flatbuffer
+from tracediff.runners.tflite.packing import compile_as_stored, compile_in_float
 from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import TraceInfo
 
@@ -30,6 +30,7 @@ class TfliteTrace(LiveTrace):
 
     def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
         self.file = file = Flatbuffer(path)
+        self.read_stored = file.stored_operands
         self._provider = _choose_provider(options.provider)
         coded = {name: params for name in file.topology.activations if (params := file.params(name))}
         self._fed = {n: file.make_unique(f"{n}_real") if n in coded else n for n in file.topology.inputs}
@@ -80,7 +81,7 @@ class TfliteTrace(LiveTrace):
         content = self.file.content if names is None else self.file.with_outputs(wanted)
 
         def run(feed: Tensors) -> Tensors:
-            fed = {name: self._quantize(name, feed[real]) for name, real in self._fed.items()}
+            fed = self._quantize_inputs(feed)
             results = run_flatbuffer(content, list(fed.values()), self._provider, self.info.path)
             outputs = dict(zip(self.outputs if names is None else wanted, results, strict=True))
             return outputs if names is None else fed | outputs
@@ -94,16 +95,40 @@ class TfliteTrace(LiveTrace):
         grown = {name: int(sizes[name] * growth) for name in self.names if name in sizes}
         return grown | {name: values.size for name, values in feed.items()}
 
-    def stored_operands(self, node: Node) -> list[StoredValue]:
-        found = (self.file.stored(name) for name in node.inputs if name in self.file.tensors)
-        return [stored for stored in found if stored and stored.values.dtype.kind == "f"]
+    def compile_layer(self, name: str, cuts: Container[str]) -> Run:
+        """Compile the operators that compute `name` from the feed and from tensors among the `cuts`."""
+        if name in self._fed:
+            return lambda fed: {name: self.quantize(name, fed[self._fed[name]])}
+        nodes, sources = self.file.topology.upstream([name], cuts)
+        run = compile_as_stored(self.file, Topology(tuple(nodes), tuple(sources), (name,)), self._provider)
+        return lambda fed: run(self._quantize_inputs(fed) | fed)
 
-    def weights(self, node: Node) -> list[Array]:
-        return [stored.values for stored in self.stored_operands(node)]
+    def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        """Run each operator in float32, on its stored weights, and round its result as the file says."""
+        file, coded = self.file, self.info.quantizations
+        nodes, sources = file.topology.upstream([name], feeds[0])
+        # With float activations, an operator rounds them by itself as it runs, and that is no fault.
+        is_dynamic = any(node.outputs[0] not in coded and node.op in LINEAR_OPS for node in nodes)
+        if not nodes or name not in coded or is_dynamic or not feeds[0].keys() >= set(sources):
+            return None
+        runs = [{source: self.real(source, feed[source]) for source in sources} for feed in feeds]
+        try:
+            for node in nodes:
+                part = Topology((node,), tuple(dict.fromkeys(file.topology.operands(node))), node.outputs)
+                run = None if node.op in CONVERSIONS else compile_in_float(file, part, file.constant)
+                for values in runs:
+                    results = run(values) if run else {node.outputs[0]: values[node.inputs[0]]}
+                    values |= {n: self.real(n, self.quantize(n, result)) for n, result in results.items()}
+        except (TracediffError, KeyError):
+            return None  # an operator with no float kernel, or that reads a variable
+        return [values[name] for values in runs]
 
-    def _quantize(self, name: str, real: Array) -> Array:
+    def quantize(self, name: str, real: Array) -> Array:
         params = self.info.quantizations.get(name)
         return np.asarray(np.nan_to_num(params.quantize(real)), params.dtype) if params else real
+
+    def _quantize_inputs(self, feed: Tensors) -> Tensors:
+        return {name: self.quantize(name, feed[real]) for name, real in self._fed.items()}
 
 
 def _choose_provider(wanted: str | None) -> str:
