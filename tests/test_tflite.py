@@ -165,10 +165,19 @@ def plant(net, folder, fault):
     return twin, onnx, write_tflite(folder / "broken.tflite", weights, ranges, per_channel=fault != "weights")
 
 
-@pytest.mark.parametrize("fault", ["clipping", "coarse", "offset"])
+@pytest.mark.parametrize("fault", ["clipping", "coarse", "offset", "weights"])
 def test_the_float_twin_finds_a_fault(net, tmp_path, fault):
     twin, _, broken = plant(net, tmp_path, fault)
     assert leader(tracediff.compare(twin, broken, net.stack)) == ("localized", "depthwise", fault)
+
+
+def test_the_proof_is_a_run_that_equals_a_file_with_those_layers_in_float(net, tmp_path):
+    twin, _, broken = plant(net, tmp_path, "clipping")
+    (remedy,) = tracediff.compare(twin, broken, net.stack).remedies
+    mixed = write_tflite(tmp_path / "mixed.tflite", net.weights, net.ranges, is_mixed=True)
+    assert remedy.verified and remedy.tensors == ["depthwise", "project"]
+    report = tracediff.compare(twin, mixed, net.stack, fast=True)
+    assert remedy.snr_db == pytest.approx(report.verdict.snr_db, abs=0.01)
 
 
 def test_saved_traces_are_replayed_too(net, tmp_path):

@@ -119,18 +119,21 @@ def write_onnx(path, weights):
     return write_model(path, graph, **weights)
 
 
-def write_tflite(path, weights, ranges=None, per_channel=True):
-    """The same network as a converter would write it."""
+def write_tflite(path, weights, ranges=None, per_channel=True, is_mixed=False):
+    """The same network as a converter would write it. A mixed one has its two middle layers in float."""
     b, shape, w = Builder(ranges), (1, 12, 10, 8), weights
+    middle = ("float depthwise", "float project") if is_mixed else ("depthwise", "project")
     relu = {"strideW": 1, "strideH": 1, "fusedActivationFunction": schema.ActivationFunctionType.RELU}
     x = b.input("serving_default_x:0", (1, 12, 10, 3))
     held = b.weights(x, w["w1"].transpose(0, 2, 3, 1), w["b1"])
     stem = b.operator("CONV_2D", [x, *held], b.tensor("stem", shape), options("Conv2D", **relu))
-    held = b.weights(stem, w["w2"].transpose(1, 2, 3, 0), w["b2"], 3, per_channel)
+    y = b.operator("DEQUANTIZE", [stem], b.tensor("float stem", shape)) if is_mixed else stem
+    held = b.weights(y, w["w2"].transpose(1, 2, 3, 0), w["b2"], 3, per_channel)
     settings = options("DepthwiseConv2D", depthMultiplier=1, **relu)
-    y = b.operator("DEPTHWISE_CONV_2D", [stem, *held], b.tensor("depthwise", shape), settings)
+    y = b.operator("DEPTHWISE_CONV_2D", [y, *held], b.tensor(middle[0], shape), settings)
     held = b.weights(y, w["w3"].transpose(0, 2, 3, 1), w["b3"])
-    y = b.operator("CONV_2D", [y, *held], b.tensor("project", shape), options("Conv2D", strideW=1, strideH=1))
+    y = b.operator("CONV_2D", [y, *held], b.tensor(middle[1], shape), options("Conv2D", strideW=1, strideH=1))
+    y = b.operator("QUANTIZE", [y], b.tensor("project", shape)) if is_mixed else y
     y = b.operator("ADD", [y, stem], b.tensor("sum", shape), options("Add"))
     y = b.operator("MEAN", [y, b.constant(np.int32([1, 2]))], b.tensor("pool", (1, 8)), options("Reducer"))
     held = b.weights(y, w["w4"], w["b4"])

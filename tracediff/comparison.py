@@ -9,6 +9,7 @@ from tracediff.diff.run import CompareOptions, compare_traces
 from tracediff.diff.setup import Sides
 from tracediff.dumps.traces import MatchedDump
 from tracediff.errors import collect_warnings
+from tracediff.runners.tflite.float_graph import TfliteModel
 from tracediff.sources import OpenOptions, Source, load_traced_model, open_sides
 
 
@@ -25,7 +26,9 @@ def run_comparison(
         if isinstance(dump := candidates[0], MatchedDump) and (quantized := dump.dump.quantized_model):
             candidates[0] = DumpedModel(dump, quantized, opened, options.run)
         # An ONNX candidate's nodes cannot be held against TFLite's, nor spliced with them.
-        models = [None if opened.info.kind == "tflite" else load_traced_model(trace) for trace in candidates]
+        models = [
+            None if isinstance(float_model, TfliteModel) else load_traced_model(trace) for trace in candidates
+        ]
         sides = [
             Sides(opened, trace, None if wanted.fast else float_model, model, options.run)
             for trace, model in zip(candidates, models, strict=True)

@@ -1,9 +1,10 @@
 """Open what the user named as Traces: models, saved traces and vendors' dumps, for every command."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from tracediff.dumps.entries import Dump, DumpOptions
 from tracediff.dumps.model_scales import add_model_scales
@@ -28,6 +29,7 @@ from tracediff.traces.manifest import MANIFEST, is_trace
 from tracediff.traces.trace import Trace
 
 Source = PathLike | Trace
+_Loaded = TypeVar("_Loaded")
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
         for side, dump in dumps.items()
         if reference and side not in traces
     }
+    for trace in traces.values():
+        trace.read_stored = trace.read_stored or _load_native(trace, lambda runner: runner.load_stored)
     return [traces[side] for side in sorted(traces)], model
 
 
@@ -105,6 +109,18 @@ def load_traced_model(trace: Trace) -> Model | None:
     if trace.onnx_model or path is None or find_native_runner(path):
         return trace.onnx_model
     return restore_encodings(load_mapped(path), trace.info) if _is_in_place(path, trace) else None
+
+
+def _load_native(trace: Trace, choose: Callable[[Runner], Callable[[Path], _Loaded]]) -> _Loaded | None:
+    """Load something from the model that made a trace, if that is in a runtime's own format and still in place."""
+    path = trace.info.model_path
+    if path is None or not (runner := find_native_runner(path)) or not _is_in_place(path, trace):
+        return None
+    try:
+        return choose(runner)(path)
+    except TracediffError as error:  # a saved trace is of use without the runtime that made it
+        warn("unread-model", f"{path.name} was not used. {error}")
+        return None
 
 
 def _is_in_place(path: Path, trace: Trace) -> bool:
@@ -264,9 +280,7 @@ def _find_float_model(reference: Trace, given: Path | None) -> Model | None:
     """Find the model to replay: float, and with the names and inputs that the reference holds."""
     info = reference.info
     if given is None:
-        if (path := info.model_path) and (runner := find_native_runner(path)):
-            return runner.load_float(path) if _is_in_place(path, reference) else None
-        return _first_float_model([reference])
+        return _load_native(reference, lambda runner: runner.load_float) or _first_float_model([reference])
     runner = find_native_runner(given)
     model = (runner and runner.load_float(given)) or load_model(given)
     known = model.topology.activations

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.causes.candidate_layer import CandidateLayer
+from tracediff.diff.causes.candidate_layer import read_layer_weights
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.diff.causes.weights import fit_weights
 from tracediff.diff.input_mismatch import find_first_layer
@@ -78,11 +78,9 @@ def list_remarks(
 
 def _is_plain_float(trace: Trace, model: Model | None) -> bool:
     """Whether the trace is known to come from a model with no quantization and no float16."""
-    return (
-        model is not None
-        and not _is_reduced(trace, model)
-        and not any(any(bodies(node)) for node in model.proto.graph.node)
-    )
+    if model is None:
+        return trace.is_converted_float
+    return not _is_reduced(trace, model) and not any(any(bodies(node)) for node in model.proto.graph.node)
 
 
 def _is_reduced(trace: Trace, model: Model | None) -> bool:
@@ -154,9 +152,9 @@ def _find_other_weights(paired: PairedTraces, stats: ComparisonStats) -> WrongCo
     other = [name for name in own if own[name] < thresholds.SURELY_OK_DB]
     if len(other) < least or sides.float_model is None:
         return None
-    if sides.candidate_model:
-        layers = (CandidateLayer(paired, sides.float_model, sides.candidate_model, name) for name in other)
-        count = sum(any(not held.is_rounded for held in layer.weights) for layer in layers)
+    if sides.candidate_model or sides.candidate.read_stored:
+        layers = (read_layer_weights(paired, sides.float_model, name) for name in other)
+        count = sum(any(not held.is_rounded for held in layer.weights) for layer in layers if layer)
         evidence = "the stored weights differ from the float model's by more than rounding"
     else:  # a wrong scale or range leaves a likeness
         count = sum(

@@ -8,12 +8,13 @@ from pathlib import Path
 from tracediff.errors import TracediffError
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, load_model
+from tracediff.graph.quantized import ReadStored
 from tracediff.inputs.samples import Inputs
 from tracediff.runners.live import LiveTrace
 from tracediff.runners.openvino import OpenVinoTrace, is_ir
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort import OrtTrace
-from tracediff.runners.tflite.flatbuffer import is_tflite
+from tracediff.runners.tflite.flatbuffer import Flatbuffer, is_tflite
 from tracediff.runners.tflite.float_graph import load_float_model
 from tracediff.runners.tflite.trace import TfliteTrace
 
@@ -27,12 +28,18 @@ class Runner:
     float32_options: Mapping[str, str] = field(default_factory=dict)
     # Reads a file of its own format for replay; None if that is quantized, or cannot be replayed.
     load_float: Callable[[Path], Model | None] = lambda path: None
+    load_stored: Callable[[Path], ReadStored | None] = lambda path: None  # and for its weights
 
 
 RUNNERS = {
     "onnxruntime": Runner(lambda path, inputs, options: OrtTrace(load_mapped(path), inputs, options)),
     "openvino": Runner(OpenVinoTrace, is_ir, ".bin", {"INFERENCE_PRECISION_HINT": "f32"}),
-    "tflite": Runner(TfliteTrace, is_tflite, load_float=load_float_model),
+    "tflite": Runner(
+        TfliteTrace,
+        is_tflite,
+        load_float=load_float_model,
+        load_stored=lambda path: Flatbuffer(path).stored_operands,
+    ),
 }
 
 

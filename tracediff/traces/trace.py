@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -128,6 +129,14 @@ class Trace(ABC):
     def weights(self, node: Node) -> list[Array]:
         """The real values of the node's weights, bias and other constants, in any layout; none if unknown."""
         return [stored.values for stored in self.read_stored(node)] if self.read_stored else []
+
+    @cached_property
+    def is_converted_float(self) -> bool:
+        """Whether the model is in another format than ONNX, and is known to hold nothing quantized."""
+        read, topology = self.read_stored, self.info.topology
+        if read is None or topology is None or self.info.quantizations:
+            return False
+        return not any(stored.params for node in topology.nodes for stored in read(node))
 
     def real(self, name: str, values: Array) -> Array:
         """Dequantize a tensor's values, if they are codes."""

@@ -1,8 +1,10 @@
 """One layer as the candidate's own model has it: its nodes, weights and bias."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,10 +15,10 @@ from tracediff.diff.result import LayerValues
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
-from tracediff.graph.quantized import BIAS, QuantizedGraph, StoredValue
+from tracediff.graph.quantized import BIAS, QuantizedGraph, ReadStored, StoredValue
 from tracediff.graph.requantize import remove_inner_quantizers
 from tracediff.graph.rewrite import extract_part
-from tracediff.graph.topology import Node
+from tracediff.graph.topology import Node, Topology
 from tracediff.numerics.gains import remove_gain
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import QuantParams
@@ -74,38 +76,24 @@ class StoredWeights:
         return not energy(error) > error.size * step**2
 
 
-class CandidateLayer:
-    def __init__(self, paired: PairedTraces, float_model: Model, model: Model, tensor: str) -> None:
-        self._paired, self._tensor, self._target = paired, tensor, paired.setup.pairs[tensor].candidate_tensor
-        self.float_model, self.model, self.graph = float_model, model, QuantizedGraph(model)
-        self.float_nodes = paired.setup.nodes(tensor)
-        self.nodes, self._sources = model.topology.upstream([self._target], paired.setup.candidate_cuts)
+class LayerWeights(ABC):
+    """Sets the constants of the candidate's `nodes` against those of the float layer."""
 
-    def run_unfused(self, samples: list[LayerValues], is_rounded: bool = True) -> list[Array] | None:
-        """Run the nodes one by one, on the inputs that the layer really had. Unless it `is_rounded`, skip its Q/DQ."""
-        sides, target, sources = self._paired.sides, self._target, self._sources
-        info, declared = sides.candidate.info, self.graph.activation_params
-        if not sources or not samples[0].stored.keys() >= set(sources) or info.holds_real_values:
-            return None
-        for name in {*sources, target} & declared.keys() & info.quantizations.keys():
-            if not np.array_equal(declared[name].scale, info.quantizations[name].scale):
-                return None  # the runtime merged two quantizers, so these codes are not the model's
-        try:
-            part = extract_part(
-                self.model, [target], {name: samples[0].stored[name].dtype for name in sources}
-            )
-            part = part if is_rounded else remove_inner_quantizers(part)
-            session = Session(prevent_saturation(part), plain_options(sides.options, "none"))
-            results = [sides.candidate.real(target, session.run(values.stored)[target]) for values in samples]
-        except TracediffError:
-            return None  # an operator or a type that only the deployed provider has
-        order = self._paired.setup.orders.get(self._tensor)
-        aligned = (align_to_shape(r, v.unscaled.shape, order) for r, v in zip(results, samples, strict=True))
-        return [result for result in aligned if result is not None]
+    float_model: Model
+    float_nodes: list[Node]
+    nodes: list[Node]
+    _folded: ClassVar[tuple[str, ...]] = ("BatchNormalization",)  # operators whose gain may be in the weights
+
+    @property
+    @abstractmethod
+    def _stored(self) -> list[tuple[Node, StoredValue]]: ...
+
+    @abstractmethod
+    def _find_output_axis(self, node: Node) -> int: ...
 
     @cached_property
-    def has_folded_batch_norm(self) -> bool:
-        return _count(self.float_nodes, "BatchNormalization") > _count(self.nodes, "BatchNormalization")
+    def _has_folded_gain(self) -> bool:
+        return any(_count(self.float_nodes, op) > _count(self.nodes, op) for op in self._folded)
 
     @cached_property
     def weights(self) -> list[StoredWeights]:
@@ -135,7 +123,7 @@ class CandidateLayer:
         """Converters transpose a matrix as they swap Gemm and MatMul. Any other transposition is a fault."""
         if values.ndim != 2 or not LINEAR_OPS.issuperset([node.op, float_op(twin.op)]):
             return [values, values.T]
-        axes = QuantizedGraph(self.float_model).output_axis(node), self.graph.output_axis(twin)
+        axes = QuantizedGraph(self.float_model).output_axis(node), self._find_output_axis(twin)
         return [values if axes[0] == axes[1] else values.T]
 
     def _list_float_weights(self) -> Iterator[tuple[Node, str, Array]]:
@@ -153,7 +141,7 @@ class CandidateLayer:
         assert original is not None
         axis = QuantizedGraph(self.float_model).output_axis(node) if original.ndim > 1 else 0
         is_rescaled = node.op in LINEAR_OPS and (
-            self.has_folded_batch_norm or any(n.op.endswith("Integer") for n in self.nodes)
+            self._has_folded_gain or any(n.op.endswith("Integer") for n in self.nodes)
         )
         reach = float(max(values.max(), -values.min()) / held.params.scale.max()) if held.params else 0.0
         if is_rescaled:
@@ -171,6 +159,36 @@ class CandidateLayer:
         held = next(fitting, StoredValue(0 * original))
         return StoredWeights(name, original, held.values.astype(original.dtype), held.params, 0)
 
+
+class CandidateLayer(LayerWeights):
+    def __init__(self, paired: PairedTraces, float_model: Model, model: Model, tensor: str) -> None:
+        self._paired, self._tensor, self._target = paired, tensor, paired.setup.pairs[tensor].candidate_tensor
+        self.float_model, self.model, self.graph = float_model, model, QuantizedGraph(model)
+        self.float_nodes = paired.setup.nodes(tensor)
+        self.nodes, self._sources = model.topology.upstream([self._target], paired.setup.candidate_cuts)
+
+    def run_unfused(self, samples: list[LayerValues], is_rounded: bool = True) -> list[Array] | None:
+        """Run the nodes one by one, on the inputs that the layer really had. Unless it `is_rounded`, skip its Q/DQ."""
+        sides, target, sources = self._paired.sides, self._target, self._sources
+        info, declared = sides.candidate.info, self.graph.activation_params
+        if not sources or not samples[0].stored.keys() >= set(sources) or info.holds_real_values:
+            return None
+        for name in {*sources, target} & declared.keys() & info.quantizations.keys():
+            if not np.array_equal(declared[name].scale, info.quantizations[name].scale):
+                return None  # the runtime merged two quantizers, so these codes are not the model's
+        try:
+            part = extract_part(
+                self.model, [target], {name: samples[0].stored[name].dtype for name in sources}
+            )
+            part = part if is_rounded else remove_inner_quantizers(part)
+            session = Session(prevent_saturation(part), plain_options(sides.options, "none"))
+            results = [sides.candidate.real(target, session.run(values.stored)[target]) for values in samples]
+        except TracediffError:
+            return None  # an operator or a type that only the deployed provider has
+        order = self._paired.setup.orders.get(self._tensor)
+        aligned = (align_to_shape(r, v.unscaled.shape, order) for r, v in zip(results, samples, strict=True))
+        return [result for result in aligned if result is not None]
+
     @cached_property
     def hazards(self) -> dict[str, str]:
         """What `check` finds in these nodes: each code with its evidence."""
@@ -184,6 +202,35 @@ class CandidateLayer:
     def _stored(self) -> list[tuple[Node, StoredValue]]:
         computing = (n for n in self.nodes if n.op not in CONVERSIONS and self.model.topology.operands(n))
         return [(node, held) for node in computing for held in self.graph.stored_operands(node)]
+
+    def _find_output_axis(self, node: Node) -> int:
+        return self.graph.output_axis(node)
+
+
+class ConvertedLayer(LayerWeights):
+    """A layer of a model in another format, whose converter folds any constant factor into the weights."""
+
+    _folded = ("BatchNormalization", "Mul", "Div", "HardSigmoid")
+
+    def __init__(self, paired: PairedTraces, float_model: Model, read: ReadStored, tensor: str) -> None:
+        setup, topology = paired.setup, paired.sides.candidate.info.topology or Topology((), (), ())
+        self.float_model, self.float_nodes, self._read = float_model, setup.nodes(tensor), read
+        self.nodes = topology.upstream([setup.pairs[tensor].candidate_tensor], setup.candidate_cuts)[0]
+
+    @cached_property
+    def _stored(self) -> list[tuple[Node, StoredValue]]:
+        return [(node, held) for node in self.nodes for held in self._read(node)]
+
+    def _find_output_axis(self, node: Node) -> int:
+        return 0 if node.op == "Gemm" else -1
+
+
+def read_layer_weights(paired: PairedTraces, float_model: Model, tensor: str) -> LayerWeights | None:
+    """None if the candidate's model is not at hand."""
+    model, read = paired.sides.candidate_model, paired.sides.candidate.read_stored
+    if model:
+        return CandidateLayer(paired, float_model, model, tensor)
+    return ConvertedLayer(paired, float_model, read, tensor) if read else None
 
 
 def _find_likeness(original: Array, stored: Array) -> float:

@@ -1,15 +1,16 @@
 """One layer's own error, laid out for the tests that name its cause."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights
+from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights, read_layer_weights
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
 from tracediff.graph.ops import QUANTIZE
+from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import Levels, find_levels
 from tracediff.numerics.masks import find_masked
 from tracediff.numerics.metrics import channel_rows, energy, snr_between
@@ -34,9 +35,8 @@ class LayerError:
         self._is_rescaled = not setup.rescaled.isdisjoint([tensor, *setup.sources[tensor]])
         source = paired.sides.candidate_model
         # A rescaled layer's stored weights are in other units than the float ones.
-        self.own_nodes = (
-            CandidateLayer(paired, model.model, source, tensor) if source and not self._is_rescaled else None
-        )
+        self.stored = None if self._is_rescaled else read_layer_weights(paired, model.model, tensor)
+        self.own_nodes = self.stored if isinstance(self.stored, CandidateLayer) else None
         has_integers = source is not None or any(
             p.dtype.endswith("int8") for p in info.quantizations.values()
         )
@@ -85,7 +85,10 @@ class LayerError:
         if self.own_nodes:
             return self._measure(self.own_nodes.run_unfused(self.samples))
         name = self._paired.setup.pairs[self.tensor].candidate_tensor
-        return self._measure(self._paired.sides.candidate.run_unfused(name, [v.stored for v in self.samples]))
+        results = self._paired.sides.candidate.run_unfused(name, [v.stored for v in self.samples]) or []
+        shapes, order = (v.unscaled.shape for v in self.samples), self._paired.setup.orders.get(self.tensor)
+        aligned = map(partial(align_to_shape, order=order), results, shapes)
+        return self._measure([result for result in aligned if result is not None])
 
     @cached_property
     def is_rounded_inside(self) -> bool:
@@ -114,11 +117,21 @@ class LayerError:
     @property
     def is_quantized(self) -> bool:
         """Whether a quantizer's settings could matter here. A dump may hide that it has one."""
-        return self.own_nodes is None or self.own_nodes.model.topology.is_quantized
+        if self.own_nodes:
+            return self.own_nodes.model.topology.is_quantized
+        return not self._paired.sides.candidate.is_converted_float
+
+    @property
+    def shares_input_scale(self) -> bool:
+        paired, own = self._paired, self._declared
+        given = (
+            paired.declared_params(n) for n in paired.setup.sources[self.tensor] if n in paired.setup.pairs
+        )
+        return own is not None and any(params and params.is_same(own) for params in given)
 
     @property
     def weights(self) -> list[StoredWeights]:
-        return self.own_nodes.weights if self.own_nodes else []
+        return self.stored.weights if self.stored else []
 
     @cached_property
     def levels(self) -> Levels:

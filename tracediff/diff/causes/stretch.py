@@ -30,6 +30,8 @@ def describe_stretch(layer: LayerError, tensor: str, values: Array, step: float)
             f"{vanishing.mean():.0%} of the probabilities round to zero, though together they hold "
             f"{sizes[vanishing].sum() / sizes.sum():.0%} of the weight."
         )
+    if tensor == layer.tensor and layer.shares_input_scale and "AveragePool" in layer.ops:
+        return f"The pool keeps its input's scale, though its averages reach only {peak:.3g}."
     reach = (
         max(-layer.levels.low, layer.levels.high)
         if layer.levels.is_declared and tensor == layer.tensor

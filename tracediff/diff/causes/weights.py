@@ -57,7 +57,7 @@ def _explain_by_weights(layer: LayerError, weights: list[StoredWeights]) -> floa
 
 
 def find_stored_bias(layer: LayerError) -> str | None:
-    bias = layer.own_nodes and layer.own_nodes.find_bias()
+    bias = layer.stored and layer.stored.find_bias()
     if not bias or (snr := snr_between(bias.original, bias.stored)) > thresholds.POOR_DB:
         return None
     if (share := layer.explained_by(layer.replay_with(weights=[bias]))) < thresholds.MOST:

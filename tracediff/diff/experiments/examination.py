@@ -15,6 +15,7 @@ from tracediff.diff.experiments.culprits import Proof, prove_culprits
 from tracediff.diff.experiments.diagnoses import Diagnoses
 from tracediff.diff.experiments.groups import Group, find_groups
 from tracediff.diff.experiments.injection import Injection
+from tracediff.diff.experiments.layerwise_runs import prepare_layerwise
 from tracediff.diff.experiments.shares import Impacts, inherited_snr_db, measure_impacts
 from tracediff.diff.experiments.trials import Trial, Trials
 from tracediff.diff.measure import ComparisonStats, measure_samples
@@ -60,7 +61,8 @@ class Examination:
         )
         with suppress(TracediffError):
             runs = CandidateRuns(self._paired, self._model, candidate, samples) if candidate else None
-        return Trials(self._paired, self._stats, self._injection, runs)
+        layerwise = prepare_layerwise(self._paired, self._model, self._stats, samples)
+        return Trials(self._paired, self._stats, self._injection, runs, layerwise)
 
     def prove(self, trials: Trials) -> Proof:
         candidate, stats = self._paired.sides.candidate_model, self._stats

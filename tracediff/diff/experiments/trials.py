@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tracediff import thresholds
 from tracediff.diff.experiments.candidate_runs import CandidateRuns
 from tracediff.diff.experiments.injection import Injection
+from tracediff.diff.experiments.layerwise_runs import LayerwiseRuns
 from tracediff.diff.experiments.shares import find_own_part
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.paired_traces import PairedTraces
@@ -35,15 +36,22 @@ class Trial:
 
 class Trials:
     def __init__(
-        self, paired: PairedTraces, stats: ComparisonStats, injection: Injection, runs: CandidateRuns | None
+        self,
+        paired: PairedTraces,
+        stats: ComparisonStats,
+        injection: Injection,
+        runs: CandidateRuns | None,
+        layerwise: LayerwiseRuns | None,
     ) -> None:
+        self._layerwise = layerwise
         self._setup, self._stats, self._injection = paired.setup, stats, injection
         self.runs, self._done = runs, dict[frozenset[str], Trial]()
         if runs and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces(runs):
             self.runs = None
 
     def add_readers(self, layers: Collection[str]) -> set[str]:
-        return self.runs.quantization.add_readers(layers) if self.runs else set(layers)
+        graph = self.runs.quantization if self.runs else self._layerwise
+        return graph.add_readers(layers) if graph else set(layers)
 
     def add_neighbours(self, layers: Collection[str]) -> set[str]:
         setup = self._setup
@@ -56,7 +64,7 @@ class Trials:
 
     def try_in_float(self, layers: Collection[str]) -> Trial:
         if (key := frozenset(layers)) not in self._done:
-            self._done[key] = self._splice(key) or self._predict(key)
+            self._done[key] = self._splice(key) or self._run_layerwise(key) or self._predict(key)
         return self._done[key]
 
     def try_run(
@@ -89,6 +97,13 @@ class Trials:
     def _splice(self, layers: frozenset[str]) -> Trial | None:
         trial = self.try_run("", layers, lambda runs: runs.run_in_float(layers))
         return self._name(trial, self.runs.quantization.list_nodes(layers)) if trial and self.runs else None
+
+    def _run_layerwise(self, layers: frozenset[str]) -> Trial | None:
+        runs, tensors = self._layerwise, self._setup.in_graph_order(layers)
+        if not (runs and (after := runs.run_in_float(layers))):
+            return None
+        before = self._observed(runs.samples)
+        return self._name(Trial("", tensors, [], before, after, True, len(runs.samples)), [])
 
     def _predict(self, layers: frozenset[str]) -> Trial:
         """Inject all own errors but these layers'."""
