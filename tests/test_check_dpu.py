@@ -77,6 +77,26 @@ def test_the_bounds_of_shift_cut_are_inclusive(check, tmp_path, output, status):
     assert check(layer_model(tmp_path, "y = Conv(d_x, d_w)", x=4, w=6, y=output)).status == status
 
 
+@pytest.mark.parametrize(
+    ("body", "cut", "by_quark", "by_others"),
+    [
+        ("y = Conv(d_x, d_w)", 17, ["error"], ["error"]),
+        ("y = Mul(d_gains, d_x)", 17, [], ["warning"]),
+        ("y = Mul(d_gains, d_x)", 32, [], ["warning"]),
+        ("y = Mul(d_gains, d_x)", 33, ["warning"], ["warning"] * 2),
+        ("y = Mul(d_gains, d_x)", -1, ["error"], ["error"]),
+        ("y = MatMul(d_x, d_z)", 40, [], ["warning"]),
+    ],
+)
+def test_quark_holds_only_convolutions_to_a_shift_of_16(check, tmp_path, body, cut, by_quark, by_others):
+    path = layer_model(tmp_path, body, x=9, w=9, z=9, gains=9, y=18 - cut)
+    assert [found[1] for found in check(path).named] == by_others
+    model = onnx.load(path)
+    model.producer_name = "quark.onnx"
+    onnx.save(model, path)
+    assert [found[1] for found in check(path).named] == by_quark
+
+
 SWISH = "h = HardSigmoid<alpha = 0.16666667>(d_x)  m = Mul(h, factor)" + pair("m", 7) + "y = Mul(d_x, d_m)"
 
 
@@ -255,3 +275,16 @@ def test_xilinx_examples_give_their_known_shifts(check):
     assert pix2pix.named == [("shift_bias", "warning", f"conv2d_transpose_{n}") for n in (1, 2, 3)]
     shifts = [re.search(r"= (-\d+), .* (-\d+) to", found["message"]).groups() for found in pix2pix.findings]
     assert shifts == [("-10", "-5"), ("-7", "-1"), ("-5", "-3")]
+
+
+@needs_vendor_samples
+def test_a_real_caffemodel_passes_until_one_position_is_altered(check, tmp_path):
+    path = VENDOR_SAMPLES / "vitis/decent/deploy.caffemodel"
+    assert re.search("Nothing found. Checked 15 layers.* from 3 to 7", check(path).prose)
+    # A position is stored as field 5 twice over: 8 bits, then the position. The second is the output's.
+    content = path.read_bytes()
+    found = re.search(rb"(\(\x08\([\x00-\x0f]){4}", content)
+    (tmp_path / "deploy.caffemodel").write_bytes(
+        content[: found.start() + 7] + b"\x28" + content[found.start() + 8 :]
+    )
+    assert check(tmp_path / "deploy.caffemodel").named[0][:2] == ("shift_cut", "error")

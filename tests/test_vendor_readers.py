@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ import tracediff
 from scripts.vendor_dumps import (
     Layer,
     channels_last,
+    layers_of,
     tidl_name,
     underscored,
     write_kneron,
@@ -520,6 +522,79 @@ def test_real_quark_dump_blames_no_rescaled_tensor():
     assert rows[rows.cause == "rescaled"]["rank"].min() > 3
     assert report.run["culprits"] == []
     assert rows.snr_db["linear_1.tmp_1"] == pytest.approx(6.6, abs=0.1)
+
+
+def batched(net):
+    """The net with both of its samples as one batch."""
+    layers = [
+        Layer(a.name, np.concatenate([a.real, b.real]), np.concatenate([a.codes, b.codes]))
+        for a, b in zip(*net.samples, strict=True)
+    ]
+    return SimpleNamespace(layers=layers, samples=[layers], positions=net.positions)
+
+
+@pytest.mark.parametrize("write", [vitis_tensorflow, decent_codes, decent_text, vitis_pytorch])
+@pytest.mark.parametrize("has_inputs", [True, False])
+def test_each_frame_of_a_xilinx_batch_is_a_sample(write, has_inputs, net, tmp_path):
+    write(tmp_path / "dump", batched(net))
+    report = tracediff.compare(net.path, tmp_path / "dump", net.feeds if has_inputs else None)
+    assert (report.verdict.status, report.run["samples"], codes_of(report)) == ("ok", 2, set())
+    trace = tracediff.open_trace(tmp_path / "dump", model=net.path)
+    for layer in net.samples[1]:
+        np.testing.assert_array_equal(trace.read(layer.name, 1), layer.real)
+
+
+def test_a_xilinx_batch_is_counted_without_names_and_needs_all_its_frames(net, tmp_path):
+    whole = batched(net)
+    whole.samples = [[replace(layer, name=f"tf/op{'abcde'[n]}") for n, layer in enumerate(whole.layers)]]
+    vitis_tensorflow(tmp_path / "dump", whole)
+    assert tracediff.compare(net.path, tmp_path / "dump", net.feeds).layers.snr_db.min() > 30
+    with pytest.raises(tracediff.TracediffError, match="holds 2 samples"):
+        tracediff.compare(net.path, tmp_path / "dump", net.feeds[:1])
+
+
+@pytest.mark.parametrize("runs", [["."], ["frame1", "frame2"]])
+def test_the_files_of_varts_idle_engines_are_left_out(runs, net, tmp_path):
+    idle = [replace(layer, codes=np.zeros_like(layer.codes)) for layer in net.layers]
+    for run, layers in zip(runs, net.samples, strict=False):
+        vart(tmp_path / "dump" / run, SimpleNamespace(samples=[layers, idle, idle]))
+    report = tracediff.compare(net.path, tmp_path / "dump", net.feeds[: len(runs)])
+    assert (report.verdict.status, report.run["samples"]) == ("ok", len(runs))
+    assert codes_of(report) == {"fitted-scale", "idle-engines"}
+
+
+@pytest.mark.parametrize(
+    ("data_type", "dtype", "offset"),
+    [(0x308, np.int8, 0), (0x316, np.int16, -3), (0x416, np.uint16, -200), (0x216, np.float16, 0)],
+)
+def test_qnns_native_files_have_the_type_that_the_converter_states(data_type, dtype, offset, net, tmp_path):
+    tensors = {}
+    for layer in net.layers:
+        stored = layer.real if dtype is np.float16 else np.int32(layer.codes) - offset
+        put(tmp_path / f"Result_0/{underscored(layer.name)}_native.raw", channels_last(stored).astype(dtype))
+        scale = 2.0 ** -net.positions[layer.name]
+        encoding = {"bitwidth": 8 * np.dtype(dtype).itemsize, "scale": scale, "offset": offset}
+        tensors[underscored(layer.name)] = {
+            "data_type": data_type,
+            "quant_params": {"scale_offset": encoding},
+        }
+    (tmp_path / "net_net.json").write_text(json.dumps({"graph": {"tensors": tensors}}))
+    trace = tracediff.open_trace(tmp_path, model=net.path)
+    for layer in net.layers:
+        np.testing.assert_array_equal(trace.read(layer.name), layer.real)
+
+
+def test_qualcomms_own_input_list_serves_as_the_inputs(tmp_path):
+    model, (feed,) = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1)
+    layers = layers_of(model, onnx.load(CLASSIFIER / "int8.onnx"), feed)[1:]
+    qualcomm(tmp_path / "output", SimpleNamespace(samples=[layers]), underscored)
+    put(tmp_path / "frame.raw", channels_last(feed["image"]))
+    (tmp_path / "list.txt").write_text("image:=frame.raw")
+    listed, given = (
+        tracediff.compare(model, tmp_path / "output", inputs, fast=True)
+        for inputs in (tmp_path / "list.txt", feed)
+    )
+    assert (listed.verdict.status, listed.verdict.snr_db) == ("ok", given.verdict.snr_db)
 
 
 def test_tpu_mlirs_results_are_known_by_their_keys_and_two_builds_are_no_samples(net, tmp_path):

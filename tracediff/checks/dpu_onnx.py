@@ -13,7 +13,8 @@ from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams, radix
 
 _KINDS = {
-    **dict.fromkeys((*LINEAR_OPS, "BatchNormalization"), "weighted"),
+    **dict.fromkeys(LINEAR_OPS | {"BatchNormalization"}, "weighted"),
+    "MatMul": "matmul",
     **dict.fromkeys(("Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"), "aligned"),
     **dict.fromkeys(("Pad", "Slice"), "cut or padded"),
     "Add": "add",
@@ -22,7 +23,8 @@ _KINDS = {
     "HardSwish": "hard swish",
     "HardSigmoid": "hard sigmoid",
 }
-_OPERAND_COUNTS = {"weighted": 3, "add": 2, "subtract": 2, "multiply": 2, "swish": 2}
+_WEIGHTED = ("weighted", "matmul", "scale")
+_OPERAND_COUNTS = {**dict.fromkeys(_WEIGHTED, 3), "add": 2, "subtract": 2, "multiply": 2, "swish": 2}
 _FUSED_ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "PRelu", "Clip"})
 # Quantizers put a Mul by a float constant after these, to imitate the DPU's arithmetic.
 _CORRECTED = ("AveragePool", "GlobalAveragePool", "HardSigmoid")
@@ -59,7 +61,7 @@ def _find_kind(graph: QuantizedGraph, node: Node) -> str | None:
         if any(gate and _is_gate_of_swish(graph, gate, factors) for gate in factors):
             return "swish"
         if any((codes := graph.stored_codes(operand)) is not None and codes.size > 1 for operand in read):
-            return "weighted"  # a Scale layer, which the compiler makes a depthwise convolution
+            return "scale"  # which the compiler makes a depthwise convolution
     return _KINDS[op]
 
 
@@ -83,18 +85,18 @@ def _read_layer(graph: QuantizedGraph, node: Node, kind: str) -> FixedLayer | Fi
     """Read a node's positions. Return None for one that is no DPU layer, such as arithmetic on shapes."""
     name, tensor = node.name or node.outputs[0], node.outputs[0]
     read = graph.operands(node)[: None if node.op.endswith("Concat") else _OPERAND_COUNTS.get(kind, 1)]
-    if kind == "weighted" and float_op(node.op) == "Mul":
+    if kind == "scale":
         read.sort(key=lambda operand: operand.tensor not in graph.topology.activations)
     is_estimated = node.op == "BatchNormalization" and len(read) > 1 and read[1].params is None
     if is_estimated:
         read = [read[0], Operand(read[1].tensor, _estimate_batch_norm_params(graph, node))]
     through = _FUSED_ACTIVATIONS | _find_fused_arithmetic(graph, node)
-    roles = ["input", "weights", "bias"] if kind == "weighted" else ["input"] * len(read)
+    roles = ["input", "weights", "bias"] if kind in _WEIGHTED else ["input"] * len(read)
     by_role = [(role, operand.params) for role, operand in zip(roles, read, strict=False)]
     # A bias in float or in 32 bits has no shift of its own.
     by_role = [(role, p) for role, p in by_role if role != "bias" or (p and p.dtype != "int32")]
     by_role.append(("output", graph.output_params(node, through)))
-    if kind != "weighted" and not all(params for _, params in by_role):
+    if kind not in _WEIGHTED and not all(params for _, params in by_role):
         return None
     if problem := next(filter(None, (_describe_problem(role, params) for role, params in by_role)), None):
         return not_checked(name, tensor, problem, _HOW_TO_QUANTIZE)

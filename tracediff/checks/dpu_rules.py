@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 from tracediff.checks.result import ERROR, NOT_CHECKED, WARNING, CheckResult, Finding
@@ -78,16 +79,15 @@ def not_checked(name: str, tensor: str | None, reason: str, advice: str) -> Find
 
 
 def _check_shift(layer: FixedLayer, shift: Shift, quantizers: Sequence[str]) -> Finding | None:
-    for quantizer in quantizers:
-        low, high = shift.bounds.get(quantizer, (-inf, inf))
-        if low <= shift.value <= high:
-            continue
+    bounds = {quantizer: shift.bounds.get(quantizer, (-inf, inf)) for quantizer in quantizers}
+    broken = {name: (low, high) for name, (low, high) in bounds.items() if not low <= shift.value <= high}
+    for quantizer, (low, high) in broken.items():
         allowed = {inf: f"{low} or more", low: f"only {low}"}.get(high, f"{low} to {high}")
         allowed = f"{high} or less" if low == -inf else allowed
         who = "the DPU" if shift.bounds == _both(low, high) else quantizer
         evidence = f"{shift.arithmetic} = {shift.value}, and {who} allows {allowed}."
         if shift.code == "shift_cut":
-            severity = WARNING if layer.is_guess else ERROR
+            severity = WARNING if layer.is_guess or broken != bounds else ERROR
             advice = _CUT_TOO_LOW if shift.value < 0 else _CUT_TOO_HIGH
         else:
             severity, advice = WARNING, _ADVICE[shift.code] + _UNCONFIRMED
@@ -104,7 +104,8 @@ def _format_terms(*positions: int) -> list[str]:
     return [f"({position})" if position < 0 else str(position) for position in positions]
 
 
-def _list_weighted_shifts(layer: FixedLayer) -> Iterator[Shift]:
+def _list_weighted_shifts(layer: FixedLayer, quark: tuple[float, float] = (0, 16)) -> Iterator[Shift]:
+    """`quark` is its bounds on shift_cut, which are the usual ones only for what it takes as a convolution."""
     data, weights, *biases = layer.inputs
     i, w, o = _format_terms(data, weights, layer.output)
     cut = data + weights - layer.output
@@ -115,7 +116,7 @@ def _list_weighted_shifts(layer: FixedLayer) -> Iterator[Shift]:
             "which can clip them."
         )
     arithmetic = f"shift_cut = input + weights - output = {i} + {w} - {o}"
-    yield Shift("shift_cut", arithmetic, cut, _both(0, 16), remedy)
+    yield Shift("shift_cut", arithmetic, cut, {VITIS: (0, 16), QUARK: quark}, remedy)
     for bias in biases:
         low = min(0, cut - 16)
         bounds = {VITIS: (low, 16), QUARK: (0 if layer.before_leaky_relu else low, 15)}
@@ -165,6 +166,11 @@ def _shift_alignment(layer: FixedLayer, bounds: Bounds) -> Shift:
 
 RULES: dict[str, Callable[[FixedLayer], Iterable[Shift]]] = {
     "weighted": _list_weighted_shifts,
+    "scale": lambda layer: [
+        *_list_weighted_shifts(layer, quark=(0, inf)),
+        _shift_product(layer, "shift_write", {QUARK: (-inf, 32)}),
+    ],
+    "matmul": partial(_list_weighted_shifts, quark=(-inf, inf)),
     "add": lambda layer: [
         _shift_read(layer, {VITIS: (0, 15), QUARK: (0, 7)}),
         _shift_write(layer, {VITIS: (-15, 15), QUARK: (-7, 25)}),

@@ -36,6 +36,7 @@ class TensorFile:
     path: Path
     member: str | None = None  # of a file that holds several tensors
     values: Array | None = field(default=None, compare=False)  # where the reader had to decode them anyway
+    frame: tuple[int, int] | None = None  # of a file that holds a batch: which one, and of how many
 
     @property
     def is_text(self) -> bool:
@@ -47,6 +48,14 @@ class TensorFile:
 
     def read(self, dtypes: Sequence[str]) -> list[Array]:
         """Read the file as each of `dtypes` that divides it. A file that knows its own type gives one array."""
+        arrays = self._read_whole(dtypes)
+        if self.frame is None:
+            return arrays
+        index, count = self.frame
+        batches = (array.ravel() if len(array) % count else array for array in map(np.atleast_1d, arrays))
+        return [np.split(batch, count)[index].copy() for batch in batches if len(batch) % count == 0]
+
+    def _read_whole(self, dtypes: Sequence[str]) -> list[Array]:
         if self.values is not None:
             return [self.values]
         refuse_lfs_pointer(self.path)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracediff.dumps.decoder import Decoder, Decoding, list_decodings, read_arrays
 from tracediff.dumps.entries import Dump, Entry
+from tracediff.dumps.frames import WRITES_BATCHES, fit_frames
 from tracediff.dumps.map_csv import write_map
 from tracediff.dumps.matcher import match_dump
 from tracediff.dumps.names import NameIndex
@@ -34,6 +35,8 @@ def find_dumped_inputs(model: Model, dumps: Iterable[Dump], options: RunOptions)
         return match_by_name(dump, reference, Decoder(reference)).confirmation_db
 
     for dump in dumps:
+        if dump.kind in WRITES_BATCHES and not any(map(_has_open_size, model.inputs)):
+            dump = fit_frames(dump, run_reference(model, None, options))
         if ways := _list_dumped_inputs(dump, model):
             return max(ways, key=partial(confirmation_db, dump)) if len(ways) > 1 else ways[0]
     return None
@@ -46,7 +49,7 @@ def run_reference(model: Model, inputs: Inputs | None, options: RunOptions) -> D
 
 
 def open_matched(dump: Dump, reference: DumpReference, with_graph: bool = False) -> MatchedDump:
-    given, path = reference.trace.samples, dump.folder.path
+    dump, given, path = fit_frames(dump, reference), reference.trace.samples, dump.folder.path
     if reference.has_values and len(given) != len(dump.samples):
         raise TracediffError(
             f"The dump {path} holds {pluralize(len(dump.samples), 'sample')} ({first_few(dump.samples, 3)}), "
@@ -89,16 +92,20 @@ def _list_dumped_inputs(dump: Dump, model: Model) -> list[Inputs]:
     return [Inputs(list(dump.samples), [{None: feed} for feed in by_sample]) for by_sample in feeds]
 
 
+def _has_open_size(spec: InputSpec) -> bool:
+    return spec.dtype is None or spec.shape is None or None in spec.shape[1:]
+
+
 def _make_blank_inputs(model: Model) -> Inputs:
     """Make one sample of zeros, which serves only to find the tensors' shapes."""
     feed: dict[str | None, Array] = {}
     for spec in model.inputs:
-        if spec.dtype is None or spec.shape is None or None in spec.shape[1:]:
+        if _has_open_size(spec):
             raise TracediffError(
                 f"The dump does not hold the input {spec}, whose size is open, so the shapes of its tensors are "
                 "unknown. Give the samples that it was made from, with -i."
             )
-        feed[spec.name] = np.zeros([size or 1 for size in spec.shape], spec.dtype)
+        feed[spec.name] = np.zeros([size or 1 for size in spec.shape or ()], spec.dtype)
     return Inputs(["blank"], [feed])
 
 

@@ -14,6 +14,7 @@ from tracediff.support.schema import load_json
 
 _RESULT = re.compile(r"Result_\d+")
 _NATIVE = "_native"
+_KINDS = {0: "int", 1: "uint", 2: "float", 3: "int", 4: "uint", 5: "uint"}  # 3 and 4: fixed point; 5: bool
 
 
 def recognises(folder: DumpFolder) -> bool:
@@ -41,15 +42,25 @@ def _list_results(folder: DumpFolder) -> list[Path]:
 
 def _read_encodings(path: Path) -> dict[str, dict[str, Any]]:
     """Read each tensor's type, scale and zero point from the converter's description of the model."""
-    encodings = {}
+    encodings: dict[str, dict[str, Any]] = {}
     try:
         for name, tensor in load_json(path)["graph"]["tensors"].items():
             given = tensor.get("quant_params", {}).get("scale_offset", {})
-            if given.get("scale") and given.get("bitwidth") in (8, 16):
-                dtype, scale = f"uint{given['bitwidth']:d}", float(given["scale"])
-                encodings[name] = {"dtypes": (dtype,), "scale": scale, "zero_point": -float(given["offset"])}
+            unsigned = {8: "uint8", 16: "uint16"}.get(given.get("bitwidth"))
+            if dtype := _name_type(tensor.get("data_type")) or unsigned:
+                encodings[name] = {"dtypes": (dtype,)}
+            if dtype and "int" in dtype and given.get("scale"):
+                encodings[name] |= {"scale": float(given["scale"]), "zero_point": -float(given["offset"])}
         return encodings
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TracediffError(
             f"{path} is not a whole model description from QNN's converter ({error!r:.100}). Copy it again."
         ) from error
+
+
+def _name_type(code: object) -> str | None:
+    """Name a Qnn_DataType_t. In hexadecimal it is a kind and then its bits, so 0x0316 is a signed 16-bit code."""
+    if not isinstance(code, int):
+        return None
+    name = f"{_KINDS.get(code >> 8)}{code & 0xFF:x}"
+    return name if name in (*ANY_TYPE, "uint32", "uint64") else None
