@@ -19,7 +19,7 @@ from tracediff.runners.encoded import run_encoded
 from tracediff.runners.options import RunOptions
 from tracediff.sources import OpenOptions, Source, is_model, open_source
 from tracediff.support.arguments import PathLike, check_type, to_list, to_path
-from tracediff.support.wrong_files import refuse_archive
+from tracediff.support.wrong_files import refuse_archive, refuse_other_format
 from tracediff.traces.target import check_target
 from tracediff.traces.trace import Trace
 from tracediff.traces.writer import save_trace
@@ -64,6 +64,7 @@ def dump(
 def open_trace(path: PathLike, model: ModelSource | None = None) -> Trace:
     """Open a saved trace, or a vendor's dump with the float `model` that gives its names and shapes."""
     if is_model(source := to_path("path", path)):
+        refuse_other_format(source)
         refuse_archive(source)
         raise TracediffError(
             f"Expected a trace folder or a vendor's dump, but {path} is a file. Dump it first."

@@ -23,7 +23,7 @@ from tracediff.runners.options import RunOptions
 from tracediff.runners.table import Runner, choose_runner, find_native_runner
 from tracediff.support.arguments import PathLike
 from tracediff.support.arrays import is_numeric
-from tracediff.support.wrong_files import refuse_archive
+from tracediff.support.wrong_files import refuse_unless_onnx_like
 from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
 from tracediff.traces.trace import Trace
@@ -148,7 +148,8 @@ def _open_all_but_dumps(
         elif isinstance(source, Trace):
             traces[side] = source
         elif is_model(path := Path(source)):
-            refuse_archive(path)
+            if not find_native_runner(path):
+                refuse_unless_onnx_like(path)
             models[side] = path
         elif is_trace(path) or ((path / MANIFEST).exists() and any(path.glob("sample_0*"))):
             traces[side] = SavedTrace(path)

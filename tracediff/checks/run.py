@@ -18,14 +18,13 @@ from tracediff.inputs.samples import Inputs
 from tracediff.runners.encoded import NO_ENCODINGS, choose_encodings
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.sources import OpenOptions, open_source
-from tracediff.support.wrong_files import refuse_lfs_pointer
+from tracediff.support.wrong_files import refuse_lfs_pointer, refuse_other_format
 from tracediff.traces.statistics import gather_statistics
 
 _CAFFE_READERS = {".caffemodel": check_caffemodel, ".prototxt": check_prototxt}
 _CAFFE_READERS |= dict.fromkeys((".txt", ".csv", ".tsv", ".log"), check_fix_info)
 _NOT_ENOUGH = {
     ".json": "vai_q_pytorch's quant_info.json does not say which weights belong to which output",
-    ".xmodel": "an .xmodel cannot be read without Xilinx's libraries",
     ".xml": "OpenVINO models are not checked",
 }
 
@@ -36,6 +35,7 @@ def check_file(
     """`target` is "dpu", "fp16", or None for the hazards of quantization in general."""
     suffix = path.suffix.lower()
     if not path.is_file():
+        refuse_other_format(path)
         found = "is a folder" if path.is_dir() else "does not exist"
         raise TracediffError(f"{path} {found}. Give an ONNX model, deploy.caffemodel or quantize_info.txt.")
     refuse_lfs_pointer(path)

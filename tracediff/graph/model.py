@@ -21,7 +21,7 @@ from onnx import helper, numpy_helper
 from tracediff.errors import TracediffError
 from tracediff.graph.topology import Node, Topology
 from tracediff.support.arrays import Array, shape_text
-from tracediff.support.wrong_files import refuse_archive, refuse_lfs_pointer
+from tracediff.support.wrong_files import refuse_lfs_pointer, refuse_other_format, refuse_unless_onnx_like
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,7 @@ def file_sha256(path: Path) -> str:
 
 
 def load_model(path: Path) -> Model:
+    refuse_unless_onnx_like(path)
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
         raise TracediffError(f"Expected an ONNX model file, but {path} {found}. Check the path.")
@@ -126,8 +127,7 @@ def load_model(path: Path) -> Model:
     except DecodeError:
         proto = onnx.ModelProto()
     if not (proto.graph.output and proto.opset_import):
-        refuse_lfs_pointer(path)
-        refuse_archive(path)
+        refuse_other_format(path)
         with path.open("rb") as file:
             start = file.read(24)
         raise TracediffError(

@@ -14,7 +14,7 @@ from tracediff.inputs.fit import check_shape, fits_input, is_stack
 from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, load_image
 from tracediff.inputs.raw import load_raw
 from tracediff.support.arrays import Shape, Tensors, load_npy, load_npz, read_npy_shape, read_npz_shapes
-from tracediff.support.wrong_files import refuse_archive, refuse_lfs_pointer
+from tracediff.support.wrong_files import refuse_archive, refuse_lfs_pointer, refuse_other_format
 
 ARRAY_SUFFIXES = {".npy", ".npz"}
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | {".bin", ".raw"}
@@ -34,6 +34,8 @@ def load_sample(path: Path, specs: Sequence[InputSpec], preprocessing: Preproces
             check_shape(shape, spec, path.name)  # before anything is unpacked
         return load_arrays(path, specs)
     if suffix not in SAMPLE_SUFFIXES:
+        if suffix != ".pb":  # which is more likely an ONNX tensor
+            refuse_other_format(path, "As an input, give its arrays in a .npy or .npz file")
         refuse_archive(path)
         raise TracediffError(
             f"Expected a .npy, .npz, .bin, .raw or image file, or a .txt list of them, as input, but found {path}."

@@ -12,6 +12,7 @@ from tracediff.errors import TracediffError, WarningRecord
 from tracediff.support.arrays import shape_text
 from tracediff.support.atomic_write import write_atomically
 from tracediff.support.schema import SchemaError, load_json, parse_as
+from tracediff.support.wrong_files import refuse_other_format
 
 # Where a spreadsheet would start a formula: at a cell's start, and wherever another locale's separator or a
 # careless import would start a new cell. Apostrophes already there count, so that the escape can be undone.
@@ -57,6 +58,7 @@ def load_report(path: Path) -> Report:
     try:
         return _parse_report(load_json(path))
     except ValueError as error:
+        refuse_other_format(path)
         problem = error if isinstance(error, SchemaError) else f"it is not whole JSON ({error})"
         raise TracediffError(
             f"{path} is not a tracediff report: {problem}. Give a file saved by `tracediff compare --json`."

@@ -9,6 +9,7 @@ from tracediff.dumps.entries import Dump, DumpFolder, DumpOptions, Entry, group_
 from tracediff.dumps.map_csv import apply_map, find_files, read_map
 from tracediff.dumps.readers import generic, kneron, mnn, polygraphy, qualcomm, rknn, tidl, tpu_mlir, xilinx
 from tracediff.errors import TracediffError, collect_warnings, first_few
+from tracediff.support.wrong_files import refuse_other_format
 from tracediff.traces.manifest import MANIFEST
 
 
@@ -35,6 +36,7 @@ READERS = {
     "mnn": DumpReader(mnn.recognises, mnn.read),
     "generic": DumpReader(generic.recognises, generic.read),
 }
+_SAVE_TENSORS = "If these files are tensors, save each with np.save(name, tensor.numpy())"
 _TRACE_FILE = re.compile(r"(^|/)sample_\d{4,}/(untouched/)?\d{4,}_[^/]*$")
 
 
@@ -51,6 +53,8 @@ def read_dump(path: Path, options: DumpOptions) -> Dump:
         raise TracediffError(f"{path} does not exist. Give a model, a trace folder or a vendor's dump.")
     folder = DumpFolder(path, options)
     _refuse_unfinished_trace(folder)
+    if not (options.kind or options.map):
+        _refuse_model(folder)
     recognised = (name for name, reader in READERS.items() if reader.recognises(folder))
     kind = options.kind or next(recognised, "generic")
     if kind not in READERS:
@@ -67,12 +71,25 @@ def _read_entries(kind: str, folder: DumpFolder) -> list[Entry]:
         if not options.is_borrowed or all(find_files(folder, row["file"]) for row in rows):
             entries = apply_map(folder, entries, rows)
     if not entries:
+        for file in folder.files:
+            refuse_other_format(
+                file, _SAVE_TENSORS if len(folder.files) > 1 and file.suffix == ".pt" else None
+            )
         wanted = f"a {kind} dump" if options.kind else f"a trace (it has no {MANIFEST}) or a vendor's dump"
         raise TracediffError(
             f"{path} is not {wanted}: found no tensor files among {first_few(map(folder.relative, folder.files))}. "
             "Give the folder that the toolchain wrote, or describe its files with --map."
         )
     return entries
+
+
+def _refuse_model(folder: DumpFolder) -> None:
+    """Some models are folders, or keep their weights in a .bin file, and so would pass for a dump."""
+    refuse_other_format(folder.path)
+    binaries = [path for path in folder.files if path.suffix.lower() == ".bin"]
+    if len(binaries) == 1 == len(generic.tensor_files(folder)):
+        refuse_other_format(binaries[0])
+        refuse_other_format(binaries[0].with_suffix(".param"))
 
 
 def _refuse_unfinished_trace(folder: DumpFolder) -> None:
