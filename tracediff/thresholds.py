@@ -94,7 +94,8 @@ SAME_STATISTICS = 0.02  # of the range: published means and stds are rounded by 
 NAMED_FIT_DB = 12.0
 UNNAMED_FIT_DB = 25.0
 
-# Pairing a dump's files by value
+# Pairing
+BELIED_NAMES = 0.2  # of the names that are only numbered; with more, the numbers are another tool's own
 SURE_PAIR_DB = 30.0  # needs no second look
 GOOD_PAIR_DB = 12.0  # a correlation of 0.97, which neighbouring layers rarely reach
 HINTED_PAIR_DB = 6.0  # enough with a hint from the name, or for an output

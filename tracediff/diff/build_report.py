@@ -7,13 +7,14 @@ from tracediff.diff.evidence import Evidence
 from tracediff.diff.experiments.trials import Trial
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.provenance import describe
-from tracediff.diff.result import Layer, LayerSnapshot, Output, Remedy, Report, ReportData, RunInfo, Unmatched
+from tracediff.diff.result import Layer, LayerSnapshot, Output, Remedy, Report, ReportData, RunInfo
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.diff.verdict import Decision
 from tracediff.diff.wording import advise
 from tracediff.errors import WarningRecord, first_few, merge_warnings, pluralize
 from tracediff.judging.judge import Judge
 from tracediff.numerics.metrics import ErrorSums
+from tracediff.pairing.unmatched import Unmatched
 from tracediff.traces.trace import TraceInfo
 from tracediff.version import __version__
 
@@ -139,6 +140,9 @@ def _list_warnings(setup: ComparisonSetup, stats: ComparisonStats) -> Iterator[W
             f"Shapes differ in {pluralize(len(misshapen), 'tensor')}, first in {first}: "
             f"{stats.misshapen[first]}. A sample in which they differ is not scored.",
         )
-    if setup.orders:
-        message = f"The candidate holds {first_few(setup.orders, 3)} transposed; they were compared after reordering."
+    # A converter that renames tensors is expected to choose its own layout.
+    if transposed := [name for name in setup.orders if setup.pairs[name].order is None]:
+        message = (
+            f"The candidate holds {first_few(transposed, 3)} transposed; they were compared after reordering."
+        )
         yield WarningRecord("transposed", message)

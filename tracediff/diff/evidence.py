@@ -25,7 +25,7 @@ class Evidence:
     stats: ComparisonStats
     ranking: Ranking
     labels: list[str]  # of the samples
-    guesses: tuple[str, ...]  # what had to be guessed about the candidate's dump
+
     has_float_model: bool
     input_mismatch: InputMismatch | None
     calibration_mismatch: str | None
@@ -57,7 +57,6 @@ def investigate(
         stats,
         ranking.with_first(mismatch.tensor, mismatch.diagnosis) if mismatch else ranking,
         labels=sides.reference.samples,
-        guesses=sides.candidate.info.guesses,
         has_float_model=sides.float_model is not None,
         input_mismatch=mismatch,
         calibration_mismatch=calibration,

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from tracediff.diff.input_mismatch import find_raw_inputs
 from tracediff.diff.paired_traces import PairedTraces
-from tracediff.diff.pairing import pair_tensors
 from tracediff.diff.rescaling import find_rescaled
-from tracediff.diff.result import Unmatched
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.errors import TracediffError, first_few, pluralize
 from tracediff.graph.fixed_noise import FIXABLE_OPS, name_noise
@@ -18,6 +16,8 @@ from tracediff.judging.judge import make_judge
 from tracediff.judging.kinds import Choice
 from tracediff.judging.metrics import find_small_slices
 from tracediff.numerics.layout import find_axis_order, without_ones
+from tracediff.pairing.pairs import pair_tensors
+from tracediff.pairing.unmatched import Unmatched
 from tracediff.support.arrays import is_numeric
 from tracediff.support.memory import split_into_chunks
 from tracediff.traces.trace import TraceInfo
@@ -40,7 +40,7 @@ def _pair_sides(sides: Sides) -> ComparisonSetup:
             f"The reference has {pluralize(len(reference.samples), 'sample')} and the candidate has "
             f"{len(candidate.samples)}. Give both the same inputs."
         )
-    found, unmatched = pair_tensors(reference, candidate)
+    found, unmatched = pair_tensors(reference, candidate, model, sides.options)
     pairs = {pair.tensor: pair for pair in found}
     topology = (model.topology if model else reference.info.topology) or Topology((), (), ())
     if pairs.keys() <= (inputs := set(topology.inputs if topology.nodes else ())):
@@ -78,12 +78,13 @@ def _examine_first_sample(paired: PairedTraces, choices: Sequence[Choice]) -> Co
             continue
         reference, candidate = both
         types[name] = paired.load(name, 0).read_stored(name)[1].dtype, reference.dtype
-        if reference.shape != candidate.shape:
-            reshaped.add(name)
-        if without_ones(reference.shape) != without_ones(candidate.shape) and (
-            order := find_axis_order(*both)
-        ):
+        order = setup.pairs[name].order
+        if order is None and without_ones(reference.shape) != without_ones(candidate.shape):
+            order = find_axis_order(*both)
+        if order is not None:
             orders[name] = order
+        if reference.shape != candidate.shape or order is not None:
+            reshaped.add(name)
         if slices := find_small_slices(topology, name, reference):
             small[name] = slices
         if name in topology.outputs:

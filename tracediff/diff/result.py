@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from tracediff.errors import WarningRecord
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import Levels
+from tracediff.pairing.unmatched import Unmatched
 from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import TraceInfo
 
@@ -71,13 +72,6 @@ class Remedy:
     verified: bool  # by a real run; otherwise the figures are predicted
     snr_db: float | None
     agreement: float | None
-
-
-@dataclass(frozen=True)
-class Unmatched:
-    tensor: str
-    side: str  # reference or candidate
-    reason: str
 
 
 COLUMNS = tuple(column.name for column in fields(Layer))

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff.diff.pairing import Pair
-from tracediff.diff.result import Unmatched
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import Judge
 from tracediff.judging.metrics import Slices
+from tracediff.pairing.pairs import Pair
+from tracediff.pairing.unmatched import Unmatched
 from tracediff.runners.options import RunOptions
 from tracediff.support.arrays import Array
 from tracediff.traces.trace import Trace

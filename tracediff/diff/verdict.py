@@ -226,14 +226,17 @@ def _wrong_calibration(case: _Case) -> Verdict | None:
 
 
 def _guessed_pairs(case: _Case) -> Verdict | None:
-    """A fitted scale hides a fault until a later layer, and a badly broken tensor cannot be paired by value."""
-    first = case.culprits[0] if case.culprits and case.guesses else None
-    if first is None or case.ranking.diagnoses[first].cause.survives_guesses:
+    """A fitted scale can hide a fault until a later layer, and so can a tensor that could not be paired."""
+    first = case.culprits[0] if case.culprits else None
+    if (
+        not (first and case.setup.pairs[first].is_doubtful)
+        or case.ranking.diagnoses[first].cause.survives_guesses
+    ):
         return None
     return Verdict(
         "inconclusive",
-        f"{case.loss}. The error shows first at {first}, but the dump's names or scales had "
-        f"to be guessed (see {first_few(case.guesses)}), so it may start a few layers earlier. Give them with --map.",
+        f"{case.loss}. The error shows first at {first}, but names or scales had to be guessed there, so it may "
+        "start a few layers earlier. Check them with --write-map, and give them with --map.",
     )
 
 

@@ -4,16 +4,14 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import permutations
 
 import numpy as np
 
 from tracediff.dumps.entries import Entry
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.value_sample import ValueSample
+from tracediff.numerics.layout import arrange, is_regrouping, list_axis_orders, without_ones
 from tracediff.support.arrays import Array, Shape, is_numeric, subsample
-
-_MOST_AXES = 5
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,8 @@ class Decoding:
             return "NCHW"
         return "NHWC" if self.order == _channels_last(len(self.order)) else "".join(map(str, self.order))
 
-    def arrange(self, stored: Array, shape: Shape) -> Array:
-        return stored.reshape([shape[axis] for axis in self.order]).transpose(np.argsort(self.order).tolist())
+    def quantize(self, values: Array) -> Array:
+        return np.rint(values / (self.scale or 1.0) + self.zero_point)
 
     def dequantize(self, values: Array) -> Array:
         if self.scale is None:
@@ -64,7 +62,7 @@ def list_decodings(
         needs_scale = dtype.kind == "f" and array.dtype.kind in "iu" and entry.scale is None
         for order in _list_axis_orders(entry, entry.find_shape(array), shape):
             decoding = Decoding(array.dtype.name, order, needs_scale, entry.scale, entry.zero_point or 0.0)
-            found.append((decoding, decoding.arrange(array, shape)))
+            found.append((decoding, arrange(array, shape, order)))
     return found
 
 
@@ -83,22 +81,18 @@ def _list_axis_orders(entry: Entry, stated: Shape | None, shape: Shape) -> list[
     if "layout" in entry.mapped and entry.layout:
         given = tuple(map(int, entry.layout)) if entry.layout.isdigit() else usual[entry.layout == "NHWC"]
         return [given] if len(given) == len(shape) else []
-    sizes = [size for size in stated or () if size != 1]
-    long = drop_unit_axes(same, shape)
-    if stated and len(long) <= _MOST_AXES and sorted(sizes) == sorted(shape[axis] for axis in long):
+    if stated and (others := list_axis_orders(shape, stated)):
         # A stated shape that is the tensor's own settles the order, even if two of its sizes are equal.
-        is_own = sizes == [shape[axis] for axis in long] and len(long) > 2
-        others = [] if is_own else [_insert_unit_axes(order, shape) for order in permutations(long)]
-        usual = [o for o in [*usual, *others] if [shape[axis] for axis in drop_unit_axes(o, shape)] == sizes]
+        sizes = without_ones(stated)
+        orders = usual if sizes == without_ones(shape) and len(sizes) > 2 else usual + others
+        usual = [order for order in orders if without_ones(tuple(shape[axis] for axis in order)) == sizes]
+    elif stated:
+        usual = [order for order in usual if is_regrouping(stated, tuple(shape[a] for a in order))] or usual
+
     distinct: dict[tuple[int, ...], tuple[int, ...]] = {}
     for order in usual:
         distinct.setdefault(drop_unit_axes(order, shape), order)
     return list(distinct.values())
-
-
-def _insert_unit_axes(order: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
-    pending = iter(order)
-    return tuple(axis if size == 1 else next(pending) for axis, size in enumerate(shape))
 
 
 def _is_implausible(array: Array) -> bool:
@@ -129,8 +123,18 @@ class Pairing:
     sampled: ValueSample  # real values, or codes where the scale is still to be found
     matched_by: str = "value"
 
+    @property
+    def is_real(self) -> bool:
+        return bool(self.decoding.scale) or not self.decoding.needs_scale
+
     def likeness_db(self, target: ValueSample | None) -> float:
         return target.likeness_db(self.sampled) if target else 0.0
+
+    def fit_db(self, target: ValueSample | None) -> float:
+        """The plain SNR; for codes, that under the best scale."""
+        if target is None or self.decoding.needs_scale:
+            return self.agreement_db(target)
+        return target.closeness_db(self.sampled)
 
     def agreement_db(self, target: ValueSample | None) -> float:
         return target.agreement_db(self.sampled, not self.decoding.needs_scale) if target else 0.0
@@ -142,16 +146,32 @@ class Decoder:
     def __init__(self, reference: DumpReference) -> None:
         self._reference = reference
         self.arrays = lru_cache(maxsize=4)(read_arrays)
-        self._sizes: dict[Entry, set[int]] = {}
+        self._shapes: dict[Entry, dict[int, Shape | None]] = {}
         self._sampled: dict[tuple[Entry, Shape, str], list[tuple[Decoding, ValueSample]]] = {}
         # What the values have confirmed so far. A broken layer confirms nothing, and is read like the others.
         self._layouts = Counter[tuple[int, bool | None, str]]()
         self._types = Counter[tuple[str, int]]()
 
+    def list_shapes(self, entry: Entry) -> dict[int, Shape | None]:
+        """For each number of values that the file may hold, the shape that it states."""
+        if entry not in self._shapes:
+            self._shapes[entry] = {array.size: entry.find_shape(array) for array in self.arrays(entry)}
+        return self._shapes[entry]
+
     def has_size(self, entry: Entry, tensor: str) -> bool:
-        if entry not in self._sizes:
-            self._sizes[entry] = {array.size for array in self.arrays(entry)}
-        return self._reference.size(tensor) in self._sizes[entry]
+        return self._reference.size(tensor) in self.list_shapes(entry)
+
+    def has_shape(self, entry: Entry, tensor: str) -> bool:
+        """Whether the file has the tensor's size, and any shape that it states is the tensor's in some layout."""
+        if not self.has_size(entry, tensor):
+            return False
+        shape, stated = self._reference.shapes[tensor], self.list_shapes(entry)[self._reference.size(tensor)]
+        orders = _list_axis_orders(entry, stated, shape) if stated else ()
+        return not stated or any(is_regrouping(stated, tuple(shape[axis] for axis in o)) for o in orders)
+
+    def has_own_shape(self, entry: Entry, tensor: str) -> bool:
+        stated = self.list_shapes(entry).get(self._reference.size(tensor))
+        return without_ones(stated or ()) == without_ones(self._reference.shapes[tensor])
 
     def list_pairings(self, entry: Entry, tensor: str) -> list[Pairing]:
         """List every way to decode `entry` as `tensor`, with the dump's usual type and layout first."""
@@ -162,7 +182,21 @@ class Decoder:
             found = list_decodings(entry, self.arrays(entry), shape, dtype)
             self._sampled[key] = [(d, ValueSample(d.dequantize(ValueSample(a).values))) for d, a in found]
         pairings = [Pairing(entry, tensor, decoding, sampled) for decoding, sampled in self._sampled[key]]
-        return sorted(pairings, key=self._count_confirmations, reverse=True)
+        return sorted(pairings, key=self._count_confirmations, reverse=True) if pairings[1:] else pairings
+
+    def score(self, entry: Entry, tensor: str, target: ValueSample | None) -> float:
+        """How well the entry agrees with `target`, in the best way to read it as this tensor."""
+        return max(
+            (pairing.agreement_db(target) for pairing in self.list_pairings(entry, tensor)), default=0.0
+        )
+
+    def list_alike(self, entry: Entry) -> list[str]:
+        """List the few tensors whose values in the reference are most like the entry's."""
+        shapes = (name for name in self._reference.one_of_each_shape if self.has_shape(entry, name))
+        pairings = (pairing for name in shapes for pairing in self.list_pairings(entry, name))
+        return list(
+            dict.fromkeys(n for p in pairings for n in self._reference.list_alike(p.tensor, p.sampled))
+        )
 
     def choose(self, entry: Entry, tensor: str, target: ValueSample | None) -> Pairing | None:
         """Choose a file's type and layout: the dump's usual ones, unless others fit `target` much better."""
@@ -211,7 +245,7 @@ class Decoder:
 def decode_tensor(arrays: list[Array], decoding: Decoding, shape: Shape, dtype: np.dtype) -> Array:
     """Bring a file into `shape` and `dtype`. Codes with no scale, and real values for labels, keep their type."""
     stored = next((array for array in arrays if array.dtype.name == decoding.dtype), arrays[0])
-    values = decoding.dequantize(decoding.arrange(stored, shape))
+    values = decoding.dequantize(arrange(stored, shape, decoding.order))
     with np.errstate(all="ignore"):
         converted = values.astype(dtype, order="C", copy=False)
     is_exact = dtype.kind == "f" or np.array_equal(converted, values)

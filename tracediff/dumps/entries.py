@@ -51,6 +51,7 @@ class Entry:
 
     tensor: str | None = None  # by the user's map
     mapped: frozenset[str] = frozenset()  # the columns that the map filled in: the user's word, not a guess
+    guessed: frozenset[str] = frozenset()  # those that --write-map guessed, and the user has not confirmed
 
     @property
     def key(self) -> Key:

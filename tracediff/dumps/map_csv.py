@@ -18,7 +18,7 @@ from tracediff.errors import TracediffError, first_few, warn
 from tracediff.support.arrays import Shape, resolve_inside
 from tracediff.support.atomic_write import write_atomically
 
-MAP_COLUMNS = ("file", "tensor", "dtype", "shape", "layout", "scale", "zero_point")
+MAP_COLUMNS = ("file", "tensor", "dtype", "shape", "layout", "scale", "zero_point", "guessed")
 LEFT_OUT = "-"
 
 Row = dict[str, Any]
@@ -111,6 +111,12 @@ def _parse_layout(cell: str) -> str:
     return cell if sorted(cell) == list("0123456789"[: len(cell)]) else _LAYOUTS[cell.upper()]
 
 
+def _parse_guessed(cell: str) -> frozenset[str]:
+    if not (words := frozenset(re.findall(r"\w+", cell.lower()))) <= {"tensor", "scale"}:
+        raise ValueError(cell)
+    return words
+
+
 def _parse_number(cell: str, lowest: float = -math.inf) -> float:
     if not lowest < float(cell) < math.inf:
         raise ValueError(cell)
@@ -125,6 +131,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "layout": (_parse_layout, "NCHW, NHWC or an order of axes such as 0213"),
     "scale": (lambda cell: _parse_number(cell, lowest=0), "a positive number such as 0.0625"),
     "zero_point": (_parse_number, "a number"),
+    "guessed": (_parse_guessed, "tensor, scale, both or nothing"),
 }
 
 

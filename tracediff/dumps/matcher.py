@@ -1,26 +1,28 @@
-"""Pair a dump's entries with the reference's tensors, one tensor at a time in graph order.
+"""Pair a candidate's entries with the reference's tensors, one tensor at a time in graph order.
 
 Each entry is compared with what the float model computes from the entries that were paired before it, because
-far downstream of a fault the reference's own values are no guide. docs/toolchains.md states the rules.
+far downstream of a fault the reference's own values are no guide. docs/pairing.md states the rules.
 """
 
 import math
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tracediff import thresholds
+from tracediff.dumps.alignment import Alignment, Targets
 from tracediff.dumps.decoder import Decoder, Pairing
+from tracediff.dumps.doubts import find_doubtful
 from tracediff.dumps.entries import Dump, Entry
-from tracediff.dumps.pair_by_name import NameMatches, match_by_name
-from tracediff.dumps.pair_by_value import Targets, ValuePairer
+from tracediff.dumps.pair_by_name import match_by_name
+from tracediff.dumps.pair_by_value import find_best_follower, pair_by_value
 from tracediff.dumps.reference import DumpReference
+from tracediff.dumps.revision import Reviser
 from tracediff.dumps.scales import fit_scale
 from tracediff.dumps.value_sample import ValueSample
 from tracediff.numerics.levels import radix
 
-_ALTERNATIVES_KEPT = 3  # for each tensor
-_NODES_RECONSIDERED = 8  # before a tensor that matches badly
+_ALTERNATIVES_KEPT = 3  # for each tensor, while later entries are still free
+_LEFT_OVERS_TRIED = 16  # for each tensor, at the end
 
 
 @dataclass(frozen=True)
@@ -31,121 +33,161 @@ class DumpMatch:
     refused: Mapping[Entry, str]  # with the reason
     wrong_size: Sequence[Entry]  # those of them that have a tensor's name, but not its size
     unmatched: Sequence[Entry]  # by name and by value
+    doubtful: frozenset[str]  # layers whose error may be due to a guess
 
 
 def match_dump(dump: Dump, reference: DumpReference) -> DumpMatch:
     decoder = Decoder(reference)
-    by_name = match_by_name(dump, reference, decoder)
-    matcher = DumpMatcher(reference, decoder, by_name)
-    for tensor in reference.shapes:
-        matcher.visit(tensor)
-    pairings = {name: matcher.paired[name] for name in reference.shapes if name in matcher.paired}
-    return DumpMatch(pairings, by_name.refused, list(dict.fromkeys(by_name.wrong_size)), list(by_name.free))
+    clues = match_by_name(dump, reference, decoder)
+    return Matcher(Alignment(list(dump.entries.values()), reference, decoder, clues)).run()
 
 
-class DumpMatcher:
-    def __init__(self, reference: DumpReference, decoder: Decoder, by_name: NameMatches) -> None:
-        self._reference, self._decoder, self._by_name = reference, decoder, by_name
-        self.paired: dict[str, Pairing] = {}
-        self._by_value = ValuePairer(reference, decoder, by_name, self.paired)
-        self._alternatives: dict[str, list[Pairing]] = {}  # to adopt if the next layer confirms them
+class Matcher:
+    def __init__(self, alignment: Alignment) -> None:
+        self._alignment, self._reviser = alignment, Reviser(alignment)
+        self._reference, self._decoder, self._clues = alignment.reference, alignment.decoder, alignment.clues
         self._moved: set[Entry] = set()  # away from the tensor that their name means
         self._powers_of_two = 0  # how many more of the fitted scales are powers of two than are not
 
-    def visit(self, tensor: str) -> None:
-        named = self._by_name.named.get(tensor, [])
-        entries = named or [entry for entry in self._by_name.free if self._decoder.has_size(entry, tensor)]
-        if not entries:
-            return
-        targets = self._choose_targets(tensor, entries, is_named=bool(named))
+    def run(self) -> DumpMatch:
+        alignment, clues = self._alignment, self._clues
+        for tensor in filter(alignment.has_entries, self._reference.shapes):
+            self._visit(tensor)
+        if alignment.left_over and self._reference.has_values:
+            for tensor in self._reference.topology.outputs:
+                self._pair_output(tensor)
+            for tensor in reversed(self._reference.shapes):
+                self._fill_gap(tensor)
+        pairings = {
+            name: alignment.paired[name] for name in self._reference.shapes if name in alignment.paired
+        }
+        wrong_size = list(dict.fromkeys(clues.wrong_size))
+        return DumpMatch(
+            pairings, clues.refused, wrong_size, alignment.left_over, find_doubtful(self._reviser)
+        )
+
+    def _visit(self, tensor: str) -> None:
+        targets, is_named = self._choose_targets(tensor), tensor in self._clues.named
+        found = (
+            self._pair_named(tensor, targets) if is_named else pair_by_value(self._alignment, tensor, targets)
+        )
         target = targets.get(tensor)
-        pair = self._pair_named if named else self._by_value.pair
-        found = pair(tensor, entries, targets)
         if isinstance(found, Pairing):
             self._decoder.learn(found, target)
-            self._adopt(self._fit_scale(found, target, learns=True))
+            self._adopt(found, target)
         elif found:
-            self._keep_alternatives(tensor, found, target)
+            self._keep_alternatives(tensor, list(map(_as_confirmed, found[:_ALTERNATIVES_KEPT])), target)
 
-    def _adopt(self, pairing: Pairing) -> None:
-        self.paired[pairing.tensor] = pairing
-        self._by_name.free.pop(pairing.entry, None)
+    def _adopt(self, pairing: Pairing, target: ValueSample | None) -> None:
+        if pairing.fit_db(target) < thresholds.POOR_DB:
+            self._reviser.weak.add(pairing.tensor)
+        self._alignment.change({pairing.tensor: self._fit_scale(pairing, target, learns=True)})
 
     def _keep_alternatives(self, tensor: str, pairings: list[Pairing], target: ValueSample | None) -> None:
-        self._alternatives[tensor] = [self._fit_scale(p, target) for p in pairings[:_ALTERNATIVES_KEPT]]
+        self._reviser.alternatives[tensor] = [self._fit_scale(pairing, target) for pairing in pairings]
 
-    def _choose_targets(self, tensor: str, entries: list[Entry], is_named: bool) -> Targets:
-        """Predict the tensor and its followers. Adopt an earlier alternative if that predicts clearly better."""
-        list_pairings = self._decoder.list_pairings
+    def _choose_targets(self, tensor: str) -> Targets:
+        """Predict the tensor and its followers, after any revision that makes an entry fit them clearly better."""
+        alignment, known = self._alignment, self._reference.sampled.get(tensor)
 
-        def likeness(target: ValueSample | None, taken: Entry | None = None) -> float:
-            pairings = (p for entry in entries if entry != taken for p in list_pairings(entry, tensor))
-            return max((pairing.likeness_db(target) for pairing in pairings), default=0.0) if target else 0.0
+        def list_pairings(target: ValueSample | None) -> list[Pairing]:
+            entries = alignment.list_entries(tensor, target)
+            return [pairing for entry in entries for pairing in self._decoder.list_pairings(entry, tensor)]
 
-        known = self._reference.sampled.get(tensor)
-        is_scaled = not any(pairing.decoding.needs_scale for pairing in list_pairings(entries[0], tensor))
-        if is_named and is_scaled and known and likeness(known) >= thresholds.SURE_PAIR_DB:
+        def likeness(target: ValueSample | None) -> float:
+            return max((pairing.likeness_db(target) for pairing in list_pairings(target)), default=0.0)
+
+        is_sole = len(self._clues.named.get(tensor, ())) == 1 and all(p.is_real for p in list_pairings(known))
+        if is_sole and known and likeness(known) >= thresholds.SURE_PAIR_DB:
             return {tensor: known}
         tensors = [tensor, *self._reference.list_followers(tensor)]
-        targets = self._predict(tensors, self.paired)
-        score = likeness(target := targets.get(tensor))
-        if score >= thresholds.SURE_PAIR_DB:
-            return targets
-        chance = target.chance_db if target else 0.0
-        chosen, needed = None, max(score + thresholds.CLEAR_DB, thresholds.GOOD_PAIR_DB + 2 * chance)
-        for alternative in self._list_alternatives_before(tensor):
-            trial = self._predict(tensors, ChainMap({alternative.tensor: alternative}, self.paired))
-            if (better := likeness(trial.get(tensor), alternative.entry)) >= needed:
-                chosen, targets, needed = alternative, trial, better + thresholds.TIED_PAIR_DB
-        if chosen:
-            self._adopt(chosen)
-        elif likeness(known) > score + thresholds.CLEAR_DB:
-            return self._predict(tensors, {})  # a file before this one is not what the layer read
+        targets = alignment.predict(tensors)
+        for _ in (
+            self._reference.topology.producers[tensor].inputs if self._reference.topology.op(tensor) else ()
+        ):
+            if not self._reviser.revise(tensors, targets):
+                break
+            targets = alignment.predict(tensors)
+        if likeness(known) > likeness(targets.get(tensor)) + thresholds.CLEAR_DB:
+            # An entry before this one is not what the layer read.
+            return {
+                name: self._reference.sampled[name] for name in tensors if name in self._reference.sampled
+            }
         return targets
 
-    def _list_alternatives_before(self, tensor: str) -> list[Pairing]:
-        """List the alternative pairings within the tensor's layer and at its inputs, the nearest first."""
-        nodes, sources = self._reference.topology.upstream([tensor], self.paired)
-        inner = [name for node in nodes[-_NODES_RECONSIDERED:] for name in node.outputs if name != tensor]
-        found = (p for name in reversed([*sources, *inner]) for p in self._alternatives.get(name, ()))
-        return [p for p in found if p.entry in self._by_name.free or p.tensor in self.paired]
-
-    def _predict(self, tensors: list[str], paired: Mapping[str, Pairing]) -> Targets:
-        real = {name for name, p in paired.items() if p.decoding.scale or not p.decoding.needs_scale}
-        return self._reference.predict(tensors, real, lambda name: self._decoder.decode(paired[name]))
-
-    def _pair_named(self, tensor: str, entries: list[Entry], targets: Targets) -> Pairing | None:
-        """Pair an entry that has the tensor's name and size, however bad its values: the layer may be broken."""
-        target, pairings, decoder = targets.get(tensor), [], self._decoder
-        for entry in entries:
+    def _pair_named(self, tensor: str, targets: Targets) -> Pairing | None:
+        """Pair an entry that surely means the tensor, however bad its values: the layer may be broken."""
+        target, pairings, decoder, clues = targets.get(tensor), [], self._decoder, self._clues
+        for entry in clues.named[tensor]:
             pairing = decoder.choose(entry, tensor, target)
             if pairing and (decoder.has_credible_type(pairing) or decoder.learn(pairing, target)):
-                pairings.append(pairing)
+                pairings.append(replace(pairing, matched_by=self._name_reason(entry, tensor)))
             else:
-                shape = self._reference.shapes[tensor]
-                self._by_name.refuse_size(entry, decoder.arrays(entry), tensor, shape)
+                clues.refuse_size(entry, decoder.arrays(entry), tensor, self._reference.shapes[tensor])
         if not pairings:
             return None
         best = pairings[0]
         if best.entry.tensor:
-            return replace(best, matched_by="map")
-        best = next((p for p in pairings if p.entry.name == tensor and p.sampled.is_same(best.sampled)), best)
-        entry = best.entry
-        # A fused layer may go by the name of its first node, and hold its last node's result.
-        follower, score = self._by_value.find_best_follower(entry, tensor, targets)
-        least = thresholds.GOOD_PAIR_DB + (target.chance_db if target else 0.0)
-        is_fused = score >= max(best.agreement_db(target) + thresholds.CLEAR_DB, least)
-        if is_fused and follower not in self._by_name.named and tensor not in self._reference.topology.inputs:
-            self._by_name.named[follower].append(entry)
-            self._moved.add(entry)
+            return best
+        copies = (p for p in pairings if p.sampled.is_same(best.sampled))
+        best = min(copies, key=lambda p: (p.entry.name != tensor, not decoder.has_own_shape(p.entry, tensor)))
+        if not clues.follows and (follower := self._find_fused_end(best, targets)):
+            clues.named[follower] = [best.entry]
+            self._moved.add(best.entry)
             return None
-        how = "value" if entry in self._moved else "name" if entry.name == tensor else "mangled-name"
         # An unusual decoding may hide a real fault, and a usual one may be wrong if nothing confirms it.
         is_confirmed = best.likeness_db(target) >= thresholds.HINTED_PAIR_DB
-        rivals = decoder.list_pairings(entry, tensor)[: 1 if is_confirmed else None]
-        others = [replace(p, matched_by=how) for p in rivals if p.decoding != best.decoding]
+        rivals = decoder.list_pairings(best.entry, tensor)[: 1 if is_confirmed else _ALTERNATIVES_KEPT + 1]
+        others = [replace(p, matched_by=best.matched_by) for p in rivals if p.decoding != best.decoding]
+        others += [p for p in pairings if p is not best and (p.entry, tensor) in clues.reasons]
         self._keep_alternatives(tensor, others, target)
-        return replace(best, matched_by=how)
+        return best
+
+    def _name_reason(self, entry: Entry, tensor: str) -> str:
+        how = "value" if entry in self._moved else "name" if entry.name == tensor else "mangled-name"
+        return "map" if entry.tensor else self._clues.reasons.get((entry, tensor), how)
+
+    def _find_fused_end(self, pairing: Pairing, targets: Targets) -> str | None:
+        """A fused layer may go by the name of its first node, and hold its last node's result."""
+        tensor, target = pairing.tensor, targets.get(pairing.tensor)
+        follower, score = find_best_follower(self._alignment, pairing.entry, tensor, targets)
+        is_fused = score >= max(pairing.agreement_db(target) + thresholds.CLEAR_DB, thresholds.GOOD_PAIR_DB)
+        is_open = follower not in self._clues.named and tensor not in self._reference.topology.inputs
+        return follower if is_fused and is_open else None
+
+    def _pair_output(self, tensor: str) -> None:
+        """Nothing reads an output, so a broken one is known only as the one entry left that has its size."""
+        alignment, reference = self._alignment, self._reference
+        if tensor in alignment.paired or tensor not in reference.shapes or not alignment.list_sources(tensor):
+            return
+        target = alignment.predict([tensor]).get(tensor)
+        entries = alignment.list_entries(tensor, target)
+        rivals = (name for name in reference.shapes if reference.size(name) == reference.size(tensor))
+        rivals = (name for name in rivals if name not in alignment.paired and name != tensor)
+        is_sole = all(tensor in reference.list_followers(name) for name in rivals)
+        pairing = self._decoder.choose(entries[0], tensor, target) if len(entries) == 1 and is_sole else None
+        if pairing and self._decoder.has_credible_type(pairing):
+            self._adopt(replace(pairing, matched_by="position"), target)
+
+    def _fill_gap(self, tensor: str) -> None:
+        """Try the entries that are left over inside a layer that fits badly: one may be where it breaks."""
+        alignment = self._alignment
+        if tensor not in alignment.paired or tensor not in self._reviser.weak:
+            return
+        nodes = self._reference.topology.upstream([tensor], alignment.paired)[0]
+        inner = [name for node in nodes for name in node.outputs if name in self._reference.shapes]
+        inner = [
+            n for n in inner[-_LEFT_OVERS_TRIED:] if n not in alignment.paired and n not in self._clues.named
+        ]
+        for name in filter(alignment.has_entries, inner):
+            target = alignment.predict([name]).get(name)
+            entries = alignment.list_entries(name, target, _LEFT_OVERS_TRIED)
+            found = filter(None, (self._decoder.choose(entry, name, target) for entry in entries))
+            self._keep_alternatives(
+                name, [_as_confirmed(p) for p in found if self._decoder.has_usual_type(p)], target
+            )
+        if inner:
+            self._reviser.revise([tensor], alignment.predict([tensor]))
 
     def _fit_scale(self, pairing: Pairing, target: ValueSample | None, learns: bool = False) -> Pairing:
         if not (pairing.decoding.needs_scale and target):
@@ -158,3 +200,7 @@ class DumpMatcher:
         if self._powers_of_two >= 3:  # then any other gain is a fault, not a scale
             decoding = replace(decoding, scale=2.0 ** round(math.log2(scale)))
         return replace(pairing, decoding=decoding, sampled=ValueSample(decoding.dequantize(codes)))
+
+
+def _as_confirmed(pairing: Pairing) -> Pairing:
+    return replace(pairing, matched_by="next-layer") if pairing.matched_by == "value" else pairing

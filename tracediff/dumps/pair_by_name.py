@@ -1,66 +1,69 @@
 """Pair a dump's entries with the tensors that their names mean."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from tracediff import thresholds
+from tracediff.dumps.alignment import Clues
 from tracediff.dumps.decoder import Decoder
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.names import is_parameter
 from tracediff.dumps.reference import DumpReference
 from tracediff.errors import TracediffError, first_few
-from tracediff.support.arrays import Array, Shape
 
 
-@dataclass
-class NameMatches:
-    named: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))  # by tensor, best first
-    free: dict[Entry, set[str]] = field(default_factory=dict)  # to pair by value, with the tensors hinted at
-    refused: dict[Entry, str] = field(default_factory=dict)
-    wrong_size: list[Entry] = field(default_factory=list)  # those refused for their size
-    confirmation_db: float = 0.0  # how far the values confirm the names, in sum
-
-    def refuse_size(self, entry: Entry, arrays: list[Array], tensor: str, shape: Shape) -> None:
-        self.refused[entry] = entry.describe_mismatch(arrays, tensor, shape)
-        self.wrong_size.append(entry)
-
-
-def match_by_name(dump: Dump, reference: DumpReference, decoder: Decoder) -> NameMatches:
-    matches = NameMatches()
-    for entry in dump.entries.values():
+def match_by_name(dump: Dump, reference: DumpReference, decoder: Decoder) -> Clues:
+    clues, entries = Clues(), dump.entries.values()
+    numbered = {e for e in entries if e.name.isdecimal() and not e.tensor and reference.names.meant_by(e)}
+    belied = sum(_is_belied(entry, reference, decoder) for entry in numbered)
+    # A converter's own numbers collide with an exporter's.
+    distrusted = numbered if belied > thresholds.BELIED_NAMES * len(numbered) else set()
+    for entry in entries:
         _check_shape(entry, decoder)
         if entry.refusal:
-            matches.refused[entry] = entry.refusal
+            clues.refused[entry] = entry.refusal
+        elif entry in distrusted:
+            clues.free[entry] = set()
         elif meant := reference.names.meant_by(entry):
             _check_map(entry, reference, decoder)
-            _assign(matches, entry, meant, reference, decoder)
-        elif not (is_parameter(entry.name) or reference.constants.meant_by(entry)):
-            matches.free[entry] = set(reference.names.look_up(entry.guesses))
-    for tensor, entries in matches.named.items():
-        entries.sort(key=lambda entry: (entry.tensor is None, -entry.stage, entry.name != tensor))
-    return matches
+            _assign(clues, entry, meant, reference, decoder)
+        elif entry.name.isdecimal() or not (is_parameter(entry.name) or reference.constants.meant_by(entry)):
+            clues.free[entry] = set(reference.names.look_up(entry.guesses))
+    for tensor, named in clues.named.items():
+        named.sort(key=lambda entry: (entry.tensor is None, -entry.stage, entry.name != tensor))
+    return clues
+
+
+def _is_belied(entry: Entry, reference: DumpReference, decoder: Decoder) -> bool:
+    """Whether the entry has another size than the tensor that it names, or clearly another tensor's values."""
+    tensor = next(iter(reference.names.meant_by(entry)))
+    if not decoder.has_size(entry, tensor):
+        return True
+    scores = {
+        name: decoder.score(entry, name, reference.sampled.get(name))
+        for name in [tensor, *decoder.list_alike(entry)]
+    }
+    return max(scores.values()) >= max(thresholds.GOOD_PAIR_DB, scores[tensor] + thresholds.CLEAR_DB)
 
 
 def _assign(
-    matches: NameMatches, entry: Entry, meant: dict[str, int], reference: DumpReference, decoder: Decoder
+    clues: Clues, entry: Entry, meant: dict[str, int], reference: DumpReference, decoder: Decoder
 ) -> None:
     """Give the entry to one of the tensors that its name means, or refuse it."""
     pairings = {name: p for name in meant if (p := decoder.choose(entry, name, reference.sampled.get(name)))}
     if not pairings:
         tensor = min(meant, key=meant.__getitem__)
-        matches.refuse_size(entry, decoder.arrays(entry), tensor, reference.shapes[tensor])
+        clues.refuse_size(entry, decoder.arrays(entry), tensor, reference.shapes[tensor])
         return
     scores = {name: pairing.agreement_db(reference.sampled.get(name)) for name, pairing in pairings.items()}
     # Of names that collide, the values choose; failing that, the closest spelling.
     close = [name for name in scores if scores[name] > max(scores.values()) - thresholds.BETTER_PAIR_DB]
     best = [name for name in close if meant[name] == min(meant[other] for other in close)]
     if len(best) > 1:
-        matches.refused[entry] = f"its name fits {first_few(best)} alike; choose with --map"
+        clues.refused[entry] = f"its name fits {first_few(best)} alike; choose with --map"
         return
-    matches.named[best[0]].append(entry)
-    matches.confirmation_db += decoder.learn(pairings[best[0]], reference.sampled.get(best[0]))
+    clues.named.setdefault(best[0], []).append(entry)
+    clues.confirmation_db += decoder.learn(pairings[best[0]], reference.sampled.get(best[0]))
 
 
 def _check_shape(entry: Entry, decoder: Decoder) -> None:

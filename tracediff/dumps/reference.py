@@ -1,23 +1,29 @@
 """What a dump is matched against: the reference's names, shapes and values, and its float model if any."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from tracediff.dumps.names import NameIndex
+from tracediff.dumps.shortlist import Shortlist
 from tracediff.dumps.value_sample import ValueSample
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
+from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.topology import Topology
 from tracediff.graph.value_groups import ValueGroups
 from tracediff.runners.float_model import FloatModel
 from tracediff.runners.options import RunOptions
+from tracediff.runners.session import Run
 from tracediff.support.arrays import Array, Shape, Tensors, is_numeric
 from tracediff.traces.trace import Trace
 
-_LONGEST_REPLAY = 64  # nodes; so far from the last paired tensor, the reference's own values are as good
+_LONGEST_REPLAY = (
+    16  # nodes with weights; so far from the last paired tensor, the reference's own values are as good
+)
 _LONGEST_FUSION = 5  # nodes, as in a decomposed GELU
 _UNFUSED = ("Conv", "MatMul", "Gemm")
 _SIZED_BY_VALUES = {"NonMaxSuppression", "NonZero", "Unique", "Compress", "If", "Loop"}
@@ -38,6 +44,7 @@ class DumpReference:
         self.dtypes: dict[str, np.dtype] = {}
         self.sampled: dict[str, ValueSample] = {}
         self._later_shapes: dict[int, dict[str, Shape]] = {}
+        self._compile = lru_cache(maxsize=8)(self._compile_part)
         for name, value in self._read(0):
             self.shapes[name] = value.shape
             # With no graph to say otherwise, integers are codes: real values, in units of their step.
@@ -80,6 +87,21 @@ class DumpReference:
         read = (name for node in self.topology.nodes for name in (*node.inputs, *node.outputs))
         return NameIndex(name for name in read if name and name not in self.topology.activations)
 
+    def list_alike(self, tensor: str, sampled: ValueSample) -> list[str]:
+        """List the few tensors of this one's shape whose values are most like `sampled`."""
+        return self._by_shape[self.shapes[tensor]].find(sampled)
+
+    @cached_property
+    def _by_shape(self) -> dict[Shape, Shortlist[str]]:
+        groups = defaultdict(list)
+        for name, sampled in self.sampled.items():
+            groups[self.shapes[name]].append((name, sampled))
+        return {shape: Shortlist(members) for shape, members in groups.items()}
+
+    @cached_property
+    def one_of_each_shape(self) -> list[str]:
+        return list({self.shapes[name]: name for name in self.sampled}.values())
+
     def size(self, tensor: str) -> int:
         return math.prod(self.shapes.get(tensor, (0,)))
 
@@ -98,19 +120,26 @@ class DumpReference:
     ) -> dict[str, ValueSample]:
         """Replay `tensors` from the dump's `paired` ones, so that a fault upstream does not spoil the match."""
         fallback = {name: self.sampled[name] for name in tensors if name in self.sampled}
-        computed = [name for name in tensors if name in self.topology.producers]
+        computed = tuple(name for name in tensors if name in self.topology.producers)
         nodes, sources = self.topology.upstream(computed, paired)
         cuts = [name for name in sources if name in paired and name not in computed]
         is_fed = self.has_values or len(cuts) == len(sources)
-        if not (self.model and cuts and is_fed) or (len(nodes) > _LONGEST_REPLAY and self.has_values):
+        is_far = sum(node.op in LINEAR_OPS for node in nodes) > _LONGEST_REPLAY
+        if not (self.model and cuts and is_fed) or (is_far and self.has_values):
             return fallback
         fed = {name: values(name) for name in cuts}
         try:
-            results = FloatModel(self.model, self._options).compile_part(computed, fed)(self._feed | fed)
+            run = self._compile(computed, tuple((name, fed[name].dtype) for name in cuts))
+            results = run(self._feed | fed)
         except TracediffError:
             return fallback  # the dump's values drove an index or a shape out of range
         fitting = [name for name in computed if results[name].shape == self.shapes[name]]
         return fallback | {name: ValueSample(results[name]) for name in fitting}
+
+    def _compile_part(self, tensors: tuple[str, ...], cuts: tuple[tuple[str, np.dtype], ...]) -> Run:
+        assert self.model
+        like = {name: np.empty(0, dtype) for name, dtype in cuts}
+        return FloatModel(self.model, self._options).compile_part(tensors, like)
 
     @cached_property
     def _feed(self) -> Tensors:

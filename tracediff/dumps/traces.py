@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tracediff.dumps.decoder import Decoding, decode_tensor, drop_unit_axes, read_arrays
+from tracediff.dumps.doubts import is_fitted, is_guessed
 from tracediff.dumps.entries import Dump, Entry, Key
 from tracediff.dumps.map_csv import LEFT_OUT, Row, file_label
 from tracediff.dumps.matcher import DumpMatch
@@ -85,7 +86,7 @@ class MatchedDump(Trace):
             if (entry := pairing.entry).codes or entry.scale:
                 stored = entry.file.read([pairing.decoding.dtype])[0]
                 quantizations[name] = find_stored_params(entry, pairing.decoding, stored)
-        guesses, topology = list(self._list_guesses()), reference.topology if with_graph else None
+        topology = reference.topology if with_graph else None
         activations = topology.activations if topology else {}
         info = TraceInfo(
             dump.kind,
@@ -94,10 +95,11 @@ class MatchedDump(Trace):
             quantizations={name: params for name, params in quantizations.items() if params},
             holds_real_values=True,
             untraced={name: "not in the dump" for name in activations if name not in self._pairings},
-            warnings=merge_warnings(dump.warnings, guesses, self._list_warnings()),
-            aliases={name: Alias(p.entry.name, p.matched_by) for name, p in self._pairings.items()},
+            warnings=merge_warnings(dump.warnings, self._list_guesses(), self._list_warnings()),
+            aliases={
+                n: Alias(p.entry.name, p.matched_by, n in match.doubtful) for n, p in self._pairings.items()
+            },
             unpaired=dump.incomplete | {entry.name: reason for entry, reason in self._unpaired.items()},
-            guesses=tuple(guess.code for guess in guesses),
         )
         super().__init__(list(self._pairings), self.samples, info)
 
@@ -141,14 +143,15 @@ class MatchedDump(Trace):
                 row["layout"] = decoding.layout if len(shape) > 2 or decoding.layout != "NCHW" else ""
                 if decoding.scale:
                     row |= {"scale": decoding.scale, "zero_point": decoding.zero_point}
-                yield row
+                guessed = {"tensor": is_guessed(pairing), "scale": is_fitted(pairing) and decoding.scale}
+                yield row | {"guessed": " ".join(filter(guessed.get, guessed))}
             elif entry in self._unpaired:
                 row["shape"] = entry.shape and shape_text(entry.shape)
                 yield row | {"tensor": LEFT_OUT if entry.refusal else ""}
 
     def _list_guesses(self) -> Iterator[WarningRecord]:
         pairings, dump = self._pairings.values(), self.dump.folder.path.resolve().name
-        if fitted := [p.tensor for p in pairings if p.decoding.needs_scale and p.decoding.scale]:
+        if fitted := [p.tensor for p in pairings if is_fitted(p) and p.decoding.scale]:
             yield WarningRecord(
                 "fitted-scale",
                 f"{dump} holds {pluralize(len(fitted), 'tensor')} as integers with no scale, so a scale was fitted to "
@@ -156,7 +159,7 @@ class MatchedDump(Trace):
                 "with --map, or dump real values.",
             )
         unmatched = [entry.name for entry in self._match.unmatched]
-        if unmatched and 2 * sum(pairing.matched_by == "value" for pairing in pairings) > len(pairings):
+        if unmatched and 2 * sum(map(is_guessed, pairings)) > len(pairings):
             yield WarningRecord(
                 "paired-by-value",
                 f"The names in {dump} are no help, and {pluralize(len(unmatched), 'file')} could not be paired by "

@@ -9,7 +9,7 @@ from tracediff.numerics.masks import find_signal
 from tracediff.support.arrays import Array
 
 _CAP_DB = 60.0
-_SIZE = 8192
+_SIZE, _SKETCH = 8192, 512
 _FEW = 8  # values; so few correlate by chance
 
 
@@ -19,6 +19,9 @@ class ValueSample:
         with np.errstate(all="ignore"):
             values = chosen.astype(np.float32)
         self.values = np.where(find_signal(values), values, 0)  # misread bytes are absurd too
+        # What overflowed is still the largest.
+        self.values[values == np.inf] = self.values.max(initial=0)
+        self.values[values == -np.inf] = self.values.min(initial=0)
         self.size = values.size
         self._mean = float(self.values.mean(dtype=np.float64)) if self.size else 0.0
         self._centred = self.values - np.float32(self._mean)
@@ -37,9 +40,19 @@ class ValueSample:
         """For real values, the mean of `likeness_db` and the SNR with no gain fitted; for codes, the first alone."""
         if not is_scaled:
             return self.likeness_db(other) if self.size >= _FEW else 0.0
-        difference = self.values - other.values
-        closeness = _to_decibels(float(difference @ difference) / self._spread) if self._spread else 0.0
+        closeness = self.closeness_db(other)
         return closeness if self.size < _FEW else (closeness + self.likeness_db(other)) / 2
+
+    def closeness_db(self, other: "ValueSample") -> float:
+        """The SNR with no gain fitted, against the spread of these values."""
+        difference = self.values - other.values
+        return _to_decibels(float(difference @ difference) / self._spread) if self._spread else 0.0
+
+    @property
+    def sketch(self) -> Array:
+        """A short unit vector. The product of two is the correlation of their samples, roughly."""
+        few = self._centred[:: self.size // _SKETCH + 1]
+        return few / (np.linalg.norm(few) or 1)
 
     @property
     def chance_db(self) -> float:

@@ -7,8 +7,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tracediff.diff.result import COLUMNS, SCHEMA, Layer, Output, Remedy, Report, RunInfo, Unmatched, Verdict
+from tracediff.diff.result import COLUMNS, SCHEMA, Layer, Output, Remedy, Report, RunInfo, Verdict
 from tracediff.errors import TracediffError, WarningRecord
+from tracediff.pairing.unmatched import Unmatched
 from tracediff.support.arrays import shape_text
 from tracediff.support.atomic_write import write_atomically
 from tracediff.support.schema import SchemaError, load_json, parse_as

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.diff.pairing import pair_tensors
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, DEQUANTIZE, LINEAR_OPS, MOVES, QUANTIZE
 from tracediff.graph.quantized import WEIGHTS, QuantizedGraph, StoredValue
 from tracediff.graph.topology import Node, Topology
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import by_channel
+from tracediff.pairing.pairs import pair_tensors
 from tracediff.repair.calibration import CalibrationData, Conventions, QuantileSketch
 from tracediff.repair.counterparts import activation_bounds, find_counterparts, undo_equalization
 from tracediff.runners.options import RunOptions, plain_options

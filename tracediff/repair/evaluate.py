@@ -9,7 +9,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff.diff.pairing import pair_tensors
 from tracediff.errors import TracediffError, first_few
 from tracediff.graph.model import Model
 from tracediff.judging.judge import make_judge
@@ -17,6 +16,7 @@ from tracediff.judging.kinds import Choice
 from tracediff.judging.metrics import OutputMetric
 from tracediff.judging.padding import find_padding
 from tracediff.numerics.metrics import channel_rows, noise, snr_db
+from tracediff.pairing.pairs import pair_tensors
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort import OrtTrace
 from tracediff.runners.session import Session

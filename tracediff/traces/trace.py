@@ -32,6 +32,7 @@ class Alias:
 
     name: str
     matched_by: str
+    is_doubtful: bool = False  # the error of its layer may be due to a guess
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,6 @@ class TraceInfo:
     aliases: dict[str, Alias] = field(default_factory=dict)
     # A file's tensor that fits none of the model's: reason.
     unpaired: dict[str, str] = field(default_factory=dict)
-    guesses: tuple[str, ...] = ()  # the codes of the warnings that say which names or scales were guessed
 
     @property
     def rounds_float16(self) -> bool:

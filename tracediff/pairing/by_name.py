@@ -1,0 +1,57 @@
+"""Pair the values of two graphs by their names, where those can be trusted."""
+
+import re
+from collections.abc import Container
+
+from tracediff import thresholds
+from tracediff.graph.ops import CONVERSIONS, MOVES, float_op
+from tracediff.graph.value_groups import ValueGroups
+
+QUANTIZER_SUFFIX = re.compile(r"(_quantized|_quant|_updated|_qdq)$")
+# An exporter counts its tensors or nodes, so the same name may mean another value in the next export.
+_NUMBERED = re.compile(r"^\d+$|[_.:]\d+_output_\d+$|(?<!_output)[_.:]\d+$")
+
+Named = dict[str, tuple[str, str]]  # the candidate's group: the reference's, and how that was found
+
+
+def match_names(reference: ValueGroups, candidate: ValueGroups) -> Named:
+    named = {group: found for group in candidate.members if (found := _look_up(reference, candidate, group))}
+    ends = {*candidate.topology.inputs, *filter(candidate.is_output, named)}
+    numbered = [group for group in named if _NUMBERED.search(named[group][0])]
+    if not (numbered and reference.topology.nodes and candidate.topology.nodes):
+        return named
+    taken, miswired, belied = {partner for partner, _ in named.values()}, set(), 0
+    for group in numbered:
+        ops, sources = _read_layer(candidate, group, named)
+        own_ops, own_sources = _read_layer(reference, named[group][0], taken)
+        sources = {named[name][0] for name in sources if name in named}
+        if (sources or own_sources & taken) and sources.isdisjoint(own_sources):
+            miswired.add(group)
+        belied += group in miswired or bool(ops and own_ops and ops.isdisjoint(own_ops))
+    distrusted = set(numbered) if belied > thresholds.BELIED_NAMES * len(numbered) else miswired
+
+    def is_kept(group: str) -> bool:
+        partner = named[group][0]
+        is_end = group in ends and (partner in reference.topology.inputs or reference.is_output(partner))
+        return group not in distrusted or is_end
+
+    return {group: named[group] for group in filter(is_kept, named)}
+
+
+def _look_up(reference: ValueGroups, candidate: ValueGroups, group: str) -> tuple[str, str] | None:
+    members = candidate.members[group]
+    for name in reversed(members):
+        if name in reference.of:
+            return reference.of[name], "name"
+    for name in members if candidate.topology.is_quantized else ():
+        plain = QUANTIZER_SUFFIX.sub("", name)
+        if plain in reference.of and plain not in candidate.of:
+            return reference.of[plain], "mangled-name"
+    return None
+
+
+def _read_layer(side: ValueGroups, group: str, cuts: Container[str]) -> tuple[set[str], set[str]]:
+    """Find the operators that compute `group` from the `cuts`, and the cuts that they read."""
+    nodes, sources = side.topology.upstream([group], cuts)
+    ops = {float_op(node.op).replace("Gemm", "MatMul") for node in nodes if side.topology.operands(node)}
+    return ops - MOVES - CONVERSIONS, set(sources)

@@ -1,0 +1,54 @@
+"""Pair the linear nodes of two graphs by their weights.
+
+The signs of a weight survive rounding, a folded BatchNorm, equalization, and any fault in another layer.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tracediff.graph.ops import LINEAR_OPS, float_op
+from tracediff.graph.topology import Node
+from tracediff.numerics.layout import arrange, list_axis_orders
+from tracediff.support.arrays import Array, Shape
+from tracediff.traces.trace import Trace
+
+_SIGNS = 1024  # compared for each pair
+_LEAST_EXCESS = 5.0  # of equal signs, in standard deviations; chance reaches that once in three million
+_LEAD = 2.0  # over any other weight; two layers may share theirs
+
+
+def match_weights(reference: Trace, candidate: Trace, nodes: Iterable[Node]) -> dict[Node, Node]:
+    """Find the reference's twin of each of the candidate's `nodes` whose weights tell it."""
+    linear = [node for node in nodes if float_op(node.op) in LINEAR_OPS and not node.op.endswith("Integer")]
+    originals: dict[Shape, dict[Node, Array]] = defaultdict(dict)
+    if linear and reference.info.topology:
+        for node, values in _read_weights(reference, reference.info.topology.nodes):
+            originals[values.shape][node] = _take_signs(values)
+    stacks = {shape: np.array(list(signs.values())) for shape, signs in originals.items()}
+    twins = {}
+    for node, values in _read_weights(candidate, linear):
+        scores: dict[Node, float] = defaultdict(float)
+        for shape, stack in stacks.items():
+            for order in list_axis_orders(shape, values.shape):
+                signs = _take_signs(arrange(values, shape, order))
+                excess = stack @ signs / np.sqrt(np.maximum(1, np.abs(stack) @ np.abs(signs)))
+                scores |= {
+                    n: max(scores[n], score) for n, score in zip(originals[shape], excess, strict=True)
+                }
+        best, second, *_ = [*sorted(scores.values(), reverse=True), 0.0, 0.0]
+        if best >= max(_LEAST_EXCESS, _LEAD * second):
+            twins[node] = max(scores, key=scores.__getitem__)
+    return twins
+
+
+def _read_weights(trace: Trace, nodes: Iterable[Node]) -> Iterator[tuple[Node, Array]]:
+    for node in nodes:
+        if float_op(node.op) in LINEAR_OPS and (weights := trace.weights(node)):
+            yield node, weights[0]
+
+
+def _take_signs(values: Array) -> Array:
+    spread = np.random.default_rng(0).choice(values.size, min(values.size, _SIGNS), replace=False)
+    return np.sign(values.flat[spread].astype(np.float32))

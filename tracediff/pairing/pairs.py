@@ -1,0 +1,117 @@
+"""Pair the tensors of two traces, by whatever both have: names, weights, structure, and then values.
+
+Tensors that carry one value through Q/DQ form a group. Groups are paired, and each is read where the next layer
+reads it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracediff.dumps.reference import DumpReference
+from tracediff.graph.model import Model
+from tracediff.numerics.layout import Order
+from tracediff.pairing.by_name import match_names
+from tracediff.pairing.by_structure import GraphMatch, StructureMatcher
+from tracediff.pairing.by_value import match_values
+from tracediff.pairing.by_weights import match_weights
+from tracediff.pairing.traced import Partner, TracedGroups
+from tracediff.pairing.unmatched import Unmatched
+from tracediff.runners.options import RunOptions
+from tracediff.traces.trace import Trace
+
+
+@dataclass(frozen=True)
+class Pair:
+    tensor: str  # the reference model's own name
+    reference_tensor: str  # what is read on each side
+    candidate_tensor: str
+    matched_by: str
+    candidate_label: str  # for an output, the name under which the untouched candidate returns it
+    order: Order | None = None  # where the candidate holds it in another shape
+    is_doubtful: bool = False  # the error of its layer may be due to a guess
+
+
+def pair_tensors(
+    reference: Trace, candidate: Trace, model: Model | None = None, options: RunOptions | None = None
+) -> tuple[list[Pair], list[Unmatched]]:
+    """Find the pairs, in the reference's graph order, and what is left on each side. `model` is the float one."""
+    ours, theirs = TracedGroups(reference), TracedGroups(candidate)
+    partners = _find_partners(ours, theirs, model or reference.onnx_model, options or RunOptions())
+    pairs = []
+    for group, own in ours.traced.items():
+        if (partner := partners.get(group)) and (other := theirs.traced.get(partner.group)):
+            how, is_doubtful = partner.matched_by, partner.is_doubtful
+            if alias := candidate.info.aliases.get(other) or reference.info.aliases.get(own):
+                how, is_doubtful = alias.matched_by, alias.is_doubtful
+            elif how == "name" and other != own:
+                how = "structure"
+            label = theirs.label(partner.group)
+            pairs.append(Pair(ours.label(group), own, other, how, label, partner.order, is_doubtful))
+    return pairs, list(_list_unmatched(ours, theirs, partners))
+
+
+def _find_partners(
+    reference: TracedGroups, candidate: TracedGroups, model: Model | None, options: RunOptions
+) -> dict[str, Partner]:
+    named = match_names(reference, candidate)
+    unnamed = (node for node in candidate.topology.nodes if candidate.of.get(node.outputs[0]) not in named)
+    twins = match_weights(reference.trace, candidate.trace, unnamed)
+    match = StructureMatcher(reference, candidate, named, twins).run()
+    partners = {group: Partner(members[0], how) for group, (members, how) in match.sure.items()}
+    if not _needs_values(reference, candidate, match):
+        return partners
+    found = match_values(
+        DumpReference(reference.trace, model, options), reference, candidate, match, options.max_memory
+    )
+
+    def stands(group: str) -> bool:
+        """A name holds whatever the values say, and so does a pair that they could not test."""
+        partner = partners[group].group
+        is_tested = group in reference.traced and partner in candidate.traced
+        is_end = group in reference.topology.inputs or reference.is_output(group)
+        return partner in named or not is_tested or (is_end and group not in found)
+
+    return found | {group: partners[group] for group in filter(stands, partners)}
+
+
+def _needs_values(reference: TracedGroups, candidate: TracedGroups, match: GraphMatch) -> bool:
+    """Whether the graphs differ by more than names, quantizers, and what one side fused."""
+    if not (reference.topology.nodes and candidate.topology.nodes):
+        return False
+    held = {members[0] for members, _ in match.sure.values()}
+    if any(group in candidate.real and partner in reference.real for group, partner in match.hints):
+        return True
+    for partner, (members, _) in match.sure.items():
+        is_gap = reference.has_unpaired_inside(partner, match.sure)
+        if members[1:] or (is_gap and candidate.has_unpaired_inside(members[0], held)):
+            return True
+    if any(reference.of[name] not in match.sure for name in reference.topology.outputs):
+        return not candidate.real <= held
+    shapes = [[np.shape(v) for v in side.trace.feed(0).values()] for side in (reference, candidate)]
+    return sorted(shapes[0]) != sorted(shapes[1])
+
+
+def _list_unmatched(
+    ours: TracedGroups, theirs: TracedGroups, partners: dict[str, Partner]
+) -> Iterator[Unmatched]:
+    reference, candidate = ours.trace.info, theirs.trace.info
+    for group in ours.members:
+        partner, tensor = partners.get(group), ours.label(group)
+        if group not in ours.traced:
+            yield Unmatched(tensor, "reference", reference.untraced.get(group, "not traced"))
+        elif partner is None:
+            is_input = reference.topology and tensor in reference.topology.inputs
+            reason = "not in the candidate: fused, folded or renamed"
+            yield Unmatched(
+                tensor, "reference", "an input, which the candidate does not hold" if is_input else reason
+            )
+        elif partner.group not in theirs.traced:
+            reason = candidate.untraced.get(partner.group, "not traced")
+            yield Unmatched(tensor, "reference", f"in the candidate: {reason}")
+    taken = {partner.group for partner in partners.values()}
+    extra = (name for group, name in theirs.traced.items() if group not in taken)
+    yield from (Unmatched(name, "candidate", "no counterpart in the reference") for name in extra)
+    for side, info in (("reference", reference), ("candidate", candidate)):
+        yield from (Unmatched(name, side, reason) for name, reason in info.unpaired.items())
