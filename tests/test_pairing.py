@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from graph_pairs import compare_graphs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
@@ -77,7 +78,7 @@ def test_pairs_do_not_depend_on_the_candidates_names(tmp_path_factory, random):
         for candidate in (CLASSIFIER / "int8.onnx", path)
     )
     assert first[["tensor", "snr_db"]].equals(second[["tensor", "snr_db"]])
-    assert set(second.matched_by) == {"structure"}
+    assert set(second.matched_by) == {"structure", "weights"}
 
 
 @pytest.mark.parametrize("kept_name", ["a", "r"])
@@ -122,16 +123,7 @@ def test_weight_only_quantization_is_blamed_on_the_weights(tmp_path):
 
 
 def test_a_similar_name_is_never_a_match(tmp_path):
-    reference = write_model(
-        tmp_path / "f.onnx",
-        "g (float[4,32] x) => (float y) { relu1 = Relu(x) y = Neg(relu1) }".replace(
-            "float y", "float[4,32] y"
-        ),
-    )
-    candidate = write_model(
-        tmp_path / "q.onnx", "g (float[4,32] x) => (float[4,32] y) { relu10 = Abs(x) y = Neg(relu10) }"
-    )
-    report = tracediff.compare(reference, candidate, X)
+    report = compare_graphs(tmp_path, "relu1 = Relu(x) y = Neg(relu1)", "relu10 = Sin(x) y = Cos(relu10)")
     assert {(entry.side, entry.tensor) for entry in report.unmatched} == {
         ("reference", "relu1"),
         ("candidate", "relu10"),
@@ -149,6 +141,11 @@ def test_a_shape_mismatch_is_a_finding_and_is_never_scored(tmp_path):
 
 
 def test_no_pairs_is_an_error_with_names_from_both_sides(tmp_path):
-    other = write_model(tmp_path / "q.onnx", "g (float[4,32] x) => (float[4,32] other) { other = Abs(x) }")
+    other = write_model(
+        tmp_path / "q.onnx",
+        "g (float[4,32] x) => (float other, float z) { other = Abs(x) z = Cos(x) }".replace(
+            "float ", "float[4,32] "
+        ),
+    )
     with pytest.raises(tracediff.TracediffError, match=r"a, r, y.*other"):
         tracediff.compare(write_model(tmp_path / "f.onnx", FLOAT, w=W), other, X)

@@ -95,6 +95,7 @@ NAMED_FIT_DB = 12.0
 UNNAMED_FIT_DB = 25.0
 
 # Pairing
+LEAST_PAIRED = 0.5  # of the layers with weights; with fewer, a fault is more likely hidden than seen
 BELIED_NAMES = 0.2  # of the names that are only numbered; with more, the numbers are another tool's own
 SURE_PAIR_DB = 30.0  # needs no second look
 GOOD_PAIR_DB = 12.0  # a correlation of 0.97, which neighbouring layers rarely reach

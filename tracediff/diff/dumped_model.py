@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.diff.pairing import pair_tensors
 from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.model import Model, file_sha256
 from tracediff.graph.topology import Node
 from tracediff.graph.value_groups import ValueGroups
 from tracediff.numerics.levels import QuantParams
+from tracediff.pairing.pairs import pair_tensors
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
 from tracediff.sources import find_recorded_inputs

@@ -27,6 +27,7 @@ class Evidence:
     labels: list[str]  # of the samples
 
     has_float_model: bool
+    is_dump: bool  # the candidate
     input_mismatch: InputMismatch | None
     calibration_mismatch: str | None
     mistake: WrongComparison | None  # in the comparison itself
@@ -58,6 +59,7 @@ def investigate(
         ranking.with_first(mismatch.tensor, mismatch.diagnosis) if mismatch else ranking,
         labels=sides.reference.samples,
         has_float_model=sides.float_model is not None,
+        is_dump=bool(sides.candidate.info.aliases),
         input_mismatch=mismatch,
         calibration_mismatch=calibration,
         mistake=find_wrong_comparison(paired, stats, ranking, warnings),

@@ -6,6 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from tracediff import thresholds
+from tracediff.errors import pluralize
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import Judge
@@ -57,6 +59,19 @@ class ComparisonSetup:
     def computing_nodes(self, tensor: str) -> list[Node]:
         """The same, without those that only make constants."""
         return list(filter(self.topology.operands, self.nodes(tensor)))
+
+    def is_stretch(self, tensor: str) -> bool:
+        """Whether so little was paired before `tensor` that its layer is a whole stretch of the model."""
+        return sum(map(self.topology.has_weights, self.nodes(tensor))) > thresholds.LONGEST_LAYER
+
+    def describe_few_pairs(self) -> str | None:
+        """Say so, if most weights lie in stretches or after the last pair."""
+        layers = (self.nodes(name) for name in self.pairs if not self.is_stretch(name))
+        seen = {node for nodes in layers for node in nodes if self.topology.has_weights(node)}
+        count = sum(map(self.topology.has_weights, self.topology.nodes))
+        if len(seen) >= thresholds.LEAST_PAIRED * count:
+            return None
+        return f"Only {len(seen)} of {pluralize(count, 'layer')} with weights could be paired"
 
     def in_graph_order(self, tensors: Container[str]) -> list[str]:
         return [name for name in self.pairs if name in tensors]

@@ -11,7 +11,6 @@ from tracediff.diff.ranking import Ranking
 from tracediff.diff.result import Verdict
 from tracediff.diff.wording import advise, describe_loss, describe_proof, describe_remedy, describe_spread
 from tracediff.errors import first_few, pluralize
-from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.metrics import SNR_LIMIT_DB
 
 _NEXT_STEP = "If both give wrong answers, check the preprocessing next."
@@ -203,15 +202,22 @@ def _no_replay(case: _Case) -> Verdict | None:
 
 
 def _too_few_pairs(case: _Case) -> Verdict | None:
-    first = case.ranking.order[0]
-    nodes = case.setup.nodes(first)
-    if sum(node.op in LINEAR_OPS for node in nodes) <= thresholds.LONGEST_LAYER:
+    first, few = case.ranking.order[0], case.setup.describe_few_pairs()
+    if case.setup.is_stretch(first):
+        where = (
+            f" The error arises somewhere in the {len(case.setup.nodes(first))} nodes that end at {first}."
+        )
+    elif few and not (case.culprits and case.ranking.proof.is_proven):
+        where = ""
+    else:
         return None
-    return Verdict(
-        "inconclusive",
-        f"{case.loss}. The error arises somewhere in the {len(nodes)} nodes that end at "
-        f"{first}, but none of their tensors were paired. Dump more layers to narrow it down.",
+    advice = (
+        "Dump more layers, or name the files with --write-map and --map."
+        if case.is_dump
+        else "Trace more layers, or compare with the very file that the candidate was made from."
     )
+    opening = f"{few}, which is too few" if few else "Too few tensors could be paired"
+    return Verdict("inconclusive", f"{opening} to name a layer. {case.loss}.{where} {advice}")
 
 
 def _wrong_calibration(case: _Case) -> Verdict | None:
@@ -233,10 +239,13 @@ def _guessed_pairs(case: _Case) -> Verdict | None:
         or case.ranking.diagnoses[first].cause.survives_guesses
     ):
         return None
+
+    guessed = "names or scales" if case.is_dump else "pairs"
+    advice = " Check them with --write-map, and give them with --map." * case.is_dump
     return Verdict(
         "inconclusive",
-        f"{case.loss}. The error shows first at {first}, but names or scales had to be guessed there, so it may "
-        "start a few layers earlier. Check them with --write-map, and give them with --map.",
+        f"{case.loss}. The error shows first at {first}, but {guessed} had to be guessed there, so it may start a "
+        f"few layers earlier.{advice}",
     )
 
 

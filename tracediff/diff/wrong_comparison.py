@@ -18,7 +18,6 @@ from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.errors import WarningRecord, first_few
 from tracediff.graph.float16 import uses_float16
 from tracediff.graph.model import Model, bodies
-from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.metrics import SNR_LIMIT_DB, snr_between
 from tracediff.support.arrays import Array
 from tracediff.traces.trace import Trace
@@ -145,8 +144,7 @@ def _find_other_weights(paired: PairedTraces, stats: ComparisonStats) -> WrongCo
     own = {
         name: layer.own_snr_db
         for name, layer in stats.layers.items()
-        if layer.own_snr_db is not None
-        and any(n.op in LINEAR_OPS and len(setup.topology.operands(n)) == 1 for n in setup.nodes(name))
+        if layer.own_snr_db is not None and any(map(setup.topology.has_weights, setup.nodes(name)))
     }
     least = max(thresholds.LEAST_PEERS, thresholds.MOST * len(own))
     other = [name for name in own if own[name] < thresholds.SURELY_OK_DB]

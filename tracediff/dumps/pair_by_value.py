@@ -61,7 +61,7 @@ def _fits_elsewhere(alignment: Alignment, pairing: Pairing, targets: Targets) ->
     entry, tensor, reference = pairing.entry, pairing.tensor, alignment.reference
     score = max(thresholds.HINTED_PAIR_DB, pairing.agreement_db(targets[tensor]))
     follower, later = find_best_follower(alignment, entry, tensor, targets)
-    is_fused = pairing.matched_by == "value" and _is_fused_into(alignment, tensor, follower)
+    is_fused = (entry, tensor) not in alignment.clues.reasons and _is_fused_into(alignment, tensor, follower)
     if later > score + (-thresholds.BETTER_PAIR_DB if is_fused else thresholds.TIED_PAIR_DB):
         return True
     for other in alignment.decoder.list_alike(entry):

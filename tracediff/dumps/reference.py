@@ -21,9 +21,7 @@ from tracediff.runners.session import Run
 from tracediff.support.arrays import Array, Shape, Tensors, is_numeric
 from tracediff.traces.trace import Trace
 
-_LONGEST_REPLAY = (
-    16  # nodes with weights; so far from the last paired tensor, the reference's own values are as good
-)
+_LONGEST_REPLAY = 16  # nodes with weights; further from a pair, the reference's own values are as good
 _LONGEST_FUSION = 5  # nodes, as in a decomposed GELU
 _UNFUSED = ("Conv", "MatMul", "Gemm")
 _SIZED_BY_VALUES = {"NonMaxSuppression", "NonZero", "Unique", "Compress", "If", "Loop"}

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from tracediff.graph.ops import CONVERSIONS, MOVES, RANDOM_OPS, is_integer_op
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, RANDOM_OPS, is_integer_op
 
 _CHANNELS_FIRST = {"Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNormalization"}
 _CHANNELS_FIRST |= {"DepthToSpace", "SpaceToDepth", "LRN", "GridSample", "RoiAlign"}
@@ -64,6 +64,9 @@ class Topology:
     def operands(self, node: Node) -> list[str]:
         """The inputs of `node` that are activations."""
         return [name for name in node.inputs if name in self.activations]
+
+    def has_weights(self, node: Node) -> bool:
+        return node.op in LINEAR_OPS and len(self.operands(node)) == 1
 
     def upstream(self, tensors: Iterable[str], stops: Container[str]) -> tuple[list[Node], list[str]]:
         """The nodes that compute `tensors` from `stops`, and the stops and graph inputs that they read."""

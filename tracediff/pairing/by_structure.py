@@ -21,9 +21,8 @@ _COMMUTATIVE = {"Add", "Mul", "Min", "Max"}
 class GraphMatch:
     # By the reference's group: the candidate's, then any before it that hold the same value; and how it was found.
     sure: dict[str, tuple[list[str], str]] = field(default_factory=dict)
-    hints: dict[tuple[str, str], str] = field(
-        default_factory=dict
-    )  # the candidate's group and the reference's: how
+    # By the candidate's group and the reference's: how it was found.
+    hints: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
 class StructureMatcher:
@@ -63,7 +62,7 @@ class StructureMatcher:
 
     def _match_ends(self) -> dict[str, str]:
         """Pair the inputs that no name pairs by their position, and likewise a sole output."""
-        sides, found = (self._candidate, self._reference), {}
+        sides, found = (self._candidate, self._reference), dict[str, str]()
         if not all(side.topology.nodes for side in sides):
             return {}
         for ends, most in (("inputs", len(sides[0].topology.inputs)), ("outputs", 1)):

@@ -47,7 +47,7 @@ def _save_entries(
     wanted = {
         name: group for group, name in candidate.traced.items() if group in held or group in candidate.real
     }
-    entries = {}
+    entries: dict[str, Entry] = {}
     for _, chunk, values in candidate.trace.stream(list(wanted), max_memory, "Pairing", [0]):
         for name in (name for name in chunk if is_numeric(values[name])):
             real = candidate.trace.real(name, values[name])

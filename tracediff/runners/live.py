@@ -11,6 +11,7 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.errors import WarningRecord, collect_warnings, merge_warnings
 from tracediff.graph.model import InputSpec
+from tracediff.inputs.converted import follow_reference
 from tracediff.inputs.images import record_preprocessing
 from tracediff.inputs.samples import Inputs
 from tracediff.numerics.metrics import SNR_LIMIT_DB, snr_between
@@ -26,14 +27,16 @@ class LiveTrace(Trace):
     def __init__(
         self, names: Sequence[str], specs: Sequence[InputSpec], inputs: Inputs, info: TraceInfo
     ) -> None:
-        self.specs, self.inputs = specs, inputs.adapt(specs)
+        with collect_warnings() as renamed:
+            self._converted = follow_reference(specs, inputs.reference)
+        self.specs, self.inputs = specs, inputs.adapt([own.given for own in self._converted])
         self.outputs = list(info.topology.outputs if info.topology else ())
         preprocessing = record_preprocessing(inputs.preprocessing)
         with collect_warnings() as found:
             feed = self.feed(0)
             if self.onnx_model:
                 warn_if_normalised_twice(self.onnx_model, feed)
-        warnings = merge_warnings(inputs.warnings, info.warnings, found)
+        warnings = merge_warnings(inputs.warnings, info.warnings, renamed, found)
         super().__init__(
             names, self.inputs.labels, replace(info, preprocessing=preprocessing, warnings=warnings)
         )
@@ -43,7 +46,8 @@ class LiveTrace(Trace):
         """Make a run that returns the model's outputs and `names`; with None, the untouched model's run."""
 
     def feed(self, sample: int) -> Tensors:
-        return self.inputs.feed(sample, self.specs)
+        values = self.inputs.feed(sample, [own.given for own in self._converted])
+        return {own.name: own.convert(values[own.given.name]) for own in self._converted}
 
     def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
         fed = {spec.name for spec in self.specs}
