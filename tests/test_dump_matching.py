@@ -293,11 +293,13 @@ def test_any_map_is_read_or_refused_with_a_message(tmp_path_factory, text):
         assert str(path) in str(error)
 
 
-def test_a_suspect_that_a_fitted_scale_could_have_made_is_not_called_the_culprit(healthy, tmp_path):
+def test_a_suspect_is_called_the_culprit_only_if_no_guess_could_have_made_it(healthy, tmp_path):
     *sound, last = healthy
     spoiled = [*sound, replace(last, real=np.roll(last.real, 1), codes=np.roll(last.codes, 1))]
-    verdict = tracediff.compare(FLOAT, write_tidl(tmp_path / "dump", spoiled, floats=False), FEED).verdict
-    assert (verdict.status, "fitted-scale" in verdict.summary) == ("inconclusive", True)
+    guessed = tracediff.compare(FLOAT, write_anonymous(tmp_path / "codes", spoiled), FEED).verdict
+    assert (guessed.status, "had to be guessed" in guessed.summary) == ("inconclusive", True)
+    known = tracediff.compare(FLOAT, write_tidl(tmp_path / "real", spoiled, floats=False), FEED).verdict
+    assert (known.status, known.culprits) == ("localized", ["logits"])
 
 
 @pytest.fixture

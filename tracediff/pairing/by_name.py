@@ -4,7 +4,7 @@ import re
 from collections.abc import Container
 
 from tracediff import thresholds
-from tracediff.graph.ops import CONVERSIONS, MOVES, float_op
+from tracediff.graph.ops import LINEAR_OPS, float_op
 from tracediff.graph.value_groups import ValueGroups
 
 QUANTIZER_SUFFIX = re.compile(r"(_quantized|_quant|_updated|_qdq)$")
@@ -22,12 +22,12 @@ def match_names(reference: ValueGroups, candidate: ValueGroups) -> Named:
         return named
     taken, miswired, belied = {partner for partner, _ in named.values()}, set(), 0
     for group in numbered:
-        ops, sources = _read_layer(candidate, group, named)
-        own_ops, own_sources = _read_layer(reference, named[group][0], taken)
+        is_linear, sources = _read_layer(candidate, group, named)
+        is_own_linear, own_sources = _read_layer(reference, named[group][0], taken)
         sources = {named[name][0] for name in sources if name in named}
         if (sources or own_sources & taken) and sources.isdisjoint(own_sources):
             miswired.add(group)
-        belied += group in miswired or bool(ops and own_ops and ops.isdisjoint(own_ops))
+        belied += group in miswired or is_linear != is_own_linear
     distrusted = set(numbered) if belied > thresholds.BELIED_NAMES * len(numbered) else miswired
 
     def is_kept(group: str) -> bool:
@@ -50,8 +50,7 @@ def _look_up(reference: ValueGroups, candidate: ValueGroups, group: str) -> tupl
     return None
 
 
-def _read_layer(side: ValueGroups, group: str, cuts: Container[str]) -> tuple[set[str], set[str]]:
-    """Find the operators that compute `group` from the `cuts`, and the cuts that they read."""
+def _read_layer(side: ValueGroups, group: str, cuts: Container[str]) -> tuple[bool, set[str]]:
+    """Find whether it takes a Conv or a MatMul to compute `group` from the `cuts`, and which cuts."""
     nodes, sources = side.topology.upstream([group], cuts)
-    ops = {float_op(node.op).replace("Gemm", "MatMul") for node in nodes if side.topology.operands(node)}
-    return ops - MOVES - CONVERSIONS, set(sources)
+    return any(float_op(node.op) in LINEAR_OPS for node in nodes), set(sources)
