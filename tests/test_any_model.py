@@ -237,7 +237,7 @@ def test_an_odd_model_is_dumped_compared_and_exposed(cli, tmp_path, name):
     report = json.loads((tmp_path / "r.json").read_text())
     first = report["layers"][0]
     assert {notice["code"] for notice in report["warnings"]} <= {"shape-mismatch"}
-    assert (first["tensor"], first["own_snr_db"] < 10) == ("hit", True)
+    assert (first["tensor"], first["own_snr_db"] < 10) == ("inner" if name == "If" else "hit", True)
     assert case.k_type is np.int32 or first["impact_snr_db"] < 20
 
     assert cli("expose", model, "-o", tmp_path / "exposed.onnx").status == 0
@@ -263,12 +263,6 @@ def test_an_odd_model_is_traced_through_the_runtimes_fused_graph_once_quantized(
     np.testing.assert_allclose(np.exp(trace.read("q") * 0.5), trace.read("y"), rtol=1e-5)
     report = tracediff.compare(saved(case, 1, tmp_path / "m.onnx"), trace)
     assert (report.layers.tensor[0], report.layers.candidate_tensor[0], report.warnings) == ("hit", "q", [])
-
-
-@pytest.mark.parametrize("name", ["If", "Loop", "Scan"])
-def test_bodies_are_listed_as_not_traced(tmp_path, name):
-    trace = tracediff.dump(saved(CASES[name], 1, tmp_path / "m.onnx"), {"x": X}, tmp_path / "t")
-    assert "bodies are not traced" in trace.info.untraced["inner"]
 
 
 def test_file_names_are_short_and_safe_on_any_system(tmp_path):

@@ -16,6 +16,7 @@ from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, find_inputs
 from tracediff.judging.kinds import parse_choices
 from tracediff.runners.encoded import run_encoded
+from tracediff.runners.insides import include_insides
 from tracediff.runners.options import RunOptions
 from tracediff.sources import OpenOptions, Source, is_model, open_source
 from tracediff.support.arguments import PathLike, check_type, to_list, to_path
@@ -54,10 +55,11 @@ def dump(
     samples = _find_inputs(inputs, preprocessing)
     check_target(folder, force, samples.paths)
     trace = run_encoded(to_model_path("model", model, UNTIL_EXIT), _to_encodings(encodings), samples, options)
+    whole = include_insides(trace)
     names = select_names(
-        trace.names, include, exclude, kept=[spec.name for spec in trace.specs] + trace.outputs
+        whole.names, include, exclude, kept=[spec.name for spec in trace.specs] + trace.outputs
     )
-    return save_trace(trace, names, folder, format, options.max_memory, force)
+    return save_trace(whole, names, folder, format, options.max_memory, force)
 
 
 @_guard()

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from tracediff.diff.baseline import against_baseline
+from tracediff.diff.branches import compare_routes
 from tracediff.diff.dumped_model import DumpedModel
 from tracediff.diff.result import Report
-from tracediff.diff.run import CompareOptions, compare_traces
+from tracediff.diff.run import CompareOptions
 from tracediff.diff.setup import Sides
 from tracediff.dumps.traces import MatchedDump
 from tracediff.errors import collect_warnings
@@ -33,9 +34,9 @@ def run_comparison(
             Sides(opened, trace, None if wanted.fast else float_model, model, options.run)
             for trace, model in zip(candidates, models, strict=True)
         ]
-    report = compare_traces(sides[0], wanted, warnings)
+    report = compare_routes(sides[0], wanted, warnings)
     if baseline is None:
         return report
     return against_baseline(
-        report, compare_traces(sides[1], replace(wanted, layers=(), tries_remedies=False))
+        report, compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False))
     )

@@ -59,6 +59,9 @@ ALIKE_DB = 10.0  # one fault leaves its layers' own SNRs within this of each oth
 TIED_DB = 1.0  # any change rounds every later value anew, which moves the outputs by up to this
 LISTED_LAYERS = 0.1  # the share to try in float, where the loss is spread out
 
+# Loops
+MOST_ITERATIONS = 512  # that are traced, of one sample; and that are compared, of all samples
+
 # Causes
 MOST = 0.7  # of a layer's error, for a cause that is seen directly
 NEARLY_ALL = 0.9  # for a cause that is fitted, since a fit explains some error by chance

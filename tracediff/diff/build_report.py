@@ -5,9 +5,19 @@ from dataclasses import replace
 
 from tracediff.diff.evidence import Evidence
 from tracediff.diff.experiments.trials import Trial
+from tracediff.diff.loops import LoopEvidence
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.provenance import describe
-from tracediff.diff.result import Layer, LayerSnapshot, Output, Remedy, Report, ReportData, RunInfo
+from tracediff.diff.result import (
+    Iterations,
+    Layer,
+    LayerSnapshot,
+    Output,
+    Remedy,
+    Report,
+    ReportData,
+    RunInfo,
+)
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.diff.verdict import Decision
 from tracediff.diff.wording import advise
@@ -15,6 +25,7 @@ from tracediff.errors import WarningRecord, first_few, merge_warnings, pluralize
 from tracediff.judging.judge import Judge
 from tracediff.numerics.metrics import ErrorSums
 from tracediff.pairing.unmatched import Unmatched
+from tracediff.runners.loops import name_inner
 from tracediff.traces.trace import TraceInfo
 from tracediff.version import __version__
 
@@ -36,7 +47,7 @@ def build_report(
         worst_sample=evidence.labels[ranking.samples[0]],
         ranked_by=ranking.method,
         culprits=decision.verdict.culprits,
-        graph_order=list(stats.layers),
+        graph_order=list(dict.fromkeys(_list_in_graph_order(evidence))),
     )
     remedies = [] if decision.verdict.status in ("ok", "input") or evidence.mistake else ranking.remedies
     listed = next((trial for trial in remedies if trial.nodes), None)
@@ -54,12 +65,17 @@ def build_report(
     return Report(
         decision.verdict,
         [_output(name, setup.judge, stats) for name in setup.topology.outputs],
-        [_row(rank, name, evidence, candidate) for rank, name in enumerate(ranking.order, 1)],
+        [replace(row, rank=rank) for rank, row in enumerate(_list_rows(evidence, candidate), 1)],
         [*setup.unmatched, *_left_out(setup.judge, stats)],
         list(merge_warnings(reference.warnings, candidate.warnings, warnings, _list_warnings(setup, stats))),
         run,
         data,
         list(map(_remedy, remedies)),
+        [
+            Iterations(_label(name, loop, evidence), loop.node.outputs[0], snrs, loop.find_start(name))
+            for loop in evidence.loops
+            for name, snrs in loop.snrs.items()
+        ],
     )
 
 
@@ -100,7 +116,31 @@ def _left_out(judge: Judge, stats: ComparisonStats) -> list[Unmatched]:
     ]
 
 
-def _row(rank: int, name: str, evidence: Evidence, candidate: TraceInfo) -> Layer:
+def _list_rows(evidence: Evidence, candidate: TraceInfo) -> Iterator[Layer]:
+    """A body's tensors come last, with no share of the outputs' error: that is their loop's."""
+    yield from (_row(name, evidence, candidate) for name in evidence.ranking.order)
+    for loop in evidence.loops:
+        for row in (_row(name, loop, candidate) for name in loop.ranking.order):
+            words = " ".join(filter(None, [row.evidence, loop.describe_course(row.tensor)]))
+            label = _label(row.tensor, loop, evidence)
+            yield replace(row, tensor=label, evidence=words, impact_snr_db=None, share=None)
+
+
+def _list_in_graph_order(evidence: Evidence) -> Iterator[str]:
+    for name in dict.fromkeys([*evidence.setup.pairs, *evidence.stats.layers]):
+        for loop in (loop for loop in evidence.loops if name in loop.layers):
+            yield from (_label(inner, loop, evidence) for inner in loop.setup.in_graph_order(loop.snrs))
+        if name in evidence.stats.layers:
+            yield name
+
+
+def _label(tensor: str, loop: LoopEvidence, evidence: Evidence) -> str:
+    earlier = evidence.loops[: evidence.loops.index(loop)]
+    is_taken = tensor in evidence.setup.topology.producers or any(tensor in other.snrs for other in earlier)
+    return name_inner(tensor, loop.node, is_taken)
+
+
+def _row(name: str, evidence: Evidence | LoopEvidence, candidate: TraceInfo) -> Layer:
     setup, stats, ranking = evidence.setup, evidence.stats, evidence.ranking
     layer, pair, found = stats.layers[name], setup.pairs[name], ranking.diagnoses.get(name)
     sums = stats.outputs[name].sums if name in stats.outputs else layer.accumulated
@@ -109,7 +149,7 @@ def _row(rank: int, name: str, evidence: Evidence, candidate: TraceInfo) -> Laye
     channel, channel_snr_db = sums.worst_channel() or (None, None)
     cosine, mae, max_abs_error = _finite_metrics(sums)
     return Layer(
-        rank=rank,
+        rank=0,
         tensor=name,
         node=node.name if node else None,
         op=node.op if node else "Input" if name in setup.topology.inputs else None,

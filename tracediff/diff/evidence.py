@@ -1,7 +1,7 @@
 """Gather the evidence for a verdict: the ranking with its causes, and what is wrong with inputs or calibration."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracediff import thresholds
 from tracediff.diff.calibration import find_calibration_mismatch
@@ -9,6 +9,7 @@ from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.causes.operators import describe_difference
 from tracediff.diff.experiments.examination import choose_samples
 from tracediff.diff.input_mismatch import InputMismatch, find_input_mismatch
+from tracediff.diff.loops import LoopEvidence, examine_loops
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.ranking import Ranking, rank_by_blame, rank_by_drop, rank_by_snr
@@ -32,6 +33,7 @@ class Evidence:
     calibration_mismatch: str | None
     mistake: WrongComparison | None  # in the comparison itself
     difference: tuple[str, str] | None  # a layer that cannot be injected, and how its nodes differ
+    loops: tuple[LoopEvidence, ...]
     remarks: tuple[str, ...]  # sentences on how the sides were run, for any verdict
 
 
@@ -50,6 +52,11 @@ def investigate(
         if fast
         else _rank(paired, stats, tries_remedies, is_miscalibrated=bool(calibration))
     )
+    loops = tuple(examine_loops(paired, stats))
+    inside = {name: found for loop in loops if (found := loop.diagnosis) for name in loop.layers}
+    ranking = replace(
+        ranking, diagnoses=ranking.diagnoses | {n: inside[n] for n in inside.keys() & ranking.diagnoses}
+    )
     mismatch = find_input_mismatch(paired, stats, ranking.samples[0])
     if mismatch and ranking.is_minor(mismatch.tensor):
         mismatch = None
@@ -64,6 +71,7 @@ def investigate(
         calibration_mismatch=calibration,
         mistake=find_wrong_comparison(paired, stats, ranking, warnings),
         difference=_find_difference(paired, stats),
+        loops=loops,
         remarks=tuple(list_remarks(sides, paired.setup, stats, warnings)),
     )
 

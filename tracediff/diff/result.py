@@ -74,6 +74,16 @@ class Remedy:
     agreement: float | None
 
 
+@dataclass(frozen=True)
+class Iterations:
+    """One tensor of a Loop's or a Scan's body."""
+
+    tensor: str
+    loop: str  # that node's first output
+    snr_db: list[float]  # in each iteration
+    start: int | None  # the first iteration in which it is poor, from 0
+
+
 COLUMNS = tuple(column.name for column in fields(Layer))
 
 
@@ -143,6 +153,7 @@ class Report:
     run: RunInfo = field(repr=False)
     data: ReportData | None = field(default=None, repr=False)  # a saved report has none
     remedies: list[Remedy] = field(default_factory=list)  # the best first
+    iterations: list[Iterations] = field(default_factory=list, repr=False)  # for each loop, by blame
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -162,6 +173,7 @@ class Report:
             "outputs": [asdict(output) for output in self.outputs],
             "layers": [asdict(row) for row in self.rows],
             "remedies": [asdict(remedy) for remedy in self.remedies],
+            "iterations": [asdict(entry) for entry in self.iterations],
             "unmatched": [asdict(entry) for entry in self.unmatched],
             "warnings": [asdict(record) for record in self.warnings],
             "run": dict(self.run),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,9 +31,21 @@ class CompareOptions:
     tries_remedies: bool = True  # or only ranks the layers and names their causes
 
 
-@np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
+class Examined(NamedTuple):
+    sides: Sides
+    evidence: Evidence
+    snapshots: dict[str, LayerSnapshot]
+    warnings: Sequence[WarningRecord]
+
+
 def compare_traces(sides: Sides, options: CompareOptions, earlier: Sequence[WarningRecord] = ()) -> Report:
     """`earlier` are the warnings from opening the sides."""
+    found = examine(sides, options, earlier)
+    return build_report(sides, found.evidence, decide(found.evidence), found.snapshots, found.warnings)
+
+
+@np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
+def examine(sides: Sides, options: CompareOptions, earlier: Sequence[WarningRecord]) -> Examined:
     with collect_warnings() as warnings:
         paired = prepare(sides, options.judge)
         _check_paired(options.layers, paired.setup)
@@ -44,7 +57,7 @@ def compare_traces(sides: Sides, options: CompareOptions, earlier: Sequence[Warn
         )
         evidence = investigate(paired, stats, options.fast, options.tries_remedies, known)
         snapshots = _take_snapshots(paired, evidence, options)
-    return build_report(sides, evidence, decide(evidence), snapshots, [*earlier, *warnings])
+    return Examined(sides, evidence, snapshots, [*earlier, *warnings])
 
 
 def _check_paired(tensors: Sequence[str], setup: ComparisonSetup) -> None:

@@ -262,6 +262,11 @@ def _localized(case: _Case) -> Verdict | None:
     trial = ranking.proof.trial
     parts = [
         f"{case.loss}. Accuracy breaks at {places}.",
+        *(
+            loop.describe_leader()
+            for loop in case.loops
+            if loop.diagnosis and case.culprits[0] in loop.layers
+        ),
         describe_proof(trial, case.culprits, len(case.labels)),
     ]
     if not ranking.proof.is_proven:

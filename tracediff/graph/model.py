@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from tracediff.errors import TracediffError
+from tracediff.graph.inline import inline_functions
 from tracediff.graph.topology import Node, Topology
 from tracediff.support.arrays import Array, shape_text
 from tracediff.support.wrong_files import refuse_lfs_pointer, refuse_other_format, refuse_unless_onnx_like
@@ -135,6 +136,7 @@ def load_model(path: Path) -> Model:
             f"starts with {start!r}. Export or copy the model again."
         )
     _check_intact(proto.graph, path)
+    inline_functions(proto)
     sort_nodes(proto.graph)
     return Model(proto, path, _resolve_weights(proto.graph, path))
 

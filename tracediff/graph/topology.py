@@ -12,6 +12,19 @@ _NEW_AXES = (MOVES - {"Identity"}) | {"MatMul", "Gemm", "Einsum", "Gather", "Sha
 
 
 @dataclass(frozen=True)
+class Branch:
+    output: str  # the If's first
+    condition: bool
+
+    @property
+    def name(self) -> str:
+        return "then" if self.condition else "else"
+
+
+Route = tuple[Branch, ...]  # the branches that one sample takes, in order
+
+
+@dataclass(frozen=True)
 class Node:
     name: str
     op: str

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tracediff.diff.result import COLUMNS, SCHEMA, Layer, Output, Remedy, Report, RunInfo, Verdict
+from tracediff.diff.result import COLUMNS, SCHEMA, Iterations, Layer, Output, Remedy, Report, RunInfo, Verdict
 from tracediff.errors import TracediffError, WarningRecord
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.support.arrays import shape_text
@@ -76,6 +76,7 @@ class _Document:
     warnings: list[WarningRecord]
     run: RunInfo = field(default_factory=RunInfo)
     remedies: list[Remedy] = field(default_factory=list)
+    iterations: list[Iterations] = field(default_factory=list)
 
 
 def _parse_report(document: object) -> Report:
@@ -94,4 +95,5 @@ def _parse_report(document: object) -> Report:
         saved.run,
         None,
         saved.remedies,
+        saved.iterations,
     )

@@ -37,6 +37,7 @@ def to_html(report: Report) -> str:
         ranked_by=summary.ranked_by(report),
         outputs=summary.output_columns(report),
         remedies=summary.remedy_columns(report),
+        iterations=(summary.ITERATIONS_TITLE, summary.iteration_columns(report)),
         layers=layers,
         legend=summary.legend(layers),
         settings=summary.setting_columns(report),

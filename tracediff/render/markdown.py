@@ -41,6 +41,9 @@ def _blocks(report: Report) -> Iterator[str]:
     yield _table(columns)
     yield summary.legend(columns)
     yield "\n".join(_evidence(report))
+    if report.iterations:
+        yield f"### {summary.ITERATIONS_TITLE}"
+        yield _table(summary.iteration_columns(report, _SHOWN))
     if report.remedies:
         yield "### Remedies"
         yield _table(summary.remedy_columns(report))

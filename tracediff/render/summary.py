@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 from tracediff.diff.result import Layer, Output, Report
@@ -10,6 +11,7 @@ from tracediff.errors import first_few, pluralize
 from tracediff.render.text import LEGEND, RANKED_BY, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
+ITERATIONS_TITLE = "Inside loops: SNR in dB by iteration, counted from 0"
 
 
 def ranked_by(report: Report) -> str:
@@ -91,6 +93,20 @@ def remedy_columns(report: Report) -> dict[str, Sequence[str]]:
         "figures": ["measured" if remedy.verified else "predicted" for remedy in remedies],
     }
     return {header: cells for header, cells in columns.items() if set(cells) != {"-"}}
+
+
+def iteration_columns(report: Report, most: int | None = None) -> dict[str, Sequence[str]]:
+    """For the `most` leading tensors of each loop's body."""
+    loops = groupby(report.iterations, lambda entry: entry.loop)
+    shown = [entry for _, entries in loops for entry in islice(entries, most) if entry.snr_db]
+    return {
+        "tensor": [entry.tensor for entry in shown],
+        "iterations": [str(len(entry.snr_db)) for entry in shown],
+        "first": [decibels(entry.snr_db[0]) for entry in shown],
+        "middle": [decibels(entry.snr_db[len(entry.snr_db) // 2]) for entry in shown],
+        "last": [decibels(entry.snr_db[-1]) for entry in shown],
+        "poor from": ["never" if entry.start is None else str(entry.start) for entry in shown],
+    }
 
 
 def legend(columns: dict[str, Sequence[str]]) -> str:

@@ -12,7 +12,7 @@ from tracediff.render.table import Table, indent
 from tracediff.render.text import printable
 
 _COLOURS = {"ok": "green", "localized": "red", "input": "red"}
-_REASONS_SHOWN = 5
+_REASONS_SHOWN = _BODY_TENSORS_SHOWN = 5
 
 
 def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> RenderableType:
@@ -22,6 +22,7 @@ def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> Re
         [Text.assemble(label, printable(report.verdict.summary))],
         _outputs(report, width),
         _layers(report, width, sort, top),
+        _iterations(report, width),
         _findings(report),
         _remedies(report),
         _left_out(report),
@@ -52,6 +53,14 @@ def _layers(report: Report, width: int, sort: str, top: int) -> Iterator[Rendera
     spare = ["MAE", "op", "cosine"] if "own" in columns else ["op", "MAE"]
     yield Table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
     yield Text(summary.legend(columns), "dim")
+
+
+def _iterations(report: Report, width: int) -> Iterator[RenderableType]:
+    if report.iterations:
+        yield Text(summary.ITERATIONS_TITLE, "bold")
+        yield Table(
+            summary.iteration_columns(report, _BODY_TENSORS_SHOWN), "tensor", width, optional=["middle"]
+        )
 
 
 def _findings(report: Report) -> Iterator[RenderableType]:

@@ -1,6 +1,7 @@
 """An ONNX model running in onnxruntime, as a Trace."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
@@ -23,8 +24,8 @@ from tracediff.traces.trace import TraceInfo
 
 class OrtTrace(LiveTrace):
     def __init__(self, model: Model, inputs: Inputs, options: RunOptions) -> None:
-        self.model = self.onnx_model = model
-        self._options = options
+        self.model = self.onnx_model = self._deployed = model
+        self.options = options
         runtime = {
             "version": VERSION,
             "provider": provider_name(options),
@@ -56,15 +57,22 @@ class OrtTrace(LiveTrace):
         )
         super().__init__(list(self._traced.names), model.inputs, inputs, info)
 
+    def derive(self, model: Model, samples: Sequence[int]) -> "OrtTrace":
+        """Trace some samples through a `model` that gives the same outputs for them. It stands for this one."""
+        other = OrtTrace(model, replace(self.inputs.select(samples), expected=None), self.options)
+        other._deployed, runtime = self._deployed, self.info.runtime | other.info.runtime
+        other.info = replace(other.info, runtime=runtime, warnings=self.info.warnings)
+        return other
+
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         if names is None:
-            return Session(self.model, self._options, is_plain=True).run
+            return Session(self._deployed, self.options, is_plain=True).run
         traced = self._traced
         wanted = [*self.model.topology.outputs, *names]
         fetched = [traced.names[name] for name in wanted]
         others = {traced.names[name] for name in among}.difference(fetched, self.model.topology.inputs)
         unfused = prevent_fusion(traced.model, self._filter_plain(others))
-        session = Session(expose_tensors(unfused, fetched), self._options)
+        session = Session(expose_tensors(unfused, fetched), self.options)
 
         def run(feed: Tensors) -> Tensors:
             values = session.run(feed)
@@ -99,6 +107,6 @@ def _untraced(model: Model, traced: TracedModel) -> dict[str, str]:
     }
     for node in model.proto.graph.node:
         inner = (name for body in bodies(node) for step in body.node for name in step.output)
-        reason = f"inside the body of {node.op_type} {node.name!r}; bodies are not traced"
+        reason = f"inside the body of {node.op_type} {node.name!r}, which was not traced or never ran"
         reasons |= {name: reason for name in inner if name and name not in traced.names}
     return reasons

@@ -53,7 +53,7 @@ class SavedTrace(Trace):
             raise TracediffError(f"{path} is missing from the trace. Dump or copy the trace again.")
         refuse_lfs_pointer(path)
         value = list(load_npz(path).values()) if stored.dtype == SEQUENCE else _load_array(path, stored)
-        if name in self.info.quantizations:
+        if name in self.info.quantizations and 0 not in stored.shape:
             self._check_scales(name, stored)
         if checksum(value) != stored.crc32:
             warn("edited-trace", f"{path} was changed after the dump: its checksum differs.")

@@ -13,7 +13,7 @@ from tracediff.graph.model import file_sha256
 from tracediff.graph.topology import Topology
 from tracediff.numerics.levels import QuantParams
 from tracediff.support.schema import load_json, parse_as
-from tracediff.traces.trace import TraceInfo
+from tracediff.traces.trace import Branching, TraceInfo
 from tracediff.version import __version__
 
 MANIFEST = "manifest.json"
@@ -61,6 +61,7 @@ class _Manifest:
     holds_real_values: bool
     graph: Topology | None
     samples: list[StoredSample]
+    branchings: tuple[Branching, ...] = ()
 
 
 def is_trace(folder: Path) -> bool:
@@ -104,6 +105,7 @@ def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], 
         "holds_real_values": info.holds_real_values,
         "graph": info.topology,
         "samples": samples,
+        **({"branchings": list(info.branchings)} if info.branchings else {}),
     }
     lines = (f'"{key}": {_format_json(value)}' for key, value in document.items())
     (folder / MANIFEST).write_text("{" + ",\n".join(lines) + "}\n", encoding="utf-8")
@@ -132,6 +134,7 @@ def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInf
             manifest.untraced,
             manifest.observer_snr_db,
             manifest.warnings,
+            manifest.branchings,
         )
     except (ValueError, KeyError, TypeError, OverflowError) as error:
         problem = f"the field {error} is missing" if isinstance(error, KeyError) else error
@@ -142,13 +145,17 @@ def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInf
 
 
 def _check_consistent(manifest: _Manifest) -> None:
-    names, graph = {tensor.name for tensor in manifest.tensors}, manifest.graph or Topology((), (), ())
+    names = {tensor.name for tensor in manifest.tensors}
     if not manifest.samples or any(sample.tensors.keys() != names for sample in manifest.samples):
         raise ValueError("its samples and its list of tensors disagree")
-    for index, node in enumerate(graph.nodes):
-        earlier = (graph.producers[name] for name in node.inputs if name in graph.producers)
-        if not node.outputs or any(graph.index(producer) >= index for producer in earlier):
-            raise ValueError(f"the node {node.name!r} is out of order")
+    routed = sorted(sample for branching in manifest.branchings for sample in branching.samples)
+    if manifest.branchings and routed != list(range(len(manifest.samples))):
+        raise ValueError("its samples and its branchings disagree")
+    for graph in filter(None, [manifest.graph, *(branching.graph for branching in manifest.branchings)]):
+        for index, node in enumerate(graph.nodes):
+            earlier = (graph.producers[name] for name in node.inputs if name in graph.producers)
+            if not node.outputs or any(graph.index(producer) >= index for producer in earlier):
+                raise ValueError(f"the node {node.name!r} is out of order")
 
 
 def _format_json(value: object) -> str:

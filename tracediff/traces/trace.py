@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.errors import TracediffError, WarningRecord, explain_system_errors, first_few, pluralize
-from tracediff.graph.topology import Node, Topology
+from tracediff.graph.topology import Node, Route, Topology
 from tracediff.numerics.levels import QuantParams
 from tracediff.support.arguments import check_type
 from tracediff.support.arrays import Array, Tensors
@@ -36,6 +36,15 @@ class Alias:
 
 
 @dataclass(frozen=True)
+class Branching:
+    """The samples that take one route through a model's If nodes, and the graph that they run."""
+
+    route: Route
+    samples: tuple[int, ...]
+    graph: Topology
+
+
+@dataclass(frozen=True)
 class TraceInfo:
     """All that is known about a trace besides its values."""
 
@@ -52,6 +61,7 @@ class TraceInfo:
     untraced: dict[str, str] = field(default_factory=dict)  # tensor: reason
     observer_snr_db: float | None = None  # traced against untouched outputs, at worst
     warnings: tuple[WarningRecord, ...] = ()  # about how the trace was made
+    branchings: tuple[Branching, ...] = ()  # where the trace holds the tensors inside If nodes
     # For a vendor's dump:
     aliases: dict[str, Alias] = field(default_factory=dict)
     # A file's tensor that fits none of the model's: reason.
