@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from tracediff.errors import collect_warnings
 from tracediff.graph.fixed_noise import is_random
 from tracediff.graph.model import Model, bodies, file_sha256
 from tracediff.graph.quantized import QuantizedGraph
@@ -16,8 +18,10 @@ from tracediff.inputs.samples import Inputs
 from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort_fusion import TracedModel, trace_after_fusion
+from tracediff.runners.placement import record_placement
+from tracediff.runners.providers import CPU, describe_provider
 from tracediff.runners.saturation import describe_cpu
-from tracediff.runners.session import VERSION, Run, Session, needs_rounding, provider_name
+from tracediff.runners.session import VERSION, Run, Session, needs_rounding
 from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import TraceInfo
 
@@ -26,10 +30,9 @@ class OrtTrace(LiveTrace):
     def __init__(self, model: Model, inputs: Inputs, options: RunOptions) -> None:
         self.model = self.onnx_model = self._deployed = model
         self.options = options
-        runtime = {
+        runtime: dict[str, Any] = {
             "version": VERSION,
-            "provider": provider_name(options),
-            "provider_options": dict(options.provider_options),
+            **describe_provider(options),
             "opt_level": options.opt_level,
             "cpu": describe_cpu(),
         }
@@ -40,7 +43,12 @@ class OrtTrace(LiveTrace):
             )
         if is_random(model):
             runtime["noise"] = "fixed"
-        if options.opt_level != "none" and model.topology.is_quantized:
+        # A device compiles for long, so the session that tells where the nodes run is kept for its first use.
+        self._untouched = None if runtime["provider"] == CPU else Session(model, options, is_plain=True)
+        with collect_warnings() as warnings:
+            if self._untouched:
+                runtime |= record_placement(model, runtime["provider"], self._untouched.list_placed())
+        if model.topology.is_quantized and (options.opt_level != "none" or self._untouched):
             self._traced = trace_after_fusion(model, options)
         else:
             names = {name: name for name in list_traceable(model)}
@@ -54,6 +62,7 @@ class OrtTrace(LiveTrace):
             topology=model.topology,
             quantizations=self._traced.quantizations,
             untraced=_untraced(model, self._traced),
+            warnings=tuple(warnings),
         )
         super().__init__(list(self._traced.names), model.inputs, inputs, info)
 
@@ -61,12 +70,14 @@ class OrtTrace(LiveTrace):
         """Trace some samples through a `model` that gives the same outputs for them. It stands for this one."""
         other = OrtTrace(model, replace(self.inputs.select(samples), expected=None), self.options)
         other._deployed, runtime = self._deployed, self.info.runtime | other.info.runtime
+        other._untouched = None
         other.info = replace(other.info, runtime=runtime, warnings=self.info.warnings)
         return other
 
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         if names is None:
-            return Session(self._deployed, self.options, is_plain=True).run
+            session, self._untouched = self._untouched, None
+            return (session or Session(self._deployed, self.options, is_plain=True)).run
         traced = self._traced
         wanted = [*self.model.topology.outputs, *names]
         fetched = [traced.names[name] for name in wanted]

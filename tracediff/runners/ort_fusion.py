@@ -41,7 +41,8 @@ class TracedModel:
 
 
 def trace_after_fusion(model: Model, options: RunOptions) -> TracedModel:
-    if sum(file.stat().st_size for file in model.weight_files) < _LARGEST_SAVED_WEIGHTS:
+    is_small = sum(file.stat().st_size for file in model.weight_files) < _LARGEST_SAVED_WEIGHTS
+    if is_small and options.opt_level != "none":  # a device fuses at that level too, but unseen
         with suppress(TracediffError):  # a provider that compiles its nodes cannot save them
             return _map_fused_graph(model, options)
     names = {name: name for name in list_unfused_tensors(model.topology)}

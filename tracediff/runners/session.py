@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,34 +18,27 @@ from tracediff.graph.model import Model
 from tracediff.graph.ops import CONTRIB, DEQUANTIZE, QUANTIZE
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.runners.options import RunOptions
+from tracediff.runners.providers import CPU, attach_provider, ort, provider_name
 from tracediff.support.arrays import Tensors
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # users' models are confidential
-
-import onnxruntime as ort
+from tracediff.support.silence import STDOUT, silence
 
 Run = Callable[[Tensors], Tensors]
 
 VERSION: str = ort.__version__
-_CPU = "CPUExecutionProvider"
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _FOUR_BIT_OPSET = 21  # before it only onnxruntime's own Q/DQ know these types, and Cast does not
 _FATAL_ONLY = 4  # errors reach the user as exceptions
 
 
-def provider_name(options: RunOptions) -> str:
-    """The provider's full name, from any letter case and with or without "ExecutionProvider"."""
-    wanted, available = (options.provider or _CPU).lower(), ort.get_available_providers()
-    for name in available:
-        if name.lower() in (wanted, f"{wanted}executionprovider"):
-            return name
-    listed = ", ".join(available)
-    raise TracediffError(f"Unknown provider {options.provider!r}. This onnxruntime has {listed}.")
+class PlacedNode(NamedTuple):
+    name: str
+    op: str
+    provider: str
 
 
 def needs_rounding(model: Model, options: RunOptions) -> bool:
     """Whether this provider would hide a float16 model's precision."""
-    return provider_name(options) == _CPU and uses_float16(model)
+    return provider_name(options) == CPU and uses_float16(model)
 
 
 class Session:
@@ -91,6 +85,15 @@ class Session:
                 results[name] = results[name].astype(np.int8)
         return results
 
+    def list_placed(self) -> list[PlacedNode] | None:
+        """Where each node runs, for a provider other than the CPU. None if this onnxruntime does not tell."""
+        if not hasattr(self._session, "get_provider_graph_assignment_info"):
+            return None
+        parts = self._session.get_provider_graph_assignment_info()
+        return [
+            PlacedNode(node.name, node.op_type, part.ep_name) for part in parts for node in part.get_nodes()
+        ]
+
     def _widened(self, model: Model) -> Model:
         """`run` cannot pass bfloat16, float8 or 4-bit tensors, so they cross the boundary as float32."""
         before, after, weights = [], [], list[TensorProto]()
@@ -133,19 +136,22 @@ def create_session(
         settings.optimized_model_filepath = os.fsencode(save_to)
         settings.add_session_config_entry("session.disable_prepacking", "1")
     provider = provider_name(options)
-    providers = [(provider, dict(options.provider_options))] + [(_CPU, {})] * (provider != _CPU)
+    if provider != CPU:
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
         for library in options.custom_ops:
             settings.register_custom_ops_library(os.fsencode(library))
-        session = ort.InferenceSession(
-            model.proto.SerializeToString(),
-            settings,
-            providers,
-            enable_fallback=0,
-            disabled_optimizers=set(disabled),
-        )
+        with nullcontext() if provider == CPU else silence(STDOUT):  # compilers print into the report
+            session = ort.InferenceSession(
+                model.proto.SerializeToString(),
+                settings,
+                attach_provider(settings, options),
+                enable_fallback=0,
+                disabled_optimizers=set(disabled),
+            )
     except Exception as error:
-        raise TracediffError(f"onnxruntime {VERSION} could not load {model.path}: {_brief(error)}") from error
+        who = f"onnxruntime {VERSION}" + f" with {provider}" * (provider != CPU)
+        raise TracediffError(f"{who} could not load {model.path}: {_brief(error)}") from error
     if provider not in session.get_providers():
         raise TracediffError(f"{provider} did not start. Check its libraries and --provider-option values.")
     session._model_bytes = None  # kept only for a fallback that is switched off

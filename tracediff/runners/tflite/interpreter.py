@@ -1,8 +1,6 @@
 """LiteRT's interpreter, which is imported only when a .tflite file is given."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -52,14 +50,3 @@ def run_flatbuffer(content: bytes, inputs: Sequence[Array], provider: str, path:
         advice = " Try --provider BUILTIN, which leaves the delegate out." * ("xnn" in str(error).lower())
         reason = " ".join(str(error).split()).removesuffix(".")
         raise TracediffError(f"LiteRT could not run {path}: {reason}.{advice}") from error
-
-
-@contextmanager
-def hide_greeting() -> Iterator[None]:
-    """The first delegate of a process announces itself on stderr, and LiteRT has no setting against that."""
-    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)

@@ -19,9 +19,10 @@ from tracediff.runners.saturation import describe_cpu
 from tracediff.runners.session import Run
 from tracediff.runners.tflite.feed import choose_forms
 from tracediff.runners.tflite.flatbuffer import Flatbuffer
-from tracediff.runners.tflite.interpreter import PROVIDERS, hide_greeting, run_flatbuffer
+from tracediff.runners.tflite.interpreter import PROVIDERS, run_flatbuffer
 from tracediff.runners.tflite.packing import compile_as_stored, compile_in_float
 from tracediff.support.arrays import Array, Tensors
+from tracediff.support.silence import STDERR, silence
 from tracediff.traces.trace import TraceInfo
 
 
@@ -69,7 +70,7 @@ class TfliteTrace(LiveTrace):
             )
             for form in self._forms
         ]
-        with hide_greeting():
+        with silence(STDERR):  # the first delegate of a process announces itself
             self.compile(None)(self.feed(0))
 
     def feed(self, sample: int) -> Tensors:

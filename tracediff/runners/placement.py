@@ -1,0 +1,46 @@
+"""Which nodes a provider really took. onnxruntime hands the rest to the CPU, and does not say so."""
+
+from collections import Counter
+from typing import Any
+
+from tracediff.errors import TracediffError, first_few, pluralize, warn
+from tracediff.graph.model import Model
+from tracediff.graph.ops import CONVERSIONS, MOVES
+from tracediff.runners.providers import CPU
+from tracediff.runners.session import VERSION, PlacedNode
+
+_NO_WORK = CONVERSIONS | MOVES | {"MemcpyFromHost", "MemcpyToHost"}
+
+
+def record_placement(model: Model, provider: str, placed: list[PlacedNode] | None) -> dict[str, Any]:
+    """What a trace records of the nodes that compute. Refuse a provider that took none of them."""
+    if placed is None:
+        warn(
+            "unknown-placement",
+            f"onnxruntime {VERSION} does not tell which nodes {provider} took, so some or all may have run on the "
+            "CPU. A newer one does.",
+        )
+        return {}
+    working = [node for node in placed if node.op not in _NO_WORK] or placed
+    taken, left = ([node for node in working if (node.provider == CPU) == on_cpu] for on_cpu in (False, True))
+    kinds = first_few(f"{count} {op}" for op, count in Counter(node.op for node in left).most_common())
+    if left and not taken:
+        is_open = any(spec.shape is None or None in spec.shape for spec in model.inputs)
+        shapes = (
+            " Its inputs have open sizes, which many devices refuse: fix them with "
+            "python -m onnxruntime.tools.make_dynamic_shape_fixed."
+        )
+        raise TracediffError(
+            f"{provider} took none of the nodes of {model.path.name} ({kinds}), so the run would only be the CPU's."
+            f"{shapes * is_open} Check --provider-option, and which operators and types the provider supports."
+        )
+    if left:
+        warn(
+            "cpu-fallback",
+            f"{provider} took {len(taken)} of the {pluralize(len(working), 'computing node')} of {model.path.name}. "
+            f"The rest ran on the CPU: {kinds}.",
+        )
+    return {
+        "provider_nodes": [node.name or node.op for node in taken],
+        "cpu_nodes": [node.name or node.op for node in left],
+    }
