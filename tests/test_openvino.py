@@ -227,3 +227,18 @@ def test_culprits_are_proven_in_the_candidates_own_runtime():
     report = tracediff.compare(*models, feeds(CLASSIFIER, 2), options=options)
     assert report.verdict.culprits == ["/block3/depthwise/act/Clip_output_0"]
     assert (report.remedies[0].verified, report.remedies[0].snr_db > 25) == (True, True)
+
+
+@pytest.mark.parametrize("device", ["AUTO:CPU", "HETERO:CPU"])
+def test_a_device_that_stands_for_others_has_their_precision(device, tmp_path):
+    model = write_model(tmp_path / "m.onnx", "g (float[1,4] x) => (float[1,4] y) { y = Tanh(x) }")
+    feed = [{"x": np.ones((1, 4), np.float32)}]
+    for hint in ("bf16", "f32"):
+        plain = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": hint})
+        expected = plain.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        options = RunOptions(
+            runtime="openvino", provider=device, provider_options={"INFERENCE_PRECISION_HINT": hint}
+        )
+        info = tracediff.dump(model, feed, tmp_path / hint, options=options).info
+        assert info.runtime["precision"] == expected
+        assert any(warning.code == "reduced-precision" for warning in info.warnings) == (expected != "f32")

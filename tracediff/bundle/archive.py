@@ -7,14 +7,23 @@ from pathlib import Path
 
 from onnx import numpy_helper
 
-from tracediff.bundle.reproducer import NotIncluded, Reproducer, cut_candidate, cut_reproducer
+from tracediff.bundle.on_device import describe_on_device, widen_until_repeated
+from tracediff.bundle.reproducer import (
+    NotIncluded,
+    Reproducer,
+    choose_layer,
+    cut_candidate,
+    cut_reproducer,
+    describe_fidelity,
+)
 from tracediff.diff.result import Report
 from tracediff.errors import pluralize
 from tracediff.numerics.metrics import snr_between
 from tracediff.render.csv_json import encode_text, to_csv, to_json
 from tracediff.render.html import to_html
 from tracediff.render.markdown import code, prose, to_markdown
-from tracediff.render.privacy import without_folders
+from tracediff.render.privacy import shorten_path, without_folders
+from tracediff.runners.providers import find_plugin_module, provider_name, provider_options
 from tracediff.support.arrays import Array, shape_text
 from tracediff.support.atomic_write import write_atomically
 
@@ -24,8 +33,9 @@ _HOW_TO_RUN = """## Reproducing it
     pip install onnxruntime numpy
     python reproducer/reproduce.py
 
-The script prints each result's SNR against the expected output. To test another toolchain, compile
-`model.onnx` with it, feed it the inputs, and compare its result with `output_0.pb`."""
+The script prints each result's SNR against the expected output. With a `provider.json`, it runs that provider too.
+To test another toolchain, compile `candidate.onnx` with it (or `model.onnx`, if there is no other or the toolchain
+quantizes by itself), feed it the inputs, and compare its result with `output_0.pb`."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +75,15 @@ def write_bundle(path: Path, report: Report) -> Bundle:
 
 
 def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
-    is_culprit = found.tensor in report.run.get("culprits", ())
+    layer = choose_layer(report)
+    is_culprit = layer.tensor in report.run.get("culprits", ())
     role = "the culprit" if is_culprit else "the leading suspect (no culprit was named)"
+    found = widen_until_repeated(report, found) if layer.cause == "kernel" else found
+    neighbours = f", with the {pluralize(len(found.inner), 'layer')} beside it that the fault needs" * bool(
+        found.inner
+    )
     bundle.notes.append(
-        f"The reproducer is {role}, {found.tensor}. On this sample, its observed output reads "
+        f"The reproducer is {role}, {layer.tensor}{neighbours}. On this sample, its observed output reads "
         f"{snr_between(found.expected, found.observed):.1f} dB against the expected one."
     )
     nodes = pluralize(len(found.model.graph.node), "node")
@@ -85,14 +100,28 @@ def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
 
 
 def _add_candidate(bundle: Bundle, report: Report, found: Reproducer) -> None:
+    device, run = (report.data.candidate.device, report.data.device_run) if report.data else (None, None)
     try:
-        model, fidelity = cut_candidate(report, found)
+        model = cut_candidate(report, found)
+        fidelity = (
+            describe_on_device(model, found, device, run) if device else describe_fidelity(model, found)
+        )
     except NotIncluded as reason:
         bundle.notes.append(f"No candidate.onnx: {reason}.")
         return
-    content = model.SerializeToString()
+    content = model.proto.SerializeToString()
     bundle.add("reproducer/candidate.onnx", content, "the candidate's version of that layer")
     bundle.notes.append(fidelity)
+    if run:
+        options = run.options
+        settings = {
+            "provider": provider_name(options),
+            "options": {key: shorten_path(str(value)) for key, value in provider_options(options).items()},
+            "plugin": find_plugin_module(options),
+        }
+        bundle.add(
+            "reproducer/provider.json", to_json(settings), "the provider on which reproduce.py runs it"
+        )
 
 
 def _add_tensor(bundle: Bundle, file: str, name: str, values: Array, description: str) -> None:

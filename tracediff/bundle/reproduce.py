@@ -1,6 +1,8 @@
 """Reproduce one layer's error. Needs only onnxruntime and numpy."""
 
+import json
 import os
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,22 @@ def session(name: str, optimize: bool = True) -> Any:
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(str(HERE / name), options, ["CPUExecutionProvider"])
+
+
+def provider_session(provider: str, options: dict[str, str], plugin: str | None) -> Any:
+    settings, path = ort.SessionOptions(), str(HERE / "candidate.onnx")
+    settings.log_severity_level = 3  # errors only
+    if plugin is None:
+        if provider not in ort.get_available_providers():
+            raise ImportError("this onnxruntime was built without it")
+        return ort.InferenceSession(path, settings, [(provider, options)])
+    if not plugin.startswith("onnxruntime_"):
+        raise ImportError(f"{plugin} is no plugin of onnxruntime")
+    ort.register_execution_provider_library(provider, import_module(plugin).get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
+    devices.sort(key=lambda device: ["NPU", "GPU", "CPU"].index(device.device.type.name))
+    settings.add_provider_for_devices(devices[:1], options)
+    return ort.InferenceSession(path, settings)
 
 
 def read(name: str, like: Any) -> Any:
@@ -46,6 +64,13 @@ def main() -> None:
     if (HERE / "candidate.onnx").exists():
         results["candidate.onnx, run here"] = session("candidate.onnx").run(None, feed)[0]
         results["candidate.onnx, not fused"] = session("candidate.onnx", optimize=False).run(None, feed)[0]
+    if (HERE / "provider.json").exists():
+        device = json.loads((HERE / "provider.json").read_bytes())
+        name = device["provider"].removesuffix("ExecutionProvider")
+        try:
+            results[f"candidate.onnx, on {name}"] = provider_session(**device).run(None, feed)[0]
+        except ImportError as error:
+            print(f"{name} is not installed ({error}), so only the CPU is run.")
     print(f"{'onnxruntime ' + ort.__version__:28}{'against expected':>18}{'against observed':>18}")
     for label, result in results.items():
         print(f"{label:28}{snr(expected, result):>18}{snr(observed, result):>18}")

@@ -10,7 +10,7 @@ import onnx.compose
 from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
-from tracediff.diff.result import LayerValues, Report, ReportData
+from tracediff.diff.result import Layer, LayerValues, Report, ReportData
 from tracediff.errors import TracediffError, pluralize
 from tracediff.graph.model import Model
 from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
@@ -24,7 +24,7 @@ from tracediff.support.arrays import Array, Tensors, is_numeric
 
 _MOST_MATRICES = 4  # beyond that a "layer" is a stretch of the model
 _MOST_WEIGHTS = 1 << 28  # a gigabyte of float32; no ticket takes that, and ONNX stops at two
-_SAME_DB = 60.0
+SAME_DB = 60.0
 _PREFIX = "candidate/"
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
 
@@ -43,12 +43,21 @@ class Reproducer:
     weights: int  # values stored in `model`
     all_weights: int  # and in the whole float model
     model_inputs: Sequence[str]  # where the layer reads one of these, the bundle holds a user's sample
+    view: LayerValues
+    inner: frozenset[str] = frozenset()  # the paired tensors inside it, if it spans several layers
+
+
+def choose_layer(report: Report) -> Layer:
+    """The first culprit, or one that only the vendor can mend; if there is none, the leading suspect."""
+    rows, held = {row.tensor: row for row in report.rows}, report.data.layers if report.data else {}
+    culprits = [rows[name] for name in report.run.get("culprits", ())]
+    kernels = [row for row in culprits if row.cause == "kernel" and row.tensor in held]
+    return (kernels or culprits or report.rows)[0]
 
 
 def cut_reproducer(report: Report) -> Reproducer:
-    """Cut out the float layer of the first culprit or, if there is none, of the leading suspect."""
-    tensor = next(iter(report.run.get("culprits", ())), report.rows[0].tensor)
-    data = report.data
+    """Cut out the float layer that `choose_layer` names."""
+    tensor, data = choose_layer(report).tensor, report.data
     if report.verdict.status == "ok":
         raise NotIncluded("the candidate agrees with the reference, so there is no fault to reproduce")
     if data is None or data.float_model is None:
@@ -58,7 +67,11 @@ def cut_reproducer(report: Report) -> Reproducer:
         raise NotIncluded("the float model is a TFLite file, and a reproducer is cut only from ONNX")
     if tensor in whole.topology.inputs:
         raise NotIncluded(f"the error is already in the model's input {tensor}, before any layer")
-    view = data.layers[tensor].values if tensor in data.layers else None
+    return cut_layers(whole, tensor, data.layers[tensor].values if tensor in data.layers else None)
+
+
+def cut_layers(whole: Model, tensor: str, view: LayerValues | None) -> Reproducer:
+    """Cut out the float nodes that compute `tensor` from the inputs in `view`."""
     if view is None or view.replayed is None or not all(map(is_numeric, view.inputs.values())):
         raise NotIncluded(f"{tensor} could not be replayed on its own inputs")
     part = _cut_part(whole, tensor, view.inputs)
@@ -75,16 +88,18 @@ def cut_reproducer(report: Report) -> Reproducer:
     _run(replace(part, proto=model), view.inputs)
     observed = view.unscaled.astype(view.replayed.dtype)
     model_inputs = whole.topology.inputs
-    return Reproducer(tensor, view.inputs, view.replayed, observed, model, weights, all_weights, model_inputs)
+    return Reproducer(
+        tensor, view.inputs, view.replayed, observed, model, weights, all_weights, model_inputs, view
+    )
 
 
-def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, str]:
-    """Cut out the candidate's version of that layer, and say in a sentence how well it reproduces the fault."""
+def cut_candidate(report: Report, found: Reproducer) -> Model:
+    """Cut out the candidate's version of that layer."""
     data = report.data
     if data is None or data.candidate_model is None:
         raise NotIncluded("the candidate is not an ONNX model at hand")
-    whole, view = data.candidate_model, data.layers[found.tensor].values
-    names = {row.tensor: row.candidate_tensor for row in report.rows}
+    whole, view = data.candidate_model, found.view
+    names = {row.tensor: row.candidate_tensor for row in report.rows if row.tensor not in found.inner}
     target = names[found.tensor]
     nodes, sources = whole.topology.upstream([target], set(names.values()))
     inputs = {name: names[name] for name in found.inputs if names.get(name) in sources}
@@ -95,17 +110,22 @@ def cut_candidate(report: Report, found: Reproducer) -> tuple[onnx.ModelProto, s
         raise NotIncluded("the candidate's layer holds the weights of other layers too")
     part = _add_conversions(part, whole, inputs | {found.tensor: target}, view.stored, found)
     model = _make_standalone(part, found.inputs, {found.tensor: found.expected})
-    return model, _describe_fidelity(replace(part, proto=model), found)
+    return replace(part, proto=model)
 
 
-def _describe_fidelity(candidate: Model, found: Reproducer) -> str:
-    """Say whether the layer gives the observed output, fused or not: alone, a runtime may fuse it differently."""
-    fused, unfused = (_run(candidate, found.inputs, level)[found.tensor] for level in ("all", "none"))
-    if fused.shape != found.observed.shape:
+def run_candidate(candidate: Model, found: Reproducer, opt_level: str) -> Array:
+    result = _run(candidate, found.inputs, opt_level)[found.tensor]
+    if result.shape != found.observed.shape:
         raise NotIncluded("the candidate's layer gives its result in another shape than the float layer")
-    if (agreement := snr_between(found.observed, fused)) >= _SAME_DB:
+    return result
+
+
+def describe_fidelity(candidate: Model, found: Reproducer) -> str:
+    """Say whether the layer gives the observed output, fused or not: alone, a runtime may fuse it differently."""
+    fused, unfused = (run_candidate(candidate, found, level) for level in ("all", "none"))
+    if (agreement := snr_between(found.observed, fused)) >= SAME_DB:
         return "Run on this CPU, candidate.onnx gives the observed output."
-    if snr_between(found.observed, unfused) >= _SAME_DB:
+    if snr_between(found.observed, unfused) >= SAME_DB:
         return "Run on this CPU with graph optimizations off, candidate.onnx gives the observed output."
     return (
         f"Run on this CPU, candidate.onnx matches the observed output to only {agreement:.1f} dB. "

@@ -9,6 +9,7 @@ from tracediff.diff.loops import LoopEvidence
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.provenance import describe
 from tracediff.diff.result import (
+    DeviceRun,
     Iterations,
     Layer,
     LayerSnapshot,
@@ -17,6 +18,7 @@ from tracediff.diff.result import (
     Report,
     ReportData,
     RunInfo,
+    Split,
 )
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.diff.verdict import Decision
@@ -26,6 +28,7 @@ from tracediff.judging.judge import Judge
 from tracediff.numerics.metrics import ErrorSums
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.runners.loops import name_inner
+from tracediff.runners.ort import OrtTrace
 from tracediff.traces.trace import TraceInfo
 from tracediff.version import __version__
 
@@ -51,6 +54,7 @@ def build_report(
     )
     remedies = [] if decision.verdict.status in ("ok", "input") or evidence.mistake else ranking.remedies
     listed = next((trial for trial in remedies if trial.nodes), None)
+    is_on_provider = candidate.device and isinstance(sides.candidate, OrtTrace)
     data = ReportData(
         reference,
         candidate,
@@ -61,6 +65,7 @@ def build_report(
         {name: found.cause.detail for name, found in ranking.diagnoses.items()},
         decision.rule,
         (_remedy(listed), listed.nodes) if listed else None,
+        DeviceRun(sides.options, sides.candidate.feed(ranking.samples[0])) if is_on_provider else None,
     )
     return Report(
         decision.verdict,
@@ -76,7 +81,14 @@ def build_report(
             for loop in evidence.loops
             for name, snrs in loop.snrs.items()
         ],
+        _split(evidence),
     )
+
+
+def _split(evidence: Evidence) -> Split | None:
+    if not (evidence.device and (split := evidence.split)):
+        return None
+    return Split(evidence.device, split.on_cpu.snr_db, split.on_cpu.agreement_value, split.added.snr_db)
 
 
 def _remedy(trial: Trial) -> Remedy:

@@ -7,6 +7,7 @@ from tracediff import thresholds
 from tracediff.diff.calibration import find_calibration_mismatch
 from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.causes.operators import describe_difference
+from tracediff.diff.cpu_run import SplitScore
 from tracediff.diff.experiments.examination import choose_samples
 from tracediff.diff.input_mismatch import InputMismatch, find_input_mismatch
 from tracediff.diff.loops import LoopEvidence, examine_loops
@@ -35,6 +36,13 @@ class Evidence:
     difference: tuple[str, str] | None  # a layer that cannot be injected, and how its nodes differ
     loops: tuple[LoopEvidence, ...]
     remarks: tuple[str, ...]  # sentences on how the sides were run, for any verdict
+    device: str | None  # which ran the candidate
+
+    @property
+    def split(self) -> SplitScore | None:
+        """After a mistake in the comparison, the CPU may have been fed something else than the device."""
+        split = None if self.input_mismatch or self.mistake else self.stats.split
+        return split if split and split.on_cpu.snrs else None
 
 
 def investigate(
@@ -73,6 +81,7 @@ def investigate(
         difference=_find_difference(paired, stats),
         loops=loops,
         remarks=tuple(list_remarks(sides, paired.setup, stats, warnings)),
+        device=sides.candidate.info.device,
     )
 
 

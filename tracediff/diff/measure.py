@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tracediff import thresholds
+from tracediff.diff.cpu_run import SplitScore
 from tracediff.diff.paired_traces import PairedTraces, SampleChunk
 from tracediff.diff.result import LayerValues
 from tracediff.diff.setup import ComparisonSetup
@@ -86,6 +87,7 @@ class ComparisonStats:
     not_numeric: frozenset[str] = frozenset()
     not_replayed: dict[str, str] = field(default_factory=dict)  # tensor: the runtime's error
     nan_inputs: dict[int, str] = field(default_factory=dict)  # sample: an input that holds NaN or infinity
+    split: SplitScore | None = None  # for a candidate on a device
 
     def __add__(self, other: "ComparisonStats") -> "ComparisonStats":
         return ComparisonStats(
@@ -96,6 +98,7 @@ class ComparisonStats:
             self.not_numeric | other.not_numeric,
             self.not_replayed | other.not_replayed,
             self.nan_inputs | other.nan_inputs,
+            self.split + other.split if self.split and other.split else self.split or other.split,
         )
 
     @cached_property
@@ -161,11 +164,18 @@ def _measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStat
             outputs[name] = OutputStats(sums, *matches, (sums.snr_db, reference.copy(), candidate.copy()))
     judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
     first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
+    split = None
+    if paired.cpu_run:
+        on_cpu = paired.cpu_run.read(chunk.sample, first)
+        split = SplitScore(
+            judge.score(first, on_cpu, chunk.padding), judge.score(on_cpu, second, chunk.padding)
+        )
     invalid = [name for name, values in chunk.feed().items() if _is_invalid_input(name, values)]
     return ComparisonStats(
         outputs=outputs,
         by_sample={chunk.sample: judge.score(first, second, chunk.padding)},
         nan_inputs={chunk.sample: invalid[0]} if invalid else {},
+        split=split,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tracediff.diff.cpu_run import CpuRun, start_cpu_run
 from tracediff.diff.replay import Replay, Replayed
 from tracediff.diff.result import LayerValues
 from tracediff.diff.setup import ComparisonSetup, Sides
@@ -24,6 +25,10 @@ class PairedTraces:
         self.float_model = FloatModel(sides.float_model, sides.options) if sides.float_model else None
         self.deployed_readers = sides.reference.deployed_reader(), sides.candidate.deployed_reader()
         self._cache = _Cache()
+
+    @cached_property
+    def cpu_run(self) -> CpuRun | None:
+        return start_cpu_run(self.sides, self.setup)
 
     def with_setup(self, setup: ComparisonSetup) -> "PairedTraces":
         """A copy under another set-up, which shares the sessions."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # `show` starts without these
     import pandas as pd
 
     from tracediff.graph.model import Model
+    from tracediff.runners.options import RunOptions
 
 SCHEMA = 1
 
@@ -25,6 +26,16 @@ class Verdict:
     summary: str
     snr_db: float | None = None  # the worst judged SNR
     culprits: list[str] = field(default_factory=list, hash=False)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A device's error in two parts. Each figure is a worst judged SNR."""
+
+    device: str
+    quantization_snr_db: float  # the CPU's run of the candidate, against the reference
+    quantization_agreement: float | None
+    device_snr_db: float  # the device's run, against the CPU's
 
 
 @dataclass(frozen=True)
@@ -126,6 +137,14 @@ class LayerSnapshot:
 
 
 @dataclass(frozen=True)
+class DeviceRun:
+    """How to repeat a provider's run on the worst sample. A saved trace has none: its options may be a stranger's."""
+
+    options: "RunOptions"
+    feed: Tensors
+
+
+@dataclass(frozen=True)
 class ReportData:
     """What `--layer`, the HTML page, the bundle and the exports need besides the report's fields."""
 
@@ -139,11 +158,12 @@ class ReportData:
     verdict_rule: str  # the name of the rule that gave the verdict
     # The remedy that keeps the culprits or the leading layers in float.
     float_list: tuple[Remedy, list[Node]] | None
+    device_run: DeviceRun | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """The public members are `verdict`, `outputs`, `layers`, `remedies`, `unmatched`, `warnings` and `to_dict`."""
+    """Public: `verdict`, `outputs`, `layers`, `remedies`, `split`, `unmatched`, `warnings` and `to_dict`."""
 
     verdict: Verdict
     outputs: list[Output]
@@ -154,6 +174,7 @@ class Report:
     data: ReportData | None = field(default=None, repr=False)  # a saved report has none
     remedies: list[Remedy] = field(default_factory=list)  # the best first
     iterations: list[Iterations] = field(default_factory=list, repr=False)  # for each loop, by blame
+    split: Split | None = None
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -174,6 +195,7 @@ class Report:
             "layers": [asdict(row) for row in self.rows],
             "remedies": [asdict(remedy) for remedy in self.remedies],
             "iterations": [asdict(entry) for entry in self.iterations],
+            "split": asdict(self.split) if self.split else None,
             "unmatched": [asdict(entry) for entry in self.unmatched],
             "warnings": [asdict(record) for record in self.warnings],
             "run": dict(self.run),

@@ -9,7 +9,14 @@ from tracediff.diff.causes.catalogue import Severity
 from tracediff.diff.evidence import Evidence
 from tracediff.diff.ranking import Ranking
 from tracediff.diff.result import Verdict
-from tracediff.diff.wording import advise, describe_loss, describe_proof, describe_remedy, describe_spread
+from tracediff.diff.wording import (
+    advise,
+    describe_loss,
+    describe_proof,
+    describe_remedy,
+    describe_split,
+    describe_spread,
+)
 from tracediff.errors import first_few, pluralize
 from tracediff.numerics.metrics import SNR_LIMIT_DB
 
@@ -53,13 +60,27 @@ def decide(evidence: Evidence) -> Decision:
     is_blamed = verdict.status == "localized" or rule is _wrong_input
     verdict = Verdict(
         verdict.status,
-        " ".join([verdict.summary, *evidence.remarks, *[_NEXT_STEP] * (verdict.status == "ok")]),
+        " ".join(
+            [_add_split(verdict.summary, case), *evidence.remarks, *[_NEXT_STEP] * (verdict.status == "ok")]
+        ),
         None if is_unknown or (mistake and mistake.spoils_figures) else snr,
         (culprits or evidence.ranking.order[:1]) if is_blamed else [],
     )
     return Decision(
         verdict, mistake.code if mistake and rule in (_spoiled, _mistaken) else rule.__name__.strip("_")
     )
+
+
+def _add_split(summary: str, case: _Case) -> str:
+    """Whose loss it is comes straight after how large it is."""
+    if not (case.split and case.device):
+        return summary
+    found = (case.ranking.diagnoses.get(name) for name in case.culprits)
+    is_blamed = any(diagnosis and diagnosis.cause.code == "kernel" for diagnosis in found)
+    split, opening = describe_split(case.split, case.stats.score, case.device, is_blamed), f"{case.loss}. "
+    if summary.startswith(opening):
+        return f"{opening}{split} {summary.removeprefix(opening)}"
+    return f"{summary} {split}"
 
 
 def _choose_culprits(ranking: Ranking) -> list[str]:

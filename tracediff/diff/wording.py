@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from tracediff import thresholds
+from tracediff.diff.cpu_run import SplitScore
 from tracediff.diff.experiments.trials import Trial
 from tracediff.diff.ranking import Ranking
 from tracediff.diff.setup import ComparisonSetup
@@ -36,6 +37,36 @@ def describe_loss(score: Score) -> str:
     return text[0].upper() + text[1:] if score.agreement or text.startswith("the ") else f"The tensor {text}"
 
 
+def describe_split(split: SplitScore, score: Score, device: str, is_blamed: bool) -> str:
+    """Answer "is it my model, or the device?". The device `is_blamed` if one of its kernels is a culprit."""
+    on_cpu, added = split.on_cpu, split.added
+    if added.snr_db >= thresholds.FLOAT_NOISE_DB:
+        return f"The CPU gives the same outputs as {device}."
+    figures = (
+        f"the same model {_describe_figure(on_cpu)}, and against that run {device} {_describe_figure(added)}."
+    )
+    gap = on_cpu.snr_db - score.snr_db
+    if score.is_sound and not is_blamed:
+        return f"On the CPU {figures}"
+    if on_cpu.is_sound and (is_blamed or gap >= thresholds.CLEAR_DB):
+        finding = f"The loss comes from {device}, not from the model"
+    elif gap >= thresholds.CLEAR_DB:
+        finding = f"Most of the loss comes from {device}, but the model has some of its own"
+    elif is_blamed:
+        finding = f"Both the model and {device} lose accuracy"
+    elif on_cpu.is_sound or gap >= thresholds.NOTABLE_LOSS_DB:  # two sound runs round differently
+        finding = f"Some of the loss may come from {device}, though chance can make such a gap"
+    else:
+        finding = f"The model has this loss without {device}"
+    return f"{finding}: on the CPU {figures}"
+
+
+def _describe_figure(score: Score) -> str:
+    if not score.is_finite:
+        return "gives NaN or infinity"
+    return "is exact" if score.snr_db >= thresholds.FLOAT_NOISE_DB else f"reads {score.snr_db:.1f} dB"
+
+
 def describe_change(trial: Trial) -> str:
     """As in "89% of labels are kept instead of 39%, and the outputs read 24.1 dB instead of 1.2"."""
     before, after = trial.before, trial.after
@@ -63,7 +94,8 @@ def describe_proof(trial: Trial, culprits: Collection[str], sample_count: int) -
     what += " in float" + (f" ({len(trial.nodes)} nodes)" if len(trial.nodes) > 1 else "")
     samples = "" if trial.sample_count == sample_count else f" on {pluralize(trial.sample_count, 'sample')}"
     opening = f"In a run{samples}" if trial.is_verified else f"This is a prediction{samples}, and no run:"
-    return f"{opening} with {what}, {describe_change(trial)}."
+    why = f" No run was possible: {trial.obstacle.removesuffix('.')}." if trial.obstacle else ""
+    return f"{opening} with {what}, {describe_change(trial)}.{why}"
 
 
 def describe_remedy(trial: Trial) -> str:

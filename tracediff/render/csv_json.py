@@ -7,7 +7,18 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tracediff.diff.result import COLUMNS, SCHEMA, Iterations, Layer, Output, Remedy, Report, RunInfo, Verdict
+from tracediff.diff.result import (
+    COLUMNS,
+    SCHEMA,
+    Iterations,
+    Layer,
+    Output,
+    Remedy,
+    Report,
+    RunInfo,
+    Split,
+    Verdict,
+)
 from tracediff.errors import TracediffError, WarningRecord
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.support.arrays import shape_text
@@ -77,6 +88,7 @@ class _Document:
     run: RunInfo = field(default_factory=RunInfo)
     remedies: list[Remedy] = field(default_factory=list)
     iterations: list[Iterations] = field(default_factory=list)
+    split: Split | None = None
 
 
 def _parse_report(document: object) -> Report:
@@ -96,4 +108,5 @@ def _parse_report(document: object) -> Report:
         None,
         saved.remedies,
         saved.iterations,
+        saved.split,
     )

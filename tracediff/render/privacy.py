@@ -55,18 +55,18 @@ def _folder_length(text: str) -> int:
 
 def _shorten_all(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _shorten_all(item) for key, item in value.items()}
+        return {key: item if key.endswith("_nodes") else _shorten_all(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_shorten_all(item) for item in value]
-    return _shorten_path(value) if isinstance(value, str) else value
+    return shorten_path(value) if isinstance(value, str) else value
 
 
 def _shorten_argument(word: str, names: Container[str]) -> str:
     prefix, value = _ARGUMENT.findall(word)[0]
-    return word if word in names or value in names else prefix + _shorten_path(value)
+    return word if word in names or value in names else prefix + shorten_path(value)
 
 
-def _shorten_path(text: str) -> str:
+def shorten_path(text: str) -> str:
     """Cut a path down to its name, unless it stays below the working folder and outside the home folder."""
     path = PureWindowsPath(text)  # this flavour knows both separators
     passed = (Path.cwd().joinpath(*folder.parts) for folder in path.parents[:-1])

@@ -12,6 +12,7 @@ from tracediff.render.text import LEGEND, RANKED_BY, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
 ITERATIONS_TITLE = "Inside loops: SNR in dB by iteration, counted from 0"
+_LONGEST_LIST = 8
 
 
 def ranked_by(report: Report) -> str:
@@ -170,5 +171,5 @@ def _words(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_words(item)}" for key, item in value.items() if item not in (None, []))
     if isinstance(value, list):
-        return " ".join(map(_words, value))
+        return first_few(value) if len(value) > _LONGEST_LIST else " ".join(map(_words, value))
     return f"{value:g}" if isinstance(value, float) else str(value)

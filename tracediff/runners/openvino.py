@@ -26,8 +26,9 @@ from tracediff.traces.trace import TraceInfo
 
 _TELEMETRY = "openvino_telemetry"
 _NOT_IN_NUMPY = re.compile(r"bf16|f8.*|f4.*|nf4|[iu][1-6]")
+_PRECISION = "INFERENCE_PRECISION_HINT"
 _IN_FLOAT = {
-    "INFERENCE_PRECISION_HINT": "f32",
+    _PRECISION: "f32",
     "LP_TRANSFORMS_MODE": "NO",
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
 }
@@ -156,12 +157,10 @@ class OpenVinoTrace(LiveTrace):
             "version": self._openvino.__version__,
             "provider": self._device,
             "provider_options": dict(self._options.provider_options),
-            "precision": None,
+            "precision": _read_precision(compiled),
             "kernel_precisions": None,
             "cpu": describe_cpu(),
         }
-        with suppress(RuntimeError):  # not every device tells
-            runtime["precision"] = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         with suppress(RuntimeError, KeyError):
             kernels = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
             working = [kernel for kernel in kernels if kernel["layerType"].astype(str) not in _NOT_KERNELS]
@@ -176,6 +175,17 @@ class OpenVinoTrace(LiveTrace):
             message = f"OpenVINO has no optimization levels, so --opt-level does not apply to {name}."
             warn("unused-option", message)
         return runtime
+
+
+def _read_precision(compiled: Any) -> str | None:
+    """The device's float type, if it tells. AUTO and HETERO stand for other devices, of which the narrowest counts."""
+    with suppress(RuntimeError):
+        return compiled.get_property(_PRECISION).get_type_name()
+    with suppress(RuntimeError):
+        devices = compiled.get_property("DEVICE_PROPERTIES").values()
+        types = [found[_PRECISION] for found in devices if _PRECISION in found]
+        return min(types, key=lambda kind: kind.bitwidth).get_type_name() if types else None
+    return None
 
 
 def _read_onnx_graph(model: Any, source: Model) -> Graph:

@@ -47,7 +47,7 @@ class OrtTrace(LiveTrace):
         self._untouched = None if runtime["provider"] == CPU else Session(model, options, is_plain=True)
         with collect_warnings() as warnings:
             if self._untouched:
-                runtime |= record_placement(model, runtime["provider"], self._untouched.list_placed())
+                runtime |= record_placement(model, options, self._untouched)
         if model.topology.is_quantized and (options.opt_level != "none" or self._untouched):
             self._traced = trace_after_fusion(model, options)
         else:
@@ -61,7 +61,7 @@ class OrtTrace(LiveTrace):
             runtime=runtime,
             topology=model.topology,
             quantizations=self._traced.quantizations,
-            untraced=_untraced(model, self._traced),
+            untraced=_untraced(model, self._traced, is_on_cpu=not self._untouched),
             warnings=tuple(warnings),
         )
         super().__init__(list(self._traced.names), model.inputs, inputs, info)
@@ -108,8 +108,8 @@ class OrtTrace(LiveTrace):
         return estimate_sizes(self.model, shapes)
 
 
-def _untraced(model: Model, traced: TracedModel) -> dict[str, str]:
-    fused = "fused away by the runtime; --opt-level none traces it"
+def _untraced(model: Model, traced: TracedModel, is_on_cpu: bool) -> dict[str, str]:
+    fused = "fused away by the runtime" + "; --opt-level none traces it" * is_on_cpu
     constant = "a constant: it does not depend on the inputs"
     reasons = {
         name: fused if name in model.topology.activations else constant

@@ -6,14 +6,16 @@ from typing import Any
 from tracediff.errors import TracediffError, first_few, pluralize, warn
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS, MOVES
-from tracediff.runners.providers import CPU
-from tracediff.runners.session import VERSION, PlacedNode
+from tracediff.runners.options import RunOptions
+from tracediff.runners.providers import CPU, provider_name
+from tracediff.runners.session import VERSION, Session, read_logged_error
 
 _NO_WORK = CONVERSIONS | MOVES | {"MemcpyFromHost", "MemcpyToHost"}
 
 
-def record_placement(model: Model, provider: str, placed: list[PlacedNode] | None) -> dict[str, Any]:
+def record_placement(model: Model, options: RunOptions, session: Session) -> dict[str, Any]:
     """What a trace records of the nodes that compute. Refuse a provider that took none of them."""
+    provider, placed = provider_name(options), session.list_placed()
     if placed is None:
         warn(
             "unknown-placement",
@@ -25,14 +27,9 @@ def record_placement(model: Model, provider: str, placed: list[PlacedNode] | Non
     taken, left = ([node for node in working if (node.provider == CPU) == on_cpu] for on_cpu in (False, True))
     kinds = first_few(f"{count} {op}" for op, count in Counter(node.op for node in left).most_common())
     if left and not taken:
-        is_open = any(spec.shape is None or None in spec.shape for spec in model.inputs)
-        shapes = (
-            " Its inputs have open sizes, which many devices refuse: fix them with "
-            "python -m onnxruntime.tools.make_dynamic_shape_fixed."
-        )
         raise TracediffError(
-            f"{provider} took none of the nodes of {model.path.name} ({kinds}), so the run would only be the CPU's."
-            f"{shapes * is_open} Check --provider-option, and which operators and types the provider supports."
+            f"{provider} took none of the nodes of {model.path.name} ({kinds}), so the run would only be the CPU's. "
+            + _advise(model, options)
         )
     if left:
         warn(
@@ -44,3 +41,14 @@ def record_placement(model: Model, provider: str, placed: list[PlacedNode] | Non
         "provider_nodes": [node.name or node.op for node in taken],
         "cpu_nodes": [node.name or node.op for node in left],
     }
+
+
+def _advise(model: Model, options: RunOptions) -> str:
+    if logged := read_logged_error(model, options):
+        return f"It logged: {logged.removesuffix('.')}. Check --provider-option."
+    if any(spec.shape is None or None in spec.shape for spec in model.inputs):
+        return (
+            "The model's inputs have open sizes, which many devices refuse. Fix them with "
+            "python -m onnxruntime.tools.make_dynamic_shape_fixed."
+        )
+    return "Check --provider-option, and which operators and types the provider supports."

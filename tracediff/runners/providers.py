@@ -20,6 +20,7 @@ ort: Any = onnxruntime
 
 CPU = "CPUExecutionProvider"
 _SUFFIX = "executionprovider"
+_SNAPDRAGON_8_GEN_2 = "43"
 _DEVICE_ORDER = ("NPU", "GPU", "CPU")
 # TensorRT finds a cached engine by the graph's names, so it would serve one with other weights or outputs.
 _ENGINE_CACHE, _ENGINE_CACHE_VARIABLE = "trt_engine_cache_enable", "ORT_TENSORRT_ENGINE_CACHE_ENABLE"
@@ -27,8 +28,9 @@ _ENGINE_CACHE, _ENGINE_CACHE_VARIABLE = "trt_engine_cache_enable", "ORT_TENSORRT
 
 def _choose_qnn_defaults(given: Mapping[str, str]) -> dict[str, str]:
     defaults = {} if "backend_path" in given else {"backend_type": "htp"}
-    # The emulator has no chip to ask. Left alone it takes the oldest, which lacks many 16-bit kernels.
-    return defaults | ({"htp_arch": "73"} if _is_x86() and "soc_model" not in given else {})
+    # Told of no chip, the emulator computes floats in float32, which no NPU does, and fails on some models.
+    is_open = _is_x86() and given.keys().isdisjoint(["soc_model", "htp_arch"])
+    return defaults | ({"soc_model": _SNAPDRAGON_8_GEN_2} if is_open else {})
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,15 @@ def describe_provider(options: RunOptions) -> dict[str, Any]:
     if device := _find_plugin_device(name):
         is_emulated = _shorten(name) == "qnn" and _is_x86()
         record["device"] = "emulator" if is_emulated else device.device.type.name
-        module = _find_plugin(_shorten(name)).module
-        record["plugin_version"] = getattr(find_spec(module) and import_module(module), "__version__", None)
+    if module := find_plugin_module(options):
+        record["plugin_version"] = getattr(import_module(module), "__version__", None)
     return record
+
+
+def find_plugin_module(options: RunOptions) -> str | None:
+    """None for a provider that is built in, or whose library is in no package."""
+    module = _find_plugin(_shorten(options.provider or CPU)).module
+    return module if _find_plugin_device(provider_name(options)) and find_spec(module) else None
 
 
 def _shorten(name: str) -> str:

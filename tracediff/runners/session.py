@@ -1,8 +1,9 @@
 """An onnxruntime session that takes and returns plain numpy arrays, and fails with clear messages."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,14 +21,14 @@ from tracediff.graph.rewrite import rebuild_model
 from tracediff.runners.options import RunOptions
 from tracediff.runners.providers import CPU, attach_provider, ort, provider_name
 from tracediff.support.arrays import Tensors
-from tracediff.support.silence import STDOUT, silence
+from tracediff.support.silence import STDERR, STDOUT, silence
 
 Run = Callable[[Tensors], Tensors]
 
 VERSION: str = ort.__version__
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _FOUR_BIT_OPSET = 21  # before it only onnxruntime's own Q/DQ know these types, and Cast does not
-_FATAL_ONLY = 4  # errors reach the user as exceptions
+_ERRORS, _FATAL_ONLY = 3, 4  # errors reach the user as exceptions
 
 
 class PlacedNode(NamedTuple):
@@ -121,10 +122,14 @@ class Session:
 
 
 def create_session(
-    model: Model, options: RunOptions, save_to: Path | None = None, disabled: Collection[str] = ()
+    model: Model,
+    options: RunOptions,
+    save_to: Path | None = None,
+    disabled: Collection[str] = (),
+    log_level: int = _FATAL_ONLY,
 ) -> Any:
     settings = ort.SessionOptions()
-    settings.log_severity_level = _FATAL_ONLY
+    settings.log_severity_level = log_level
     level = f"ORT_{_LEVELS[options.opt_level]}"
     settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     # Idle threads would otherwise spin, and take the cores from numpy and from the other sessions.
@@ -158,6 +163,14 @@ def create_session(
     return session
 
 
+def read_logged_error(model: Model, options: RunOptions) -> str:
+    """The first error that is logged as the model loads. A provider that fails to start may say so nowhere else."""
+    with silence(STDERR) as lines, suppress(TracediffError):
+        create_session(model, options, log_level=_ERRORS)
+    found = (re.search(r"\[E:onnxruntime[^]]*\] ([^\x1b]*)", line) for line in lines)
+    return next((match[1] for match in found if match), "")
+
+
 def optimize_model(model: Model, options: RunOptions, scratch: Path) -> Model:
     """The graph that onnxruntime makes of `model`."""
     create_session(model, options, scratch / "optimized.onnx")
@@ -171,4 +184,5 @@ def _narrow_type(description: str) -> int | None:
 
 
 def _brief(error: Exception) -> str:
-    return " ".join(str(error).split(" : ", 3)[-1].split())
+    """Without the codes that onnxruntime puts first, and again for each error that it wraps."""
+    return " ".join(str(error).rpartition("[ONNXRuntimeError]")[2].split(" : ", 3)[-1].split())

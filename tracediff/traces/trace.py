@@ -1,7 +1,7 @@
 """A Trace: named tensors, sample by sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
@@ -71,6 +71,23 @@ class TraceInfo:
     def rounds_float16(self) -> bool:
         """Whether the tensors are those of float16 hardware, where the untouched model computes in float32."""
         return "float16" in self.runtime
+
+    @property
+    def device(self) -> str | None:
+        """What computed the tensors, as a sentence would name it. None for onnxruntime's CPU provider."""
+        provider = str(self.runtime.get("provider", "")).removesuffix("ExecutionProvider")
+        if self.kind == "onnxruntime":
+            return None if provider in ("", "CPU") else provider
+        return "OpenVINO" if self.kind == "openvino" else "the device"
+
+    def is_left_to_cpu(self, nodes: Iterable[Node]) -> bool:
+        """Whether the provider is known to have taken none of these nodes."""
+        names = [node.name for node in nodes]
+        taken, left = (
+            isinstance(listed, list) and any(name in listed for name in names)
+            for listed in map(self.runtime.get, ("provider_nodes", "cpu_nodes"))
+        )
+        return left and not taken
 
 
 class Trace(ABC):

@@ -124,6 +124,11 @@ SATURATION = KERNEL.narrow(
     "Quantize again with reduce_range=True, or with uint8 weights (NNCF: overflow_fix=ENABLE).",
     meaning="integer saturation in the runtime's kernels",
 )
+DEVICE_KERNEL = KERNEL.narrow(
+    "device",
+    "Keep these nodes in float or off the device, and send --bundle to the vendor.",
+    meaning="the device does not compute what the model specifies",
+)
 OTHER_WEIGHTS = WRONG_WEIGHTS.narrow(
     "other weights",
     "More bits will not help. Check how the converter folded, transposed or reordered them.",

@@ -15,6 +15,14 @@ def find_faulty_kernel(layer: LayerError) -> str | None:
     )
 
 
+def find_faulty_device(layer: LayerError) -> str | None:
+    if not (layer.device and find_faulty_kernel(layer)):
+        return None
+    snr = layer.unfused_snr_db or 0
+    on_cpu = "is exact" if snr >= thresholds.FLOAT_NOISE_DB else f"reads {snr:.1f} dB"
+    return f"On {layer.device} the layer reads {layer.snr_db:.1f} dB. On the CPU, from the same inputs, it {on_cpu}."
+
+
 def find_saturation(layer: LayerError) -> str | None:
     if not layer.can_saturate or not (evidence := find_faulty_kernel(layer)):
         return None

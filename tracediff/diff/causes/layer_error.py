@@ -90,6 +90,12 @@ class LayerError:
         aligned = map(partial(align_to_shape, order=order), results, shapes)
         return self._measure([result for result in aligned if result is not None])
 
+    @property
+    def device(self) -> str | None:
+        """What ran the candidate's nodes, unless that was onnxruntime's CPU provider or they are not at hand."""
+        info = self._paired.sides.candidate.info
+        return info.device if self.own_nodes and not info.is_left_to_cpu(self.own_nodes.nodes) else None
+
     @cached_property
     def is_rounded_inside(self) -> bool:
         """Whether the error comes from quantizers between the layer's own nodes."""

@@ -1,5 +1,6 @@
 """Answer "what if these layers were in float?": by a run where the candidate can be run, or else by a prediction."""
 
+import textwrap
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
@@ -27,6 +28,7 @@ class Trial:
     after: Score
     is_verified: bool  # by a real run
     sample_count: int
+    obstacle: str = ""  # why the candidate's model, though at hand, was not run
 
     @property
     def gain_db(self) -> float:
@@ -46,8 +48,9 @@ class Trials:
         self._layerwise = layerwise
         self._setup, self._stats, self._injection = paired.setup, stats, injection
         self.runs, self._done = runs, dict[frozenset[str], Trial]()
+        self._obstacle = ""
         if runs and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces(runs):
-            self.runs = None
+            self.runs, self._obstacle = None, "it was run elsewhere, and this CPU computes it differently"
 
     def add_readers(self, layers: Collection[str]) -> set[str]:
         graph = self.runs.quantization if self.runs else self._layerwise
@@ -73,7 +76,8 @@ class Trials:
         """None if the candidate cannot be run with this change."""
         try:
             after = self.runs and run(self.runs)
-        except TracediffError:
+        except TracediffError as error:
+            self._obstacle = textwrap.shorten(f"the changed model failed ({error})", 200, placeholder=" ...)")
             return None
         if not (self.runs and after):
             return None
@@ -122,6 +126,7 @@ class Trials:
                 pool(scores.values()) if scores else before,
                 False,
                 len(scores),
+                self._obstacle,
             ),
             [],
         )
@@ -141,5 +146,7 @@ class Trials:
 
     def _reproduces(self, runs: CandidateRuns) -> bool:
         """Whether onnxruntime, here, gives the loss of a trace that was made elsewhere."""
+        if (split := self._stats.split) and not split.added.is_sound:
+            return False  # a larger fault of the model's may hide the device's, until it is mended
         trial = self.try_run("", (), lambda _: runs.run_in_float(()))
         return trial is not None and abs(trial.after.snr_db - trial.before.snr_db) < thresholds.TIED_DB
