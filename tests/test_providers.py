@@ -54,7 +54,7 @@ def compare_dump(folder, gain=0.5, steps=(0.012, 0.008, 0.02)):
     models = [write_chain(folder / "float.onnx"), write_chain(folder / "int8.onnx", steps=steps)]
     models.append(write_chain(folder / "device.onnx", gain, steps))
     trace = tracediff.dump(models[2], FEEDS[:1], folder / "trace", options=RunOptions(opt_level="none"))
-    np.savez(folder / "dump.npz", **{f"{name}_q": trace.read(f"{name}_q") for name in "aby"})
+    np.savez(folder / "dump.npz", **{name: trace.read(name) for name in ("x", "a_q", "b_q", "y_q")})
     report = tracediff.compare(models[0], folder / "dump.npz", FEEDS[:1], encodings=models[1])
     return report, [unfused_outputs(model, FEEDS[:1]) for model in models]
 
@@ -62,6 +62,7 @@ def compare_dump(folder, gain=0.5, steps=(0.012, 0.008, 0.02)):
 def test_a_dumps_error_is_split_when_its_model_is_named(tmp_path):
     report, (exact, on_cpu, on_device) = compare_dump(tmp_path, gain=0.25)
     assert leader(report) == ("localized", "a", "kernel")
+    assert not report.warnings  # the model tells what a_q stands for
     assert report.split.quantization_snr_db == pytest.approx(naive_snr(exact, on_cpu), abs=0.01)
     assert report.split.device_snr_db == pytest.approx(naive_snr(on_cpu, on_device), abs=0.01)
     assert "The loss comes from the device, not from the model" in report.verdict.summary
@@ -188,7 +189,7 @@ def test_qnn_is_not_blamed_for_the_classifier_and_its_figures_are_plain_onnxrunt
     expected = naive_snr(exact, on_qnn), naive_snr(exact, on_cpu), naive_snr(on_cpu, on_qnn)
     assert figures == pytest.approx(expected, abs=0.01)
     runtime = report.run["candidate"]["runtime"]
-    assert (runtime["cpu_nodes"], "/head/Gemm" in runtime["provider_nodes"]) == ([], True)
+    assert (runtime["cpu_nodes"], sum("Conv" in name for name in runtime["provider_nodes"])) == ([], 22)
 
 
 @needs_qnn

@@ -4,11 +4,9 @@ from dataclasses import replace
 
 from tracediff.diff.baseline import against_baseline
 from tracediff.diff.branches import compare_routes
-from tracediff.diff.dumped_model import DumpedModel
 from tracediff.diff.result import Report
 from tracediff.diff.run import CompareOptions
 from tracediff.diff.setup import Sides
-from tracediff.dumps.traces import MatchedDump
 from tracediff.errors import collect_warnings
 from tracediff.runners.tflite.float_graph import TfliteModel
 from tracediff.sources import OpenOptions, Source, load_traced_model, open_sides
@@ -24,8 +22,6 @@ def run_comparison(
     with collect_warnings() as warnings:
         sources = [reference, candidate] if baseline is None else [reference, candidate, baseline]
         (opened, *candidates), float_model = open_sides(sources, options)
-        if isinstance(dump := candidates[0], MatchedDump) and (quantized := dump.dump.quantized_model):
-            candidates[0] = DumpedModel(dump, quantized, opened, options.run)
         # An ONNX candidate's nodes cannot be held against TFLite's, nor spliced with them.
         models = [
             None if isinstance(float_model, TfliteModel) else load_traced_model(trace) for trace in candidates

@@ -18,6 +18,7 @@ from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
+from tracediff.pairing.dumped_model import open_with_model
 from tracediff.runners.encoded import NO_ENCODINGS, restore_encodings, run_encoded
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import Runner, choose_runner, find_native_runner
@@ -90,7 +91,7 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
     if options.reference_provider and not is_model(sources[0]):
         warn("unused-option", "The reference is not a model to run, so --reference-provider was not used.")
     traces |= {
-        side: open_matched(dump, reference)
+        side: open_with_model(dump, reference, find_recorded_inputs(reference.trace), options.run)
         for side, dump in dumps.items()
         if reference and side not in traces
     }

@@ -78,6 +78,10 @@ def _add_split(summary: str, case: _Case) -> str:
     found = (case.ranking.diagnoses.get(name) for name in case.culprits)
     is_blamed = any(diagnosis and diagnosis.cause.code == "kernel" for diagnosis in found)
     split, opening = describe_split(case.split, case.stats.score, case.device, is_blamed), f"{case.loss}. "
+    if not (
+        is_blamed or case.split.added.is_sound or case.setup.pairs.keys() >= {*case.setup.topology.inputs}
+    ):
+        split += " What the device was fed is not known, and another input would have the same effect."
     if summary.startswith(opening):
         return f"{opening}{split} {summary.removeprefix(opening)}"
     return f"{summary} {split}"

@@ -1,12 +1,13 @@
-"""Give a dump's bare codes the scales of the quantized model that it was made from."""
+"""Give a dump's files the scales and the meaning that they have in the quantized model that it was made from."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tracediff.dumps.decoder import read_arrays
-from tracediff.dumps.entries import Dump, Entry
+from tracediff.dumps.entries import Dump, Entry, Key
 from tracediff.dumps.files import CODES
 from tracediff.dumps.names import NameIndex
 from tracediff.graph.model import Model
@@ -28,15 +29,35 @@ def add_model_scales(dump: Dump, model: Model) -> Dump:
     shapes = {spec.name: tuple(size or 1 for size in spec.shape) for spec in model.inputs if spec.shape}
     names, sizes, changes = NameIndex(params), estimate_sizes(model, shapes), {}
     for key, entry in dump.entries.items():
-        meant = names.meant_by(entry)
-        closest = [name for name in meant if meant[name] == min(meant.values()) and name in params]
-        if len(closest) == 1 and entry.scale is None and not entry.refusal:
-            changes[key] = _find_scale(entry, params[closest[0]], sizes.get(closest[0]))
+        if (name := _find_meant(entry, names)) in params and name and entry.scale is None:
+            changes[key] = _find_scale(entry, params[name], sizes.get(name))
+    return replace(_change_entries(dump, changes), quantized_model=model)
+
+
+def add_float_names(dump: Dump, model: Model, twins: Mapping[str, str]) -> Dump:
+    """`twins` gives the model's tensor for each float one. A quantizer may have named its own anyhow."""
+    groups, changes = ValueGroups(model.topology), {}
+    meanings = {name: tensor for tensor, twin in twins.items() for name in groups.list_members(twin)}
+    names = NameIndex(meanings)
+    for key, entry in dump.entries.items():
+        if (name := _find_meant(entry, names)) in meanings and name:
+            is_unrounded = name == groups.of.get(name) and entry.scale is None
+            changes[key] = {"stems": (meanings[name], *entry.stems), "stage": entry.stage - is_unrounded}
+    return _change_entries(dump, changes)
+
+
+def _find_meant(entry: Entry, names: NameIndex) -> str | None:
+    meant = {} if entry.refusal else names.meant_by(entry)
+    closest = [name for name in meant if meant[name] == min(meant.values())]
+    return closest[0] if len(closest) == 1 else None
+
+
+def _change_entries(dump: Dump, changes: Mapping[Key, dict[str, Any]]) -> Dump:
     samples = {
         label: {key: replace(entry, **changes.get(key, {})) for key, entry in entries.items()}
         for label, entries in dump.samples.items()
     }
-    return replace(dump, samples=samples, quantized_model=model)
+    return replace(dump, samples=samples)
 
 
 def _find_scale(entry: Entry, params: QuantParams, size: int | None) -> dict[str, Any]:

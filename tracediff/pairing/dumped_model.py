@@ -1,35 +1,52 @@
 """Read a vendor's dump as a trace of the quantized model that it was made from, which brings that model's causes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from tracediff.dumps.entries import Dump
+from tracediff.dumps.model_scales import add_float_names
+from tracediff.dumps.open import open_matched
+from tracediff.dumps.reference import DumpReference
 from tracediff.errors import TracediffError, first_few, warn
-from tracediff.graph.model import Model, file_sha256
+from tracediff.graph.model import file_sha256
 from tracediff.graph.topology import Node
 from tracediff.graph.value_groups import ValueGroups
+from tracediff.inputs.samples import Inputs
 from tracediff.numerics.levels import QuantParams
 from tracediff.pairing.pairs import pair_tensors
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
-from tracediff.sources import find_recorded_inputs
 from tracediff.support.arrays import Array, Tensors
 from tracediff.traces.trace import ReadSample, Trace
 
 _OFF_LEVEL = 0.05  # of a step
 
 
+def open_with_model(
+    dump: Dump, reference: DumpReference, inputs: Inputs | None, options: RunOptions
+) -> Trace:
+    """Match a dump. The model behind it, if that was named, tells which float tensor each of its own stands for."""
+    if (model := dump.quantized_model) is None:
+        return open_matched(dump, reference)
+    if inputs is None:
+        raise TracediffError(f"{model.path.name} needs inputs to run. Give the dump's samples with -i.")
+    run = OrtTrace(model, inputs, plain_options(options, "none"))
+    pairs, _ = pair_tensors(reference.trace, run, reference.model, options)
+    sure = {pair.tensor: pair.candidate_tensor for pair in pairs if not pair.is_doubtful}
+    matched = open_matched(add_float_names(dump, model, sure), reference)
+    return DumpedModel(matched, run, {pair.tensor: pair.candidate_tensor for pair in pairs})
+
+
 class DumpedModel(Trace):
     """It holds the dump's values under the model's names: as codes, wherever they lie on the model's levels."""
 
-    def __init__(self, dump: Trace, model: Model, reference: Trace, options: RunOptions) -> None:
-        if (inputs := find_recorded_inputs(reference)) is None:
-            raise TracediffError(f"{model.path.name} needs inputs to run. Give the dump's samples with -i.")
-        self.onnx_model, self._dump = model, dump
-        self._run = OrtTrace(model, inputs, plain_options(options, "none"))
-        groups, declared = ValueGroups(model.topology), self._run.info.quantizations
-        twins = {pair.tensor: pair.candidate_tensor for pair in pair_tensors(reference, self._run)[0]}
+    def __init__(self, dump: Trace, run: OrtTrace, twins: Mapping[str, str]) -> None:
+        """`twins` gives the model's tensor for each of the reference's."""
+        self.onnx_model = model = run.model
+        self._dump, self._run = dump, run
+        groups, declared = ValueGroups(model.topology), run.info.quantizations
         self._sources: dict[str, str] = {}  # the dump's name for each of the model's
         coded, off_level = dict[str, QuantParams](), list[str]()
         for name in filter(twins.__contains__, dump.names):
