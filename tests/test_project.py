@@ -15,8 +15,9 @@ import tracediff
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A package may import only those before it.
-LAYERS = """version errors thresholds support numerics graph judging inputs preprocessing traces runners dumps pairing
-sources checks diff comparison inspection export repair render bundle api __init__ cli __main__""".split()  # noqa: SIM905
+LAYERS = """version errors thresholds support numerics graph judging inputs preprocessing traces runners dumps eager
+pairing sources checks diff comparison inspection export repair render bundle api __init__ cli
+__main__""".split()  # noqa: SIM905
 
 
 def test_the_public_names_are_these():
@@ -88,6 +89,9 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
         if language == "python" and block.startswith("import tracediff"):
+            exec(block, {})
+        elif language == "python" and block.startswith("import torch"):
+            pytest.importorskip("torch")
             exec(block, {})
         for line in block.replace("\\\n", " ").splitlines():
             if line.startswith("tracediff "):

@@ -14,7 +14,15 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CLASSIFIER, VENDOR_SAMPLES, feeds, naive_snr, needs_vendor_samples, write_model
+from support import (
+    CLASSIFIER,
+    VENDOR_SAMPLES,
+    feeds,
+    naive_snr,
+    needs_vendor_samples,
+    plain_outputs,
+    write_model,
+)
 
 import tracediff
 from scripts.vendor_dumps import (
@@ -522,6 +530,19 @@ def test_real_quark_dump_blames_no_rescaled_tensor():
     assert rows[rows.cause == "rescaled"]["rank"].min() > 3
     assert report.run["culprits"] == []
     assert rows.snr_db["linear_1.tmp_1"] == pytest.approx(6.6, abs=0.1)
+
+
+@needs_vendor_samples
+def test_a_real_vai_q_pytorch_dump_is_paired_down_to_its_one_output_value():
+    folder = VENDOR_SAMPLES / "vitis/vai_q_pytorch"
+    report = tracediff.compare(folder / "float.onnx", folder / "deploy_check_data_int")
+    x, y = (
+        np.fromfile(folder / f"deploy_check_data_int/FFN/FFN__{name}.bin", np.float32)
+        for name in ("input_0", "FFN_Linear_l3__20")
+    )
+    (wanted,) = plain_outputs(folder / "float.onnx", [{"onnx::Gemm_0": x[None]}])
+    assert (report.verdict.status, len(report.layers)) == ("ok", 6)
+    assert report.verdict.snr_db == pytest.approx(naive_snr(wanted, y), abs=0.01)
 
 
 def batched(net):

@@ -3,27 +3,44 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tracediff.comparison import run_comparison
 from tracediff.diff.result import Report
 from tracediff.diff.run import CompareOptions
+from tracediff.dumps.readers.table import is_dump_file
+from tracediff.eager.recording import is_module
 from tracediff.errors import TracediffError, explain_system_errors
 from tracediff.graph.expose import select_names
 from tracediff.graph.in_memory import UNTIL_EXIT, ModelSource, to_model_path
+from tracediff.graph.mapped_weights import load_mapped
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, find_inputs
 from tracediff.judging.kinds import parse_choices
 from tracediff.runners.encoded import run_encoded
 from tracediff.runners.insides import include_insides
 from tracediff.runners.options import RunOptions
-from tracediff.sources import OpenOptions, Source, is_model, open_source
+from tracediff.runners.table import find_native_runner
+from tracediff.sources import (
+    OpenOptions,
+    Source,
+    find_recorded_inputs,
+    is_model,
+    load_traced_model,
+    open_source,
+)
 from tracediff.support.arguments import PathLike, check_type, to_list, to_path
 from tracediff.support.wrong_files import refuse_archive, refuse_other_format
+from tracediff.traces.folder import SavedTrace
+from tracediff.traces.manifest import is_trace
 from tracediff.traces.target import check_target
 from tracediff.traces.trace import Trace
 from tracediff.traces.writer import save_trace
+
+if TYPE_CHECKING:
+    import torch
 
 
 @contextmanager
@@ -78,7 +95,7 @@ def open_trace(path: PathLike, model: ModelSource | None = None) -> Trace:
 
 @_guard()
 def compare(
-    reference: ModelSource | Trace,
+    reference: "ModelSource | Trace | torch.nn.Module",
     candidate: ModelSource | Trace,
     inputs: Given | None = None,
     model: ModelSource | None = None,
@@ -92,24 +109,54 @@ def compare(
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
+    The reference may also be the PyTorch module that the candidate was exported from.
     With a `baseline`, an earlier candidate, they are ranked by how much worse they got.
     `judge` names the outputs that count, each as "GLOB" or "GLOB=KIND".
     `encodings` is the candidate's file from AIMET, or the quantized model that a dump was made from.
     """
     check_type("fast", fast, int | np.bool_ | None, "True or False")
-    samples = None if inputs is None else _find_inputs(inputs, preprocessing)
+    if is_module(candidate):
+        raise TracediffError(
+            "A PyTorch module can only be the reference. Give it first, and its export second."
+        )
     with ExitStack() as files:
-        reference = _to_source("reference", reference, files)
         candidate = _to_source("candidate", candidate, files)
         baseline = None if baseline is None else _to_source("baseline", baseline, files)
         model = None if model is None else to_model_path("model", model, files)
+        if is_module(reference):
+            trusted, samples = _record(reference, model or candidate, inputs, preprocessing)
+        else:
+            samples = None if inputs is None else _find_inputs(inputs, preprocessing)
+            trusted = _to_source("reference", reference, files)
         opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
         return run_comparison(
-            reference, candidate, baseline, opening, CompareOptions(fast, judge=parse_choices(judge))
+            trusted, candidate, baseline, opening, CompareOptions(fast, judge=parse_choices(judge))
         )
 
 
-def _to_source(name: str, given: object, files: ExitStack) -> Source:
+def _record(
+    module: object, source: Path | Trace, inputs: Given | None, preprocessing: Preprocessing | str | None
+) -> tuple[Source, Inputs | None]:
+    """Run a module on the inputs of its export, which `source` is or leads to."""
+    from tracediff.eager.record import record_module
+
+    source = SavedTrace(source) if isinstance(source, Path) and is_trace(source) else source
+    if isinstance(source, Trace):
+        export, given = load_traced_model(source), find_recorded_inputs(source) if inputs is None else inputs
+    else:
+        is_other = source.is_dir() or is_dump_file(source) or find_native_runner(source)
+        export, given = None if is_other else load_mapped(source), inputs
+    if export is None:
+        raise TracediffError(
+            "A module is compared through its ONNX export, and the candidate is no ONNX model. Name that export "
+            "with model=."
+        )
+    if given is None:
+        raise TracediffError("A module needs inputs to run. Give a tensor, or a list of them, as inputs.")
+    return record_module(module, export, given, _check_preprocessing(preprocessing))
+
+
+def _to_source(name: str, given: object, files: ExitStack) -> Path | Trace:
     return given if isinstance(given, Trace) else to_model_path(name, given, files)
 
 
@@ -118,11 +165,15 @@ def _to_encodings(given: PathLike | None) -> Path | None:
 
 
 def _find_inputs(inputs: Given | Inputs, preprocessing: Preprocessing | str | None) -> Inputs:
+    preprocessing = _check_preprocessing(preprocessing)
+    return inputs if isinstance(inputs, Inputs) else find_inputs(inputs, preprocessing)
+
+
+def _check_preprocessing(preprocessing: Preprocessing | str | None) -> Preprocessing | None:
     check_type(
         "preprocessing", preprocessing, Preprocessing | str | None, "a Preprocessing or a preset's name"
     )
-    preprocessing = Preprocessing(preprocessing) if isinstance(preprocessing, str) else preprocessing
-    return inputs if isinstance(inputs, Inputs) else find_inputs(inputs, preprocessing)
+    return Preprocessing(preprocessing) if isinstance(preprocessing, str) else preprocessing
 
 
 def _check_options(options: RunOptions | None) -> RunOptions:

@@ -12,6 +12,8 @@ from tracediff.dumps.open import find_dumped_inputs, open_matched, run_reference
 from tracediff.dumps.readers.table import is_dump_file, read_dump
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.traces import MatchedDump, RawDump
+from tracediff.eager.recording import Recording
+from tracediff.eager.trace import HookedTrace, is_same_model
 from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.encoded_model import load_quantized
 from tracediff.graph.mapped_weights import load_mapped
@@ -29,7 +31,7 @@ from tracediff.traces.folder import SavedTrace
 from tracediff.traces.manifest import MANIFEST, is_trace
 from tracediff.traces.trace import Trace
 
-Source = PathLike | Trace
+Source = PathLike | Trace | Recording
 _Loaded = TypeVar("_Loaded")
 
 
@@ -72,7 +74,7 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
         reference = DumpReference(traces[0], model, options.run) if dumps else None
     elif model := load_model(options.model) if options.model else _first_float_model(traces.values()):
         reference = _run_for_dumps(model, dumps, inputs, options)
-        traces[0] = open_matched(dumps.pop(0), reference, with_graph=True).with_inputs()
+        traces[0] = _open_reference_dump(dumps.pop(0), reference, traces.get(1)).with_inputs()
         if not set(model.topology.inputs) <= set(traces[0].names):
             warn(
                 "no-replay",
@@ -82,6 +84,8 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
     else:
         traces = traces or _open_best_named(dumps)
         reference = DumpReference(traces[min(traces)], None, options.run)
+        if isinstance(dumps.get(0), Recording):
+            traces[0] = HookedTrace(dumps.pop(0), reference).with_inputs()
     if (
         options.inputs
         and not any(map(is_model, sources))
@@ -100,8 +104,21 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
     return [traces[side] for side in sorted(traces)], model
 
 
+def _open_reference_dump(dump: Dump, reference: DumpReference, candidate: Trace | None) -> MatchedDump:
+    """A plain folder that is held against the float model itself holds the values that the model should give."""
+    is_export = candidate and is_same_model(reference, candidate)
+    is_hooked = dump.kind == "generic" and not any(entry.file.is_raw for entry in dump.entries.values())
+    if isinstance(dump, Recording) or (is_export and is_hooked and reference.has_values):
+        return HookedTrace(dump, reference)
+    return open_matched(dump, reference, with_graph=True)
+
+
 def is_model(source: Source) -> bool:
-    return not isinstance(source, Trace) and Path(source).is_file() and not is_dump_file(Path(source))
+    return (
+        not isinstance(source, Trace | Recording)
+        and Path(source).is_file()
+        and not is_dump_file(Path(source))
+    )
 
 
 def load_traced_model(trace: Trace) -> Model | None:
@@ -146,6 +163,8 @@ def _open_all_but_dumps(
     for side, source in enumerate(sources):
         if isinstance(source, RawDump | MatchedDump):
             dumps[side] = source.dump  # it is matched afresh, against this reference
+        elif isinstance(source, Recording):
+            dumps[side] = source
         elif isinstance(source, Trace):
             traces[side] = source
         elif is_model(path := Path(source)):

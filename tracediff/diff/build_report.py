@@ -130,7 +130,9 @@ def _left_out(judge: Judge, stats: ComparisonStats) -> list[Unmatched]:
 
 def _list_rows(evidence: Evidence, candidate: TraceInfo) -> Iterator[Layer]:
     """A body's tensors come last, with no share of the outputs' error: that is their loop's."""
-    yield from (_row(name, evidence, candidate) for name in evidence.ranking.order)
+    modules = evidence.export.modules if evidence.export else {}
+    for name in evidence.ranking.order:
+        yield replace(_row(name, evidence, candidate), module=", ".join(modules.get(name, ())) or None)
     for loop in evidence.loops:
         for row in (_row(name, loop, candidate) for name in loop.ranking.order):
             words = " ".join(filter(None, [row.evidence, loop.describe_course(row.tensor)]))

@@ -9,6 +9,7 @@ from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.causes.operators import describe_difference
 from tracediff.diff.cpu_run import SplitScore
 from tracediff.diff.experiments.examination import choose_samples
+from tracediff.diff.exported.ranking import ExportCheck, check_export
 from tracediff.diff.input_mismatch import InputMismatch, find_input_mismatch
 from tracediff.diff.loops import LoopEvidence, examine_loops
 from tracediff.diff.measure import ComparisonStats
@@ -37,6 +38,7 @@ class Evidence:
     loops: tuple[LoopEvidence, ...]
     remarks: tuple[str, ...]  # sentences on how the sides were run, for any verdict
     device: str | None  # which ran the candidate
+    export: ExportCheck | None  # where the candidate is held against the module that it was made from
 
     @property
     def split(self) -> SplitScore | None:
@@ -55,8 +57,12 @@ def investigate(
     sides, calibration = paired.sides, None
     if paired.float_model and not stats.score.is_surely_sound:
         calibration = find_calibration_mismatch(paired, choose_samples(stats, 2, 2)[-1])  # a typical sample
+    hooked, model = sides.hooked, paired.float_model
+    export = check_export(paired, hooked, model, stats) if hooked and model else None
     ranking = (
-        rank_by_snr(stats)
+        export.ranking
+        if export
+        else rank_by_snr(stats)
         if fast
         else _rank(paired, stats, tries_remedies, is_miscalibrated=bool(calibration))
     )
@@ -82,6 +88,7 @@ def investigate(
         loops=loops,
         remarks=tuple(list_remarks(sides, paired.setup, stats, warnings)),
         device=sides.candidate.info.device,
+        export=export,
     )
 
 

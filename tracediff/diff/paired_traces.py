@@ -172,6 +172,9 @@ class SampleChunk:
             return LayerValues(*both, None, both[1], {}, {}, real)
         stored = {setup.pairs[name].candidate_tensor: self.read_stored(name)[1] for name in [*held, tensor]}
         unscaled = fed[tensor] if tensor in setup.rescaled else both[1]
+        if self._sides.hooked:
+            # The replay is the candidate's own layer, and the reference is what it should give.
+            replayed, unscaled = both[0], replayed
         return LayerValues(
             *both, replayed, unscaled, {name: fed[name] for name in setup.sources[tensor]}, stored, real
         )
@@ -191,4 +194,4 @@ class SampleChunk:
         if reader.replay is None:
             tensors = [name for name in reader.tensors if name in setup.cuts and is_numeric(reference[name])]
             reader.replay = Replay(self._model, tensors, setup.sources, reference)
-        return reader.replay.run(reference, candidate, setup.rescaled)
+        return reader.replay.run(reference, {} if self._sides.hooked else candidate, setup.rescaled)

@@ -30,7 +30,7 @@ def prepare(sides: Sides, choices: Sequence[Choice] = ()) -> PairedTraces:
     paired = paired.with_setup(_examine_first_sample(paired, choices))
     if raw := find_raw_inputs(paired):
         paired = paired.with_setup(_unpair_inputs(paired.setup, raw))
-    return paired.with_rescaled(find_rescaled(paired)) if sides.float_model else paired
+    return paired.with_rescaled(find_rescaled(paired)) if sides.float_model and not sides.hooked else paired
 
 
 def _pair_sides(sides: Sides) -> ComparisonSetup:

@@ -73,6 +73,7 @@ class Layer:
     candidate_tensor: str
     matched_by: str
     share: float | None = None
+    module: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tracediff import thresholds
+from tracediff.eager.trace import HookedTrace, is_same_model
 from tracediff.errors import pluralize
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology
@@ -28,6 +29,14 @@ class Sides:
     float_model: Model | None = None
     candidate_model: Model | None = None
     options: RunOptions = field(default_factory=RunOptions)
+
+    @property
+    def hooked(self) -> HookedTrace | None:
+        """The reference, if it holds a module's values and the candidate is that module's export."""
+        reference = self.reference
+        if isinstance(reference, HookedTrace) and is_same_model(reference.reference, self.candidate):
+            return reference
+        return None
 
 
 @dataclass(frozen=True, eq=False)

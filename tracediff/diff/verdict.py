@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tracediff import thresholds
 from tracediff.diff.causes.catalogue import Severity
 from tracediff.diff.evidence import Evidence
+from tracediff.diff.exported.verdict import judge_export
 from tracediff.diff.ranking import Ranking
 from tracediff.diff.result import Verdict
 from tracediff.diff.wording import (
@@ -64,7 +65,7 @@ def decide(evidence: Evidence) -> Decision:
             [_add_split(verdict.summary, case), *evidence.remarks, *[_NEXT_STEP] * (verdict.status == "ok")]
         ),
         None if is_unknown or (mistake and mistake.spoils_figures) else snr,
-        (culprits or evidence.ranking.order[:1]) if is_blamed else [],
+        (verdict.culprits or culprits or evidence.ranking.order[:1]) if is_blamed else [],
     )
     return Decision(
         verdict, mistake.code if mistake and rule in (_spoiled, _mistaken) else rule.__name__.strip("_")
@@ -124,6 +125,10 @@ def _mistaken(case: _Case) -> Verdict | None:
     if case.mistake is None or case.is_sound or case.snr_db is None:
         return None
     return Verdict(case.mistake.status, f"{case.loss}. {case.mistake.text}")
+
+
+def _wrong_export(case: _Case) -> Verdict | None:
+    return judge_export(case.export, case.setup, case.stats, case.loss) if case.export else None
 
 
 def _wrong_shape(case: _Case) -> Verdict | None:
@@ -352,6 +357,7 @@ _RULES = (
     _spoiled,
     _wrong_input,
     _mistaken,
+    _wrong_export,
     _wrong_shape,
     _no_outputs,
     _hidden_overflow,

@@ -53,6 +53,7 @@ def list_remarks(
     is_identical = stats.score.snr_db >= thresholds.FLOAT_NOISE_DB
     if (
         is_identical
+        and not sides.hooked
         and _is_plain_float(sides.candidate, model)
         and runtime.get("provider", "CPU").startswith("CPU")
     ):

@@ -49,13 +49,8 @@ def run_reference(model: Model, inputs: Inputs | None, options: RunOptions) -> D
 
 
 def open_matched(dump: Dump, reference: DumpReference, with_graph: bool = False) -> MatchedDump:
-    dump, given, path = fit_frames(dump, reference), reference.trace.samples, dump.folder.path
-    if reference.has_values and len(given) != len(dump.samples):
-        raise TracediffError(
-            f"The dump {path} holds {pluralize(len(dump.samples), 'sample')} ({first_few(dump.samples, 3)}), "
-            f"but it is compared on {pluralize(len(given), 'sample')} ({first_few(given, 3)}). "
-            "Give just the inputs that the dump was made from, in the same order."
-        )
+    dump, path = fit_frames(dump, reference), dump.folder.path
+    check_sample_count(dump, reference)
     trace = MatchedDump(dump, reference, match_dump(dump, reference), with_graph)
     write_requested_map(trace)
     warn_of_unread_tensors(dump, reference.names, trace.names)
@@ -67,6 +62,16 @@ def open_matched(dump: Dump, reference: DumpReference, with_graph: bool = False)
             + "Check that the dump comes from this model and these inputs, or pair them with --map."
         )
     return trace
+
+
+def check_sample_count(dump: Dump, reference: DumpReference) -> None:
+    given, path = reference.trace.samples, dump.folder.path
+    if reference.has_values and len(given) != len(dump.samples):
+        raise TracediffError(
+            f"The dump {path} holds {pluralize(len(dump.samples), 'sample')} ({first_few(dump.samples, 3)}), "
+            f"but it is compared on {pluralize(len(given), 'sample')} ({first_few(given, 3)}). "
+            "Give just the inputs that the dump was made from, in the same order."
+        )
 
 
 def write_requested_map(trace: RawDump | MatchedDump) -> None:

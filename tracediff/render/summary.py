@@ -70,6 +70,7 @@ def layer_columns(rows: Sequence[Layer]) -> dict[str, Sequence[str]]:
     columns: dict[str, Sequence[str]] = {
         "#": [str(row.rank) for row in rows],
         "tensor": [row.tensor for row in rows],
+        "module": [row.module or "-" for row in rows],
         "op": [row.op or "-" for row in rows],
         "cosine": [number(row.cosine, ".4f") for row in rows],
         "MAE": [number(row.mae, ".3g") for row in rows],

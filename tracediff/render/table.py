@@ -14,7 +14,7 @@ Columns = dict[str, Sequence[str]]
 
 _GAP = "  "
 _CUT = "..."
-_WORDS = {"op", "cause", "shape", "kind"}
+_WORDS = {"module", "op", "cause", "shape", "kind"}
 
 
 @dataclass(frozen=True)

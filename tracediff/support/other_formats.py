@@ -17,7 +17,10 @@ def _dump(how: str, page: str = "generic") -> str:
     return f"{how}, and compare the float ONNX model with that dump (docs/toolchains/{page}.md)"
 
 
-_FROM_TORCH = "Build the model in Python and export it with torch.onnx.export"
+_FROM_TORCH = (
+    "Build the module in Python and export it with torch.onnx.export. To check that export, give the module itself "
+    "to tracediff.compare (docs/pytorch.md)"
+)
 _FROM_TENSORFLOW = "Convert it with `python -m tf2onnx.convert`, and give the ONNX file"
 _BY_OUTPUTS = (
     "Convert the copy that `tracediff expose` makes of its ONNX model, save each output as a .npy file"

@@ -11,7 +11,7 @@ const layers = JSON.parse(byId("data").textContent);
 const body = byId("layers").tBodies[0];
 const headers = [...byId("layers").tHead.rows[0].cells];
 const FIELDS = {
-  "#": "rank", tensor: "tensor", op: "op", cosine: "cosine", MAE: "mae", SNR: "snr_db",
+  "#": "rank", tensor: "tensor", module: "module", op: "op", cosine: "cosine", MAE: "mae", SNR: "snr_db",
   baseline: "baseline_snr_db", own: "own_snr_db", impact: "impact_snr_db", share: "share", cause: "cause",
 };
 const WORST = { cosine: -Infinity, mae: Infinity }; // for a layer with no finite value

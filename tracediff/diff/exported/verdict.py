@@ -1,0 +1,79 @@
+"""Say whether an export is its module, and if not, which submodule differs."""
+
+from collections import defaultdict
+
+from tracediff import thresholds
+from tracediff.diff.exported.ranking import ExportCheck
+from tracediff.diff.measure import ComparisonStats
+from tracediff.diff.result import Verdict
+from tracediff.diff.setup import ComparisonSetup
+from tracediff.errors import first_few, pluralize
+from tracediff.graph.ops import LINEAR_OPS
+
+
+def judge_export(
+    check: ExportCheck, setup: ComparisonSetup, stats: ComparisonStats, loss: str
+) -> Verdict | None:
+    """Return None for an export that is sound, or where the usual rules say all there is to say."""
+    misshapen = setup.in_graph_order(stats.misshapen)
+    if not check.culprits:
+        if misshapen and not stats.misshapen.keys().isdisjoint(setup.topology.outputs):
+            first = misshapen[0]
+            return Verdict(
+                "localized",
+                f"The export gives another shape than the module, first in {_name(check, [first])} ({first}): "
+                f"{stats.misshapen[first]}. Look there for a size that tracing froze, as int(), len() and .item() do.",
+                culprits=[first],
+            )
+        if stats.score.is_sound or not stats.score.snrs:
+            return None
+        return Verdict(
+            "inconclusive",
+            f"{loss}. But run on the module's own values, no layer of the export differs. So the loss comes from the "
+            "runtime or device, from small errors that the model amplifies, or from a tensor that was left out.",
+        )
+    weighted = {name for name in stats.layers if any(node.op in LINEAR_OPS for node in setup.nodes(name))}
+    count = len(weighted.intersection(check.wrong))
+    if count >= max(thresholds.LEAST_PEERS, thresholds.MOST * len(weighted)) and not _is_frozen(check):
+        return Verdict(
+            "inconclusive",
+            f"{loss}. {count} of {len(weighted)} layers with weights differ, so no one module is at fault. The "
+            "export was probably made from another checkpoint, or the reference ran in training mode or in less "
+            "precision. Load the checkpoint, call .eval(), and export again.",
+        )
+    findings = defaultdict(list)
+    for name in check.culprits:
+        findings[check.ranking.diagnoses[name].cause].append(name)
+    shown = list(findings.items())[: thresholds.MOST_CULPRITS]
+    places = "; and in ".join(f"{_name(check, names)}: {cause.meaning}" for cause, names in shown)
+    parts = [f"{loss}. The export is wrong in {places}.", check.ranking.diagnoses[check.culprits[0]].evidence]
+    first = setup.in_graph_order(check.culprits)[0]
+    if not check.holds_inputs and set(setup.sources[first]) <= set(setup.topology.inputs):
+        parts.append(
+            "But that is the first layer, and the folder holds no input: it may have been made from another."
+        )
+        return Verdict("inconclusive", " ".join(parts))
+    parts += [_describe_proof(check), *dict.fromkeys(cause.advice for cause, _ in shown)]
+    return Verdict("localized", " ".join(filter(None, parts)), culprits=check.culprits)
+
+
+def _is_frozen(check: ExportCheck) -> bool:
+    return check.ranking.diagnoses[check.culprits[0]].cause.code == "operator"
+
+
+def _name(check: ExportCheck, tensors: list[str]) -> str:
+    modules = dict.fromkeys(module for name in tensors for module in check.modules.get(name, ()))
+    return (
+        f"the module{'s' * (len(modules) > 1)} {first_few(modules, 3)}" if modules else first_few(tensors, 3)
+    )
+
+
+def _describe_proof(check: ExportCheck) -> str:
+    if check.proof is None:
+        return ""
+    before, after, count = check.proof
+    rest = "" if after.is_sound else " So something else differs too."
+    return (
+        f"In a run on {pluralize(count, 'sample')} with the module's results there, the outputs read "
+        f"{after.snr_db:.1f} dB instead of {before.snr_db:.1f}.{rest}"
+    )

@@ -1,0 +1,64 @@
+"""A module's hooked values as a Trace, under the names of its export's tensors."""
+
+from dataclasses import replace
+
+from tracediff.dumps.entries import Dump
+from tracediff.dumps.open import check_sample_count, write_requested_map
+from tracediff.dumps.reference import DumpReference
+from tracediff.dumps.traces import MatchedDump
+from tracediff.eager.match import match_hooked
+from tracediff.eager.recording import Recording
+from tracediff.graph.ops import MOVES
+from tracediff.support.arrays import Array
+from tracediff.traces.trace import Trace
+
+
+def is_same_model(reference: DumpReference, candidate: Trace) -> bool:
+    return bool(reference.model) and reference.trace.info.model_sha256 == candidate.info.model_sha256
+
+
+class HookedTrace(MatchedDump):
+    def __init__(self, dump: Dump, reference: DumpReference) -> None:
+        check_sample_count(dump, reference)
+        self.found = match_hooked(dump, reference)
+        self.recording = dump if isinstance(dump, Recording) else None
+        self._has_own_shape = {
+            name
+            for name, pairing in self.found.match.pairings.items()
+            if pairing.matched_by == "position"
+            or pairing.entry.file.read([pairing.decoding.dtype])[0].shape == reference.shapes[name]
+        }
+        super().__init__(dump, reference, self.found.match, with_graph=True)
+        if self.recording:
+            self.samples = list(reference.trace.samples)
+            self.info = replace(self.info, runtime={"version": self.recording.version})
+        write_requested_map(self)
+
+    def list_modules(self, tensor: str) -> list[str]:
+        """List the modules that could make the layer which ends in `tensor` wrong, in order. The top one is "".
+
+        Besides the one that gave its result, those are the ones whose nodes in it hold a weight or another constant.
+        """
+        topology, found = self.reference.topology, self.found
+        if tensor not in found.owners or tensor not in topology.producers:
+            return []
+        scopes = [
+            found.scopes[node]
+            for node in topology.upstream([tensor], self._pairings)[0]
+            if node in found.scopes
+            and node.op not in MOVES
+            and 0 < len(topology.operands(node)) < len(node.inputs)
+        ]
+        return list(dict.fromkeys([*scopes, found.owners[tensor]]))
+
+    def name_module(self, module: str) -> str:
+        return module or (self.info.path.name if self.recording else "the top module")
+
+    def _read(self, name: str, sample: int) -> Array:
+        """A shape that differs in a later sample is a finding, and no damaged file."""
+        if name not in self._has_own_shape:
+            return super()._read(name, sample)
+        pairing = self._pairings[name]
+        (values,) = self.dump.entry(pairing.entry.key, sample).file.read([pairing.decoding.dtype])
+        is_real = values.dtype.kind == self.reference.dtypes[name].kind
+        return values.astype(self.reference.dtypes[name], copy=False) if is_real else values
