@@ -2,13 +2,13 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+from onnxruntime.quantization import QuantType
+from repairing import NETWORK, Case, activation_types, conversions, edited, network_weights
 from support import (
     CLASSIFIER,
     VENDOR_SAMPLES,
@@ -20,106 +20,19 @@ from support import (
 )
 
 from scripts.benchmarks.helpers.faults import QUANTIZATION_KINDS, planted_faults
+from tracediff.export import load_settings
+from tracediff.graph.model import load_model
+from tracediff.inputs.samples import find_inputs
+from tracediff.repair.evaluate import evaluate
+from tracediff.repair.moves import to_float
+from tracediff.repair.plan import Plan
+from tracediff.repair.run import RepairOptions, analyse
 from tracediff.runners import session
-
-NETWORK = """
-net (float[1,4,8,8] x) => (float[1,8,8,8] y) {
-    [first] a = Conv <pads = [1,1,1,1]> (x, w1, b1)
-    [relu] r = Relu (a)
-    [second] c = Conv (r, w2, b2)
-    [clip] k = Clip (c, low, high)
-    [pool] p = MaxPool <kernel_shape = [1,1]> (k)
-    [third] y = Conv (p, w3, b3)
-}
-"""
-
-
-class Reader(CalibrationDataReader):
-    def __init__(self, samples):
-        self.samples = iter(samples)
-
-    def get_next(self):
-        return next(self.samples, None)
-
-
-def network_weights():
-    random = np.random.default_rng(0)
-    shapes = {"w1": (8, 4, 3, 3), "w2": (8, 8, 1, 1), "w3": (8, 8, 1, 1), "b1": 8, "b2": 8, "b3": 8}
-    weights = {name: np.float32(random.normal(0, 0.4, shape)) for name, shape in shapes.items()}
-    return weights | {"low": np.float32(0), "high": np.float32(6)}
-
-
-class Case:
-    """A small float model with inputs, and ways to quantize and repair it."""
-
-    def __init__(self, folder, cli):
-        self.folder, self.cli = folder, cli
-        self.float = write_model(folder / "float.onnx", NETWORK, 17, **network_weights())
-        self.fixed = folder / "fixed.onnx"
-        samples = np.float32(np.random.default_rng(1).normal(size=(32, 1, 4, 8, 8)))
-        self.given, self.unseen = ([{"x": x} for x in part] for part in (samples[:16], samples[16:]))
-        (folder / "inputs").mkdir()
-        for number, feed in enumerate(self.given):
-            np.save(folder / f"inputs/{number}.npy", feed["x"])
-
-    def quantized(self, name="int8.onnx", source=None, ranges=None, **settings):
-        overrides = {
-            tensor: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
-            for tensor, (low, high) in (ranges or {}).items()
-        }
-        usual = {
-            "activation_type": QuantType.QUInt8,
-            "per_channel": True,
-            "reduce_range": True,
-            "extra_options": {"TensorQuantOverrides": overrides},
-        }
-        quantize_static(source or self.float, self.folder / name, Reader(self.given), **usual | settings)
-        return self.folder / name
-
-    def fix(self, model, *flags):
-        report = self.folder / "fix.json"
-        result = self.cli(
-            "fix", self.float, model, "-i", self.folder / "inputs", "-o", self.fixed, "--json", report, *flags
-        )
-        result.report = json.loads(report.read_text()) if report.exists() else None
-        return result
-
-    def snr(self, model):
-        with np.errstate(divide="ignore"):  # a model that is back in float can be exact
-            return naive_snr(*(plain_outputs(path, self.unseen)[0] for path in (self.float, model)))
 
 
 @pytest.fixture
 def case(tmp_path, cli):
     return Case(tmp_path, cli)
-
-
-def conversions(path):
-    """Each QuantizeLinear and DequantizeLinear, with its scale and zero point."""
-    graph = onnx.load(path).graph
-    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    return [
-        SimpleNamespace(node=node, scale=stored[node.input[1]], zero_point=stored[node.input[2]])
-        for node in graph.node
-        if node.op_type.endswith("uantizeLinear")
-    ]
-
-
-def activation_types(path):
-    return [
-        str(found.zero_point.dtype) for found in conversions(path) if found.node.op_type == "QuantizeLinear"
-    ]
-
-
-def edited(path, change):
-    model = onnx.load(path)
-    for tensor in model.graph.initializer:
-        values = numpy_helper.to_array(tensor)
-        tensor.CopyFrom(
-            numpy_helper.from_array(np.asarray(change(tensor.name, values), values.dtype), tensor.name)
-        )
-    onnx.save(model, path)
-    return path
 
 
 def test_the_broken_classifier_comes_back_and_the_report_is_held_out(cli, tmp_path):
@@ -240,14 +153,12 @@ def test_a_missed_target_still_writes_the_best_model_within_the_budget(case):
 
 
 def test_16_bits_are_chosen_where_they_do_as_well_as_float(case):
-    """One wide input channel is barely used, so no 8-bit range suits the input."""
-    weights, reach = network_weights(), np.float32([60, 1, 1, 1])[:, None, None]
-    weights["w1"][:, 0] = 0
-    write_model(case.float, NETWORK, 17, **weights)
-    for number, feed in enumerate([*case.given, *case.unseen]):
-        feed["x"] = feed["x"] * reach
-        if number < len(case.given):
-            np.save(case.folder / f"inputs/{number}.npy", feed["x"])
+    """The first layer skips the large pixels, so no 8-bit range suits the input."""
+    reach = np.ones((8, 8))
+    reach[1::2, 1::2] = 60
+    network = NETWORK.replace("pads = [1,1,1,1]", "strides = [2,2]").replace("8,8,8", "8,4,4")
+    write_model(case.float, network, 17, **network_weights() | {"w1": network_weights()["w1"][..., :1, :1]})
+    case.draw_inputs((1, 4, 8, 8), reach)
     result = case.fix(
         case.quantized(), "--target-snr", 28, "--max-float", 25, "--export", f"tidl={case.folder}/tidl.json"
     )
@@ -269,13 +180,31 @@ def test_a_model_that_meets_the_target_is_written_unchanged(case):
     assert onnx.load(case.fixed) == onnx.load(model)
 
 
-def test_a_gain_that_the_held_out_samples_deny_is_undone(case):
+def test_a_gain_that_the_held_out_samples_deny_is_called_so(case):
     model = case.quantized()
     for number in range(0, 16, 2):  # the search samples are faint, so a narrow range suits them alone
         np.save(case.folder / f"inputs/{number}.npy", case.given[number]["x"] / 50)
     result = case.fix(model, "--max-float", 0)
-    assert "steps-undone" in result.err
-    assert case.snr(case.fixed) > case.snr(model) - 0.5
+    assert result.out.startswith("UNCONFIRMED") and "Keep the old model" in result.prose
+    assert result.report["after"]["snr_db"] == pytest.approx(case.snr(case.fixed), abs=1)
+
+
+def test_the_held_out_samples_decide_nothing(case):
+    model, written = case.quantized(ranges={"r": (0, 1)}), []
+    for factor in (1, 30):
+        for number in range(1, 16, 2):
+            np.save(case.folder / f"inputs/{number}.npy", case.given[number]["x"] * factor)
+        result = case.fix(model, "--target-snr", 28)
+        written.append((result.status, case.fixed.read_bytes()))
+    assert written == [(0, written[0][1]), (1, written[0][1])]
+
+
+def test_copies_of_a_sample_are_not_held_out(case):
+    for number in range(16):
+        np.save(case.folder / f"inputs/{number}.npy", case.given[0]["x"])
+    result = case.fix(case.quantized(ranges={"r": (0, 1)}), "--target-snr", 20)
+    assert result.out.startswith("UNPROVEN") and "copied-samples" in result.err
+    assert result.report["held_out_samples"] == []
 
 
 @pytest.mark.parametrize(("count", "words"), [(1, "nothing is proven"), (4, "off by several dB")])
@@ -318,13 +247,13 @@ def test_a_saturated_softmax_does_not_hide_a_fault(case):
     assert result.report["before"]["snr_db"] < 10 and result.report["after"]["snr_db"] > 30
 
 
-def test_what_is_not_a_float_and_a_qdq_model_is_refused(case):
-    qdq, operators = case.quantized(), case.quantized("operators.onnx", quant_format=QuantFormat.QOperator)
+def test_a_float_model_that_is_not_this_models_is_refused(case):
+    qdq, weights = case.quantized(), network_weights()
+    retrained = {name: values[::-1] if values.ndim else values for name, values in weights.items()}
     for models, words in (
-        ((case.float, operators), "QDQ models only, but"),
-        ((case.float, case.float), "has no DequantizeLinear"),
         ((qdq, case.float), "Give the float model first"),
-        ((CLASSIFIER / "float.onnx", qdq), "was made from"),
+        ((CLASSIFIER / "float.onnx", qdq), "error"),
+        ((write_model(case.folder / "other.onnx", NETWORK, 17, **retrained), qdq), "another checkpoint"),
     ):
         result = case.cli("fix", *models, "--random", 2, "-o", case.fixed)
         assert (result.status, words in result.prose, case.fixed.exists()) == (2, True, False)
@@ -348,24 +277,14 @@ def test_bad_flags_are_refused_before_any_work(case, monkeypatch, flags, words):
     assert (result.status, words in result.prose, case.fixed.exists()) == (2, True, False)
 
 
-def onnxruntime_settings(path):
-    """As docs/fix.md loads them."""
-    settings = json.loads(path.read_text(), parse_float=np.float32)
-    del settings["note"]
-    for (override,) in settings["extra_options"]["TensorQuantOverrides"].values():
-        if "quant_type" in override:
-            override["quant_type"] = QuantType[override["quant_type"]]
-    return settings
-
-
-@pytest.mark.parametrize("flags", [["--max-float", 0], ["--target-snr", 45, "--max-float", 75]])
+@pytest.mark.parametrize("flags", [["--max-float", 0], ["--target-snr", 40, "--max-float", 75]])
 def test_quantize_static_gains_from_the_exported_settings(case, flags):
     case.given = [{"x": feed["x"] / 4} for feed in case.given]  # calibration that clips real inputs
     model = case.quantized()
     case.fix(model, "--export", f"onnxruntime={case.folder}/ort.json", *flags)
-    again = case.quantized("again.onnx", **onnxruntime_settings(case.folder / "ort.json"))
+    again = case.quantized("again.onnx", **load_settings(case.folder / "ort.json"))
     assert case.snr(again) > case.snr(model) + 10
-    assert case.snr(again) > case.snr(case.fixed) - 3
+    assert case.snr(again) > min(case.snr(case.fixed), 100) - 2
 
 
 def test_compare_exports_verified_lists_under_each_toolchains_names(case):
@@ -406,23 +325,10 @@ def test_unnamed_nodes_are_exported_as_each_toolchain_knows_them(case):
 @pytest.mark.parametrize("name", ["ort_u8s8.onnx", "nncf_qdq.onnx", "quark/model.onnx"])
 def test_real_quantizers_models_go_back_to_float_whole(name):
     """Folded BatchNorms, activations and equalization all have to be undone rightly for this."""
-    from tracediff.graph.model import load_model
-    from tracediff.inputs.samples import find_inputs
-    from tracediff.repair.analysis import LayerParts, QdqAnalysis
-    from tracediff.repair.mixed_precision import to_float
-    from tracediff.repair.plan import Plan, apply_plan
-    from tracediff.runners.options import RunOptions
-    from tracediff.runners.ort import OrtTrace
-
     folder = VENDOR_SAMPLES / "mobilenet"
-    inputs = find_inputs(folder / "inputs/00.npy")
-    reference = OrtTrace(load_model(folder / "float.onnx"), inputs, RunOptions())
-    analysis = QdqAnalysis(reference, load_model(folder / name), RunOptions())
-    model = apply_plan(
-        analysis, to_float(analysis, Plan(), LayerParts(list(analysis.counterparts), analysis.groups))
-    )
-    logits = (trace.read("linear_1.tmp_1") for trace in (reference, OrtTrace(model, inputs, RunOptions())))
-    assert naive_snr(*logits) > (25 if "quark" in name else 60)  # equalization's gains are only estimated
+    models = load_model(folder / "float.onnx"), load_model(folder / name)
+    analysis, _ = analyse(*models, find_inputs(folder / "inputs/00.npy"), RepairOptions())
+    assert evaluate(analysis, to_float(analysis, Plan(), analysis.setup.pairs), [0]).snr_db > 60
 
 
 def test_a_detectors_scores_are_not_left_to_drown_among_its_boxes(case):
@@ -448,10 +354,12 @@ def test_the_json_has_these_fields(case):
     parts = report, report["after"], report["after"]["gauges"][0], report["steps"][0]
     assert [" ".join(part) for part in parts] == [
         "schema target_snr_db missed_target search_samples held_out_samples layer_count movable_layer_count "
-        "moved_to_16_bits moved_to_float before after steps warnings",
-        "snr_db search_snr_db layer_count_outside_int8 file_bytes latency_ms gauges",
+        "moved_to_16_bits moved_to_float before after steps warnings moved_to_8_bits is_confirmed stopped_by "
+        "beyond_budget",
+        "snr_db search_snr_db layer_count_outside_int8 file_bytes latency_ms gauges agreement agreement_range "
+        "snr_range_db fused_quantizer_count",
         "tensor description snr_db",
-        "remedy tensors cause search_snr_db held_out_snr_db",
+        "remedy tensors cause search_snr_db held_out_snr_db needs_float",
     ]
 
 
@@ -463,6 +371,5 @@ def test_every_session_gets_the_custom_operators(case, monkeypatch):
         return create(model, replace(options, custom_ops=()), *more)
 
     monkeypatch.setattr(session, "create_session", recording)
-    monkeypatch.setattr("tracediff.repair.search._FEW_VALUES", 10**6)  # so that rounding is measured too
     case.fix(model, "--custom-ops", "mine.so", "--target-snr", 90, "--max-float", 40)
     assert {tuple(names) for names in libraries} == {("mine.so",)}

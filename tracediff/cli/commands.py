@@ -219,7 +219,9 @@ def check(
 
 def fix(
     float_model: Annotated[Path, Argument(metavar="FLOAT.onnx", help="The float model.")],
-    quantized: Annotated[Path, Argument(metavar="QUANT.onnx", help="Its QDQ model, from any quantizer.")],
+    quantized: Annotated[
+        Path, Argument(metavar="QUANT.onnx", help="Its quantized, float16 or converted model.")
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="FIXED.onnx", help="The model to write.")],
     inputs: InputFlags,
     run: RunFlags,
@@ -228,8 +230,11 @@ def fix(
         float | None, Option(metavar="DB", help="Stop at this SNR; exit with status 1 if it is missed.")
     ] = None,
     max_float: Annotated[
-        float, Option(metavar="PERCENT", help="The share of layers that may move to 16 bits or float.")
+        float, Option(metavar="PERCENT", help="The share of layers that may get more bits. 0: integers only.")
     ] = 10,
+    time_limit: Annotated[
+        float | None, Option(metavar="SECONDS", help="Stop the search, and keep the best model so far.")
+    ] = None,
     judge: JudgeFlag = None,
     json: Annotated[
         Path | None, Option(metavar="FILE", help="The steps and figures.", rich_help_panel="Report files")
@@ -243,18 +248,20 @@ def fix(
     from tracediff.render.repair import render, shortfall
     from tracediff.repair.run import RepairOptions, repair
 
-    goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge))
+    goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge), time_limit)
     samples = inputs.required()
     check_outputs([output, json, *exports.paths()], [float_model, quantized, *run.sources()], samples)
     with showing_work():
-        outcome = repair(load_model(float_model), load_model(quantized), samples, goal)
+        models = load_model(float_model), load_model(quantized)
+        outcome = repair(*models, samples, goal, lambda best: save_model(best, output))
         for record in outcome.warnings:
             warn(record.code, record.message)
-        save_model(outcome.model, output)
     print_result(render(outcome, output, table_width()))
     if json:
         write_text(json, to_json(outcome.to_dict()))
     exports.write(outcome.decision)
+    if outcome.stopped_by == "interrupt":
+        raise KeyboardInterrupt
     if outcome.missed_target:
         complain("failed", "red", shortfall(outcome))
         raise Exit(1)

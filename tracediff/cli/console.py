@@ -87,8 +87,12 @@ def print_warnings(warnings: Iterable[WarningRecord]) -> None:
 def showing_work() -> Iterator[None]:
     """Show progress during the block, and its warnings after it."""
     raise_on_interrupt()
-    with collect_warnings() as warnings, _showing_progress():
-        yield
+    token = progress.reader.set(lambda line: complain("progress", "dim", line))
+    try:
+        with collect_warnings() as warnings, _showing_progress():
+            yield
+    finally:
+        progress.reader.reset(token)
     print_warnings(warnings)
 
 

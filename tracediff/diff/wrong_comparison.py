@@ -153,7 +153,7 @@ def _find_other_weights(paired: PairedTraces, stats: ComparisonStats) -> WrongCo
         return None
     if sides.candidate_model or sides.candidate.read_stored:
         layers = (read_layer_weights(paired, sides.float_model, name) for name in other)
-        count = sum(any(not held.is_rounded for held in layer.weights) for layer in layers if layer)
+        count = sum(any(held.is_unrelated for held in layer.weights) for layer in layers if layer)
         evidence = "the stored weights differ from the float model's by more than rounding"
     else:  # a wrong scale or range leaves a likeness
         count = sum(

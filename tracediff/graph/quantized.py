@@ -63,6 +63,11 @@ class StoredValue:
     values: Array
     params: QuantParams | None = None
 
+    @cached_property
+    def codes(self) -> Array:
+        """The values as a file stores them."""
+        return self.params.quantize(self.values).astype(self.params.dtype) if self.params else self.values
+
 
 # Gives a node's weights, bias and other constants. Kernels have ONNX's layout, and a Gemm's matrix is transposed.
 ReadStored = Callable[[Node], list[StoredValue]]

@@ -18,6 +18,7 @@ from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import rebuild_model, rename_tensors
 from tracediff.graph.value_groups import ValueGroups
 from tracediff.numerics.levels import QuantParams
+from tracediff.support.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Joint:
     tensor: str
     stored_type: np.dtype  # in the candidate
     float_type: np.dtype
+    gain: Array | None = None  # by which the candidate multiplies each channel
 
 
 def share_weights_folder(first: Model, second: Model) -> tuple[Model, Model]:
@@ -87,7 +89,7 @@ class Splice:
     def build(self, exposed: Collection[str]) -> tuple[Model, dict[str, str]]:
         """Make the model, and say which of its outputs holds each of the `exposed` tensors as real values."""
         self._copy_layers()
-        for name in filter(self._joints.__contains__, {*self._layers, *self._unrounded}):
+        for name in filter({*self._layers, *self._unrounded}.__contains__, self._joints):
             self._write(name)
         outputs = {name: self._read_exposed(name) for name in exposed}
         made = {name: f"{name}::tracediff_replaced" for node in self._nodes.values() for name in node.output}
@@ -130,7 +132,6 @@ class Splice:
                 self._weights[-1].name = names[tensor.name]
 
     def _list_members(self, tensor: str) -> list[str]:
-
         first, *others = self._groups.list_members(self._joints[tensor].tensor)
         # Codes whose scale is found at run time can be neither read nor written here.
         is_dynamic = others and self._candidate.topology.op(others[0]) == DEQUANTIZE
@@ -154,7 +155,8 @@ class Splice:
             )
         if tensor in self._unrounded and members[0] not in self._graph.activation_params:
             held = members[0]
-        return self._cast(held, f"{held}::tracediff_read", given, joint.float_type)
+        read = self._cast(held, f"{held}::tracediff_read", given, joint.float_type)
+        return read if joint.gain is None else self._multiply(read, 1 / joint.gain, joint.float_type)
 
     def _read_exposed(self, tensor: str) -> str:
         outputs = [name for name in self._list_members(tensor) if name in self._candidate.topology.outputs]
@@ -169,6 +171,8 @@ class Splice:
         source = float_name(tensor) if tensor in self._layers else first
         real = self._find_real_type(tensor)
         given = self._joints[tensor].float_type if tensor in self._layers else real
+        if tensor in self._layers and (gain := self._joints[tensor].gain) is not None:
+            source = self._multiply(source, gain, given)
         if tensor in self._layers and first in topology.producers:
             if first in coded and self._joints[tensor].float_type.kind == "f":
                 self._convert(QUANTIZE, source, first, coded[first])
@@ -194,6 +198,12 @@ class Splice:
             self._nodes[result] = helper.make_node(
                 "Cast", [source], [result], to=helper.np_dtype_to_tensor_dtype(wanted)
             )
+        return result
+
+    def _multiply(self, source: str, gain: Array, dtype: np.dtype) -> str:
+        factor, result = f"{source}::tracediff_gain", f"{source}::tracediff_scaled"
+        self._weights.append(numpy_helper.from_array(gain.astype(dtype), factor))
+        self._nodes[result] = helper.make_node("Mul", [source, factor], [result])
         return result
 
     def _convert(self, op: str, source: str, result: str, params: QuantParams) -> str:

@@ -65,7 +65,10 @@ class Agreement:
 
     @property
     def figure(self) -> str:
-        return format(self.value or 0, {"pixel": ".2f", "row": ".4f"}.get(self.unit, ".0%"))
+        return self.format_value(self.value or 0)
+
+    def format_value(self, value: float) -> str:
+        return format(value, {"pixel": ".2f", "row": ".4f"}.get(self.unit, ".0%"))
 
     def _mean(self, counted: Array) -> float | None:
         return float(np.mean(self.kept[counted] / self.total[counted])) if counted.any() else None

@@ -11,8 +11,12 @@ from tracediff.errors import first_few, pluralize
 from tracediff.render.table import Columns, Table
 from tracediff.render.terminal import paragraphs
 from tracediff.render.text import decibels, printable
-from tracediff.repair.result import GOOD_DB, RepairResult, Step
+from tracediff.repair.result import Figures, RepairResult, Step
 from tracediff.support.memory import size_text
+from tracediff.thresholds import CLEAR_DB, SURELY_OK_DB
+
+_STOPS = {"time limit": "--time-limit", "interrupt": "Ctrl-C"}
+_UNCONFIRMED = "They do not confirm the search's gain. Keep the old model, or give more samples."
 
 
 def render(result: RepairResult, output: Path, width: int) -> RenderableType:
@@ -20,7 +24,7 @@ def render(result: RepairResult, output: Path, width: int) -> RenderableType:
         [_render_headline(result, output)],
         _render_steps(result, width) if result.steps else [],
         [Table(_tabulate_figures(result), "", width)],
-        _render_moves(result),
+        _render_costs(result),
     )
 
 
@@ -30,27 +34,66 @@ def shortfall(result: RepairResult) -> str:
 
 
 def _suggest_next_step(result: RepairResult) -> str:
-    moved = len(result.moved_to_16_bits) + len(result.moved_to_float)
+    if result.stopped_by:
+        return "More time may find more."
+    if option := result.beyond_budget:
+        return (
+            f"With --max-float {option.max_float_percent}, a model that was tried read {option.search_snr_db:.1f} dB "
+            "on the search samples."
+        )
+    moved = len({*result.moved_to_8_bits, *result.moved_to_16_bits, *result.moved_to_float})
     return (
-        f"--max-float lets {result.movable_layer_count} of {pluralize(result.layer_count, 'layer')} leave int8, "
+        f"--max-float lets {result.movable_layer_count} of {pluralize(result.layer_count, 'layer')} get more bits, "
         f"and {moved} did. Allow more, or run compare on the new model to see what is left."
     )
 
 
 def _render_headline(result: RepairResult, output: Path) -> Text:
-    before, after, held_out = result.before.snr_db, result.after.snr_db, result.held_out_samples
+    before, after, held_out = result.before, result.after, result.held_out_samples
     samples = pluralize(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
+    sentences = [record.message for record in result.warnings if record.code == "few-pairs"]
+    if result.stopped_by:
+        sentences.append(f"The search was stopped by {_STOPS[result.stopped_by]}.")
     if result.steps:
-        label = ("IMPROVED: ", "bold green") if held_out else ("UNPROVEN: ", "bold yellow")
-        summary = f"From {before:.1f} to {after:.1f} dB on {samples}. Wrote {output}."
+        label = ("UNPROVEN: ", "bold yellow")
+        sentences.append(f"From {before.snr_db:.1f} to {_describe_snr(after)} on {samples}.")
+        if before.agreement and after.agreement:
+            sentences.append(f"Now {_describe_agreement(after)}; before, {before.agreement.figure}.")
+        if result.is_confirmed:
+            label = ("IMPROVED: ", "bold green")
+        elif held_out:
+            label = ("UNCONFIRMED: ", "bold yellow")
+            sentences.append(_UNCONFIRMED)
+        sentences.append(f"Wrote {output}.")
     else:
-        is_met = result.target_snr_db is not None and not result.missed_target
-        label = ("UNCHANGED: ", "bold")
-        reason = "which meets the target" if is_met else "and no remedy gave a sure gain"
-        summary = f"The model reads {before:.1f} dB on {samples}, {reason}. Wrote it as it is to {output}."
-    if result.target_snr_db is None and after < GOOD_DB:
-        summary += f" Below {GOOD_DB:g} dB, results may still differ from float. {_suggest_next_step(result)}"
-    return Text.assemble(label, printable(summary))
+        label, reason = ("UNCHANGED: ", "bold"), "and no remedy gave a sure gain"
+        if result.target_snr_db is not None and not result.missed_target:
+            reason = "which meets the target"
+        elif result.stopped_by:
+            reason = "and no remedy was found by then"
+        sentences.append(
+            f"The model reads {_describe_snr(before)} on {samples}, {reason}. Wrote it as it is to {output}."
+        )
+    if result.target_snr_db is None and after.snr_db < SURELY_OK_DB:
+        harm = (
+            "the outputs are still ruined"
+            if after.snr_db < CLEAR_DB
+            else "results may still differ from float"
+        )
+        sentences.append(f"Below {CLEAR_DB if after.snr_db < CLEAR_DB else SURELY_OK_DB:g} dB, {harm}.")
+        sentences.append(_suggest_next_step(result))
+    return Text.assemble(label, printable(" ".join(sentences)))
+
+
+def _describe_snr(figures: Figures) -> str:
+    ends = figures.snr_range_db
+    return f"{figures.snr_db:.1f} dB" + (f" (likely {ends[0]:.1f} to {ends[1]:.1f})" if ends else "")
+
+
+def _describe_agreement(figures: Figures) -> str:
+    assert figures.agreement
+    ends = " to ".join(map(figures.agreement.format_value, figures.agreement_range or ()))
+    return figures.agreement.describe_value() + (f" (likely {ends})" if ends else "")
 
 
 def _render_steps(result: RepairResult, width: int) -> Iterator[RenderableType]:
@@ -77,19 +120,36 @@ def _describe_step(step: Step) -> str:
 
 
 def _tabulate_figures(result: RepairResult) -> Columns:
-    rows = [f"SNR of {metric.description}" for metric in result.before.metrics]
-    columns: Columns = {"": [*rows, f"layers outside int8, of {result.layer_count}", "file size", "latency"]}
-    for header, figures in (("before", result.before), ("after", result.after)):
-        columns[header] = [
-            *(f"{metric.snr_db:.1f} dB" for metric in figures.metrics),
-            str(figures.layer_count_outside_int8),
-            size_text(figures.file_bytes),
-            f"{figures.latency_ms:.2f} ms",
+    both = result.before, result.after
+    snrs = [{metric.description: f"{metric.snr_db:.1f} dB" for metric in figures.metrics} for figures in both]
+    rows = {f"SNR of {name}": [side.get(name, "-") for side in snrs] for name in snrs[0] | snrs[1]}
+    if result.before.layer_count_outside_int8 < result.layer_count:
+        rows[f"layers outside int8, of {result.layer_count}"] = [
+            str(f.layer_count_outside_int8) for f in both
         ]
-    return columns
+    if result.after.fused_quantizer_count:
+        rows["quantizers taken out of chains"] = [str(figures.fused_quantizer_count) for figures in both]
+    rows["file size"] = [size_text(figures.file_bytes) for figures in both]
+    rows["latency"] = [f"{figures.latency_ms:.2f} ms" for figures in both]
+    return {
+        "": list(rows),
+        "before": [row[0] for row in rows.values()],
+        "after": [row[1] for row in rows.values()],
+    }
 
 
-def _render_moves(result: RepairResult) -> Iterator[RenderableType]:
-    for where, tensors in (("16 bits", result.moved_to_16_bits), ("float", result.moved_to_float)):
-        if tensors:
-            yield Text(printable(f"Moved to {where}: {first_few(tensors)}."))
+def _render_costs(result: RepairResult) -> Iterator[RenderableType]:
+    moves = {
+        "8 bits": result.moved_to_8_bits,
+        "16 bits": result.moved_to_16_bits,
+        "float": result.moved_to_float,
+    }
+    lines = [f"Moved to {where}: {first_few(tensors)}." for where, tensors in moves.items() if tensors]
+    methods = [method for step in result.steps for method in step.methods]
+    in_float = dict.fromkeys(repr(method.name) for method in methods if method.needs_float)
+    if in_float and result.decision.tool == "quantize_static":
+        lines.append(
+            f"An integer-only NPU cannot use {first_few(in_float)}. For one, run fix with --max-float 0."
+        )
+    lines += dict.fromkeys(f"After {method.name!r}: {method.caveat}." for method in methods if method.caveat)
+    return (Text(printable(line)) for line in lines)

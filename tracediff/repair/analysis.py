@@ -1,4 +1,4 @@
-"""Analyse the QDQ model under repair: its quantizers and layers, their float counterparts and calibration data."""
+"""Analyse the model under repair: its quantizers and layers, their float counterparts and calibration data."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -7,20 +7,36 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
-from tracediff.graph.model import Model
-from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, DEQUANTIZE, LINEAR_OPS, MOVES, QUANTIZE
+from tracediff.diff.experiments.candidate_runs import CandidateRuns
+from tracediff.diff.paired_traces import PairedTraces
+from tracediff.graph.float16 import uses_float16
+from tracediff.graph.model import Model, bodies
+from tracediff.graph.ops import (
+    ACTIVATIONS,
+    CONVERSIONS,
+    DEQUANTIZE,
+    LINEAR_OPS,
+    MOVES,
+    QUANTIZE,
+    float_op,
+    is_integer_op,
+)
 from tracediff.graph.quantized import WEIGHTS, QuantizedGraph, StoredValue
 from tracediff.graph.topology import Node, Topology
+from tracediff.inputs.samples import Inputs
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import by_channel
 from tracediff.pairing.pairs import pair_tensors
-from tracediff.repair.calibration import CalibrationData, Conventions, QuantileSketch
+from tracediff.repair.calibration import CalibrationData, ChannelData, Conventions, QuantileSketch
 from tracediff.repair.counterparts import activation_bounds, find_counterparts, undo_equalization
-from tracediff.runners.options import RunOptions, plain_options
+from tracediff.runners.options import plain_options
 from tracediff.runners.ort import OrtTrace
 from tracediff.runners.saturation import SEVEN_BIT_REACH
 from tracediff.support.arrays import Array
+
+WEIGHTED_OPS = LINEAR_OPS | {"LSTM", "GRU", "RNN", "Attention"}
 
 _SAME_VALUES = MOVES | {"MaxPool"}
 _SOME_VALUES = {"Resize", "Slice", "Split", "Gather", "Pad", "Expand", "Concat", "AveragePool", *ACTIVATIONS}
@@ -104,18 +120,32 @@ def _group_quantizers(topology: Topology, quantizers: list[Quantizer]) -> list[G
 
 
 class LayerParts(NamedTuple):
-    """The nodes and the groups of quantizers that make up one layer."""
+    """Some of `compare`'s layers, with the candidate's nodes and groups of quantizers in them."""
 
+    layers: list[str]
     nodes: list[Node]
     groups: list[Group]
 
 
-class QdqAnalysis:
-    def __init__(self, reference: OrtTrace, model: Model, options: RunOptions) -> None:
-        """`reference` is the float model, running on the samples that the search may use."""
-        self.model, self.topology, self.float_model = model, model.topology, reference.model
-        self.reference, self.options = reference, options
-        pairs, _ = pair_tensors(reference, OrtTrace(model, reference.inputs, plain_options(options, "none")))
+Part = str | Node | Group
+
+
+class Analysis:
+    def __init__(self, paired: PairedTraces, runs: CandidateRuns, inputs: Inputs, given: Model) -> None:
+        """Only the samples of `runs` are looked at. Its model is the `given` one, with QOperator nodes as QDQ."""
+        self.paired, self.setup, self.runs, self.inputs, self.given = (
+            paired,
+            paired.setup,
+            runs,
+            inputs,
+            given,
+        )
+        self.model = model = runs.model
+        self.topology, self.float_model = model.topology, runs.float_model
+        self.reference, self.options = paired.sides.reference, paired.sides.options
+        # The runtime fuses some tensors away, and their nodes need counterparts too.
+        unfused = OrtTrace(model, inputs, plain_options(self.options, "none"))
+        pairs, _ = pair_tensors(self.reference, unfused, paired.sides.float_model, self.options)
         self._names = {self._origin(pair.candidate_tensor): pair.tensor for pair in pairs}
         counterparts = find_counterparts(self.float_model, model, self._names)
         self.counterparts, self._gains = undo_equalization(self.topology, counterparts)
@@ -131,10 +161,22 @@ class QdqAnalysis:
     def float_name(self, tensor: str) -> str | None:
         return self._names.get(self._origin(tensor))
 
-    def label(self, part: Node | Group) -> str:
-        """The float model's name for a node's result or a group's first tensor."""
-        tensor = part.outputs[0] if isinstance(part, Node) else part[0].source
-        return self.float_name(tensor) or tensor
+    def label(self, part: Part) -> str:
+        """The float model's name for a layer, a node's result or a group's first tensor."""
+        if isinstance(part, str):
+            return part
+        tensor, node = (part.outputs[0], part) if isinstance(part, Node) else (part[0].source, part[0].writer)
+        return self.float_name(tensor) or self._layer_of.get(node, tensor)
+
+    @cached_property
+    def _layer_of(self) -> dict[Node, str]:
+        return {node: name for name, nodes in self.runs.quantization.nodes.items() for node in nodes}
+
+    @cached_property
+    def real_type(self) -> np.dtype:
+        """The type of the values that the quantizers round."""
+        scales = (self.model.constant(q.writer.inputs[1]) for q in self.quantizers)
+        return next((scale.dtype for scale in scales if scale is not None), np.dtype(np.float32))
 
     def is_equalized(self, tensor: str) -> bool:
         return tensor in self._gains
@@ -148,7 +190,7 @@ class QdqAnalysis:
         return gain.reshape(-1, *[1] * (values.ndim - axis - 1))
 
     def labels(self, nodes: Iterable[Node]) -> list[str]:
-        return [self.label(node) for node in sorted(nodes, key=self.topology.index)]
+        return list(dict.fromkeys(map(self.label, sorted(nodes, key=self.topology.index))))
 
     def quantizer_of(self, tensor: str) -> Quantizer | None:
         """The quantizer that `tensor` comes out of."""
@@ -164,21 +206,36 @@ class QdqAnalysis:
         graph = self.topology
         return {node for q in quantizers for node in (*q.find_producers(graph), *q.find_consumers(graph))}
 
-    def parts_of(self, tensor: str, ends: Collection[str]) -> LayerParts:
-        """The nodes and quantizers of the layer that computes the float `tensor` from others in `ends`."""
-        results = [name for name, paired in self._names.items() if paired == tensor]
-        stops = {name for name, paired in self._names.items() if paired in ends} - set(results)
-        nodes, _ = self.topology.upstream(results, stops)
-        nodes = [node for node in nodes if node in self.counterparts]
-        made = {*results, *(name for node in nodes for name in node.outputs)}
-        groups = [g for g in self.groups if any(self._origin(q.source) in made for q in g)]
-        return LayerParts(nodes, groups)
+    def parts_of(self, layers: Collection[str]) -> LayerParts:
+        ordered = self.setup.in_graph_order(layers)
+        nodes = dict.fromkeys(node for name in ordered for node in self.runs.quantization.nodes[name])
+        groups = [
+            g for g in self.groups if any(q.writer in nodes or self.float_name(q.source) in layers for q in g)
+        ]
+        return LayerParts(ordered, [node for node in nodes if node in self.counterparts], groups)
+
+    @cached_property
+    def whole(self) -> LayerParts:
+        return LayerParts(list(self.setup.pairs), list(self.counterparts), self.groups)
 
     @cached_property
     def layers(self) -> set[Node]:
-        """The nodes that have weights or touch a quantizer. Activations and reshapes count as part of these."""
-        nodes = self.around(self.quantizers).union(self._linear, self.with_codes)
+        """What --max-float counts: the nodes that have weights or touch a quantizer.
+
+        Activations and reshapes count as part of these.
+        """
+        weighted = (node for node in self.counterparts if node.op in WEIGHTED_OPS)
+        nodes = self.around(self.quantizers).union(weighted, self.with_codes, self._in_integers, self._opaque)
         return {node for node in nodes if node.op not in {*MOVES, *ACTIVATIONS, *CONVERSIONS, "Shape"}}
+
+    @cached_property
+    def reduced(self) -> set[Node]:
+        """The layers that have less precision than float32, and so can move."""
+        if uses_float16(self.model):
+            return self.layers
+        return self.layers & self.around(self.quantizers).union(
+            self.with_codes, self._in_integers, self._opaque
+        )
 
     @cached_property
     def outside_int8(self) -> set[Node]:
@@ -187,7 +244,26 @@ class QdqAnalysis:
         wide = self.around(q for q in self.quantizers if q.written.dtype.endswith("int16"))
         weights = {node: self.counterparts[node].stored.get(WEIGHTS) for node in self._linear}
         with_float_weights = {node for node, stored in weights.items() if stored and not stored.params}
+        narrow |= {node for node in self._in_integers if node.op != "MatMulNBits"}
         return self.layers - (narrow - wide - with_float_weights)
+
+    @cached_property
+    def _in_integers(self) -> set[Node]:
+        coded = QuantizedGraph(self.model).activation_params
+        tables = {node for node in self.counterparts if node.op == "Gather" and node.outputs[0] in coded}
+        return tables | {
+            n for n in self.counterparts if is_integer_op(n.op) and n.op != "DynamicQuantizeLinear"
+        }
+
+    @cached_property
+    def _opaque(self) -> set[Node]:
+        """The nodes with layers in a body, which can only move together."""
+
+        def has_layers(node: onnx.NodeProto) -> bool:
+            inner = (step for body in bodies(node) for step in body.node)
+            return any(float_op(step.op_type) in WEIGHTED_OPS or has_layers(step) for step in inner)
+
+        return {node for node in self.counterparts if has_layers(self.model.node_proto(node))}
 
     @cached_property
     def with_codes(self) -> set[Node]:
@@ -209,10 +285,18 @@ class QdqAnalysis:
         }
         return {group: data for group, data in found.items() if data}
 
-    def mean_input(self, node: Node) -> Array | None:
-        """The mean of each input channel of a linear layer, in the float model."""
-        means = self._observed[1].get(node.inputs[0])
-        return np.mean(means, axis=0) if means and len({mean.size for mean in means}) == 1 else None
+    def channels(self, node: Node) -> ChannelData | None:
+        """What each input channel of a linear layer, of either model, holds in the float model."""
+        data = self._observed[1].get(self._input_key(node))
+        return data if data and data.is_even else None
+
+    def _input_key(self, node: Node) -> tuple[str, str | None]:
+        """The tensor whose units count, and its float name."""
+        return (
+            (node.inputs[0], self.float_name(node.inputs[0]))
+            if node in self.counterparts
+            else ("", node.inputs[0])
+        )
 
     def _useful_bounds(self, quantizer: Quantizer) -> tuple[float, float]:
         ends = [activation_bounds(self.model, node) for node in quantizer.find_consumers(self.topology)]
@@ -224,28 +308,35 @@ class QdqAnalysis:
         return max(low, min(end[0] for end in ends)), min(high, max(end[1] for end in ends))
 
     @cached_property
-    def _observed(self) -> tuple[dict[str, QuantileSketch], dict[str, list[Array]]]:
-        """Run the float model once, for each quantizer's values and each linear layer's mean input."""
+    def _observed(self) -> tuple[dict[str, QuantileSketch], dict[tuple[str, str | None], ChannelData]]:
+        """Run the float model once, for each quantizer's values and each linear layer's input channels."""
         sketches = defaultdict[str, QuantileSketch](QuantileSketch)
-        means = defaultdict[str, list[Array]](list)
-        sources = {quantizer.source for quantizer in self.quantizers}
-        axes = {node.inputs[0]: 1 if node.op == "Conv" else -1 for node in self._linear}
-        wanted = defaultdict(list)
-        for tensor in sorted(sources | axes.keys()):
-            if (name := self.float_name(tensor)) and name in self.reference.names:
+        channels = defaultdict[tuple[str, str | None], ChannelData](ChannelData)
+        dynamic = filter(self.runs.quantization.is_dynamic, self.setup.pairs)
+        linear = [node for node in self._linear if self.counterparts[node].axis is not None]
+        linear += [node for name in dynamic for node in self.setup.nodes(name) if node.op in LINEAR_OPS]
+        axes = {self._input_key(node): 1 if "Conv" in node.op else -1 for node in linear}
+        sources = dict.fromkeys((q.source, self.float_name(q.source)) for q in self.quantizers)
+        wanted, traced = defaultdict(list), set(self.reference.names)
+        for tensor, name in sources | axes:
+            if name and name in traced:
                 wanted[name].append(tensor)
-        for _, chunk, found in self.reference.stream(list(wanted), self.options.max_memory, "Calibrating"):
-            for name, tensor in ((own, tensor) for own in chunk for tensor in wanted[own]):
-                values = found[name] * self.gain(tensor, found[name])
-                if tensor in sources:
+        stream = self.reference.stream(
+            list(wanted), self.options.max_memory, "Calibrating", self.runs.samples
+        )
+        for _, chunk, found in stream:
+            for key in ((tensor, name) for name in chunk for tensor in wanted[name]):
+                tensor, values = key[0], found[key[1]]
+                values = values * self.gain(tensor, values) if self.is_equalized(tensor) else values
+                if key in sources:
                     sketches[tensor].add(values)
-                if tensor in axes and values.size:
-                    means[tensor].append(by_channel(values, axes[tensor]).mean(axis=(0, 2), dtype=float))
-        return sketches, means
+                if key in axes and values.size:
+                    channels[key].add(by_channel(values, axes[key]))
+        return sketches, channels
 
 
 def int8_reach(stored: StoredValue) -> float:
     """The largest code of int8 weights; 0 for any other type."""
     if stored.params is None or stored.params.dtype != "int8":
         return 0.0
-    return float(np.abs(stored.params.quantize(stored.values)).max(initial=0))
+    return float(max(int(stored.codes.max(initial=0)), -int(stored.codes.min(initial=0))))

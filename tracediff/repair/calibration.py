@@ -10,6 +10,8 @@ from tracediff.numerics.masks import find_masked
 from tracediff.numerics.metrics import channel_rows, energy
 from tracediff.support.arrays import Array
 
+INTEGER_TYPES = ("int8", "uint8", "int16", "uint16")  # those whose ranges are fitted again
+
 _SMALLEST_SCALE = 1e-12
 
 
@@ -77,9 +79,54 @@ def fit_weight_params(
     return params
 
 
+def fit_block_params(values: Array, like: QuantParams, dtype: str, size: int) -> QuantParams:
+    """Fit a scale to each `size` weights along the axis of `like`, and keep its symmetry."""
+    starts = np.arange(0, values.shape[like.axis], size)
+    low, high = (extreme.reduceat(values, starts, like.axis) for extreme in (np.minimum, np.maximum))
+    params = fit_range(low, high, dtype, Conventions(centred=frozenset([dtype] if is_centred(like) else [])))
+    if is_centred(like):  # there is one more code below zero, and a signed scale gives it to the larger end
+        first, last = code_range(dtype)
+        peak = np.where(high > -low, high, low)
+        params = replace(params, scale=np.where(peak, 2 * peak / (first - last - 1), 1).astype(np.float32))
+    return replace(params, axis=like.axis, block_size=size)
+
+
+@dataclass
+class ChannelData:
+    """For each sample, each channel's lowest and highest value, mean and mean square."""
+
+    samples: list[Array] = field(default_factory=list)
+
+    def add(self, cube: Array) -> None:
+        """The channels are on the middle one of three axes."""
+        cube, others = cube.astype(np.float32, copy=False), (0, 2)
+        square = np.einsum("ijk,ijk->j", cube, cube) * cube.shape[1] / cube.size
+        self.samples.append(np.array([cube.min(others), cube.max(others), cube.mean(others, float), square]))
+
+    @property
+    def is_even(self) -> bool:
+        return len({sample.shape for sample in self.samples}) == 1 and bool(np.isfinite(self.samples).all())
+
+    @property
+    def mean(self) -> Array:
+        return np.mean(self.samples, axis=0)[2]
+
+    @property
+    def mean_square(self) -> Array:
+        return np.mean(self.samples, axis=0)[3]
+
+    def estimate_reach(self, sign: int) -> Array:
+        """How far below (-1) or above (1) zero each channel may go, in samples that were not seen."""
+        peaks = np.maximum(sign * np.array(self.samples)[:, int(sign > 0)], 0)
+        return np.minimum(
+            _CHANNEL_ROOM * peaks.max(axis=0) + peaks.std(axis=0), _extend_peak(peaks.max(axis=1))
+        )
+
+
+_CHANNEL_ROOM = 1.25  # one channel's peak varies more between samples than the whole tensor's
 _BULK, _TAIL = 512, 64  # values kept from each sample: evenly by rank, and at each extreme
 _SHRINKS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
-_MASKED_DEPTH = 16.0  # this far below the other values, Softmax still gives nothing
+MASKED_DEPTH = 16.0  # this far below the other values, Softmax still gives nothing
 
 
 @dataclass
@@ -104,7 +151,7 @@ class QuantileSketch:
 def _soften_mask(ordered: Array) -> Array:
     """Raise a mask to just below the other sorted values. Its own size would take up the whole range."""
     rest = ordered[~find_masked(ordered)]
-    return np.maximum(ordered, rest[0] - _MASKED_DEPTH) if rest.size else rest
+    return np.maximum(ordered, rest[0] - MASKED_DEPTH) if rest.size else rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,16 +162,24 @@ class CalibrationData:
     counts: Array
     low: float  # with room for samples that were not seen
     high: float
+    halves: Sequence[tuple["CalibrationData", "CalibrationData"]] = ()  # of the samples, in both orders
 
     @classmethod
     def of(cls, sketches: Iterable[tuple[QuantileSketch, tuple[float, float]]]) -> "CalibrationData | None":
         """Join sketches. Each comes with the bounds beyond which its values make no difference."""
+        given = list(sketches)
+        whole, even, odd = (cls._join(given, slice(*at)) for at in ((None,), (0, None, 2), (1, None, 2)))
+        return replace(whole, halves=[(even, odd), (odd, even)]) if whole and even and odd else whole
+
+    @classmethod
+    def _join(
+        cls, sketches: list[tuple[QuantileSketch, tuple[float, float]]], samples: slice
+    ) -> "CalibrationData | None":
         values, counts, lows, highs = [], [], [], []
         for sketch, bounds in sketches:
-            if sketch.values:
-                kept = [sample.clip(*bounds) for sample in sketch.values]
+            if kept := [sample.clip(*bounds) for sample in sketch.values[samples]]:
                 values += kept
-                counts += sketch.counts
+                counts += sketch.counts[samples]
                 lows.append(max(bounds[0], -_extend_peak([-sample[0] for sample in kept])))
                 highs.append(min(bounds[1], _extend_peak([sample[-1] for sample in kept])))
         return cls(np.concatenate(values), np.concatenate(counts), min(lows), max(highs)) if values else None
@@ -148,7 +203,7 @@ class CalibrationData:
         return min((params(share, high) for share in _SHRINKS), key=self.error)
 
 
-def _extend_peak(peaks: Sequence[float]) -> float:
+def _extend_peak(peaks: Sequence[float] | Array) -> float:
     """Add a margin to the largest peak, wider where the peaks are few and differ. A negative peak gets none."""
     largest = float(max(peaks))
     return largest + min(max(largest, 0) / 2, 2 * float(np.std(peaks)) / np.sqrt(len(peaks)))

@@ -70,7 +70,7 @@ def find_counterparts(float_model: Model, model: Model, names: Mapping[str, str]
     return counterparts
 
 
-def _compute_constant(model: Model, name: str) -> Array | None:
+def compute_constant(model: Model, name: str) -> Array | None:
     """Read a constant, or compute it where nodes do, as for a reshaped bias. None for an activation."""
     if not name or name in model.topology.activations:
         return None
@@ -117,7 +117,7 @@ def _make_counterpart(
             counterpart = replace(counterpart, bounds=activation_bounds(float_model, step))
     if not nodes or not stored:
         return counterpart
-    found = {index: _compute_constant(float_model, name) for index, name in enumerate(nodes[0].inputs)}
+    found = {index: compute_constant(float_model, name) for index, name in enumerate(nodes[0].inputs)}
     exact = {index: values for index, values in found.items() if values is not None}
     if (axis := _find_output_axis(model, node, stored)) is not None and WEIGHTS in exact:
         attributes = model.attributes(node)
@@ -150,7 +150,7 @@ def _fold(float_model: Model, counterpart: FloatCounterpart, exact: Mapping[int,
     channels = weights.shape[counterpart.axis or 0]
     bias = exact.get(BIAS, np.zeros(channels, np.float32))
     for node in counterpart.nodes[1:]:
-        found = (_compute_constant(float_model, name) for name in node.inputs)
+        found = (compute_constant(float_model, name) for name in node.inputs)
         constants = [values.ravel() for values in found if values is not None]
         if any(values.size not in (1, channels) for values in [bias, *constants]):
             return {}

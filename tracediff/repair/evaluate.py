@@ -1,5 +1,6 @@
-"""Run a model as it would be deployed, and score its results against the float model's."""
+"""Score a plan's model as `compare` would, sample by sample, and say how far such a figure can be trusted."""
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -9,156 +10,126 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff.errors import TracediffError, first_few
 from tracediff.graph.model import Model
-from tracediff.judging.judge import make_judge
-from tracediff.judging.kinds import Choice
-from tracediff.judging.metrics import OutputMetric
-from tracediff.judging.padding import find_padding
+from tracediff.judging.score import Score, pool
 from tracediff.numerics.metrics import channel_rows, noise, snr_db
-from tracediff.pairing.pairs import pair_tensors
-from tracediff.runners.options import RunOptions
-from tracediff.runners.ort import OrtTrace
+from tracediff.repair.analysis import Analysis
+from tracediff.repair.build import build_model
+from tracediff.repair.plan import Plan
 from tracediff.runners.session import Session
-from tracediff.support.arrays import Array, Tensors
+from tracediff.support.arrays import Array
+
+SLIP_DB = 0.5
 
 _AMPLE_DB = 40.0  # above this, one metric may give way to a worse one
-SLIP_DB = 0.5
 _SURE_GAIN_DB = 3.0
 _LEAST_T = 1.0  # a smaller gain must be this many standard errors
 _TIMED_RUNS = 9
+_MOST_FOLDS = 32
+_Z = 1.96  # ranges are meant to hold in 19 cases of 20
+_COUNTED = ("label", "token", "detection")
+
+Range = tuple[float, float]
 
 
 @dataclass(frozen=True, eq=False)
-class Score:
-    metrics: list[OutputMetric]
-    energies: Array  # by sample, then metric: signal and error
+class Evaluation:
+    samples: Sequence[int]
+    scores: list[Score]
     mean_errors: dict[str, Array]  # of each judged tensor, by sample and channel
 
     @cached_property
-    def by_metric(self) -> list[float]:
-        return [snr_db(*pooled) for pooled in self.energies.sum(axis=0)]
+    def score(self) -> Score:
+        return pool(self.scores)
 
     @property
     def snr_db(self) -> float:
-        """The worst metric's, which is what the user is told."""
-        return min(self.by_metric)
+        return self.score.snr_db
 
     @property
     def merit_db(self) -> float:
-        """All metrics' noise together, so that progress on one is not hidden by another as bad."""
-        return snr_db(1, sum(map(noise, self.by_metric)))
+        """All metrics' noise together, so that progress on one is not hidden by another as bad.
 
-    @property
+        From one ruined output to another is no progress.
+        """
+        return snr_db(1, sum(min(1.0, noise(snr)) for snr in self.score.snrs.values()))
+
+    @cached_property
     def _noises(self) -> Array:
         """Each sample's part in the noise."""
-        with np.errstate(all="ignore"):
-            return np.nan_to_num(self.energies[..., 1] / self.energies[..., 0].sum(axis=0)).sum(axis=1)
+        totals = self.score.energies
+        parts = [[sums[1] / totals[m][0] for m, sums in score.energies.items()] for score in self.scores]
+        return np.array([np.nan_to_num(own, nan=1, posinf=1).sum() for own in parts])
 
     @property
     def worst_samples(self) -> list[int]:
         """All samples, the worst first."""
-        return np.argsort(-self._noises).tolist()
+        return [self.samples[at] for at in np.argsort(-self._noises, kind="stable")]
 
-    def is_worse_than(self, other: "Score") -> bool:
-        both = zip(self.by_metric, other.by_metric, strict=True)
-        return self.snr_db < other.snr_db or any(new < min(old - SLIP_DB, _AMPLE_DB) for new, old in both)
+    def is_worse_than(self, other: "Evaluation") -> bool:
+        old, new = other.score.snrs, self.score.snrs
+        return any(max(new[m], 0) < min(old[m] - SLIP_DB, _AMPLE_DB) for m in old.keys() & new.keys())
 
-    def beats(self, other: "Score", least_db: float) -> bool:
+    def beats(self, other: "Evaluation", least_db: float) -> bool:
         """Any change rounds every later value anew, so a small gain must show across the samples."""
         gain = self.merit_db - other.merit_db
         if gain < least_db:
             return False
-        if gain >= _SURE_GAIN_DB or len(self.energies) < 2:
+        if gain >= _SURE_GAIN_DB or len(self.scores) < 2:
             return True
         saved = other._noises - self._noises
         return bool(saved.mean() > _LEAST_T * saved.std(ddof=1) / np.sqrt(saved.size))
 
-
-class Evaluator:
-    """Holds the float model's results on some samples."""
-
-    def __init__(
-        self, reference: OrtTrace, quantized: Model, options: RunOptions, choices: Sequence[Choice]
-    ) -> None:
-        self._reference, self._options = reference, options
-        topology = reference.model.topology
-        if missing := [name for name in topology.outputs if name not in quantized.topology.outputs]:
-            raise TracediffError(
-                f"{quantized.path} has the outputs {first_few(quantized.topology.outputs)}, but the float model has "
-                f"{first_few(missing)}. Give the float model that it was made from."
-            )
-        run = reference.reader(topology.outputs)
-        outputs = {name: values for name, values in run(0).items() if name in topology.outputs}
-        self._judge = make_judge(topology, topology.activations, outputs, reference.feed(0), choices)
-        if set(self._judge.tensors) - set(topology.outputs):  # only those that survive fusion can be read
-            paired = self._pair(OrtTrace(quantized, reference.inputs, options))
-            self._judge = make_judge(topology, paired, outputs, reference.feed(0), choices)
-        names, samples = self._judge.tensors, range(len(reference.samples))
-        self._inner = [name for name in names if name not in topology.outputs]
-        self._expected = [
-            {name: values[name] for name in names} for values in map(reference.reader(names), samples)
-        ]
-        self._padding = [find_padding(reference.feed(sample)) for sample in samples]
-        # One flipped label would outweigh any gain, so labels count only where there are no real values.
-        real = [
-            metric for metric in self._judge.metrics if self._expected[0][metric.tensor].dtype.kind == "f"
-        ]
-        self.metrics = real or list(self._judge.metrics)
-        if not self.metrics:
-            raise TracediffError(
-                f"No output of {quantized.path} is a tensor of numbers, so none can be scored."
-            )
+    @cached_property
+    def snr_range_db(self) -> Range | None:
+        return self._find_range(lambda score: score.snr_db)
 
     @property
-    def fewest_values(self) -> int:
-        """The size of the smallest judged tensor."""
-        return min(self._expected[0][metric.tensor].size for metric in self.metrics)
+    def agreement_range(self) -> Range | None:
+        found = self.score.agreement
+        if found is None or found.value is None:
+            return None
+        ends = list(self._find_range(lambda score: score.agreement_value or 0) or ())
+        if found.unit in _COUNTED:  # that none of a few changed does not show that none will
+            ends += _find_wilson_range(found.value, found.count)
+        return (max(min(ends), min(found.value, 0)), min(max(ends), 1)) if ends else None
 
-    def score(self, model: Model) -> Score:
-        run, energies, means = self._compile(model), [], defaultdict(list)
-        topology = self._reference.model.topology
-        for sample, expected in enumerate(self._expected):
-            found = run(sample)
-            sums = self._judge.score(expected, found, self._padding[sample]).energies
-            energies.append([sums.get(metric, np.zeros(2)) for metric in self.metrics])
-            for name in dict.fromkeys(metric.tensor for metric in self.metrics):
-                if (
-                    expected[name].dtype.kind == "f"
-                    and expected[name].size
-                    and expected[name].shape == found[name].shape
-                ):
-                    errors = channel_rows(found[name] - expected[name], topology.channel_axis(name))
-                    means[name].append(errors.mean(axis=1, dtype=float))
-        even = {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
-        return Score(self.metrics, np.array(energies), even)
+    def _find_range(self, read: Callable[[Score], float]) -> Range | None:
+        """Find where the figure for all such inputs lies, by leaving out one sample at a time."""
+        count = min(len(self.scores), _MOST_FOLDS)
+        if count < 2:
+            return None
+        folds = [pool(self.scores[start::count]) for start in range(count)]
+        figures = [read(pool(folds[:at] + folds[at + 1 :])) for at in range(count)]
+        student = _Z + 2.4 / (count - 1) + 3 / (count - 1) ** 2  # Student's t, for want of samples
+        margin = student * math.sqrt((count - 1) * statistics.pvariance(figures))
+        return read(self.score) - margin, read(self.score) + margin
 
-    def latency_ms(self, model: Model) -> float:
-        session, feed = Session(model, self._options), self._reference.inputs.feed(0, model.inputs)
-        times = []
-        for _ in range(_TIMED_RUNS):
-            start = time.perf_counter()
-            session.run(feed)
-            times.append(time.perf_counter() - start)
-        return 1000 * statistics.median(times)
 
-    def _pair(self, trace: OrtTrace) -> dict[str, str]:
-        return {pair.tensor: pair.candidate_tensor for pair in pair_tensors(self._reference, trace)[0]}
+def _find_wilson_range(share: float, count: int) -> Range:
+    spread = _Z * math.sqrt(share * (1 - share) * count + _Z**2 / 4)
+    return (share * count + _Z**2 / 2 - spread) / (count + _Z**2), (share * count + _Z**2 / 2 + spread) / (
+        count + _Z**2
+    )
 
-    def _compile(self, model: Model) -> Callable[[int], Tensors]:
-        """Outputs come from the untouched model. Logits need a trace, which keeps the deployed kernels."""
-        inputs, session = self._reference.inputs, Session(model, self._options)
-        if not self._inner:
-            return lambda sample: session.run(inputs.feed(sample, model.inputs))
-        trace = OrtTrace(model, inputs, self._options)
-        pairs = {name: other for name, other in self._pair(trace).items() if name in self._inner}
-        if len(pairs) < len(self._inner):
-            raise TracediffError(f"The runtime fused away {first_few(set(self._inner) - pairs.keys())}.")
-        read = trace.reader(list(pairs.values()))
 
-        def run(sample: int) -> Tensors:
-            traced = read(sample)
-            logits = {name: trace.real(other, traced[other]) for name, other in pairs.items()}
-            return logits | session.run(inputs.feed(sample, model.inputs))
+def evaluate(analysis: Analysis, plan: Plan, samples: Sequence[int]) -> Evaluation:
+    runs, scores, means = analysis.runs, [], defaultdict(list)
+    for expected, found, score in runs.run_samples(*build_model(analysis, plan, runs.judged), samples):
+        scores.append(score)
+        for name, values in expected.items():
+            if values.dtype.kind == "f" and values.size and values.shape == found[name].shape:
+                errors = channel_rows(found[name] - values, analysis.setup.topology.channel_axis(name))
+                means[name].append(errors.mean(axis=1, dtype=float))
+    even = {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
+    return Evaluation(samples, scores, even)
 
-        return run
+
+def measure_latency_ms(analysis: Analysis, model: Model) -> float:
+    session, feed = Session(model, analysis.options, is_plain=True), analysis.inputs.feed(0, model.inputs)
+    times = []
+    for _ in range(_TIMED_RUNS):
+        start = time.perf_counter()
+        session.run(feed)
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)

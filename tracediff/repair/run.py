@@ -1,31 +1,35 @@
-"""A whole repair: set samples aside, search on the others, and prove the result on those."""
+"""A whole repair: set samples aside, search on the others, and report the result on those."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tracediff.diff.result import Report
-from tracediff.diff.run import CompareOptions, compare_traces
+import numpy as np
+
+from tracediff.diff.experiments.candidate_runs import CandidateRuns
+from tracediff.diff.prepare import prepare
 from tracediff.diff.setup import Sides
-from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize
+from tracediff.errors import TracediffError, collect_warnings, merge_warnings, pluralize
 from tracediff.graph.model import Model
-from tracediff.graph.ops import DEQUANTIZE, is_integer_op
+from tracediff.graph.qoperator import split_operators
 from tracediff.inputs.samples import Inputs
 from tracediff.judging.kinds import Choice
-from tracediff.repair.analysis import QdqAnalysis
-from tracediff.repair.evaluate import SLIP_DB, Evaluator, Score
-from tracediff.repair.plan import apply_plan
-from tracediff.repair.result import GOOD_DB, Figures, MetricFigure, RepairResult, Step, settings_from_plan
-from tracediff.repair.search import Search, State
-from tracediff.runners.options import RunOptions
+from tracediff.repair.analysis import Analysis
+from tracediff.repair.build import build_model, embed_float_weights
+from tracediff.repair.evaluate import SLIP_DB, Evaluation, evaluate, measure_latency_ms
+from tracediff.repair.plan import Plan
+from tracediff.repair.result import Figures, MetricFigure, Option, RepairResult, Step
+from tracediff.repair.samples import drop_copies, split_samples
+from tracediff.repair.search import Goal, Search, State
+from tracediff.repair.settings import settings_from_plan
+from tracediff.repair.suitability import check_pairs, require_comparable, require_twins
+from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
+from tracediff.support import progress
 
-_ENOUGH_SAMPLES = 16
-_MOST_SEARCH_SAMPLES = 32
-_DIAGNOSED_SAMPLES = 3
-_MOST_STEPS = 30
-
-History = list[tuple[State, Score]]  # each model on the way, with its score on the held-out samples
+_WORTH_OFFERING_DB = 3.0
 
 
 @dataclass(frozen=True)
@@ -34,119 +38,155 @@ class RepairOptions:
     max_float_percent: float = 10.0
     options: RunOptions = field(default_factory=RunOptions)
     judge: Sequence[Choice] = ()
+    time_limit_s: float | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= (percent := self.max_float_percent) <= 100:
             raise TracediffError(f"--max-float takes a percentage from 0 to 100, but found {percent}.")
         if not math.isfinite(self.target_snr_db or 0):
             raise TracediffError(f"--target-snr takes decibels, such as 30, but found {self.target_snr_db}.")
+        if self.time_limit_s is not None and not self.time_limit_s > 0:
+            raise TracediffError(f"--time-limit takes seconds above 0, but found {self.time_limit_s:g}.")
         if (runtime := self.options.runtime) != "onnxruntime":
             raise TracediffError(f"fix runs models in onnxruntime only. Leave out --runtime {runtime}.")
 
 
-def repair(float_model: Model, quantized: Model, inputs: Inputs, goal: RepairOptions) -> RepairResult:
-    require_qdq(float_model, quantized)
-    inputs = inputs.adapt(quantized.inputs).adapt(float_model.inputs)
-    searched = list(range(0, len(inputs), 2 * math.ceil(len(inputs) / 2 / _MOST_SEARCH_SAMPLES)))
-    held_out = [sample for sample in range(len(inputs)) if sample not in searched]
-    reference = OrtTrace(float_model, inputs.select(searched), goal.options)
-    evaluator = held_out_evaluator = Evaluator(reference, quantized, goal.options, goal.judge)
-    if held_out:
-        held_out_evaluator = Evaluator(
-            OrtTrace(float_model, inputs.select(held_out), goal.options), quantized, goal.options, goal.judge
-        )
-    analysis = QdqAnalysis(reference, quantized, goal.options)
-    movable = int(len(analysis.layers) * goal.max_float_percent / 100)
+@np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
+def repair(
+    float_model: Model,
+    candidate: Model,
+    inputs: Inputs,
+    wanted: RepairOptions,
+    keep: Callable[[Model], None] = lambda _: None,
+) -> RepairResult:
+    """Each better model goes to `keep` at once, so that a process that is killed leaves its best."""
+    deadline = time.monotonic() + (wanted.time_limit_s or math.inf)
+    with collect_warnings() as warnings:
+        analysis, held_out = analyse(float_model, candidate, inputs, wanted)
+    for record in (first := check_pairs(analysis.setup)):
+        progress.tell(record.message)
+    movable = int(len(analysis.layers) * wanted.max_float_percent / 100)
+    search = Search(analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0))
+    states, stopped_by = _search(search, deadline, lambda plan: keep(_finish_model(analysis, plan)))
+    plan = states[-1].plan
+    keep(model := _finish_model(analysis, plan))  # the last one may have been interrupted
 
-    def diagnose(model: Model, score: Score) -> Report:
-        few = reference.inputs.select(score.worst_samples[:: math.ceil(len(searched) / _DIAGNOSED_SAMPLES)])
-        float_trace, trace = (OrtTrace(side, few, goal.options) for side in (float_model, model))
-        return compare_traces(
-            Sides(float_trace, trace, float_model, model, goal.options),
-            CompareOptions(judge=goal.judge, tries_remedies=False),
-        )
-
-    search = Search(analysis, evaluator, diagnose)
-    history = [(search.state, held_out_evaluator.score(quantized))]
-    while len(history) <= _MOST_STEPS:
-        snr = min(history[-1][0].score.snr_db, history[-1][1].snr_db)
-        is_good = snr >= (GOOD_DB if goal.target_snr_db is None else goal.target_snr_db)
-        has_met_target = is_good and goal.target_snr_db is not None
-        if has_met_target or not (state := search.step(0 if is_good else movable)):
-            break
-        history.append((state, held_out_evaluator.score(apply_plan(analysis, state.plan))))
-    history, dropped = _confirmed(history)
-
-    plan = history[-1][0].plan
+    # Only now are the held-out samples run, so they have decided nothing.
+    results = [
+        evaluate(analysis, state.plan, held_out) if held_out else state.result
+        for state in progress.track(states, "Measuring on the held-out samples")
+    ]
+    changes, beyond = [state.change for state in states if state.change], search.beyond_budget
+    is_confirmed = results[-1].beats(results[0], 0) and results[-1].snr_db > results[0].snr_db - SLIP_DB
     return RepairResult(
-        target_snr_db=goal.target_snr_db,
-        search_samples=list(reference.samples),
-        held_out_samples=[inputs.labels[sample] for sample in held_out],
+        target_snr_db=wanted.target_snr_db,
+        search_samples=[analysis.inputs.labels[sample] for sample in analysis.runs.samples],
+        held_out_samples=[analysis.inputs.labels[sample] for sample in held_out],
         layer_count=len(analysis.layers),
         movable_layer_count=movable,
-        before=_figures(analysis, evaluator, *history[0]),
-        after=_figures(analysis, evaluator, *history[-1]),
+        before=_figures(analysis, candidate, states[0], results[0]),
+        after=_figures(analysis, model, states[-1], results[-1]),
         steps=[
-            Step(c.name, list(c.tensors), c.cause, state.score.snr_db, score.snr_db if held_out else None)
-            for state, score in history
-            if (c := state.change)
+            Step.of(state.change, state.result.snr_db, result.snr_db if held_out else None)
+            for state, result in zip(states, results, strict=True)
+            if state.change
         ],
-        moved_to_16_bits=analysis.labels(plan.in_16_bits & analysis.layers),
-        moved_to_float=analysis.labels(plan.in_float & analysis.layers),
-        warnings=list(dict.fromkeys([*reference.info.warnings, *_sample_warnings(len(inputs)), *dropped])),
-        model=apply_plan(analysis, plan),
-        decision=settings_from_plan(analysis, plan, [state.change for state, _ in history if state.change]),
+        is_confirmed=bool(held_out and changes and is_confirmed),
+        stopped_by=stopped_by,
+        moved_to_8_bits=analysis.labels(plan.moved_to("8 bits")),
+        moved_to_16_bits=analysis.labels(plan.moved_to("16 bits")),
+        moved_to_float=analysis.labels(plan.moved_to("float")),
+        beyond_budget=_offer(analysis, beyond, states[-1]),
+        warnings=list(merge_warnings(first, analysis.reference.info.warnings, warnings)),
+        model=model,
+        decision=settings_from_plan(analysis, plan, changes),
     )
 
 
-def require_qdq(float_model: Model, quantized: Model) -> None:
-    if float_model.topology.is_quantized:
-        raise TracediffError(
-            f"{float_model.path} is quantized. Give the float model first, and the quantized model second."
-        )
-    ops = dict.fromkeys(node.op for node in quantized.topology.nodes)
-    integer_ops = list(filter(is_integer_op, ops))
-    if integer_ops or DEQUANTIZE not in ops:
-        found = f"integer operators ({first_few(integer_ops, 3)})" if integer_ops else f"no {DEQUANTIZE}"
-        raise TracediffError(
-            f"fix repairs QDQ models only, but {quantized.path} has {found}. Quantize statically in the QDQ format, "
-            "or run compare with --export for lists to give your toolchain."
-        )
-
-
-def _confirmed(history: History) -> tuple[History, list[WarningRecord]]:
-    """Undo the last steps for as long as the held-out samples say that an earlier model was better."""
-    kept = list(history)
-    while kept[-1][1].is_worse_than(kept[0][1]) or any(
-        kept[-1][1].snr_db < score.snr_db - SLIP_DB for _, score in kept
-    ):
-        kept.pop()
-    message = (
-        f"Undid the last {pluralize(len(history) - len(kept), 'step')}: a gain on the search samples was a loss on "
-        "the held-out ones. More samples would make the search surer."
+def analyse(
+    float_model: Model, candidate: Model, inputs: Inputs, wanted: RepairOptions
+) -> tuple[Analysis, list[int]]:
+    """Pair the models as `compare` does, and say which samples are held out."""
+    require_twins(float_model, candidate)
+    inputs = drop_copies(inputs.adapt(candidate.inputs).adapt(float_model.inputs), float_model.inputs)
+    searched, held_out = split_samples(len(inputs))
+    options, model = wanted.options, split_operators(candidate)
+    reference = OrtTrace(float_model, inputs, plain_options(options, options.opt_level))
+    paired = prepare(
+        Sides(reference, OrtTrace(model, inputs, options), float_model, model, options), wanted.judge
     )
-    return kept, [WarningRecord("steps-undone", message)] if len(kept) < len(history) else []
+    require_comparable(paired, candidate)
+    assert paired.float_model
+    return Analysis(
+        paired, CandidateRuns(paired, paired.float_model, model, searched), inputs, candidate
+    ), held_out
 
 
-def _sample_warnings(count: int) -> list[WarningRecord]:
-    if count >= _ENOUGH_SAMPLES:
-        return []
-    unproven = "none can be held out, so nothing is proven"
-    problem = unproven if count < 2 else "the figures may be off by several dB"
-    message = f"Too few samples: with {count}, {problem}. Give {_ENOUGH_SAMPLES} or more."
-    return [WarningRecord("few-samples", message)]
+def _finish_model(analysis: Analysis, plan: Plan) -> Model:
+    return embed_float_weights(build_model(analysis, plan)[0], analysis) if plan else analysis.given
 
 
-def _figures(analysis: QdqAnalysis, evaluator: Evaluator, state: State, held_out: Score) -> Figures:
-    model = apply_plan(analysis, state.plan)
+class _OutOfTimeError(Exception):
+    pass
+
+
+def _search(search: Search, deadline: float, keep: Callable[[Plan], None]) -> tuple[list[State], str | None]:
+    """Give each model on the way, and what cut the search short."""
+    states = [search.state]
+    _tell_best(search.state)
+    try:
+        with _stopping_at(deadline):
+            for state in search.run():
+                states.append(state)
+                _tell_best(state)
+                keep(state.plan)
+    except (_OutOfTimeError, KeyboardInterrupt) as stop:
+        progress.tell("Stopping, with the best model so far.")
+        return states, "interrupt" if isinstance(stop, KeyboardInterrupt) else "time limit"
+    return states, None
+
+
+@contextmanager
+def _stopping_at(deadline: float) -> Iterator[None]:
+    """All long work announces its progress, so that is where to look at the clock."""
+    announce = progress.listener.get()
+
+    def check(task: str, done: int, total: int) -> None:
+        if done < total and time.monotonic() > deadline:
+            raise _OutOfTimeError
+        announce(task, done, total)
+
+    token = progress.listener.set(check)
+    try:
+        yield
+    finally:
+        progress.listener.reset(token)
+
+
+def _tell_best(state: State) -> None:
+    figure = f"{state.result.snr_db:.1f} dB on {pluralize(len(state.result.samples), 'search sample')}"
+    progress.tell(
+        f"Best so far: {figure}, after {state.change.name}." if state.change else f"Starting from {figure}."
+    )
+
+
+def _offer(analysis: Analysis, forbidden: State | None, best: State) -> Option | None:
+    if not forbidden or forbidden.result.snr_db < best.result.snr_db + _WORTH_OFFERING_DB:
+        return None
+    return Option(math.ceil(100 * len(forbidden.plan.moved) / len(analysis.layers)), forbidden.result.snr_db)
+
+
+def _figures(analysis: Analysis, model: Model, state: State, result: Evaluation) -> Figures:
+    score, removed = result.score, sum(params is None for params in state.plan.params.values())
     return Figures(
-        snr_db=held_out.snr_db,
-        metrics=[
-            MetricFigure(metric.tensor, metric.label, snr)
-            for metric, snr in zip(held_out.metrics, held_out.by_metric, strict=True)
-        ],
-        search_snr_db=state.score.snr_db,
-        layer_count_outside_int8=len(analysis.outside_int8 | state.plan.moved(analysis)),
+        snr_db=result.snr_db,
+        snr_range_db=result.snr_range_db,
+        agreement=score.agreement if score.agreement_value is not None else None,
+        agreement_range=result.agreement_range,
+        metrics=[MetricFigure(metric.tensor, metric.label, snr) for metric, snr in score.snrs.items()],
+        search_snr_db=state.result.snr_db,
+        layer_count_outside_int8=len(analysis.outside_int8.union(state.plan.moved)),
+        fused_quantizer_count=removed,
         file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
-        latency_ms=evaluator.latency_ms(model),
+        latency_ms=measure_latency_ms(analysis, model),
     )

@@ -1,26 +1,44 @@
-"""Find one step at a time: rank the layers, try remedies on the leaders, and keep what a real run confirms."""
+"""Improve a model step by step, and keep only what a real run on the search samples confirms."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from tracediff.diff.result import Layer, Report
+from tracediff import thresholds
+from tracediff.diff.experiments.groups import Group
 from tracediff.errors import TracediffError
-from tracediff.graph.model import Model
-from tracediff.graph.topology import Node
-from tracediff.numerics.metrics import noise
-from tracediff.repair.analysis import Group, LayerParts, QdqAnalysis
-from tracediff.repair.evaluate import Evaluator, Score
-from tracediff.repair.mixed_precision import measure_rounding_noise, propose_moves
-from tracediff.repair.plan import Change, Plan, Remedy, apply_plan, join_plans
-from tracediff.repair.remedies import CENTRE_OUTPUTS, DAMAGE_DB, REMEDIES, WORTH_A_RUN_DB, centre_outputs
+from tracediff.repair.analysis import Analysis, LayerParts
+from tracediff.repair.build import build_model
+from tracediff.repair.diagnosis import Diagnosis, diagnose
+from tracediff.repair.evaluate import Evaluation, evaluate
+from tracediff.repair.moves import propose_batches, propose_moves, restore_operators, to_float
+from tracediff.repair.plan import Change, Method, Plan, join_changes
+from tracediff.repair.remedies import (
+    CENTRE_OUTPUTS,
+    FUSE_CHAINS,
+    FUSE_INTO_CONV,
+    REMEDIES,
+    WORTH_A_RUN_DB,
+    propose,
+)
+from tracediff.repair.weights import DAMAGE_DB, centre_outputs
 from tracediff.support.progress import track
 
 _LEAST_GAIN_DB = 0.3
 _SUSPECTS = 3
-_BREAKTHROUGH_DB = 3.0  # after such a gain, what failed before may have been masked
+_MOST_ROUNDS = 10
+_STALE_DB = 1.5  # after such a gain, other layers may lead, and what failed before may have been masked
 _PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be, at least
 _PREFERENCE_SHARE = 0.1  # of the gain
-_FEW_VALUES = 100
+_MILD_SHARE = 0.5  # of a move's gain: a remedy that keeps the types is taken instead
+_AMPLE_DB = 45.0  # no more invasive option is worth what it gains beyond this
+_TARGET_MARGIN_DB = 1.0  # at most; the search samples flatter the model that was chosen on them
+
+
+@dataclass(frozen=True)
+class Goal:
+    target_snr_db: float | None
+    movable: int  # layers
+    allows_float: bool  # or else the model must run wherever it did
 
 
 @dataclass(frozen=True)
@@ -28,108 +46,209 @@ class State:
     """A model that was run, and the change that led to it."""
 
     plan: Plan
-    score: Score
+    result: Evaluation
     change: Change | None = None
 
 
 class Search:
-    def __init__(
-        self, analysis: QdqAnalysis, evaluator: Evaluator, diagnose: Callable[[Model, Score], Report]
-    ) -> None:
-        self._analysis, self._evaluator, self._diagnose = analysis, evaluator, diagnose
-        self._whole = LayerParts(list(analysis.counterparts), analysis.groups)
-        self._failed: set[tuple[str, tuple[str, ...]]] = set()
-        self.state = State(Plan(), evaluator.score(analysis.model))
-        self._start = self.state.score
-        self._centred: tuple[str, ...] = ()  # layers whose bias now cancels the offset of the results
-        self._rounding_noise: dict[str, float] | None = None
+    def __init__(self, analysis: Analysis, goal: Goal) -> None:
+        self._analysis, self._goal = analysis, goal
+        self.state = State(Plan(), evaluate(analysis, Plan(), analysis.runs.samples))
+        self.beyond_budget: State | None = None  # the best model that --max-float forbade
+        self._start = self.state.result
+        self._failed: dict[tuple[object, ...], float] = {}  # with the merit at which each was tried
 
-    def step(self, movable: int) -> State | None:
-        """Find the next better model, or None if nothing helps. Up to `movable` layers in all may leave int8."""
-        report = self._diagnose(apply_plan(self._analysis, self.state.plan), self.state.score)
-        for options in self._list_options(report, movable):
-            if found := self._choose_best([change for change in options if change.plan]):
-                if found.score.merit_db > self.state.score.merit_db + _BREAKTHROUGH_DB:
-                    self._failed.clear()
-                    self._rounding_noise = None
-                if found.change and CENTRE_OUTPUTS in found.change.remedies:
-                    self._centred = found.change.tensors
-                self.state = found
-                return found
-        return None
+    def run(self) -> Iterator[State]:
+        """Yield each better model."""
+        if self._has_met_target():
+            return
+        for state in self._list_steps():
+            self.state = state
+            yield state
+            if self._has_met_target():
+                return
 
-    def _list_options(self, report: Report, movable: int) -> Iterator[list[Change]]:
-        """Yield sets of rival changes, the least invasive first. The first set with a winner ends the step."""
-        ends = {row.tensor for row in report.rows}
-        suspects = [r for r in report.rows if r.impact_snr_db is not None and r.tensor not in self._centred]
-        for remedy in (remedy for remedy in REMEDIES if not remedy.is_local):
-            if causes := [row.cause for row in suspects[:_SUSPECTS] if row.cause in remedy.causes]:
-                yield [self._propose(remedy, self._whole, remedy.least_db, causes[0])]
-        repairs = self._propose_for_damage()
-        for row in suspects[:_SUSPECTS]:
-            parts = self._analysis.parts_of(row.tensor, ends)
-            # Damage that matters at the outputs can be slight in the tensor, so a diagnosis asks for less.
-            least_db = {r: 0 if row.cause in r.causes else WORTH_A_RUN_DB for r in REMEDIES if r.is_local}
-            local = sorted(least_db, key=least_db.__getitem__)
-            yield [*(self._propose(remedy, parts, least_db[remedy], row.cause) for remedy in local), *repairs]
-        yield repairs
-        for stage in sorted({remedy.stage for remedy in REMEDIES if remedy.stage is not None}):
-            yield [self._propose(r, self._whole, r.least_db) for r in REMEDIES if r.stage == stage]
-        yield [centre_outputs(self._analysis, self.state.plan, self.state.score.mean_errors)]
-        if movable:
-            impacts = self._estimate_impacts(suspects)
-            layers = {name: self._analysis.parts_of(name, ends) for name in impacts}
-            yield from propose_moves(self._analysis, self.state.plan, layers, impacts, movable)
+    def _list_steps(self) -> Iterator[State]:
+        """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
+        analysis = self._analysis
+        for _ in range(_MOST_ROUNDS):
+            start = self.state
+            model = build_model(analysis, start.plan)[0] if start.plan else None
+            found = diagnose(analysis, model, start.result.worst_samples)
+            yield from self._mend_culprits(found, may_move=False)
+            for group in found.suspects[:_SUSPECTS]:
+                if group.is_faulty or group.cause.code != "rounding":
+                    yield from self._choose(self._propose_remedies(self.state.plan, group, group.layers))
+            yield from self._change_everywhere()
+            if self.state.result.merit_db < start.result.merit_db + _STALE_DB:
+                before = self.state
+                yield from self._move(found)
+                if self.state is before:
+                    break
+            elif self._is_good():
+                break
+        plan = centre_outputs(analysis, self.state.plan, self.state.result.mean_errors)
+        tensors = tuple(analysis.label(node) for node, _ in plan.operands)
+        yield from self._choose([Change((CENTRE_OUTPUTS,), tensors, plan)])
 
-    def _choose_best(self, options: Sequence[Change]) -> State | None:
-        best, needed_db, now = None, _LEAST_GAIN_DB, self.state.score
-        for change in track(options, "Trying remedies"):
-            key = (change.name, change.tensors)
-            found = None if key in self._failed else self._try(change)
-            is_better = found and found.score.beats(now, _LEAST_GAIN_DB)
-            if not (found and is_better) or found.score.is_worse_than(self._start):
-                self._failed.add(key)
-            elif (gain := found.score.merit_db - now.merit_db) >= needed_db:
-                best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
-        return best
+    def _change_everywhere(self) -> Iterator[State]:
+        """Try each remedy on the whole model, and again while that makes others worth another try."""
+        start = None
+        while start is None or self.state.result.merit_db >= start.result.merit_db + _STALE_DB:
+            start = self.state
+            yield from self._choose(self._propose_for_damage())
+            for stage in sorted({method.stage for method in REMEDIES if method.stage is not None}):
+                rivals = (method for method in REMEDIES if method.stage == stage)
+                yield from self._choose([self._propose(self.state.plan, m, m.least_db) for m in rivals])
 
-    def _try(self, change: Change) -> State | None:
-        plan = self.state.plan | change.plan
-        try:
-            score = self._evaluator.score(apply_plan(self._analysis, plan))
-            # A change moves the results' offset, and must not be blamed for a correction that is now stale.
-            if self._centred and (again := centre_outputs(self._analysis, plan, score.mean_errors).plan):
-                plan |= again
-                score = self._evaluator.score(apply_plan(self._analysis, plan))
-        except TracediffError:
-            return None  # the runtime has no kernel for it, as for some operators in 16 bits
-        return State(plan, score, change)
+    def _move(self, found: Diagnosis) -> Iterator[State]:
+        start = self.state
+        if self._goal.allows_float and not self._is_good():
+            yield from self._mend_culprits(found, may_move=True)
+            for options in propose_batches(self._analysis, start.plan, found, self._goal.movable):
+                if self.state is start:
+                    yield from self._choose(options)
 
-    def _propose(
-        self, remedy: Remedy, parts: LayerParts, least_db: float, cause: str | None = None
-    ) -> Change:
-        targets: Iterable[Node | Group] = parts.groups if remedy.is_for_ranges else parts.nodes
-        plans = {part: remedy.propose(self._analysis, self.state.plan, part, least_db) for part in targets}
-        tensors = tuple(self._analysis.label(part) for part, plan in plans.items() if plan)
-        return Change((remedy,), tensors, join_plans(plans.values()), cause)
+    def _mend_culprits(self, found: Diagnosis, may_move: bool) -> Iterator[State]:
+        """One fault hides the gain on another. So each gets its remedy with the others in float, and then all apply.
+
+        Unless layers `may_move`, those that a quantizer's settings spoil keep their types.
+        """
+        plan, chosen = self.state.plan, list[Change]()
+        cures = [found.cure & found.add_readers(found.add_readers(group.layers)) for group in found.culprits]
+        cures[:1] = [cure | found.cure.difference(*cures) for cure in cures[:1]]
+        for at, (group, cure) in enumerate(zip(found.culprits, cures, strict=True)):
+            others = to_float(self._analysis, plan, set[str]().union(*cures[at + 1 :]) - cure)
+            base = self._try(
+                self.state, replace(done := join_changes(chosen), plan=done.plan | replace(others, moved={}))
+            )
+            if base is None:
+                return
+            mild = self._find_best(base, self._propose_remedies(base.plan, group, cure), may_exceed=True)
+            is_mended = self._is_good() or (mild and mild.result.score.is_surely_sound)
+            if self._goal.allows_float and (may_move or not _is_from_settings(group)) and not is_mended:
+                moved = self._find_best(base, self._propose_cures(base.plan, group, cure), may_exceed=True)
+                if moved and (not mild or _gain_db(mild, base) < _MILD_SHARE * _gain_db(moved, base)):
+                    mild = moved
+            if mild and mild.change:
+                chosen.append(replace(mild.change, cause=group.cause.code))
+                last = mild
+        if len(found.culprits) == 1 and chosen:
+            yield replace(last, change=chosen[0])
+        elif chosen:
+            yield from self._choose([join_changes(chosen)])
+
+    def _propose_remedies(self, plan: Plan, group: Group, layers: Collection[str]) -> list[Change]:
+        """Propose the remedies that keep these layers' types, first those that suit the cause."""
+        cause, parts = group.cause.code, self._analysis.parts_of(layers)
+        options = [
+            self._propose(plan, m, m.least_db, None, cause)
+            for m in REMEDIES
+            if cause in m.causes and not m.is_local
+        ]
+        # Damage that matters at the outputs can be slight in the tensor, so a diagnosis asks for less.
+        least_db = {m: 0 if cause in m.causes else WORTH_A_RUN_DB for m in REMEDIES if m.is_local}
+        local = sorted(least_db, key=least_db.__getitem__)
+        options += [
+            self._propose(plan, m, least_db[m], parts, cause)
+            for m in local
+            if cause in m.causes or m.mends_damage
+        ]
+        if group.is_faulty and not _is_from_settings(group):
+            options.append(replace(restore_operators(self._analysis, plan, group.layers), cause=cause))
+        return options
+
+    def _propose_cures(self, plan: Plan, group: Group, cure: set[str]) -> list[Change]:
+        """Propose moves, first with the chains in them fused, which leaves fewer layers to move."""
+        analysis, parts = self._analysis, self._analysis.parts_of(cure)
+        fused = join_changes(
+            self._propose(plan, method, 0, parts) for method in (FUSE_CHAINS, FUSE_INTO_CONV)
+        )
+        options = propose_moves(analysis, plan, group.layers, cure)
+        if not fused.plan:
+            return options
+        plan |= fused.plan
+        weighted = set(analysis.runs.quantization.weighted)
+        rounded = {
+            name for name in cure if any(plan.params_of(g[0]) for g in analysis.parts_of([name]).groups)
+        }
+        rest = {*(rounded & {*group.layers}), *(weighted & cure)}
+        fewer = propose_moves(analysis, plan, rounded & {*group.layers}, rest)
+        return [fused, *(join_changes([fused, change]) for change in fewer if change.plan), *options]
 
     def _propose_for_damage(self) -> list[Change]:
         """Propose repairs of badly damaged tensors, also all at once: one severe fault hides the gain on another."""
-        mending = [remedy for remedy in reversed(REMEDIES) if remedy.mends_damage]
-        found = [change for r in mending if (change := self._propose(r, self._whole, DAMAGE_DB)).plan]
-        if len(found) < 2:
-            return found
-        tensors = tuple(dict.fromkeys(name for change in found for name in change.tensors))
-        plan = join_plans(change.plan for change in found)
-        return [*found, Change(tuple(change.remedies[0] for change in found), tensors, plan)]
+        mending = [method for method in reversed(REMEDIES) if method.mends_damage]
+        found = [change for m in mending if (change := self._propose(self.state.plan, m, DAMAGE_DB)).plan]
+        return [*found, join_changes(found)] if found[1:] else found
 
-    def _estimate_impacts(self, suspects: list[Layer]) -> dict[str, float]:
-        """Estimate the noise that each layer adds to the outputs."""
-        impacts = {row.tensor: noise(row.impact_snr_db or 0) for row in suspects}
-        if self._evaluator.fewest_values >= _FEW_VALUES:
-            return impacts
-        if self._rounding_noise is None:
-            plan, metrics, samples = self.state.plan, self._evaluator.metrics, self.state.score.worst_samples
-            self._rounding_noise = measure_rounding_noise(self._analysis, plan, metrics, samples)
-        faults = {row.tensor: impacts[row.tensor] for row in suspects if row.cause not in (None, "rounding")}
-        return faults | {name: max(own, faults.get(name, 0)) for name, own in self._rounding_noise.items()}
+    def _propose(
+        self,
+        plan: Plan,
+        method: Method,
+        least_db: float,
+        parts: LayerParts | None = None,
+        cause: str | None = None,
+    ) -> Change:
+        is_barred = method.needs_float and not self._goal.allows_float
+        if is_barred or ((method.needs_float or method.caveat) and self._is_good()):
+            return Change((method,), (), Plan())
+        return propose(self._analysis, plan, method, parts or self._analysis.whole, least_db, cause)
+
+    def _choose(self, options: Sequence[Change]) -> Iterable[State]:
+        found = self._find_best(self.state, options)
+        return [found] if found else []
+
+    def _find_best(self, base: State, options: Sequence[Change], may_exceed: bool = False) -> State | None:
+        """Run the options, of which the mildest comes first. One that `may_exceed` the budget is only noted."""
+        best, needed_db = None, _LEAST_GAIN_DB
+        for change in track([change for change in options if change.plan], "Trying remedies"):
+            key = (change.name, change.tensors, base.plan.in_float - self.state.plan.in_float)
+            if best and best.result.merit_db >= _AMPLE_DB:
+                break
+            if key in self._failed and base.result.merit_db < self._failed[key] + _STALE_DB:
+                continue
+            is_affordable = len({*base.plan.moved, *change.plan.moved}) <= self._goal.movable
+            found = self._try(base, change) if is_affordable or may_exceed else None
+            if not (found and found.result.beats(base.result, _LEAST_GAIN_DB)) or found.result.is_worse_than(
+                self._start
+            ):
+                self._failed[key] = base.result.merit_db
+            elif not is_affordable:
+                self._note_beyond_budget(found)
+            elif (gain := _gain_db(found, base)) >= needed_db:
+                best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
+        return best
+
+    def _note_beyond_budget(self, found: State) -> None:
+        known = self.beyond_budget
+        if known is None or found.result.merit_db > known.result.merit_db + thresholds.NOTABLE_LOSS_DB:
+            self.beyond_budget = found
+
+    def _try(self, base: State, change: Change) -> State | None:
+        if not change.plan:
+            return base
+        plan = base.plan | change.plan
+        try:
+            return State(plan, evaluate(self._analysis, plan, self._analysis.runs.samples), change)
+        except TracediffError:
+            return None  # the runtime has no kernel for it, as for some operators in 16 bits
+
+    def _has_met_target(self) -> bool:
+        result, target = self.state.result, self._goal.target_snr_db
+        if target is None:
+            return result.snr_db >= thresholds.FLOAT_NOISE_DB
+        low = result.snr_range_db[0] if result.snr_range_db else result.snr_db
+        return max(low, result.snr_db - _TARGET_MARGIN_DB) >= target
+
+    def _is_good(self) -> bool:
+        """Without a target, a good model gives up nothing for more accuracy."""
+        return self._goal.target_snr_db is None and self.state.result.score.is_surely_sound
+
+
+def _gain_db(state: State, base: State) -> float:
+    return state.result.merit_db - base.result.merit_db
+
+
+def _is_from_settings(group: Group) -> bool:
+    return group.follows_from_settings or group.cause.code in ("mask", "dead", "kernel")

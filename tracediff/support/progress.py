@@ -8,6 +8,12 @@ T = TypeVar("T")
 
 # Called with the task, the steps done and the steps in all.
 listener: ContextVar[Callable[[str, int, int], None]] = ContextVar("listener", default=lambda *_: None)
+# Called with a line that is worth keeping, also in a log.
+reader: ContextVar[Callable[[str], None]] = ContextVar("reader", default=lambda _: None)
+
+
+def tell(line: str) -> None:
+    reader.get()(line)
 
 
 def track(steps: Sequence[T], task: str) -> Iterator[T]:

@@ -41,6 +41,7 @@ STD = np.array([58.395, 57.12, 57.375], np.float32)
 
 FORMS = {
     "qdq": (QuantFormat.QDQ, QuantType.QUInt8),
+    "qdq-all": (QuantFormat.QDQ, QuantType.QUInt8),  # Every operator, whatever the recipe leaves out.
     "qdq16": (QuantFormat.QDQ, QuantType.QUInt16),
     "qoperator": (QuantFormat.QOperator, QuantType.QUInt8),
 }
@@ -107,8 +108,10 @@ def quantized(name: str, form: str) -> Path:
         with build_atomically(path) as draft:
             if form == "published":
                 download(recipe.repository, recipe.published, draft)
+            elif form == "qdq-all":
+                quantize(folder, form, draft)
             else:
-                _quantize(folder, form, recipe, draft)
+                quantize(folder, form, draft, recipe.op_types, recipe.keep_float)
     return path
 
 
@@ -157,7 +160,10 @@ class FeedReader(CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def _quantize(folder: Path, form: str, recipe: Recipe, target: Path) -> None:
+def quantize(
+    folder: Path, form: str, target: Path, op_types: tuple[str, ...] = (), keep_float: tuple[str, ...] = ()
+) -> None:
+    """Quantize the folder's float.onnx, with ranges from its calibration/."""
     model = onnx.load(folder / "float.onnx")
     if next(entry.version for entry in model.opset_import if not entry.domain) < 13:
         model = onnx.version_converter.convert_version(model, 13)  # The first with per-channel scales.
@@ -168,10 +174,8 @@ def _quantize(folder: Path, form: str, recipe: Recipe, target: Path) -> None:
         target,
         FeedReader(load_feeds(folder / "calibration")),
         quant_format=quant_format,
-        op_types_to_quantize=list(recipe.op_types),
-        nodes_to_exclude=[
-            name for name in names if any(fnmatchcase(name, glob) for glob in recipe.keep_float)
-        ],
+        op_types_to_quantize=list(op_types),
+        nodes_to_exclude=[name for name in names if any(fnmatchcase(name, glob) for glob in keep_float)],
         activation_type=activation_type,
         weight_type=QuantType.QInt8,
         per_channel=True,

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -74,6 +74,14 @@ class StoredWeights:
             step = float(np.sqrt(np.mean(np.square(smallest[np.isfinite(smallest)], dtype=float))))
         error = stored - original.clip(stored.min(axis=1, keepdims=True), stored.max(axis=1, keepdims=True))
         return not energy(error) > error.size * step**2
+
+    @property
+    def is_unrelated(self) -> bool:
+        """Whether neither rounding nor a wrong scale explains the stored values."""
+        if self.is_rounded:
+            return False
+        unscaled = remove_gain(self.original, self.stored, self.axis)
+        return not replace(self, stored=unscaled, is_rescaled=True).is_rounded
 
 
 class LayerWeights(ABC):

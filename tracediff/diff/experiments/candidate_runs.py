@@ -1,10 +1,11 @@
 """Run the candidate again with a change, such as some layers in float, and score it as the first run was scored."""
 
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.experiments.quantized_layers import QuantizedLayers
@@ -13,7 +14,7 @@ from tracediff.diff.setup import Sides
 from tracediff.errors import TracediffError, collect_warnings
 from tracediff.graph.expose import save_model
 from tracediff.graph.model import Model
-from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS
+from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.requantize import set_activation_params, simulate_quantization
 from tracediff.graph.rewrite import extract_part
 from tracediff.graph.splice import Joint, Splice, convert_opset, share_weights_folder
@@ -31,6 +32,14 @@ from tracediff.support.arrays import Array, Tensors
 
 # onnxruntime quantizes float weights that it finds between Q/DQ. That would undo the setting that is simulated.
 _REQUANTIZING = ("WeightBiasQuantization",)
+
+
+class SampleRun(NamedTuple):
+    """The judged tensors of both sides, and their score."""
+
+    expected: Tensors
+    found: Tensors
+    score: Score
 
 
 class CandidateRuns:
@@ -65,9 +74,9 @@ class CandidateRuns:
             for n in self._setup.nodes(name)
             if n.op in LINEAR_OPS
         ]
-        rounded = simulate_quantization(self._converted, steps, dynamic)
+        rounded = simulate_quantization(self.converted, steps, dynamic)
         return self._run(
-            *Splice(rounded, self.model, self._joints, self.add_inseparable(layers), ()).build(self.judged),
+            *Splice(rounded, self.model, self.joints, self.add_inseparable(layers), ()).build(self.judged),
             _REQUANTIZING,
         )
 
@@ -80,7 +89,7 @@ class CandidateRuns:
         }
         changed_model = set_activation_params(self.model, codes, self.float_model)
         return self._run(
-            *Splice(self._converted, changed_model, self._joints, (), ()).build(self.judged), _REQUANTIZING
+            *Splice(self.converted, changed_model, self.joints, (), ()).build(self.judged), _REQUANTIZING
         )
 
     def read_layer(self, tensor: str) -> CandidateLayer:
@@ -93,55 +102,42 @@ class CandidateRuns:
         sides, (model, _) = self._paired.sides, self.splice(layers)
         return replace(sides, candidate=self._open(model), candidate_model=model)
 
-    def splice(
-        self,
-        layers: Collection[str],
-        exposed: Collection[str] = (),
-        edited: Model | None = None,
-        rescaled: Collection[str] = (),
-    ) -> tuple[Model, dict[str, str]]:
-        """An `edited` copy may stand for the candidate. It holds the `rescaled` tensors in other units."""
-        whole, model = self.add_inseparable(layers, rescaled), edited or self.model
-        joints = dict(self._joints)
-        for name, joint in self._joints.items():
-            if joint.tensor not in model.topology.activations:  # its quantizer was taken out
-                real = self.model.topology.origin(joint.tensor, CONVERSIONS)
-                joints[name] = Joint(real, joint.float_type, joint.float_type)
-        return Splice(self._converted, model, joints, whole, self.find_unrounded(whole, rescaled)).build(
+    def splice(self, layers: Collection[str], exposed: Collection[str] = ()) -> tuple[Model, dict[str, str]]:
+        whole = self.add_inseparable(layers)
+        return Splice(self.converted, self.model, self.joints, whole, self.find_unrounded(whole)).build(
             exposed
         )
 
-    def find_unrounded(self, layers: set[str], rescaled: Collection[str] = ()) -> set[str]:
-        return self.quantization.find_unrounded(layers) | (self._setup.rescaled.union(rescaled) & layers)
+    def find_unrounded(self, layers: set[str]) -> set[str]:
+        return self.quantization.find_unrounded(layers) | (self._setup.rescaled & layers)
 
-    def add_inseparable(self, layers: Collection[str], rescaled: Collection[str] = ()) -> set[str]:
+    def add_inseparable(self, layers: Collection[str]) -> set[str]:
         """Add the layers on both sides of a tensor at which the two models cannot be joined."""
         setup, whole = self._setup, set(layers)
-        apart = setup.rescaled.union(setup.reshaped, rescaled)
+        apart = setup.rescaled | setup.reshaped
         for name in (pending := list(whole)):
             more = {*apart.intersection(setup.sources[name]), *(setup.readers[name] if name in apart else ())}
             pending += more - whole
             whole |= more
         return whole
 
-    def score(
+    def run_samples(
         self, model: Model, outputs: Mapping[str, str], samples: Sequence[int], disabled: Collection[str] = ()
-    ) -> list[Score]:
-        """Score each sample. `outputs` names the model's output for each judged tensor."""
+    ) -> Iterator[SampleRun]:
+        """`outputs` names the model's output for each judged tensor."""
         self._run_reference([sample for sample in samples if sample not in self._expected])
-        run, scores = self._compile(model, disabled), []
+        run = self._compile(model, disabled)
         for expected, feed, padding in map(self._expected.__getitem__, samples):
             results = run(feed)
             found = {name: results[held] for name, held in outputs.items()}
-            scores.append(self._setup.judge.score(expected, found, padding))
-        return scores
+            yield SampleRun(expected, found, self._setup.judge.score(expected, found, padding))
 
     @cached_property
-    def _converted(self) -> Model:
+    def converted(self) -> Model:
         return convert_opset(self.float_model, self.model.opset)
 
     @cached_property
-    def _joints(self) -> dict[str, Joint]:
+    def joints(self) -> dict[str, Joint]:
         setup = self._setup
         return {
             name: Joint(setup.pairs[name].candidate_tensor, *types)
@@ -171,4 +167,4 @@ class CandidateRuns:
             return run_model(path, self._inputs, self._options)
 
     def _run(self, model: Model, outputs: dict[str, str], disabled: Collection[str] = ()) -> Score:
-        return pool(self.score(model, outputs, self.samples, disabled))
+        return pool(run.score for run in self.run_samples(model, outputs, self.samples, disabled))

@@ -1,0 +1,57 @@
+"""`fix` on real jobs, with its default flags. Each result gets the job's own score, on fresh samples.
+
+The export for onnxruntime then goes through the tool that made the candidate, and is scored in the same way.
+"""
+
+import argparse
+import json
+import logging
+import tempfile
+from pathlib import Path
+
+import tracediff
+from scripts.benchmarks.helpers.jobs import JOBS, PreparedJob, prepare_job
+from scripts.benchmarks.helpers.repairing import describe_repair, run_fix
+from tracediff.export import load_settings
+
+DEFAULT_JOBS = [
+    "distilbert-static",
+    "distilbert-dynamic",
+    "gpt2-dynamic",
+    "gpt2-4bit",
+    "t5-fp16",
+    "whisper-static",
+]
+
+
+def describe_fresh(job: PreparedJob, model: Path) -> str:
+    snr_db = tracediff.compare(job.reference, model, job.fresh, fast=True).verdict.snr_db
+    return f"fresh: {job.score(model).text}, judged {snr_db:.1f} dB; {model.stat().st_size / 1e6:.0f} MB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=DEFAULT_JOBS, metavar="NAME", help=", ".join(JOBS))
+    parser.add_argument("--no-export", action="store_true", help="do not quantize again")
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)  # The quantizers warn of every tensor that they skip.
+    for name in arguments.names:
+        job = prepare_job(name)
+        with tempfile.TemporaryDirectory() as scratch:
+            fixed, again, settings = (
+                Path(scratch, file) for file in ("fixed.onnx", "again.onnx", "ort.json")
+            )
+            report = run_fix(
+                job.reference, job.candidate, job.inputs, fixed, "--export", f"onnxruntime={settings}"
+            )
+            print(
+                f"{name}: {describe_repair(report)}\n    repaired, {describe_fresh(job, fixed)}", flush=True
+            )
+            if not arguments.no_export:
+                job.quantize(again, **load_settings(settings))
+                print(f"    exported, {describe_fresh(job, again)}")
+                print(f"    {json.loads(settings.read_text())['note']}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""`fix` on candidates that are not QDQ, on several faults at once, and when it is stopped."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import QuantFormat, quantize_dynamic
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from repairing import NETWORK, Case, network_weights
+from support import naive_snr, plain_outputs, write_model
+
+from scripts.benchmarks.helpers.jobs.converting import quantize_4bit
+from scripts.benchmarks.helpers.jobs.running import run_model
+from tracediff.graph.model import load_model, sort_nodes
+from tracediff.graph.qoperator import join_operators, split_operators
+from tracediff.repair import search
+
+PERCEPTRON = """
+net (float[6,64] x) => (float[6,64] y) {
+    [first] a = MatMul (x, w1)
+    [relu] r = Relu (a)
+    [second] b = MatMul (r, w2)
+    [tanh] t = Tanh (b)
+    [third] y = MatMul (t, w3)
+}
+"""
+
+
+@pytest.fixture
+def case(tmp_path, cli):
+    return Case(tmp_path, cli)
+
+
+def write_perceptron(case, reach=1, **factors):
+    weights = zip(("w1", "w2", "w3"), np.random.default_rng(0).normal(0, 0.1, (3, 64, 64)), strict=True)
+    write_model(case.float, PERCEPTRON, 17, **{n: np.float32(w * factors.get(n, 1)) for n, w in weights})
+    case.draw_inputs((6, 64), reach)
+
+
+def list_ops(path):
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def list_remedies(result):
+    return {name for step in result.report["steps"] for name in step["remedy"].split(" + ")}
+
+
+def test_qoperator_nodes_survive_the_way_through_qdq(case):
+    path = case.quantized(quant_format=QuantFormat.QOperator)
+    split = split_operators(model := load_model(path))
+    assert "QLinearConv" not in {node.op for node in split.topology.nodes}
+    for name, form in (("split", split), ("joined", join_operators(split, model))):
+        onnx.save(form.proto, copy := case.folder / f"{name}.onnx")
+        assert np.array_equal(plain_outputs(copy, case.given), plain_outputs(path, case.given))
+    assert list_ops(copy) == list_ops(path)
+
+
+def test_a_qoperator_model_stays_one(case):
+    healthy = case.snr(case.quantized(quant_format=QuantFormat.QOperator))
+    model = case.quantized(ranges={"r": (0, 1)}, quant_format=QuantFormat.QOperator)
+    case.fix(model, "--max-float", 0, "--target-snr", healthy - 2)
+    assert case.snr(case.fixed) > healthy - 2
+    assert list_ops(case.fixed) == list_ops(model)
+
+
+def test_a_dynamic_model_gets_channel_scales_and_smoothing_in_integers(case):
+    wide = np.where(np.arange(64) == 0, 40, 1)
+    write_perceptron(case, wide, w1=1 / wide[:, None], w2=wide, w3=1 / wide[:, None])
+    quantize_dynamic(onnx.load(case.float), model := case.folder / "dynamic.onnx", reduce_range=True)
+    result = case.fix(model, "--max-float", 0)
+    assert case.snr(case.fixed) > case.snr(model) + 10
+    assert {"requantize weights", "smooth outliers"} <= list_remedies(result)
+    assert list_ops(case.fixed).count("MatMulInteger") == 3
+
+
+def test_the_worst_4_bit_layer_gets_8_bits(case):
+    wide = np.where(np.arange(64) % 16 == 0, 20, 1)
+    write_perceptron(case, 1 / wide, w1=wide[:, None])
+    quantize_4bit(case.float, model := case.folder / "4bit.onnx")
+    result = case.fix(model, "--max-float", 34)
+    assert result.report["moved_to_8_bits"] == ["a"]
+    assert case.snr(case.fixed) > case.snr(model) + 6
+    assert list_ops(case.fixed).count("MatMulNBits") == 3
+
+
+def test_a_norm_that_overflows_float16_gets_float32(case):
+    norm = """
+    net (float[6,64] x) => (float[6,64] y) {
+        [project] a = MatMul (x, w)
+        [square] s = Mul (a, a)
+        [mean] m = ReduceMean <axes = [1]> (s)
+        [root] r = Sqrt (m)
+        [divide] n = Div (a, r)
+        [last] y = MatMul (n, w)
+    }
+    """
+    write_model(case.float, norm, 17, w=np.float32(np.random.default_rng(0).normal(size=(64, 64))))
+    case.draw_inputs((6, 64), 100)
+    half = convert_float_to_float16(onnx.load(case.float))
+    sort_nodes(half.graph)
+    onnx.save(half, model := case.folder / "half.onnx")
+    result = case.fix(model)
+    expected, before, after = (run_model(path, case.unseen[:2]) for path in (case.float, model, case.fixed))
+    assert naive_snr(expected, before) < 1 and naive_snr(expected, after) > 50
+    assert not {"a", "y"} & {*result.report["moved_to_float"]}
+
+
+def test_a_changed_attribute_is_undone_between_the_quantizers(case):
+    def write(path, alpha):
+        return write_model(
+            path, NETWORK.replace("Relu", f"LeakyRelu <alpha = {alpha}>"), 17, **network_weights()
+        )
+
+    healthy = case.quantized("healthy.onnx", write(case.float, 0.1))
+    result = case.fix(case.quantized(source=write(case.folder / "other.onnx", 0.5)), "--max-float", 0)
+    assert "restore operator" in list_remedies(result)
+    assert case.snr(case.fixed) > case.snr(healthy) - 2
+    assert list_ops(case.fixed).count("QuantizeLinear") == list_ops(healthy).count("QuantizeLinear")
+
+
+def test_a_time_limit_that_has_run_out_keeps_the_model(case):
+    model = case.quantized(ranges={"r": (0, 1)})
+    result = case.fix(model, "--time-limit", 1e-9)
+    assert (result.status, result.report["stopped_by"]) == (0, "time limit")
+    assert onnx.load(case.fixed) == onnx.load(model)
+
+
+def test_ctrl_c_keeps_the_best_model_and_a_log_shows_its_figure(case, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(search.Search, "_change_everywhere", interrupt)
+    result = case.fix(case.quantized(ranges={"r": (0, 1)}))
+    assert (result.status, result.report["stopped_by"]) == (130, "interrupt")
+    assert f"Best so far: {result.report['after']['search_snr_db']:.1f} dB" in result.err
+    assert case.snr(case.fixed) > 25

@@ -1,0 +1,46 @@
+"""Read an export for onnxruntime as arguments for its quantizer. docs/fix.md has the recipe."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from tracediff.errors import TracediffError, explain_system_errors
+from tracediff.support.arguments import PathLike, to_path
+
+_OPTIONS, _OVERRIDES = "extra_options", "TensorQuantOverrides"
+_LISTS = ("nodes_to_exclude", "node_block_list")
+
+
+def load_settings(path: PathLike, **yours: Any) -> dict[str, Any]:
+    """Merge the settings in `path` into your own keyword arguments. Lists and `extra_options` keep your entries."""
+    with explain_system_errors():
+        text = to_path("path", path).read_bytes()
+    try:
+        exported = json.loads(text, parse_float=np.float32, object_hook=_restore_type)
+    except ValueError:
+        exported = None
+    if not isinstance(exported, dict) or not exported.keys() & _LISTS:
+        raise TracediffError(
+            f"{path} holds no settings for onnxruntime. Write them with --export onnxruntime=FILE."
+        )
+    merged = yours | {key: value for key, value in exported.items() if key != "note"}
+    for key in exported.keys() & _LISTS:
+        merged[key] = list(dict.fromkeys([*(yours.get(key) or ()), *exported[key]]))
+    if _OPTIONS in exported:
+        options = yours.get(_OPTIONS) or {}
+        overrides = dict(options.get(_OVERRIDES) or {})
+        for name, (entry,) in exported[_OPTIONS][_OVERRIDES].items():
+            own = overrides.get(name, [{}])[0]
+            # A scale of your own would win over the new range.
+            overrides[name] = [{k: v for k, v in own.items() if k not in ("scale", "zero_point")} | entry]
+        merged[_OPTIONS] = options | {_OVERRIDES: overrides}
+    return merged
+
+
+def _restore_type(entry: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(name := entry.get("quant_type"), str):
+        return entry
+    from onnxruntime.quantization import QuantType
+
+    return entry | {"quant_type": QuantType[name]}

@@ -1,0 +1,124 @@
+"""Make the model that a plan describes: edit the candidate, splice layers in, and tidy up."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import count
+
+import onnx
+from onnx import helper
+
+from tracediff.graph.model import Model, external_tensors, location
+from tracediff.graph.ops import CONTRIB, CONVERSIONS
+from tracediff.graph.qoperator import join_operators
+from tracediff.graph.rewrite import rename_tensors
+from tracediff.graph.splice import Joint, Splice, float_name
+from tracediff.repair.analysis import Analysis
+from tracediff.repair.editing import edit_model
+from tracediff.repair.kernels import install_kernels
+from tracediff.repair.plan import Plan
+
+_MARK = "::tracediff_"
+_MOST_EMBEDDED_BYTES = 1 << 30
+
+
+def build_model(
+    analysis: Analysis, plan: Plan, exposed: Collection[str] = ()
+) -> tuple[Model, dict[str, str]]:
+    """Also say which of the model's outputs holds each of the float model's `exposed` tensors."""
+    runs, model = analysis.runs, edit_model(analysis, plan)
+    kernels = {name: kernel for name, kernel in plan.kernels.items() if name not in plan.in_float}
+    layers, joints = {*plan.in_float, *plan.restored, *kernels}, _find_joints(analysis, plan, model)
+    outputs = {name: name for name in exposed}
+    if layers or not set(exposed) <= {*model.topology.outputs} & {*analysis.setup.topology.outputs}:
+        unrounded = runs.find_unrounded(set(plan.in_float)) if plan.in_float else set()
+        float_model = install_kernels(runs.converted, kernels.values())
+        model, outputs = Splice(float_model, model, joints, layers, unrounded).build(exposed)
+        model = _tidy(model, analysis)
+    model = join_operators(model, analysis.given)
+    if model is not analysis.model:
+        _restore_header(model.proto, analysis.model)
+    return model, outputs
+
+
+def _find_joints(analysis: Analysis, plan: Plan, edited: Model) -> dict[str, Joint]:
+    gains = {quantizer.writer.outputs[0]: gain.factors for quantizer, gain in plan.gains.items()}
+    joints = {}
+    for name, joint in analysis.runs.joints.items():
+        codes = analysis.topology.origin(joint.tensor, CONVERSIONS, gains)
+        joints[name] = replace(joint, gain=gains.get(codes))
+        if joint.tensor not in edited.topology.activations:  # its quantizer was taken out
+            real = analysis.topology.origin(joint.tensor, CONVERSIONS)
+            joints[name] = Joint(real, analysis.real_type, joint.float_type)
+    return joints
+
+
+def _tidy(spliced: Model, analysis: Analysis) -> Model:
+    """Drop the Identity nodes that join the two models, and give the float model's names back."""
+    graph, merged, nodes = spliced.proto.graph, dict[str, str](), []
+    ends = {value.name for value in [*graph.input, *graph.output]}
+
+    def resolve(name: str) -> str:
+        while name in merged:
+            name = merged[name]
+        return name
+
+    for node in graph.node:
+        source, result = resolve(node.input[0]) if node.input else "", resolve(node.output[0])
+        if node.op_type != "Identity" or node.name or {source, result} <= ends:
+            nodes.append(node)
+        elif result in ends or (_MARK in source and source not in ends):
+            merged[source] = result
+        else:
+            merged[result] = source
+    names = dict.fromkeys(
+        map(resolve, [*(n for node in nodes for n in node.output), *(t.name for t in graph.initializer)])
+    )
+    taken = {*names, *ends}
+    for name in [name for name in names if _MARK in name and name not in ends]:
+        merged[name] = _make_unique(name.replace(float_name(""), "").replace(_MARK, "_"), taken)
+    renames, taken = {name: resolve(name) for name in merged}, {node.name for node in nodes}
+    nodes = [rename_tensors(node, renames, renames) for node in nodes]
+    for node in (node for node in nodes if _MARK in node.name):
+        original = analysis.setup.topology.producers.get(result := node.name.removesuffix(float_name("")))
+        node.name = _make_unique((original and original.name) or result, taken)
+    for tensor in graph.initializer:
+        tensor.name = resolve(tensor.name)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    return replace(spliced)  # without the cached topology
+
+
+def _make_unique(stem: str, taken: set[str]) -> str:
+    name = next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in taken)
+    taken.add(name)
+    return name
+
+
+def _restore_header(proto: onnx.ModelProto, original: Model) -> None:
+    """Applications feed every input of the old model, and read class names and the like from its metadata."""
+    source = original.proto
+    for item, value in source.ListFields():
+        if isinstance(value, str) or item.name == "model_version":
+            setattr(proto, item.name, value)
+    del proto.metadata_props[:], proto.graph.input[:]
+    proto.metadata_props.extend(source.metadata_props)
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    proto.graph.input.extend(v for v in source.graph.input if v.name in {*original.topology.inputs, *stored})
+    if stored - {value.name for value in proto.graph.input}:
+        proto.ir_version = max(proto.ir_version, 4)  # before it, every weight had to be an input
+    if CONTRIB in {node.domain for node in proto.graph.node} - {item.domain for item in proto.opset_import}:
+        proto.opset_import.append(helper.make_opsetid(CONTRIB, 1))
+
+
+def embed_float_weights(model: Model, analysis: Analysis) -> Model:
+    """Copy in the few weights that came from the float model's files, so that the result does not need those."""
+    files = set(analysis.float_model.weight_files).difference(analysis.model.weight_files)
+    borrowed = [
+        t for t in external_tensors(model.proto.graph) if model.weights_folder / location(t).value in files
+    ]
+    room = _MOST_EMBEDDED_BYTES
+    for tensor in borrowed:
+        held = model.embedded(tensor)
+        if (room := room - len(held.raw_data)) >= 0:
+            tensor.CopyFrom(held)
+    return replace(model)

@@ -1,0 +1,82 @@
+"""Ask `compare` about the model so far: its faults, the culprits that a run proves, and each layer's blame."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracediff import thresholds
+from tracediff.diff.experiments.examination import Examination, estimate_work
+from tracediff.diff.experiments.groups import Group
+from tracediff.diff.experiments.quantized_layers import QuantizedLayers
+from tracediff.diff.measure import measure_samples
+from tracediff.diff.prepare import prepare
+from tracediff.errors import collect_warnings
+from tracediff.graph.model import Model
+from tracediff.repair.analysis import Analysis
+from tracediff.runners.ort import OrtTrace
+
+_LEAST_SAMPLES = 2
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Layers are those of the first comparison. A repair changes what the runtime fuses, and so what is paired."""
+
+    suspects: list[Group]
+    culprits: list[Group]
+    cure: set[str]  # the layers that bring the outputs back in float
+    blames: dict[str, float]
+    quantization: QuantizedLayers  # of the model so far
+    known: Collection[str]  # the layers of both comparisons
+
+    def add_readers(self, layers: Collection[str]) -> set[str]:
+        readers = self.quantization.add_readers([name for name in layers if name in self.known])
+        return {*layers, *readers.intersection(self.known)}
+
+
+def diagnose(analysis: Analysis, model: Model | None, samples: list[int]) -> Diagnosis:
+    """`model` is None for the candidate as it came. The worst of the `samples` comes first."""
+    paired = analysis.paired
+    with collect_warnings():  # they would speak of a model that the user never gave
+        if model:
+            trace = OrtTrace(model, analysis.inputs, analysis.options)
+            paired = prepare(
+                replace(paired.sides, candidate=trace, candidate_model=model), analysis.setup.judge.choices
+            )
+        assert paired.float_model
+        stats = measure_samples(paired, samples[:1])
+        affordable = thresholds.INJECTED_WORK // estimate_work(analysis.float_model, stats)
+        count = np.clip(affordable, _LEAST_SAMPLES, thresholds.MOST_INJECTED_SAMPLES)
+        if others := samples[:: math.ceil(len(samples) / count)][1:]:
+            stats += measure_samples(paired, others)
+        with closing(Examination(paired, paired.float_model, stats, thresholds.NEGLIGIBLE_SHARE)) as found:
+            proof = found.prove(found.prepare_trials())
+    paired.release()
+    first = analysis.setup
+    owners = {name: layer for layer in first.pairs for node in first.nodes(layer) for name in node.outputs}
+
+    def translate(layers: Iterable[str]) -> list[str]:
+        made = (n for name in layers for node in paired.setup.computing_nodes(name) for n in node.outputs)
+        inputs = (name for name in layers if name in first.topology.inputs)
+        return list(dict.fromkeys([*inputs, *filter(None, map(owners.get, made))]))
+
+    blames = defaultdict[str, float](float)
+    for name, blame in found.impacts.blames.items():
+        for layer in translate([name])[-1:]:
+            blames[layer] += blame
+    suspects, culprits = (
+        [replace(g, layers=translate(g.layers)) for g in of] for of in (found.groups, proof.groups)
+    )
+    helps = proof.trial is not None and proof.trial.gain_db >= thresholds.TIED_DB
+    return Diagnosis(
+        suspects,
+        culprits if helps else [],
+        set(translate(proof.trial.tensors if proof.trial else ())),
+        dict(blames),
+        QuantizedLayers(paired.setup, model or analysis.model),
+        first.pairs.keys() & paired.setup.pairs.keys(),
+    )
