@@ -250,6 +250,22 @@ def test_a_file_that_cannot_run_is_refused(net, cli, tmp_path, write, words):
     assert not (tmp_path / "trace").exists()
 
 
+def test_a_file_that_crashes_litert_is_refused_with_its_operator(cli, tmp_path):
+    b = Builder({"x": (-1, 1), "twice": (-2, 2), "tiny": (-1e-9, 1e-9), "y": (-1, 1)})
+    y = b.input("x", (1, 4))
+    for name in ("twice", "tiny", "y"):
+        y = b.operator("ADD", [y, y], b.tensor(name, (1, 4)), options("Add"))
+    result = cli("inspect", b.save(tmp_path / "m.tflite", y), "--random", 1)
+    assert result.status == 2 and "in the ADD that gives tiny, whose scales are 0.0157" in result.prose
+
+
+def test_a_scalar_is_a_tensor_like_any_other(tmp_path):
+    b = Builder()
+    total = b.operator("SUM", [b.input("x", (3,)), b.constant(np.int32([0]))], b.tensor("y"), options("Reducer"))
+    path = b.save(tmp_path / "m.tflite", total)
+    assert tracediff.compare(path, path, {"x": np.float32([1, 2, 3])}).outputs[0].snr_db > 100
+
+
 def test_bad_options_and_samples_are_refused(net, cli, tmp_path):
     np.save(tmp_path / "small.npy", np.zeros((1, 3, 5, 5), np.float32))
     for arguments, words in (

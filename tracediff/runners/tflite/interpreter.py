@@ -5,6 +5,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tracediff.errors import TracediffError
 from tracediff.support.arrays import Array
 
@@ -45,7 +47,7 @@ def run_flatbuffer(content: bytes, inputs: Sequence[Array], provider: str, path:
         for details, values in fed:
             interpreter.set_tensor(details["index"], values)
         interpreter.invoke()
-        return [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
+        return [np.asarray(interpreter.get_tensor(d["index"])) for d in interpreter.get_output_details()]
     except (ValueError, RuntimeError) as error:
         advice = " Try --provider BUILTIN, which leaves the delegate out." * ("xnn" in str(error).lower())
         reason = " ".join(str(error).split()).removesuffix(".")

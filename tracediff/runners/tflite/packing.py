@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,26 @@ from tracediff.support.arrays import Array, Tensors
 ReadConstant = Callable[[str], Array | None]  # None leaves a constant as the file stores it
 
 
-def compile_as_stored(file: Flatbuffer, part: Topology, provider: str) -> Run:
+def pack_as_stored(file: Flatbuffer, part: Topology) -> bytes:
     def read_float(name: str) -> Array | None:
         return None if file.params(name) else file.constant(name)
 
-    return _Packer(file, read_float, is_float=False).compile(part, provider)
+    return _Packer(file, read_float, is_float=False).pack(part)
+
+
+def compile_as_stored(file: Flatbuffer, part: Topology, provider: str) -> Run:
+    return partial(_run_part, pack_as_stored(file, part), part, provider, file.path)
 
 
 def compile_in_float(file: Flatbuffer, part: Topology, read_constant: ReadConstant) -> Run:
     """Quantized tensors become float32. Besides the file's operators, the part may hold Adds with no name."""
-    return _Packer(file, read_constant, is_float=True).compile(part, "BUILTIN")
+    content = _Packer(file, read_constant, is_float=True).pack(part)
+    return partial(_run_part, content, part, "BUILTIN", file.path)
+
+
+def _run_part(content: bytes, part: Topology, provider: str, path: Path, feed: Tensors) -> Tensors:
+    results = run_flatbuffer(content, [feed[name] for name in part.inputs], provider, path)
+    return dict(zip(part.outputs, results, strict=True))
 
 
 class _Packer:
@@ -45,23 +57,13 @@ class _Packer:
         ]
         self._graph.tensors, self._indices = [], {"": -1}
 
-    def compile(self, part: Topology, provider: str) -> Run:
-        content, path = self._pack(part), self._file.path
-
-        def run(feed: Tensors) -> Tensors:
-            results = run_flatbuffer(content, [feed[name] for name in part.inputs], provider, path)
-            return dict(zip(part.outputs, results, strict=True))
-
-        return run
-
-    def _pack(self, topology: Topology) -> bytes:
+    def pack(self, topology: Topology) -> bytes:
         import flatbuffers
 
         file, graph = self._file, self._graph
         graph.inputs = [self._add_input(name) for name in topology.inputs]
-        starters = [
-            op for op in file.graph.operators if file.builtin(op) == "CALL_ONCE"
-        ]  # they set variables
+        # These set the variables.
+        starters = [op for op in file.graph.operators if file.builtin(op) == "CALL_ONCE"]
         graph.operators = [*starters, *map(self._make_operator, topology.nodes)]
         graph.outputs = list(map(self._find_tensor, topology.outputs))
         builder = flatbuffers.Builder()

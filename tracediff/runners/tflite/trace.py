@@ -1,6 +1,7 @@
 """A .tflite file running in LiteRT, as a Trace."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -20,10 +21,13 @@ from tracediff.runners.session import Run
 from tracediff.runners.tflite.feed import choose_forms
 from tracediff.runners.tflite.flatbuffer import Flatbuffer
 from tracediff.runners.tflite.interpreter import PROVIDERS, run_flatbuffer
-from tracediff.runners.tflite.packing import compile_as_stored, compile_in_float
+from tracediff.runners.tflite.packing import compile_as_stored, compile_in_float, pack_as_stored
+from tracediff.runners.tflite.rehearsal import crashes
 from tracediff.support.arrays import Array, Tensors
 from tracediff.support.silence import STDERR, silence
 from tracediff.traces.trace import TraceInfo
+
+_rehearsed: set[tuple[str | None, str]] = set()  # each file's hash, with the provider
 
 
 class TfliteTrace(LiveTrace):
@@ -70,6 +74,9 @@ class TfliteTrace(LiveTrace):
             )
             for form in self._forms
         ]
+        if file.is_quantized and (info.model_sha256, self._provider) not in _rehearsed:
+            self._refuse_if_crashing()
+            _rehearsed.add((info.model_sha256, self._provider))
         with silence(STDERR):  # the first delegate of a process announces itself
             self.compile(None)(self.feed(0))
 
@@ -127,6 +134,28 @@ class TfliteTrace(LiveTrace):
     def quantize(self, name: str, real: Array) -> Array:
         params = self.info.quantizations.get(name)
         return np.asarray(np.nan_to_num(params.quantize(real)), params.dtype) if params else real
+
+    def _refuse_if_crashing(self) -> None:
+        file, fed = self.file, list(self._quantize_inputs(self.feed(0)).values())
+        if not crashes(file.content, fed, self._provider):
+            return
+        nodes = file.topology.nodes
+
+        def crashes_by(last: int) -> bool:
+            part = replace(file.topology, nodes=nodes[: last + 1], outputs=nodes[last].outputs)
+            return crashes(pack_as_stored(file, part), fed, self._provider)
+
+        where = ""
+        if (first := bisect_left(range(len(nodes)), True, key=crashes_by)) < len(nodes):
+            node = nodes[first]
+            scales = [params.step for n in (*node.inputs, *node.outputs) if n and (params := file.params(n))]
+            where = f" in the {file.builtin(file.operators[node.name])} that gives {node.name}"
+            where += f", whose scales are {first_few(f'{s:.3g}' for s in scales if s)}" * any(scales)
+        raise TracediffError(
+            f"LiteRT itself crashes on {file.path}{where}. Its integer kernels abort on some "
+            "scales: keep that operator in float or calibrate it again, or try another --provider "
+            f"({first_few(name for name in PROVIDERS if name != self._provider)})."
+        )
 
     def _quantize_inputs(self, feed: Tensors) -> Tensors:
         return {name: self.quantize(name, feed[real]) for name, real in self._fed.items()}
