@@ -261,7 +261,9 @@ def test_a_file_that_crashes_litert_is_refused_with_its_operator(cli, tmp_path):
 
 def test_a_scalar_is_a_tensor_like_any_other(tmp_path):
     b = Builder()
-    total = b.operator("SUM", [b.input("x", (3,)), b.constant(np.int32([0]))], b.tensor("y"), options("Reducer"))
+    total = b.operator(
+        "SUM", [b.input("x", (3,)), b.constant(np.int32([0]))], b.tensor("y"), options("Reducer")
+    )
     path = b.save(tmp_path / "m.tflite", total)
     assert tracediff.compare(path, path, {"x": np.float32([1, 2, 3])}).outputs[0].snr_db > 100
 

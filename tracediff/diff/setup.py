@@ -1,6 +1,6 @@
 """The two sides of a comparison, and all that is decided about them before measuring."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -84,6 +84,15 @@ class ComparisonSetup:
 
     def in_graph_order(self, tensors: Container[str]) -> list[str]:
         return [name for name in self.pairs if name in tensors]
+
+    def add_inseparable(self, layers: Collection[str], apart: frozenset[str]) -> set[str]:
+        """Add the layers on both sides of each tensor at which the two models cannot be joined."""
+        whole = set(layers)
+        for name in (pending := list(whole)):
+            more = {*apart.intersection(self.sources[name]), *(self.readers[name] if name in apart else ())}
+            pending += more - whole
+            whole |= more
+        return whole
 
     def channel_axis(self, tensor: str, values: Array) -> int:
         """Without a graph, four axes are taken to be NCHW."""

@@ -109,7 +109,7 @@ def advise(ranking: Ranking, tensor: str) -> str | None:
         return found.cause.advice if found else None
     proof = ranking.proof.trial
     tried = [trial for trial in ranking.trials if trial.is_verified and tensor in trial.tensors]
-    if not (proof and tried and ranking.proof.is_proven and ranking.can_run):
+    if not (proof and tried and ranking.proof.is_proven):
         return f"Untried: {found.cause.advice[0].lower()}{found.cause.advice[1:]}"
     # A setting that keeps the layer in integers is worth a few decibels.
     settings = [trial for trial in tried if trial is not proof]

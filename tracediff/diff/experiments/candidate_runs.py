@@ -112,14 +112,7 @@ class CandidateRuns:
         return self.quantization.find_unrounded(layers) | (self._setup.rescaled & layers)
 
     def add_inseparable(self, layers: Collection[str]) -> set[str]:
-        """Add the layers on both sides of a tensor at which the two models cannot be joined."""
-        setup, whole = self._setup, set(layers)
-        apart = setup.rescaled | setup.reshaped
-        for name in (pending := list(whole)):
-            more = {*apart.intersection(setup.sources[name]), *(setup.readers[name] if name in apart else ())}
-            pending += more - whole
-            whole |= more
-        return whole
+        return self._setup.add_inseparable(layers, self._setup.rescaled | self._setup.reshaped)
 
     def run_samples(
         self, model: Model, outputs: Mapping[str, str], samples: Sequence[int], disabled: Collection[str] = ()

@@ -15,15 +15,16 @@ from tracediff.diff.experiments.culprits import Proof, prove_culprits
 from tracediff.diff.experiments.diagnoses import Diagnoses
 from tracediff.diff.experiments.groups import Group, find_groups
 from tracediff.diff.experiments.injection import Injection
-from tracediff.diff.experiments.layerwise_runs import prepare_layerwise
+from tracediff.diff.experiments.layerwise_runs import LayerwiseRuns
 from tracediff.diff.experiments.shares import Impacts, inherited_snr_db, measure_impacts
-from tracediff.diff.experiments.trials import Trial, Trials
+from tracediff.diff.experiments.trials import Runs, Trial, Trials
 from tracediff.diff.measure import ComparisonStats, measure_samples
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.prepare import prepare
 from tracediff.errors import TracediffError, collect_warnings
 from tracediff.graph.model import Model
 from tracediff.runners.float_model import FloatModel
+from tracediff.runners.tflite.trace import TfliteTrace
 
 
 class Look(NamedTuple):
@@ -55,14 +56,17 @@ class Examination:
         self._injection.close()
 
     def prepare_trials(self) -> Trials:
-        runs, candidate = None, self._paired.sides.candidate_model
+        paired, sides = self._paired, self._paired.sides
         samples = choose_samples(
             self._stats, thresholds.TRIED_WORK // self._work, thresholds.MOST_TRIED_SAMPLES
         )
+        runs: Runs | None = None
         with suppress(TracediffError):
-            runs = CandidateRuns(self._paired, self._model, candidate, samples) if candidate else None
-        layerwise = prepare_layerwise(self._paired, self._model, self._stats, samples)
-        return Trials(self._paired, self._stats, self._injection, runs, layerwise)
+            if sides.candidate_model:
+                runs = CandidateRuns(paired, self._model, sides.candidate_model, samples)
+            elif isinstance(sides.candidate, TfliteTrace):
+                runs = LayerwiseRuns(paired, self._model, sides.candidate, self._stats, samples)
+        return Trials(paired, self._stats, self._injection, runs)
 
     def prove(self, trials: Trials) -> Proof:
         candidate, stats = self._paired.sides.candidate_model, self._stats
@@ -74,7 +78,7 @@ class Examination:
 
     def _look_again(self, trials: Trials, trial: Trial) -> list[Group]:
         """Compare once more with the trial's layers in float, since wild values hide the faults that follow them."""
-        if not (trials.runs and trial.is_verified and self._has_wild_values()):
+        if not (isinstance(trials.runs, CandidateRuns) and trial.is_verified and self._has_wild_values()):
             return []
         self._paired.release()
         try:

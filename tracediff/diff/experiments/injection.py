@@ -44,7 +44,8 @@ class Injection:
                 for name in filter(wanted.__contains__, chunk):
                     values = None if sample in stats.layers[name].inherits_nan else paired.read(name, sample)
                     if values and values.replayed is not None:
-                        error = _error_on_exact_inputs(values, values.replayed)
+                        params = paired.declared_params(name)
+                        error = _error_on_exact_inputs(values, values.replayed, (params and params.step) or 0)
                         held += error.size
                         is_held = held < _MOST_HELD_VALUES and len(paired.setup.chunks) == 1
                         self._errors[sample][name] = error if is_held else self._save(error, held)
@@ -78,7 +79,7 @@ def _load(held: Array | Path, weight: float) -> Array:
     return error if weight == 1 else np.asarray(error * error.dtype.type(weight**0.5))
 
 
-def _error_on_exact_inputs(values: LayerValues, expected: Array) -> Array:
+def _error_on_exact_inputs(values: LayerValues, expected: Array, step: float) -> Array:
     """The own error that the layer would have made without the error that it inherited.
 
     Where it clips, the reference is clipped in its place. Otherwise a layer would be blamed for clipping wild
@@ -93,7 +94,7 @@ def _error_on_exact_inputs(values: LayerValues, expected: Array) -> Array:
     else:
         error[masked] = 0
         floor, ceiling = (expected < low) & (actual == low), (expected > high) & (actual == high)
-        elsewhere = _mean_square(error[~(floor | ceiling)])
+        elsewhere = max(_mean_square(error[~(floor | ceiling)]), step**2 / 12)
         # Rounding also leaves values just beyond the extremes, as in a layer that reads clipped ones.
         clips_low, clips_high = (
             low < high and np.count_nonzero(end) > 1 and _mean_square(error[end]) > 9 * elsewhere

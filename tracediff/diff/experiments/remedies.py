@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from operator import methodcaller
 
 import numpy as np
 
 from tracediff.diff.causes.candidate_layer import StoredWeights
-from tracediff.diff.experiments.candidate_runs import CandidateRuns
 from tracediff.diff.experiments.ranges import PERCENTILE, gather_ranges
-from tracediff.diff.experiments.trials import Trial, Trials
+from tracediff.diff.experiments.trials import Runs, Trial, Trials
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.errors import first_few, pluralize
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
@@ -30,7 +29,7 @@ class Scope:
 
     paired: PairedTraces
     trials: Trials
-    runs: CandidateRuns
+    runs: Runs
     shares: dict[str, float]
     culprits: list[str]
 
@@ -65,7 +64,7 @@ def measure_activations_share(scope: Scope) -> float | None:
     weighted = quantization.weighted
     if not (weighted and (scope.find_adjustable() or any(map(quantization.is_dynamic, weighted)))):
         return None
-    trial = scope.trials.try_run("", (), partial(CandidateRuns.run_with_weights, steps={}, layers=weighted))
+    trial = scope.trials.try_run("", (), methodcaller("run_with_weights", {}, weighted))
     return min(1.0, noise(trial.after.snr_db - trial.before.snr_db)) if trial else None
 
 
@@ -97,7 +96,7 @@ def _widen_activations(scope: Scope) -> Iterator[Trial | None]:
     }
     if changed:
         action = f"Use 16 bits for {scope.describe(changed, 'all activations')}"
-        yield scope.trials.try_run(action, changed, partial(CandidateRuns.run_with_params, changed=changed))
+        yield scope.trials.try_run(action, changed, methodcaller("run_with_params", changed))
 
 
 def _calibrate_again(scope: Scope) -> Iterator[Trial | None]:
@@ -116,7 +115,7 @@ def _calibrate_again(scope: Scope) -> Iterator[Trial | None]:
         action = f"Calibrate {scope.describe(changed, 'the model')} on these inputs, with {method}"
         if len(ranges) == 1:
             action += " ({:.3g} to {:.3g})".format(*next(iter(ranges.values())))
-        yield scope.trials.try_run(action, changed, partial(CandidateRuns.run_with_params, changed=changed))
+        yield scope.trials.try_run(action, changed, methodcaller("run_with_params", changed))
 
 
 def _are_symmetric(all_params: Iterable[QuantParams]) -> bool:
@@ -150,7 +149,7 @@ def _try_weights(scope: Scope, action: str, steps: dict[str, Array], layers: set
     if not steps:
         return None
     what = f"the weights of {scope.describe(layers, '')}" if scope.culprits else "the weights"
-    run = partial(CandidateRuns.run_with_weights, steps=steps, layers=layers)
+    run = methodcaller("run_with_weights", steps, layers)
     return scope.trials.try_run(action.format(what), layers, run)
 
 

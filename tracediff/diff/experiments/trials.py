@@ -16,6 +16,8 @@ from tracediff.graph.topology import Node
 from tracediff.judging.score import Score, pool
 from tracediff.runners.live import LiveTrace
 
+Runs = CandidateRuns | LayerwiseRuns
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -38,14 +40,8 @@ class Trial:
 
 class Trials:
     def __init__(
-        self,
-        paired: PairedTraces,
-        stats: ComparisonStats,
-        injection: Injection,
-        runs: CandidateRuns | None,
-        layerwise: LayerwiseRuns | None,
+        self, paired: PairedTraces, stats: ComparisonStats, injection: Injection, runs: Runs | None
     ) -> None:
-        self._layerwise = layerwise
         self._setup, self._stats, self._injection = paired.setup, stats, injection
         self.runs, self._done = runs, dict[frozenset[str], Trial]()
         self._obstacle = ""
@@ -53,8 +49,7 @@ class Trials:
             self.runs, self._obstacle = None, "it was run elsewhere, and this CPU computes it differently"
 
     def add_readers(self, layers: Collection[str]) -> set[str]:
-        graph = self.runs.quantization if self.runs else self._layerwise
-        return graph.add_readers(layers) if graph else set(layers)
+        return self.runs.quantization.add_readers(layers) if self.runs else set(layers)
 
     def add_neighbours(self, layers: Collection[str]) -> set[str]:
         setup = self._setup
@@ -67,12 +62,10 @@ class Trials:
 
     def try_in_float(self, layers: Collection[str]) -> Trial:
         if (key := frozenset(layers)) not in self._done:
-            self._done[key] = self._splice(key) or self._run_layerwise(key) or self._predict(key)
+            self._done[key] = self._splice(key) or self._predict(key)
         return self._done[key]
 
-    def try_run(
-        self, action: str, tensors: Collection[str], run: Callable[[CandidateRuns], Score]
-    ) -> Trial | None:
+    def try_run(self, action: str, tensors: Collection[str], run: Callable[[Runs], Score]) -> Trial | None:
         """None if the candidate cannot be run with this change."""
         try:
             after = self.runs and run(self.runs)
@@ -101,13 +94,6 @@ class Trials:
     def _splice(self, layers: frozenset[str]) -> Trial | None:
         trial = self.try_run("", layers, lambda runs: runs.run_in_float(layers))
         return self._name(trial, self.runs.quantization.list_nodes(layers)) if trial and self.runs else None
-
-    def _run_layerwise(self, layers: frozenset[str]) -> Trial | None:
-        runs, tensors = self._layerwise, self._setup.in_graph_order(layers)
-        if not (runs and (after := runs.run_in_float(layers))):
-            return None
-        before = self._observed(runs.samples)
-        return self._name(Trial("", tensors, [], before, after, True, len(runs.samples)), [])
 
     def _predict(self, layers: frozenset[str]) -> Trial:
         """Inject all own errors but these layers'."""
@@ -144,7 +130,7 @@ class Trials:
     def _observed(self, samples: Iterable[int]) -> Score:
         return pool(self._stats.by_sample[sample] for sample in samples)
 
-    def _reproduces(self, runs: CandidateRuns) -> bool:
+    def _reproduces(self, runs: Runs) -> bool:
         """Whether onnxruntime, here, gives the loss of a trace that was made elsewhere."""
         if (split := self._stats.split) and not split.added.is_sound:
             return False  # a larger fault of the model's may hide the device's, until it is mended

@@ -111,25 +111,45 @@ class TfliteTrace(LiveTrace):
         run = compile_as_stored(self.file, Topology(tuple(nodes), tuple(sources), (name,)), self._provider)
         return lambda fed: run(self._quantize_inputs(fed) | fed)
 
+    def compile_unfused(self, name: str, cuts: Container[str], is_rounded: bool) -> Run:
+        """The same on real values: each operator runs in float32, on its stored weights.
+
+        If it `is_rounded`, its result is rounded as the file says.
+        """
+        topology, steps = self.file.topology, list[tuple[Node, Run | None]]()
+        for node in topology.upstream([name], cuts)[0]:
+            part = Topology((node,), tuple(dict.fromkeys(topology.operands(node))), node.outputs)
+            is_copy = node.op in CONVERSIONS
+            steps.append((node, None if is_copy else compile_in_float(self.file, part, self.file.constant)))
+
+        def run(given: Tensors) -> Tensors:
+            uncut = {
+                n: given[real]
+                for n, real in self._fed.items()
+                if real in given and (n == name or n not in cuts)
+            }
+            values = given | uncut
+            for node, step in steps:
+                results = step(values) if step else {node.outputs[0]: values[node.inputs[0]]}
+                values |= {
+                    n: self.real(n, self.quantize(n, v)) if is_rounded else v for n, v in results.items()
+                }
+            return values
+
+        return run
+
     def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
-        """Run each operator in float32, on its stored weights, and round its result as the file says."""
-        file, coded = self.file, self.info.quantizations
-        nodes, sources = file.topology.upstream([name], feeds[0])
+        coded, cuts = self.info.quantizations, feeds[0].keys() - {name}
+        nodes = self.file.topology.upstream([name], cuts)[0]
         # With float activations, an operator rounds them by itself as it runs, and that is no fault.
         is_dynamic = any(node.outputs[0] not in coded and node.op in LINEAR_OPS for node in nodes)
-        if not nodes or name not in coded or is_dynamic or not feeds[0].keys() >= set(sources):
+        if not nodes or name not in coded or is_dynamic:
             return None
-        runs = [{source: self.real(source, feed[source]) for source in sources} for feed in feeds]
         try:
-            for node in nodes:
-                part = Topology((node,), tuple(dict.fromkeys(file.topology.operands(node))), node.outputs)
-                run = None if node.op in CONVERSIONS else compile_in_float(file, part, file.constant)
-                for values in runs:
-                    results = run(values) if run else {node.outputs[0]: values[node.inputs[0]]}
-                    values |= {n: self.real(n, self.quantize(n, result)) for n, result in results.items()}
+            run = self.compile_unfused(name, cuts, is_rounded=True)
+            return [run({n: self.real(n, feed[n]) for n in cuts})[name] for feed in feeds]
         except (TracediffError, KeyError):
-            return None  # an operator with no float kernel, or that reads a variable
-        return [values[name] for values in runs]
+            return None  # an operator with no float kernel, or that reads a variable or an unpaired input
 
     def quantize(self, name: str, real: Array) -> Array:
         params = self.info.quantizations.get(name)
