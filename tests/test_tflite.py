@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
-from support import VENDOR_SAMPLES, leader, naive_snr, needs_vendor_samples, warning_codes
+from support import VENDOR_SAMPLES, leader, naive_snr, needs_vendor_samples, warning_codes, write_model
 
 import tracediff
 
@@ -166,14 +166,29 @@ def plant(net, folder, fault):
 
 
 @pytest.mark.parametrize("fault", ["clipping", "coarse", "offset", "weights"])
-def test_the_float_twin_finds_a_fault(net, tmp_path, fault):
-    twin, _, broken = plant(net, tmp_path, fault)
+def test_either_float_model_finds_a_fault(net, tmp_path, fault):
+    twin, onnx, broken = plant(net, tmp_path, fault)
     assert leader(tracediff.compare(twin, broken, net.stack)) == ("localized", "depthwise", fault)
+    assert leader(tracediff.compare(onnx, broken, net.stack)) == ("localized", "r2", fault)
+
+
+def find_remedy(report, verb):
+    return next(remedy for remedy in report.remedies if remedy.action.startswith(verb))
+
+
+@pytest.mark.parametrize(("fault", "verb"), [("clipping", "Calibrate"), ("weights", "Quantize")])
+def test_a_remedy_gives_the_figure_of_a_file_that_follows_it(net, tmp_path, fault, verb):
+    twin, onnx, broken = plant(net, tmp_path, fault)
+    weights = make_weights(spread=8 if fault == "weights" else 0)
+    mended = write_tflite(tmp_path / "mended.tflite", weights, calibrate(twin, net.nhwc))
+    expected = tracediff.compare(onnx, mended, net.stack, fast=True).verdict.snr_db
+    remedy = find_remedy(tracediff.compare(onnx, broken, net.stack), verb)
+    assert remedy.verified and remedy.snr_db == pytest.approx(expected, abs=1)
 
 
 def test_the_proof_is_a_run_that_equals_a_file_with_those_layers_in_float(net, tmp_path):
     twin, _, broken = plant(net, tmp_path, "clipping")
-    (remedy,) = tracediff.compare(twin, broken, net.stack).remedies
+    remedy = find_remedy(tracediff.compare(twin, broken, net.stack), "Keep")
     mixed = write_tflite(tmp_path / "mixed.tflite", net.weights, net.ranges, is_mixed=True)
     assert remedy.verified and remedy.tensors == ["depthwise", "project"]
     report = tracediff.compare(twin, mixed, net.stack, fast=True)
@@ -209,6 +224,54 @@ def test_replay_serves_operators_that_order_their_inputs_otherwise_and_float16_w
     report = tracediff.compare(write("a.tflite", 0.1), write("b.tflite", 0.9), feed)
     assert report.verdict.culprits == ["leaky"]
     assert len(report.rows) == 6 and all(row.own_snr_db > 100 for row in report.rows[1:])
+
+
+def write_chain(path, weights, *steps, dynamic=False):
+    """Two 3x3 convolutions with a stride of 1, and these operators between them."""
+    b, shape = Builder(), (1, 6, 6, 4)
+    y = b.input("input", shape)
+    for number, kernel in enumerate(weights):
+        scale = np.abs(kernel).max() / 127
+        held = b.constant(np.int8(np.rint(kernel / scale)), scale=scale) if dynamic else b.constant(kernel)
+        operands, settings = (
+            [y, held, b.constant(np.zeros(4, np.float32))],
+            options("Conv2D", strideW=1, strideH=1),
+        )
+        y = b.operator("CONV_2D", operands, b.tensor(f"conv{number}", shape), settings)
+        for builtin, settings in steps if number == 0 else ():
+            y = b.operator(builtin, [y], b.tensor(builtin, shape), settings)
+    return b.save(path, y)
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        (("LEAKY_RELU", options("LeakyRelu", alpha=0.5)), "alpha is 0.1 in the reference and 0.5 in"),
+        (("HARD_SWISH", None), "computes HardSwish where the reference has LeakyRelu"),
+    ],
+)
+def test_another_option_or_operator_is_named(tmp_path, random, step, words):
+    weights = np.float32(random.normal(size=(2, 4, 3, 3, 4)) / 6)
+    graph = """net (float[1,4,6,6] x) => (float[1,4,6,6] y) {
+        c = Conv<pads=[1,1,1,1]>(x, w1)  r = LeakyRelu<alpha=0.1>(c)  y = Conv<pads=[1,1,1,1]>(r, w2) }"""
+    w1, w2 = weights.transpose(0, 1, 4, 2, 3)
+    twin = write_chain(tmp_path / "float.tflite", weights, ("LEAKY_RELU", options("LeakyRelu", alpha=0.1)))
+    broken, x = (
+        write_chain(tmp_path / "broken.tflite", weights, step),
+        np.float32(random.normal(size=(1, 4, 6, 6))),
+    )
+    for reference, name in ((write_model(tmp_path / "m.onnx", graph, w1=w1, w2=w2), "x"), (twin, "input")):
+        report = tracediff.compare(reference, broken, {name: x})
+        assert leader(report)[::2] == ("localized", "operator") and words in report.verdict.summary
+
+
+def test_an_outlier_is_seen_to_stretch_the_step_of_dynamic_quantization(tmp_path, random):
+    weights = np.float32(random.normal(size=(2, 4, 3, 3, 4)) / 6)
+    weights[0, ..., 0] = 0
+    x = np.float32(random.normal(size=(1, 6, 6, 4)))
+    x[0, 0, 0, 0] = 300
+    pair = [write_chain(tmp_path / f"{flag}.tflite", weights, dynamic=flag) for flag in (False, True)]
+    assert leader(tracediff.compare(*pair, {"input": x})) == ("localized", "conv0", "coarse")
 
 
 def test_another_provider_runs_other_kernels(net, tmp_path):
@@ -283,6 +346,22 @@ def test_a_missing_extra_gets_its_install_command(net, cli, monkeypatch):
         monkeypatch.setitem(sys.modules, f"ai_edge_litert.{module}", None)
     result = cli("compare", net.onnx, net.int8, "-i", net.stack)
     assert result.status == 2 and "pip install '.[tflite]'" in result.prose
+
+
+@needs_vendor_samples
+@pytest.mark.parametrize("name", ["clf", "seg"])
+def test_no_fused_or_respelled_layer_of_a_sound_conversion_is_blamed(name):
+    model = REAL / f"models/{name}.onnx"
+    report = tracediff.compare(model, REAL / f"tflite/{name}.tflite", model.with_suffix(".npy"))
+    assert report.verdict.status == "ok" and not report.warnings
+    assert {row.cause for row in report.rows} <= {None, "rounding", "coarse"}
+
+
+@needs_vendor_samples
+def test_a_lost_bias_is_found_in_a_converted_model():
+    model = REAL / "models/cls.onnx"
+    report = tracediff.compare(model, REAL / "tflite/cls_lost_bias.tflite", model.with_suffix(".npy"))
+    assert leader(report) == ("localized", "relu_6.tmp_0", "offset")
 
 
 @needs_vendor_samples

@@ -153,6 +153,10 @@ class Trace(ABC):
         """Compute `name` from the tensors before it without integer kernels, if the runtime can."""
         return None
 
+    def run_unrounded(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        """The same, with no quantizer but the last."""
+        return None
+
     def weights(self, node: Node) -> list[Array]:
         """The real values of the node's weights, bias and other constants, in any layout; none if unknown."""
         return [stored.values for stored in self.read_stored(node)] if self.read_stored else []

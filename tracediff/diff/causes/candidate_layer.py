@@ -14,7 +14,7 @@ from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
-from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, QUANTIZE, float_op
 from tracediff.graph.quantized import BIAS, QuantizedGraph, ReadStored, StoredValue
 from tracediff.graph.requantize import remove_inner_quantizers
 from tracediff.graph.rewrite import extract_part
@@ -98,6 +98,13 @@ class LayerWeights(ABC):
 
     @abstractmethod
     def _find_output_axis(self, node: Node) -> int: ...
+
+    @abstractmethod
+    def count_quantizers(self) -> int: ...
+
+    @abstractmethod
+    def find_dynamic_steps(self, values: Array) -> Array | None:
+        """The steps to which the layer would round this input as it runs. None if it does no such thing."""
 
     @cached_property
     def _has_folded_gain(self) -> bool:
@@ -214,6 +221,12 @@ class CandidateLayer(LayerWeights):
     def _find_output_axis(self, node: Node) -> int:
         return self.graph.output_axis(node)
 
+    def count_quantizers(self) -> int:
+        return _count(self.nodes, QUANTIZE)
+
+    def find_dynamic_steps(self, values: Array) -> Array | None:
+        return _find_dynamic_steps(values, None) if _count(self.nodes, "DynamicQuantizeLinear") else None
+
 
 class ConvertedLayer(LayerWeights):
     """A layer of a model in another format, whose converter folds any constant factor into the weights."""
@@ -223,6 +236,7 @@ class ConvertedLayer(LayerWeights):
     def __init__(self, paired: PairedTraces, float_model: Model, read: ReadStored, tensor: str) -> None:
         setup, topology = paired.setup, paired.sides.candidate.info.topology or Topology((), (), ())
         self.float_model, self.float_nodes, self._read = float_model, setup.nodes(tensor), read
+        self._coded = paired.sides.candidate.info.quantizations
         self.nodes = topology.upstream([setup.pairs[tensor].candidate_tensor], setup.candidate_cuts)[0]
 
     @cached_property
@@ -232,6 +246,17 @@ class ConvertedLayer(LayerWeights):
     def _find_output_axis(self, node: Node) -> int:
         return 0 if node.op == "Gemm" else -1
 
+    def count_quantizers(self) -> int:
+        return sum(node.outputs[0] in self._coded for node in self.nodes)
+
+    def find_dynamic_steps(self, values: Array) -> Array | None:
+        """TFLite gives a step to each row of a matrix, and to each image."""
+        for node, held in self._stored:
+            if node.op in LINEAR_OPS and held.params and node.outputs[0] not in self._coded:
+                has_rows = held.values.ndim == 2 and values.shape[-1] in held.values.shape
+                return _find_dynamic_steps(values, (-1,) if has_rows else tuple(range(1, values.ndim)))
+        return None
+
 
 def read_layer_weights(paired: PairedTraces, float_model: Model, tensor: str) -> LayerWeights | None:
     """None if the candidate's model is not at hand."""
@@ -239,6 +264,12 @@ def read_layer_weights(paired: PairedTraces, float_model: Model, tensor: str) ->
     if model:
         return CandidateLayer(paired, float_model, model, tensor)
     return ConvertedLayer(paired, float_model, read, tensor) if read else None
+
+
+def _find_dynamic_steps(values: Array, axes: tuple[int, ...] | None) -> Array:
+    """256 levels between the extremes."""
+    span = values.max(axes, keepdims=True, initial=0) - values.min(axes, keepdims=True, initial=0)
+    return np.where(span > 0, span / 255, 1).astype(values.dtype)
 
 
 def _find_likeness(original: Array, stored: Array) -> float:

@@ -9,7 +9,6 @@ from tracediff import thresholds
 from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights, read_layer_weights
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
-from tracediff.graph.ops import QUANTIZE
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import Levels, find_levels
 from tracediff.numerics.masks import find_masked
@@ -30,7 +29,7 @@ class LayerError:
         self.nodes, self.axis = setup.nodes(tensor), setup.topology.channel_axis(tensor)
         self.ops = [node.op for node in self.nodes]
         self.small = setup.small_slices.get(tensor)
-        self._paired = paired
+        self._paired, self.candidate_trace = paired, paired.sides.candidate
         self._declared = None if tensor in setup.rescaled else paired.declared_params(tensor)
         self._is_rescaled = not setup.rescaled.isdisjoint([tensor, *setup.sources[tensor]])
         source = paired.sides.candidate_model
@@ -80,15 +79,7 @@ class LayerError:
     @cached_property
     def unfused_snr_db(self) -> float | None:
         """The own SNR without the runtime's integer kernels, if the candidate can be run so."""
-        if self._is_rescaled:
-            return None
-        if self.own_nodes:
-            return self._measure(self.own_nodes.run_unfused(self.samples))
-        name = self._paired.setup.pairs[self.tensor].candidate_tensor
-        results = self._paired.sides.candidate.run_unfused(name, [v.stored for v in self.samples]) or []
-        shapes, order = (v.unscaled.shape for v in self.samples), self._paired.setup.orders.get(self.tensor)
-        aligned = map(partial(align_to_shape, order=order), results, shapes)
-        return self._measure([result for result in aligned if result is not None])
+        return None if self._is_rescaled else self._measure(self._run_unfused(is_rounded=True))
 
     @property
     def device(self) -> str | None:
@@ -99,11 +90,20 @@ class LayerError:
     @cached_property
     def is_rounded_inside(self) -> bool:
         """Whether the error comes from quantizers between the layer's own nodes."""
-        own = self.own_nodes
-        if own is None or sum(node.op == QUANTIZE for node in own.nodes) < 2:
+        if self.stored is None or self.stored.count_quantizers() < 2:
             return False
-        snr = self._measure(own.run_unfused(self.samples, is_rounded=False))
+        snr = self._measure(self._run_unfused(is_rounded=False))
         return snr is not None and snr > (self.unfused_snr_db or self.snr_db) + thresholds.CLEAR_DB
+
+    def _run_unfused(self, is_rounded: bool) -> list[Array] | None:
+        if self.own_nodes:
+            return self.own_nodes.run_unfused(self.samples, is_rounded)
+        setup, trace = self._paired.setup, self.candidate_trace
+        run = trace.run_unfused if is_rounded else trace.run_unrounded
+        results = run(setup.pairs[self.tensor].candidate_tensor, [v.stored for v in self.samples]) or []
+        shapes = (values.unscaled.shape for values in self.samples)
+        aligned = map(partial(align_to_shape, order=setup.orders.get(self.tensor)), results, shapes)
+        return [result for result in aligned if result is not None]
 
     def _measure(self, results: list[Array] | None) -> float | None:
         fits = results and [r.shape for r in results] == [values.unscaled.shape for values in self.samples]

@@ -56,10 +56,14 @@ def describe_difference(own: CandidateLayer) -> str | None:
 
 
 def _confirm(layer: LayerError, describe: Callable[[CandidateLayer], str | None]) -> str | None:
+    return confirm_difference(layer, lambda: describe(layer.own_nodes) if layer.own_nodes else None)
+
+
+def confirm_difference(layer: LayerError, describe: Callable[[], str | None]) -> str | None:
     """A difference counts if quantization does not explain the error, at the layer's end or inside it."""
     clipping, rounding, rest = layer.energies
     is_unexplained = rest > clipping + rounding if layer.levels.is_declared else rest + clipping > rounding
-    found = layer.own_nodes and is_unexplained and describe(layer.own_nodes)
+    found = is_unexplained and describe()
     return found if found and not layer.is_rounded_inside else None
 
 
@@ -73,8 +77,8 @@ def _list_other_settings(own: CandidateLayer, rank: int, surely: bool) -> Iterat
     for op in dict.fromkeys(node.op for node in sides[0]):
         nodes, twins = ([node for node in side if float_op(node.op) == op] for side in sides)
         for node, twin in zip(nodes, twins, strict=True) if len(nodes) == len(twins) else ():
-            first = _read_attributes(own.float_model, node, rank)
-            second = _read_attributes(own.model, twin, rank)
+            first = read_attributes(own.float_model, node, rank)
+            second = read_attributes(own.model, twin, rank)
             doubtful = {"axis", "axes", "perm"} if is_moved else set()
             doubtful |= {"pads", "auto_pad"} if first.get("auto_pad") != second.get("auto_pad") else set()
             # An attribute that only one side's opset or quantized operator has is no change.
@@ -89,7 +93,7 @@ def _list_other_settings(own: CandidateLayer, rank: int, surely: bool) -> Iterat
                 yield found
 
 
-def _read_attributes(model: Model, node: Node, rank: int) -> dict[str, str]:
+def read_attributes(model: Model, node: Node, rank: int) -> dict[str, str]:
     """Read the attributes that the float operator has, as text, with their defaults."""
     given, known = model.attributes(node), dict[str, Any]()
     with suppress(onnx.defs.SchemaError):
@@ -101,12 +105,14 @@ def _read_attributes(model: Model, node: Node, rank: int) -> dict[str, str]:
     values = {
         key: given.get(key, default) for key, default in (known or given).items() if key not in _DERIVED
     }
-    for key, neutral in _NEUTRAL_LISTS.items():
-        if values.get(key) and set(values[key]) == {neutral}:
-            values[key] = None
     if isinstance(values.get("axis"), int) and rank:
         values["axis"] %= rank
-    return {key: text for key, value in values.items() if (text := _to_text(value))}
+    return describe_attributes(values)
+
+
+def describe_attributes(values: dict[str, Any]) -> dict[str, str]:
+    neutral = {key: None for key, fill in _NEUTRAL_LISTS.items() if set(values.get(key) or ()) == {fill}}
+    return {key: text for key, value in (values | neutral).items() if (text := _to_text(value))}
 
 
 def _to_text(value: object) -> str:
@@ -167,9 +173,7 @@ def _describe_other_operators(own: CandidateLayer, surely: bool) -> str | None:
 
 def _describe_node(model: Model, node: Node) -> str:
     shown = {
-        key: text
-        for key, text in _read_attributes(model, node, 0).items()
-        if key in ("alpha", "axis", "mode")
+        key: text for key, text in read_attributes(model, node, 0).items() if key in ("alpha", "axis", "mode")
     }
     settings = ", ".join(f"{key} {text}" for key, text in shown.items() if node.op != "Gemm")
     return f"{float_op(node.op)} ({settings})" if settings else float_op(node.op)

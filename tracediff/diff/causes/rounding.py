@@ -75,6 +75,15 @@ def find_inner_rounding(layer: LayerError) -> str | None:
     return f"The layer reads {layer.snr_db:.1f} dB, and much better without the quantizers between its own nodes."
 
 
+def find_repeated_rounding(layer: LayerError) -> str | None:
+    """A converter may spell one operator as many, and each of them rounds."""
+    count, step = layer.stored.count_quantizers() if layer.stored else 0, layer.levels.step or 0
+    is_small = _rms(layer.error) <= thresholds.HEALTHY_STEPS * step * count**0.5
+    if layer.snr_db < thresholds.OK_DB or not (is_small or layer.is_rounded_inside):
+        return None
+    return f"The candidate rounds {count} times within this layer, which leaves {layer.snr_db:.1f} dB."
+
+
 def _count_used_levels(layer: LayerError, step: float) -> int:
     return round((max(layer.replayed.max(), 0) - min(layer.replayed.min(), 0)) / step) + 1
 
@@ -91,34 +100,29 @@ def find_near_rounding(layer: LayerError) -> str | None:
 
 
 def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | None:
-    """Dynamic quantization rounds what a layer reads, to 256 levels between its extremes."""
+    """Dynamic quantization rounds what a layer reads, as it runs."""
     given = [name for name, v in layer.samples[0].inputs.items() if is_numeric(v) and v.dtype.kind == "f"]
-    if len(given) != 1 or not any(
-        n.op == "DynamicQuantizeLinear" for n in (layer.own_nodes.nodes if layer.own_nodes else ())
-    ):
+    if len(given) != 1 or layer.stored is None:
         return None
     feeds, (name,) = [values.inputs for values in layer.samples], given
-    steps = [(max(feed[name].max(), 0) - min(feed[name].min(), 0)) / 255 or 1 for feed in feeds]
+    steps = [found for feed in feeds if (found := layer.stored.find_dynamic_steps(feed[name])) is not None]
+    if not steps:
+        return None
+    step = _rms(steps[0])
     real, first = layer.samples[0].real, feeds[0][name]
     typical = _rms(
         first[np.broadcast_to(real, first.shape)]
         if real is not None and first.shape[:-1] == real.shape[:-1]
         else first
     )
-    if (
-        if_coarse
-        and typical >= thresholds.LEAST_DYNAMIC_STEPS * steps[0]
-        and layer.snr_db >= thresholds.POOR_DB
-    ):
+    if if_coarse and typical >= thresholds.LEAST_DYNAMIC_STEPS * step and layer.snr_db >= thresholds.POOR_DB:
         return None
-    rounded = [
-        feed | {name: np.rint(feed[name] / step) * step} for feed, step in zip(feeds, steps, strict=True)
-    ]
+    rounded = [feed | {name: np.rint(feed[name] / own) * own} for feed, own in zip(feeds, steps, strict=True)]
     if (share := layer.explained_by(layer.replay_with(rounded))) < thresholds.CONFIRMED_SHARE:
         return None
     return (
-        f"Its input is quantized at run time, with a step of {steps[0]:.3g} for values of RMS {typical:.3g}, "
-        f"which explains {share:.0%} of this layer's error. {describe_stretch(layer, name, first, steps[0])}"
+        f"Its input is quantized at run time, with a step of {step:.3g} for values of RMS {typical:.3g}, "
+        f"which explains {share:.0%} of this layer's error. {describe_stretch(layer, name, first, step)}"
     ).strip()
 
 

@@ -6,7 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from tracediff.diff.causes import clipping, kernel, mask, operators, overflow, patterns, rounding, weights
+from tracediff.diff.causes import (
+    clipping,
+    kernel,
+    mask,
+    operators,
+    overflow,
+    patterns,
+    rounding,
+    tflite_operators,
+    weights,
+)
 from tracediff.diff.causes.catalogue import (
     CLIPPING,
     COARSE,
@@ -32,6 +42,8 @@ from tracediff.diff.causes.layer_error import LayerError
 from tracediff.errors import first_few
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.levels import FLOAT16_MAX
+
+_POSSIBLY_OPERATOR = OPERATOR.narrow("possible", OPERATOR.advice, severity=Severity.BY_SIZE)
 
 # A test gives its evidence, or None. The first that holds names the cause.
 TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
@@ -76,6 +88,7 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (operators.find_other_setting, OPERATOR),
     (patterns.find_other_layout, LAYOUT),
     (operators.find_other_operator, OPERATOR),
+    (tflite_operators.find_other_activation, OPERATOR),
     (rounding.find_float16_rounding, ROUNDING),
     (
         patterns.find_uniform_shift,
@@ -129,10 +142,9 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (partial(patterns.find_gain_or_offset, wanted="offset"), OFFSET),
     (patterns.find_dead_channels, DEAD),
     (rounding.find_near_rounding, ROUNDING),
-    (
-        operators.find_possible_difference,
-        OPERATOR.narrow("possible", OPERATOR.advice, severity=Severity.BY_SIZE),
-    ),
+    (rounding.find_repeated_rounding, ROUNDING),
+    (operators.find_possible_difference, _POSSIBLY_OPERATOR),
+    (tflite_operators.find_possible_difference, _POSSIBLY_OPERATOR),
     (
         kernel.find_possible_saturation,
         UNEXPLAINED.narrow(

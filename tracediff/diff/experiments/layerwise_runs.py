@@ -51,7 +51,7 @@ class LayerwiseRuns:
         self.quantization, cuts = TfliteLayers(paired, candidate), self._setup.candidate_cuts
         self._judged = [name for name in self._setup.judge.tensors if name in stats.layers]
         self._compile_stored = cache(partial(candidate.compile_layer, cuts=cuts))
-        self._compile_unfused = cache(partial(candidate.compile_unfused, cuts=cuts, is_rounded=False))
+        self._compile_unfused = cache(partial(candidate.compile_unfused, cuts=cuts))
         self._compile_float, self._read_sample = cache(self._compile_layer), cache(self._run_reference)
         self._run_expected = model.compile_part(self._judged, {})
 

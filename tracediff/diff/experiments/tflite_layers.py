@@ -50,7 +50,8 @@ class TfliteLayers:
         """Add the tensors that take over these ones' scale."""
         found = list(tensors)
         for name in found:
-            found += [r for r in self._setup.readers[name] if r not in found and self._share_step(name, r)]
+            readers = (r for r in self._setup.readers[name] if r not in found and r not in self.weighted)
+            found += [reader for reader in readers if self._share_step(name, reader)]
         return found
 
     def add_readers(self, layers: Collection[str]) -> set[str]:

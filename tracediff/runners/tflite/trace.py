@@ -109,12 +109,14 @@ class TfliteTrace(LiveTrace):
             return lambda fed: {name: self.quantize(name, fed[self._fed[name]])}
         nodes, sources = self.file.topology.upstream([name], cuts)
         run = compile_as_stored(self.file, Topology(tuple(nodes), tuple(sources), (name,)), self._provider)
+        if self._fed.keys().isdisjoint(sources):
+            return run
         return lambda fed: run(self._quantize_inputs(fed) | fed)
 
-    def compile_unfused(self, name: str, cuts: Container[str], is_rounded: bool) -> Run:
+    def compile_unfused(self, name: str, cuts: Container[str], rounded: Container[str] = ()) -> Run:
         """The same on real values: each operator runs in float32, on its stored weights.
 
-        If it `is_rounded`, its result is rounded as the file says.
+        Only the `rounded` results are rounded, as the file says.
         """
         topology, steps = self.file.topology, list[tuple[Node, Run | None]]()
         for node in topology.upstream([name], cuts)[0]:
@@ -132,13 +134,21 @@ class TfliteTrace(LiveTrace):
             for node, step in steps:
                 results = step(values) if step else {node.outputs[0]: values[node.inputs[0]]}
                 values |= {
-                    n: self.real(n, self.quantize(n, v)) if is_rounded else v for n, v in results.items()
+                    n: self.real(n, self.quantize(n, v)) if n in rounded else v for n, v in results.items()
                 }
             return values
 
         return run
 
     def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        return self._run_in_float32(name, feeds, self.info.quantizations)
+
+    def run_unrounded(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        return self._run_in_float32(name, feeds, {name})
+
+    def _run_in_float32(
+        self, name: str, feeds: Sequence[Tensors], rounded: Container[str]
+    ) -> list[Array] | None:
         coded, cuts = self.info.quantizations, feeds[0].keys() - {name}
         nodes = self.file.topology.upstream([name], cuts)[0]
         # With float activations, an operator rounds them by itself as it runs, and that is no fault.
@@ -146,7 +156,7 @@ class TfliteTrace(LiveTrace):
         if not nodes or name not in coded or is_dynamic:
             return None
         try:
-            run = self.compile_unfused(name, cuts, is_rounded=True)
+            run = self.compile_unfused(name, cuts, rounded)
             return [run({n: self.real(n, feed[n]) for n in cuts})[name] for feed in feeds]
         except (TracediffError, KeyError):
             return None  # an operator with no float kernel, or that reads a variable or an unpaired input
