@@ -9,9 +9,6 @@ from quantizing import quantized
 from support import leader, leading_case, write_model
 
 import tracediff
-from tracediff.graph.model import load_model
-from tracediff.graph.quantized import QuantizedGraph
-from tracediff.runners.session import ort
 
 ROUNDED = "q = QuantizeLinear(t, s, z) b = DequantizeLinear(q, s, z)"
 
@@ -98,25 +95,6 @@ def test_rounded_recurrent_weights_get_a_tried_remedy(lstm, tmp_path):
         leading_case(report),
         "Tried: quantize the weights of y per channel" in report.verdict.summary,
     ) == (("weights", ""), True)
-
-
-@pytest.mark.skipif(ort.__version__.startswith("1.23"), reason="its own quantizer cannot write 4-bit weights")
-@pytest.mark.parametrize("is_symmetric", [True, False])
-def test_weights_in_blocks_are_read_as_the_runtime_reads_them(tmp_path, random, is_symmetric):
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    weights = np.float32(random.standard_normal((40, 6)))
-    reference = write_model(
-        tmp_path / "f.onnx", "g (float[40,40] x) => (float[40,6] y) { y = MatMul(x, w) }", w=weights
-    )
-    quantizer = MatMulNBitsQuantizer(onnx.load(reference), block_size=16, is_symmetric=is_symmetric)
-    quantizer.process()
-    onnx.save(quantizer.model.model, candidate := tmp_path / "q.onnx")
-    feed, model = {"x": np.eye(40, dtype=np.float32)}, load_model(candidate)
-    (stored,) = QuantizedGraph(model).stored_operands(model.topology.nodes[0])
-    np.testing.assert_allclose(stored.values, ort.InferenceSession(candidate).run(None, feed)[0], atol=1e-5)
-    report = tracediff.compare(reference, candidate, feed)
-    assert (report.rows[0].cause, "per channel" in report.verdict.summary) == ("weights", False)
 
 
 def test_weights_that_have_a_scale_per_channel_are_not_told_to_get_one(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracediff.checks.result import ERROR, WARNING, Finding
 from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS, MOVES, float_op
+from tracediff.graph.packed_weights import WEIGHT_INPUTS
 from tracediff.graph.quantized import Operand, QuantizedGraph
 from tracediff.graph.topology import Node
 from tracediff.numerics.masks import MASK_LEVEL
@@ -154,7 +155,11 @@ def _check_dropped_relu(graph: QuantizedGraph, node: Node) -> str | None:
 def _check_saturation(graph: QuantizedGraph, node: Node) -> str | None:
     """Find weights that can overflow on AVX2, which adds two neighbouring byte products in 16 bits."""
     data, weights = graph.operands(node)[:2]
-    if not (node.op.endswith("Integer") or (data.params and data.params.dtype in ("uint8", "int8"))):
+    if not (
+        node.op.endswith("Integer")
+        or node.op in WEIGHT_INPUTS
+        or (data.params and data.params.dtype in ("uint8", "int8"))
+    ):
         return None
     codes = graph.stored_codes(weights)
     if codes is None or codes.ndim < 2 or graph.is_depthwise(node, codes):

@@ -35,21 +35,42 @@ PASS_CODES = (
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 CONTRIB = "com.microsoft"  # onnxruntime's domain, whose Q/DQ take 4 and 16 bits, and an axis, at any opset
-FIX_NEURON = "FixNeuron"  # Vitis AI's Q/DQ pair in one node
-_DIALECTS = ("", "Vitis", "Extended")
-QUANTIZERS = frozenset({FIX_NEURON, *(prefix + QUANTIZE for prefix in _DIALECTS)})
-DEQUANTIZERS = frozenset({FIX_NEURON, *(prefix + DEQUANTIZE for prefix in _DIALECTS)})
+FIX_NEURON = "FixNeuron"  # Vitis AI's
+QONNX_QUANTIZERS = frozenset({"Quant", "IntQuant"})
+# A Q/DQ pair in one node.
+FAKE_QUANTIZERS = QONNX_QUANTIZERS | {FIX_NEURON, "BipolarQuant", "FloatQuant"}
+TENSORRT_FP8 = "TRT_FP8"
+_DIALECTS = ("", "Vitis", "Extended", TENSORRT_FP8)
+QUANTIZERS = FAKE_QUANTIZERS | {"QuantizeWithOrder", *(prefix + QUANTIZE for prefix in _DIALECTS)}
+DEQUANTIZERS = FAKE_QUANTIZERS | {"DequantizeWithOrder", *(prefix + DEQUANTIZE for prefix in _DIALECTS)}
 CONVERSIONS = QUANTIZERS | DEQUANTIZERS
 WRITES_CODES = QUANTIZERS - DEQUANTIZERS
 
-_INTEGER_OP = re.compile("QLinear|QGemm|QAttention|Integer|DynamicQuantize|NBits")
+# These hold quantized weights, but read and write floats. Each stands for a float operator.
+WEIGHT_ONLY_OPS = {
+    **dict.fromkeys(["MatMulNBits", "MatMulBnb4", "MatMulFpQ4"], "MatMul"),
+    **{f"MatMulBlockQuantizedFp{bits}Weight": "MatMul" for bits in (4, 8)},
+    "GatherBlockQuantized": "Gather",
+    "QMoE": "MoE",
+    "QEmbedLayerNormalization": "EmbedLayerNormalization",
+}
+TABLE_OPS = frozenset({"Gather", "EmbedLayerNormalization"})  # look rows up in their weights
+
+_INTEGER_OP = re.compile("QLinear|QOrdered|QGemm|QAttention|Integer|DynamicQuantize|uantizeBFP")
+_FLOAT_OPS = WEIGHT_ONLY_OPS | {
+    "QGemm": "Gemm",
+    "QAttention": "Attention",
+    "FusedConv": "Conv",
+    "DynamicQuantizeLSTM": "LSTM",
+    "DynamicQuantizeMatMul": "MatMul",
+    "MatMulIntegerToFloat": "MatMul",
+}
 
 
 def is_integer_op(op: str) -> bool:
-    return bool(_INTEGER_OP.search(op))
+    return op in WEIGHT_ONLY_OPS or bool(_INTEGER_OP.search(op))
 
 
 def float_op(op: str) -> str:
     """The float operator that an integer one stands for."""
-    known = {"QGemm": "Gemm", "MatMulNBits": "MatMul", "FusedConv": "Conv", "DynamicQuantizeLSTM": "LSTM"}
-    return known.get(op, op.removeprefix("QLinear").removesuffix("Integer"))
+    return _FLOAT_OPS.get(op, op.removeprefix("QLinear").removeprefix("QOrdered").removesuffix("Integer"))

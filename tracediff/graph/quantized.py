@@ -1,9 +1,10 @@
-"""The one reader of a model's quantization, in every dialect: QDQ, QOperator, dynamic and FixNeuron."""
+"""The one reader of a model's quantization, in every dialect: QDQ, QOperator, dynamic, weight-only and fake."""
 
 import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,17 @@ from tracediff.graph.ops import (
     ACTIVATIONS,
     CONVERSIONS,
     DEQUANTIZERS,
+    FAKE_QUANTIZERS,
     FIX_NEURON,
     LINEAR_OPS,
     MOVES,
+    QONNX_QUANTIZERS,
     QUANTIZERS,
+    TENSORRT_FP8,
     WRITES_CODES,
     float_op,
 )
+from tracediff.graph.packed_weights import READERS, WEIGHT_INPUTS
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams
 from tracediff.support.arrays import Array
@@ -81,8 +86,10 @@ class QuantizedGraph:
         """Read the scale at input `scale_at` of `node` with its zero point, if the model stores both."""
         if node.op == FIX_NEURON:
             return self._read_fix_neuron(node)
+        if node.op in FAKE_QUANTIZERS:
+            return self._read_qonnx(node) if node.op in QONNX_QUANTIZERS else None
         model = self.model
-        codes, scale_name, zero_name = ("", *node.inputs, "", "")[scale_at : scale_at + 3]
+        codes, scale_name, zero_name = (*("", *node.inputs)[scale_at:], "", "", "")[:3]
         scale, zero_point = model.constant(scale_name), model.constant(zero_name)
         if scale is None or scale.dtype.kind in "iub" or (zero_name and zero_point is None):
             return None
@@ -90,6 +97,8 @@ class QuantizedGraph:
         if zero_point is None:
             stored = model.stored[codes].data_type if codes in model.stored else None
             kind = given.get("output_dtype") if node.op in QUANTIZERS else stored
+            kind = TensorProto.FLOAT8E4M3FN if node.op.startswith(TENSORRT_FP8) else kind
+            kind = TensorProto.INT8 if node.op.endswith("WithOrder") else kind
             zero_point = np.zeros((), helper.tensor_dtype_to_np_dtype(kind or TensorProto.UINT8))
         numbers = scale.astype(np.float32), zero_point.astype(np.float32)
         return QuantParams(*numbers, zero_point.dtype.name, given.get("axis", 1), given.get("block_size", 0))
@@ -152,7 +161,7 @@ class QuantizedGraph:
     def output_axis(self, node: Node) -> int:
         """The axis of a linear layer's weights that holds its output channels."""
         op = float_op(node.op)
-        if op in ("ConvTranspose", "LSTM", "GRU", "RNN"):
+        if op in ("ConvTranspose", "LSTM", "GRU", "RNN", "MoE"):
             return 1
         return 0 if op == "Conv" or self.model.attributes(node).get("transB") else -1
 
@@ -191,14 +200,10 @@ class QuantizedGraph:
 
     def stored_operands(self, node: Node) -> list[StoredValue]:
         """Read the node's weights, bias and other constants, in order."""
-        if node.op == "MatMulNBits":
-            return [*filter(None, [self._unpack_blocks(node), *map(self.stored_value, node.inputs[5:])])]
-        if node.op == "DynamicQuantizeLSTM":
-            return [
-                *filter(
-                    None, [*(self._read_gates(node, n) for n in (0, 1)), self.stored_value(node.inputs[3])]
-                )
-            ]
+        if node.op in READERS:
+            read, bias_at = READERS[node.op]
+            bias = map(self.stored_value, node.inputs[bias_at : bias_at + 1] if bias_at else ())
+            return [*starmap(StoredValue, read(self.model, node)), *filter(None, bias)]
         if node.op == "Gather" and (params := self.activation_params.get(node.outputs[0])):
             codes = self.model.constant(node.inputs[0])  # a table that is dequantized after the look-up
             return [] if codes is None else [StoredValue(params.dequantize(codes), params)]
@@ -207,48 +212,32 @@ class QuantizedGraph:
         found = ((self.stored_codes(operand), operand.params) for operand in self.operands(node))
         return [StoredValue(p.dequantize(codes), p) for codes, p in found if codes is not None and p]
 
-    def _unpack_blocks(self, node: Node) -> StoredValue | None:
-        """Read MatMulNBits' weights, as a MatMul would hold them."""
-        given = self.model.attributes(node)
-        (packed, scales, zeros) = map(self.model.constant, (*node.inputs, "")[1:4])
-        bits, columns = given.get("bits", 4), given["N"]
-        if packed is None or scales is None or 8 % bits:
-            return None
-
-        def unpack(values: Array) -> Array:
-            fields = values.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-            return (fields & (2**bits - 1)).reshape(columns, -1).T
-
-        scales = scales.reshape(columns, -1).T.astype(np.float32)
-        if zeros is None:
-            zeros = np.array(2 ** (bits - 1))
-        else:
-            zeros = unpack(zeros)[: len(scales)] if zeros.dtype == np.uint8 else zeros.reshape(columns, -1).T
-        params = QuantParams(scales, zeros.astype(np.float32), f"uint{bits}", 0, given["block_size"])
-        return StoredValue(params.dequantize(unpack(packed)[: given["K"]]), params)
-
-    def _read_gates(self, node: Node, which: int) -> StoredValue | None:
-        """Read DynamicQuantizeLSTM's input or recurrent weights, as an LSTM would hold them."""
-        codes, scale, zero = (
-            self.model.constant(node.inputs[at]) for at in (1 + which, 8 + 2 * which, 9 + 2 * which)
-        )
-        if codes is None or scale is None or zero is None:
-            return None
-        scale, zero = (numbers.reshape(len(codes), -1, 1).astype(np.float32) for numbers in (scale, zero))
-        # One scale for each direction is still one for the whole matrix.
-        params = QuantParams(scale.max(axis=0).ravel(), zero[0].ravel(), codes.dtype.name)
-        return StoredValue((codes.swapaxes(1, 2) - zero) * scale, params)
-
     def _find_dequantized(self, tensor: str) -> Operand:
         node = self.producer(tensor, through=MOVES)
         if node is None or node.op not in DEQUANTIZERS:
             return Operand(tensor, None)
-        codes = node.outputs[0] if node.op == FIX_NEURON else node.inputs[0]
+        codes = node.outputs[0] if node.op in FAKE_QUANTIZERS else node.inputs[0]
         params, writer = self.params(node), self.topology.producers.get(codes)
         if params and writer and writer.op in WRITES_CODES and (written := self.params(writer)):
             # Without a zero point, only the writer knows the type.
             params = replace(params, dtype=written.dtype)
         return Operand(codes, params)
+
+    def _read_qonnx(self, node: Node) -> QuantParams | None:
+        """Its scale is shaped to broadcast, and its width is an input."""
+        scale, zero_point, bits = map(self.model.constant, (*node.inputs, "", "", "")[1:4])
+        if scale is None or zero_point is None or bits is None or bits.size != 1:
+            return None
+        axes = {
+            axis - held.ndim
+            for held in (scale, zero_point)
+            for axis, size in enumerate(held.shape)
+            if size > 1
+        }
+        if len(axes) > 1:
+            return None
+        dtype = f"{'' if self.model.attributes(node).get('signed', 1) else 'u'}int{bits.item():.0f}"
+        return QuantParams(scale.ravel(), zero_point.ravel(), dtype, min(axes, default=1))
 
     def _read_fix_neuron(self, node: Node) -> QuantParams:
         given = {"bit_width": 8, "pos": None} | self.model.attributes(node)
@@ -266,8 +255,10 @@ class QuantizedGraph:
 
 def find_weight_positions(node: Node) -> tuple[int, ...]:
     """Where an integer linear layer takes its weights and their zero point; nothing for any other node."""
-    if float_op(node.op) not in LINEAR_OPS:
+    if float_op(node.op) not in LINEAR_OPS | {"Attention"}:
         return ()
+    if node.op in WEIGHT_INPUTS:
+        return WEIGHT_INPUTS[node.op][0][::2]
     return (1, 3) if node.op.endswith("Integer") else (3, 5) if find_positions(node) else ()
 
 

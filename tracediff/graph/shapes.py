@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from tracediff.graph.model import Model, bodies
-from tracediff.graph.ops import DEQUANTIZERS, QUANTIZERS, SELECTIONS, is_integer_op
+from tracediff.graph.ops import DEQUANTIZERS, QUANTIZERS, SELECTIONS, WEIGHT_ONLY_OPS, is_integer_op
 from tracediff.support.arrays import Shape
 
 _LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads small constants and only the dims of weights
@@ -90,11 +90,13 @@ def _guess_type(node: onnx.NodeProto, position: int, types: Mapping[str, int]) -
         return next(item.i for item in node.attribute if item.name == "to")
     if op in ("Shape", "Size", *SELECTIONS) and (op != "TopK" or position):
         return TensorProto.INT64
+    if op.endswith("EmbedLayerNormalization") and position == 1:
+        return TensorProto.INT32
     if op.startswith(("Equal", "Less", "Greater", "Is")):
         return TensorProto.BOOL
     if (
         any(bodies(node))
-        or (is_integer_op(op) and op != "MatMulNBits")
+        or (is_integer_op(op) and op not in WEIGHT_ONLY_OPS)
         or op in QUANTIZERS
         or "Sequence" in op
     ):

@@ -65,7 +65,7 @@ class StoredWeights:
     def is_rounded(self) -> bool:
         """Whether rounding and clipping could have made the stored values from the original ones."""
         if self.snr_db > thresholds.ROUNDED_WEIGHTS_DB or (self.params and not self.params.code_range):
-            return self.snr_db > thresholds.POOR_DB  # a narrow float type
+            return self.snr_db > thresholds.UNRELATED_DB  # a narrow float type; 4 bits leave under 20 dB
         original, stored = self.rows
         if self.params and not self.is_rescaled:
             step = float(np.sqrt(np.mean(np.square(self.params.scale, dtype=float))))
@@ -123,7 +123,7 @@ class LayerWeights(ABC):
             )
             for node, name, original in self._list_float_weights()
             for number, (twin, held) in enumerate(self._stored)
-            if original.ndim > 1 or twin.op == node.op
+            if original.ndim > 1 or float_op(twin.op) == node.op
             for values in self._orient(node, twin, held.values)
             if values.shape == original.shape
         ]

@@ -11,11 +11,13 @@ from tracediff.graph.model import Model
 from tracediff.graph.ops import (
     ACTIVATIONS,
     DEQUANTIZERS,
-    FIX_NEURON,
+    FAKE_QUANTIZERS,
     LINEAR_OPS,
     PASS_CODES,
     QUANTIZE,
     QUANTIZED_OPS,
+    TABLE_OPS,
+    WEIGHT_ONLY_OPS,
     float_op,
     is_integer_op,
 )
@@ -24,7 +26,7 @@ from tracediff.graph.topology import Node
 from tracediff.graph.value_groups import ValueGroups
 from tracediff.numerics.levels import QuantParams
 
-_WEIGHTED = LINEAR_OPS | {"Gather", "LSTM", "GRU", "Attention"}
+_WEIGHTED = LINEAR_OPS | TABLE_OPS | {"LSTM", "GRU", "Attention", "MoE"}
 _EXCLUDABLE = QUANTIZED_OPS | _WEIGHTED | ACTIVATIONS
 
 
@@ -118,7 +120,7 @@ class QuantizedLayers:
         return stored_type == np.float16 or any(cast["to"] == TensorProto.FLOAT16 for cast in casts)
 
     def _is_fixed_point(self, tensor: str) -> bool:
-        return self._topology.op(self._setup.pairs[tensor].candidate_tensor) == FIX_NEURON
+        return self._topology.op(self._setup.pairs[tensor].candidate_tensor) in FAKE_QUANTIZERS
 
     def _has_quantized_weights(self, tensor: str) -> bool:
         return bool(self._ops[tensor] & _WEIGHTED) and any(map(self._reads_stored_codes, self.nodes[tensor]))
@@ -127,6 +129,8 @@ class QuantizedLayers:
         operands = self._topology.operands(node)
         if node.op == "Gather":
             return node.inputs[0] not in operands and node.outputs[0] in self._graph.activation_params
+        if node.op in WEIGHT_ONLY_OPS:
+            return True
         if is_integer_op(node.op) and float_op(node.op) in _WEIGHTED:
             return node.inputs[(find_weight_positions(node) or (WEIGHTS,))[0]] not in operands
         return node.op in DEQUANTIZERS and not operands

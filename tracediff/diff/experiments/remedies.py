@@ -12,7 +12,7 @@ from tracediff.diff.experiments.ranges import PERCENTILE, gather_ranges
 from tracediff.diff.experiments.trials import Runs, Trial, Trials
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.errors import first_few, pluralize
-from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
+from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS, TABLE_OPS
 from tracediff.graph.requantize import params_for_range
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import noise
@@ -140,7 +140,7 @@ def _list_weights(scope: Scope) -> Iterator[tuple[str, StoredWeights]]:
     """List the quantized matrices and kernels, each with its layer. No quantizer has these settings for a table."""
     runs = scope.runs
     for name in set(runs.quantization.weighted).intersection(scope.layers):
-        if scope.paired.setup.topology.op(name) != "Gather":
+        if scope.paired.setup.topology.op(name) not in TABLE_OPS:
             weights = runs.read_layer(name).weights
             yield from ((name, held) for held in weights if held.reach and held.original.ndim > 1)
 
