@@ -225,7 +225,8 @@ class CandidateLayer(LayerWeights):
         return _count(self.nodes, QUANTIZE)
 
     def find_dynamic_steps(self, values: Array) -> Array | None:
-        return _find_dynamic_steps(values, None) if _count(self.nodes, "DynamicQuantizeLinear") else None
+        is_dynamic = any(node.op in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul") for node in self.nodes)
+        return _find_dynamic_steps(values, None) if is_dynamic else None
 
 
 class ConvertedLayer(LayerWeights):

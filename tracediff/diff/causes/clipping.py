@@ -11,7 +11,10 @@ def find_clipping(layer: LayerError) -> str | None:
     if clipping <= max(rounding, rest) or (levels.low == levels.high and not levels.is_declared):
         return None
     # A wrong gain or offset also drives values to the ends, but then the rest are wrong too.
-    if snr_db(energy(layer.replayed[~layer.pinned]), rest) < thresholds.CLEAR_DB < snr_db(rest, rounding):
+    is_rest_wrong = (
+        snr_db(energy(layer.replayed[~layer.pinned]), rest) < thresholds.CLEAR_DB < snr_db(rest, rounding)
+    )
+    if is_rest_wrong and not _is_rest_the_kernels(layer):
         return None
     pinned = layer.pinned.mean()
     share = f"{pinned:.0%}" if pinned >= 0.01 else f"{100 * pinned:.1g}%"
@@ -20,6 +23,14 @@ def find_clipping(layer: LayerError) -> str | None:
         f"{levels.high:.3g}, where float gives {layer.replayed.min():.3g} to {layer.replayed.max():.3g}; "
         f"that is {clipping / energy(layer.error):.0%} of this layer's error."
     )
+
+
+def _is_rest_the_kernels(layer: LayerError) -> bool:
+    """Whether the values within the range come right when the nodes run unfused."""
+    if layer.unfused is None:
+        return False
+    left = layer.unfused - layer.replayed.clip(layer.levels.low, layer.levels.high)
+    return snr_db(layer.energies[2], energy(left)) > thresholds.UNRELATED_DB
 
 
 def find_shifted_range(layer: LayerError) -> str | None:

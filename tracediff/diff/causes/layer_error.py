@@ -77,9 +77,13 @@ class LayerError:
         return snr_between(small.take(values.replayed), small.take(values.unscaled))
 
     @cached_property
+    def unfused(self) -> Array | None:
+        """The candidate's result without the runtime's integer kernels, if it can be run so."""
+        return None if self._is_rescaled else self._lay_out(self._run_unfused(is_rounded=True))
+
+    @property
     def unfused_snr_db(self) -> float | None:
-        """The own SNR without the runtime's integer kernels, if the candidate can be run so."""
-        return None if self._is_rescaled else self._measure(self._run_unfused(is_rounded=True))
+        return None if self.unfused is None else snr_between(self.replayed, self.unfused)
 
     @property
     def device(self) -> str | None:
@@ -92,8 +96,9 @@ class LayerError:
         """Whether the error comes from quantizers between the layer's own nodes."""
         if self.stored is None or self.stored.count_quantizers() < 2:
             return False
-        snr = self._measure(self._run_unfused(is_rounded=False))
-        return snr is not None and snr > (self.unfused_snr_db or self.snr_db) + thresholds.CLEAR_DB
+        exact = self._lay_out(self._run_unfused(is_rounded=False))
+        least = (self.unfused_snr_db or self.snr_db) + thresholds.CLEAR_DB
+        return exact is not None and snr_between(self.replayed, exact) > least
 
     def _run_unfused(self, is_rounded: bool) -> list[Array] | None:
         if self.own_nodes:
@@ -105,9 +110,9 @@ class LayerError:
         aligned = map(partial(align_to_shape, order=setup.orders.get(self.tensor)), results, shapes)
         return [result for result in aligned if result is not None]
 
-    def _measure(self, results: list[Array] | None) -> float | None:
+    def _lay_out(self, results: list[Array] | None) -> Array | None:
         fits = results and [r.shape for r in results] == [values.unscaled.shape for values in self.samples]
-        return snr_between(self.replayed, self.rows(results)) if results and fits else None
+        return self.rows(results) if results and fits else None
 
     @cached_property
     def is_float16(self) -> bool:

@@ -208,6 +208,11 @@ def _fit_advice(cause: Cause, layer: LayerError) -> Cause:
             "per channel",
             f"They already have a scale per {unit}: give them more bits, or keep them in float.",
         )
+    if cause is SATURATION and "encodings" in layer.candidate_trace.info.runtime:
+        advice = (
+            "The saturation is this CPU's, and not AIMET's or an NPU's: compare again with --opt-level none."
+        )
+        return replace(cause, advice=advice)
     if cause is OVERFLOW and np.abs(layer.replayed).max(initial=0) < FLOAT16_MAX**0.5:
         return replace(cause, advice="Keep these nodes in float32, or look for a division by zero in them.")
     if cause is GAIN and "BatchNormalization" in layer.ops:
