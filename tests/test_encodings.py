@@ -21,6 +21,7 @@ from support import (
 )
 
 import tracediff
+from tracediff.runners.saturation import can_saturate, describe_cpu
 from tracediff.runners.session import ort
 
 TOOLCHAINS = VENDOR_SAMPLES / "toolchains"
@@ -117,6 +118,14 @@ def test_the_export_is_float_as_the_reference_and_quantized_as_the_candidate(tmp
     assert "encodings" in warning_codes(report)
     assert report.run["candidate"]["runtime"]["encodings"]["name"] == "tiny.encodings"
     assert tracediff.compare(model, model, FEEDS, encodings="none").verdict.snr_db == 200
+
+
+@pytest.mark.skipif(not can_saturate({"provider": "CPU", "cpu": describe_cpu()}), reason="this CPU cannot")
+def test_saturation_is_laid_on_the_cpu_and_not_on_the_export(tmp_path):
+    model = export(tmp_path, copy_of("w8a8-1.0.0"))
+    summary = tracediff.compare(model, model, FEEDS).verdict.summary
+    assert ("--opt-level none" in summary, "reduce_range" in summary) == (True, False)
+    assert tracediff.compare(model, model, FEEDS, options=UNFUSED).verdict.status == "ok"
 
 
 def test_the_flag_names_a_file_elsewhere_for_every_command(cli, tmp_path):
@@ -281,3 +290,6 @@ def test_qualcomms_dump_of_codes_is_blamed_on_both_gelus():
     assert report.verdict.culprits == [f"/stage{n}/mlp/gelu/Mul_1_output_0" for n in (1, 2)]
     assert [row.cause for row in report.rows[:2]] == ["kernel", "kernel"]
     assert report.rows[0].own_snr_db == pytest.approx(5.1, abs=0.1)
+    files = [row.tensor.replace("/", "_") for row in report.rows]
+    assert [row.candidate_tensor.removesuffix("_QuantizeLinear_Output") for row in report.rows] == files
+    assert (len(files), report.warnings) == (86, [])  # of 87 files; the output is there as codes too

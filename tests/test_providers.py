@@ -13,6 +13,7 @@ from support import CLASSIFIER, SEGMENTER, feeds, leader, naive_snr, ort, warnin
 
 import tracediff
 from tracediff import RunOptions, TracediffError
+from tracediff.bundle.archive import write_bundle
 from tracediff.diff import cpu_run
 from tracediff.diff.experiments.candidate_runs import CandidateRuns
 from tracediff.render.csv_json import load_report
@@ -67,6 +68,21 @@ def test_a_dumps_error_is_split_when_its_model_is_named(tmp_path):
     assert report.split.device_snr_db == pytest.approx(naive_snr(on_cpu, on_device), abs=0.01)
     assert "The loss comes from the device, not from the model" in report.verdict.summary
     assert "No run was possible: it was run elsewhere" in report.verdict.summary
+
+
+def test_the_bundle_of_a_dump_holds_the_models_own_layer(tmp_path):
+    report, _ = compare_dump(tmp_path, gain=0.25)
+    write_bundle(tmp_path / "b.zip", report)
+    zipfile.ZipFile(tmp_path / "b.zip").extractall(tmp_path)
+    expected, observed = (
+        onnx.numpy_helper.to_array(
+            onnx.load_tensor(tmp_path / f"reproducer/test_data_set_0/{name}_0.pb")
+        ).ravel()
+        for name in ("output", "observed")
+    )
+    on_cpu = unfused_outputs(tmp_path / "reproducer/candidate.onnx", FEEDS[:1])
+    assert naive_snr(expected, on_cpu) > 40 > 10 > naive_snr(expected, observed)
+    assert "not tried by itself on the device" in (tmp_path / "README.md").read_text()
 
 
 def test_a_faithful_device_is_not_blamed_for_a_coarse_model(tmp_path):

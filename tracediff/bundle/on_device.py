@@ -33,7 +33,7 @@ def widen_until_repeated(report: Report, found: Reproducer) -> Reproducer:
         return found
     if _repeats(report, found, run):
         return found
-    names = {row.tensor: row.candidate_tensor for row in report.rows}
+    names = data.candidate_tensors
     with suppress(TracediffError):
         traced = [name for name in names.values() if name not in run.feed]
         stored = run.feed | Session(expose_tensors(data.candidate_model, traced), run.options).run(run.feed)

@@ -99,7 +99,7 @@ def cut_candidate(report: Report, found: Reproducer) -> Model:
     if data is None or data.candidate_model is None:
         raise NotIncluded("the candidate is not an ONNX model at hand")
     whole, view = data.candidate_model, found.view
-    names = {row.tensor: row.candidate_tensor for row in report.rows if row.tensor not in found.inner}
+    names = {name: held for name, held in data.candidate_tensors.items() if name not in found.inner}
     target = names[found.tensor]
     nodes, sources = whole.topology.upstream([target], set(names.values()))
     inputs = {name: names[name] for name in found.inputs if names.get(name) in sources}

@@ -65,6 +65,7 @@ def build_report(
         {name: found.cause.detail for name, found in ranking.diagnoses.items()},
         decision.rule,
         (_remedy(listed), listed.nodes) if listed else None,
+        {name: pair.candidate_tensor for name, pair in setup.pairs.items()},
         DeviceRun(sides.options, sides.candidate.feed(ranking.samples[0])) if is_on_provider else None,
     )
     return Report(

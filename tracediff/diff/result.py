@@ -159,7 +159,8 @@ class ReportData:
     verdict_rule: str  # the name of the rule that gave the verdict
     # The remedy that keeps the culprits or the leading layers in float.
     float_list: tuple[Remedy, list[Node]] | None
-    device_run: DeviceRun | None = None
+    candidate_tensors: dict[str, str]  # as the candidate's model names them; a row names a dump's file
+    device_run: DeviceRun | None
 
 
 @dataclass(frozen=True, eq=False)
