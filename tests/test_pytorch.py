@@ -95,6 +95,7 @@ def test_on_the_example_alone_a_frozen_number_is_a_warning(export):
     net = Net(lambda x: x / float(x.abs().max()))
     report = tracediff.compare(net, export(net), EXAMPLE)
     assert (blamed(report), warning_codes(report)) == (("ok",), {"untested-value"})
+    assert "add samples" in report.verdict.summary
 
 
 def test_a_frozen_branch_is_named(export):
@@ -102,6 +103,50 @@ def test_a_frozen_branch_is_named(export):
     report = tracediff.compare(net, export(net), pictures())
     assert blamed(report) == ("localized", "norm: operator")
     assert "froze a branch" in report.verdict.summary
+
+
+@pytest.mark.parametrize("first", [[], [EXAMPLE]])
+def test_a_frozen_size_is_named_although_the_outputs_keep_their_shape(export, first):
+    net = Net(lambda x: x[:, :, : int(x.shape[2]) - 1])
+    path = export(net, input_names=["x"], dynamic_axes={"x": {2: "height"}})
+    report = tracediff.compare(net, path, [*first, torch.randn(1, 3, 16, 10)])
+    assert report.verdict.status == "localized"
+    assert all(words in report.verdict.summary for words in ("the module norm", "1x8x13x8", "1x8x7x8"))
+
+
+def test_an_export_that_cannot_run_is_refused_with_its_module(export):
+    net = Net(lambda x: x.flatten(2).tanh().reshape(1, 8, int(x.shape[2]), 8))
+    path = export(net, input_names=["x"], dynamic_axes={"x": {2: "height"}})
+    with pytest.raises(TracediffError, match=r"its export fails in norm\. "):
+        tracediff.compare(net, path, torch.randn(1, 3, 16, 10))
+
+
+def test_a_module_that_was_folded_into_a_constant_is_named(export):
+    net = Net(lambda x: torch.from_numpy(np.sort(x.detach().numpy())))
+    assert blamed(tracediff.compare(net, export(net), pictures())) == ("localized", "norm: operator")
+
+
+def test_ties_blame_nothing(export):
+    net = nn.Sequential(Net(), nn.ReLU(), Step(lambda x: x.repeat(1, 9).topk(40)[1])).eval()
+    report = tracediff.compare(net, export(net), pictures())
+    assert blamed(report) in [("ok",), ("inconclusive",)]
+
+
+def test_a_module_in_bfloat16_hides_no_fault_and_is_none(export):
+    path, samples = export(net := Net()), [x.bfloat16() for x in pictures()]
+    assert blamed(tracediff.compare(net.bfloat16(), path, samples)) == ("ok",)
+    net.conv.weight.data[:2] *= -1
+    assert blamed(tracediff.compare(net, path, samples)) == ("localized", "conv: weights")
+
+
+def test_the_export_of_a_wrapper_is_pointed_out(export):
+    path = export(nn.Sequential(net := Net(), nn.Softmax(1)).eval())
+    assert "give that wrapper" in tracediff.compare(net, path, pictures()).verdict.summary
+
+
+def test_another_model_blames_no_module(export):
+    other = nn.Sequential(nn.Flatten(), nn.Linear(300, 9), nn.Linear(9, 5)).eval()
+    assert blamed(tracediff.compare(Net(), export(other), pictures())) == ("inconclusive",)
 
 
 def test_an_export_in_training_mode_is_named(export):
@@ -167,6 +212,18 @@ def test_a_sample_is_the_modules_arguments_or_the_exports_feed(export, form):
     report = tracediff.compare(net, path, form(x, gate))
     assert blamed(report) == ("ok",)
     assert [output["snr_db"] > 100 for output in report.to_dict()["outputs"]] == [True, True]
+
+
+def test_outputs_in_another_order_are_paired_by_value(export):
+    net = Step(lambda x: (x.tanh(), x.exp())).eval()
+    report = tracediff.compare(net, export(Step(lambda x: net.function(x)[::-1]).eval()), pictures())
+    assert (blamed(report), warning_codes(report)) == (("ok",), {"output-order"})
+
+
+@pytest.mark.slow
+def test_what_the_exporter_returns_serves_as_the_candidate():
+    program = torch.onnx.export(net := Net(), (EXAMPLE,), verbose=False)
+    assert blamed(tracediff.compare(net, program, pictures())) == ("ok",)
 
 
 def test_a_saved_report_keeps_the_modules(export, cli, tmp_path):

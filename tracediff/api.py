@@ -12,6 +12,7 @@ from tracediff.diff.result import Report
 from tracediff.diff.run import CompareOptions
 from tracediff.dumps.readers.table import is_dump_file
 from tracediff.eager.recording import is_module
+from tracediff.eager.scopes import name_failing_module
 from tracediff.errors import TracediffError, explain_system_errors
 from tracediff.graph.expose import select_names
 from tracediff.graph.in_memory import UNTIL_EXIT, ModelSource, to_model_path
@@ -124,7 +125,7 @@ def compare(
         baseline = None if baseline is None else _to_source("baseline", baseline, files)
         model = None if model is None else to_model_path("model", model, files)
         if is_module(reference):
-            trusted, samples = _record(reference, model or candidate, inputs, preprocessing)
+            trusted, samples = _record(reference, model or candidate, inputs, preprocessing, files)
         else:
             samples = None if inputs is None else _find_inputs(inputs, preprocessing)
             trusted = _to_source("reference", reference, files)
@@ -135,7 +136,11 @@ def compare(
 
 
 def _record(
-    module: object, source: Path | Trace, inputs: Given | None, preprocessing: Preprocessing | str | None
+    module: object,
+    source: Path | Trace,
+    inputs: Given | None,
+    preprocessing: Preprocessing | str | None,
+    comparing: ExitStack,
 ) -> tuple[Source, Inputs | None]:
     """Run a module on the inputs of its export, which `source` is or leads to."""
     from tracediff.eager.record import record_module
@@ -153,7 +158,9 @@ def _record(
         )
     if given is None:
         raise TracediffError("A module needs inputs to run. Give a tensor, or a list of them, as inputs.")
-    return record_module(module, export, given, _check_preprocessing(preprocessing))
+    recording, samples = record_module(module, export, given, _check_preprocessing(preprocessing))
+    comparing.enter_context(name_failing_module(export, recording.modules))
+    return recording, samples
 
 
 def _to_source(name: str, given: object, files: ExitStack) -> Path | Trace:

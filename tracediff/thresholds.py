@@ -59,6 +59,13 @@ ALIKE_DB = 10.0  # one fault leaves its layers' own SNRs within this of each oth
 TIED_DB = 1.0  # any change rounds every later value anew, which moves the outputs by up to this
 LISTED_LAYERS = 0.1  # the share to try in float, where the loss is spread out
 
+# Exports
+HALF_PRECISION_DB = (
+    40.0  # layers usually read 45 to 55 dB against bfloat16, and 60 to 70 against float16 or TF32
+)
+WRONG_LAYER_DB = 20.0  # below what the model's layers usually read
+CLOSE_CALLS = 0.001  # of a step's results; float32's rounding turns far fewer
+
 # Loops
 MOST_ITERATIONS = 512  # that are traced, of one sample; and that are compared, of all samples
 

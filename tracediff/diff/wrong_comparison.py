@@ -36,7 +36,10 @@ class WrongComparison:
 def find_wrong_comparison(
     paired: PairedTraces, stats: ComparisonStats, ranking: Ranking, warnings: Sequence[WarningRecord]
 ) -> WrongComparison | None:
-    found = _find_nan(paired, stats) or _find_wrong_feed(warnings) or _find_swapped_sides(paired.sides)
+    wrong_feed = (
+        None if paired.sides.hooked else _find_wrong_feed(warnings)
+    )  # an export must agree on any input
+    found = _find_nan(paired, stats) or wrong_feed or _find_swapped_sides(paired.sides)
     if found or stats.score.is_surely_sound:
         return found
     return (
@@ -72,6 +75,8 @@ def list_remarks(
         yield f"The length of {name} depends on the data; in the samples where it differs, only that is judged."
     if "noise" in runtime and not setup.random:
         yield "The model is random, so both sides were given the same noise."
+    if stats.score.is_sound:  # the library prints no warning, and these limit what `ok` means
+        yield from (w.message for w in warnings if w.code in ("untested-value", "output-order"))
     if stats.score.snr_db < thresholds.SURELY_OK_DB:
         yield from (w.message for w in warnings if w.code in ("reduced-precision", "model-changed"))
 

@@ -17,6 +17,7 @@ from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.value_sample import ValueSample
 from tracediff.eager.recording import Recording
 from tracediff.eager.scopes import read_scopes
+from tracediff.errors import first_few, warn
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import snr_between
 
@@ -29,6 +30,7 @@ class HookedMatch:
     owners: Mapping[str, str]  # by tensor: the module that computed its hooked value
     scopes: Mapping[Node, str]
     skipped: Mapping[str, str]  # by tensor: a module whose result its layer should read, and does not
+    resized: Mapping[str, Entry]  # by tensor: the result of its module, where that has another shape
 
 
 def match_hooked(dump: Dump, reference: DumpReference) -> HookedMatch:
@@ -38,7 +40,9 @@ def match_hooked(dump: Dump, reference: DumpReference) -> HookedMatch:
     scopes = read_scopes(reference.model, modules) if reference.model else {}
     decoder, clues = Decoder(reference), Clues()
     outputs = {t: dump.entries["", name] for t, name in (recording.outputs if recording else {}).items()}
-    outputs = {tensor: entry for tensor, entry in outputs.items() if tensor in reference.shapes}
+    outputs = _reorder(
+        {t: entry for t, entry in outputs.items() if t in reference.shapes}, reference, decoder
+    )
     hints = _list_hints(reference, owners, scopes)
     for entry in owners:
         if entry.refusal:
@@ -49,6 +53,7 @@ def match_hooked(dump: Dump, reference: DumpReference) -> HookedMatch:
             clues.free[entry] = hints[entry]
     clues.named |= {t: [entry] for t, entry in outputs.items() if decoder.has_size(entry, t)}
     _name_equals(clues, reference, decoder)
+    resized = _find_resized(clues, owners, reference, decoder)
     alignment = Alignment(list(owners), reference, decoder, clues)
     Matcher(alignment).run()
     skipped = _settle(alignment) if reference.model else {}
@@ -62,7 +67,40 @@ def match_hooked(dump: Dump, reference: DumpReference) -> HookedMatch:
         {tensor: owners[pairing.entry] for tensor, pairing in pairings.items()},
         scopes,
         {tensor: owners[entry] for tensor, entry in skipped.items()},
+        resized,
     )
+
+
+def _reorder(outputs: dict[str, Entry], reference: DumpReference, decoder: Decoder) -> dict[str, Entry]:
+    """Give each output the result that equals it, if that is not the one in its place."""
+    found = dict(outputs)
+    for tensor in outputs:
+        target = reference.sampled.get(tensor)
+        equal = [
+            t for t, e in found.items() if any(_is_equal(p, target) for p in decoder.list_pairings(e, tensor))
+        ]
+        if len(equal) == 1:
+            found[tensor], found[equal[0]] = found[equal[0]], found[tensor]
+    if moved := [tensor for tensor in outputs if found[tensor] != outputs[tensor]]:
+        warn(
+            "output-order",
+            f"The export has the module's results in another order, at {first_few(moved)}. They were paired by "
+            "value. Check that output_names calls each what it is.",
+        )
+    return found
+
+
+def _find_resized(
+    clues: Clues, owners: Mapping[Entry, str], reference: DumpReference, decoder: Decoder
+) -> dict[str, Entry]:
+    resized = dict[str, Entry]()
+    for entry in (entry for entry in clues.free if entry.name == owners[entry]):
+        for shape in filter(None, decoder.list_shapes(entry).values()):
+            alike = {
+                t: reference.shapes[t] for t in clues.free[entry] if len(reference.shapes[t]) == len(shape)
+            }
+            resized |= {} if shape in alike.values() else dict.fromkeys(alike, entry)
+    return resized
 
 
 def _list_hints(
@@ -84,8 +122,8 @@ def _name_equals(clues: Clues, reference: DumpReference, decoder: Decoder) -> No
     for entry, hints in clues.free.items():
         for tensor in dict.fromkeys([*hints, *decoder.list_alike(entry)]):
             for pairing in decoder.list_pairings(entry, tensor)[:1]:
-                snr, sampled = _agreement_db(pairing, reference.sampled.get(tensor)), pairing.sampled.values
-                if snr >= thresholds.FLOAT_NOISE_DB and (sampled.any() or tensor in hints):
+                is_telling = tensor in hints or pairing.sampled.values.any()
+                if is_telling and _is_equal(pairing, reference.sampled.get(tensor)):
                     equals[entry].append(
                         (not decoder.has_own_shape(entry, tensor), tensor not in hints, tensor)
                     )
@@ -100,8 +138,10 @@ def _name_equals(clues: Clues, reference: DumpReference, decoder: Decoder) -> No
         clues.free.pop(entry, None)
 
 
-def _agreement_db(pairing: Pairing, target: ValueSample | None) -> float:
-    return snr_between(pairing.sampled.values, target.values) if target else 0.0
+def _is_equal(
+    pairing: Pairing, target: ValueSample | None, least_db: float = thresholds.FLOAT_NOISE_DB
+) -> bool:
+    return target is not None and snr_between(pairing.sampled.values, target.values) >= least_db
 
 
 def _pair_as_it_is(entry: Entry, tensor: str, decoder: Decoder) -> Pairing:
@@ -116,14 +156,12 @@ def _settle(alignment: Alignment) -> dict[str, Entry]:
 
     def is_exact(tensor: str, changes: Changes | None = None) -> bool:
         target = alignment.predict([tensor], changes).get(tensor)
-        return _agreement_db(alignment.paired[tensor], target) >= thresholds.NEGLIGIBLE_DB
+        return _is_equal(alignment.paired[tensor], target, thresholds.NEGLIGIBLE_DB)
 
     skipped = {}
     for tensor in [name for name in alignment.reference.shapes if name in alignment.paired]:
         pairing = alignment.paired[tensor]
-        is_equal = (
-            _agreement_db(pairing, alignment.reference.sampled.get(tensor)) >= thresholds.FLOAT_NOISE_DB
-        )
+        is_equal = _is_equal(pairing, alignment.reference.sampled.get(tensor))
         if is_equal or tensor in topology.inputs or is_exact(tensor):
             continue
         if tensor not in clues.named and tensor not in topology.outputs:

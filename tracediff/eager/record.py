@@ -54,7 +54,7 @@ def record_module(
         except Exception as error:
             raise TracediffError(
                 f"The module {path} fails on sample {inputs.labels[sample]} ({type(error).__name__}: {error}). "
-                "Give each sample as a tuple of its arguments, as torch.onnx.export took them."
+                "Give each sample as a tuple of its arguments, as torch.onnx.export took them, and with no label."
             ) from error
 
     with collect_warnings() as warnings:

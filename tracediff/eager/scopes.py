@@ -1,8 +1,10 @@
 """Read which module each node of an export came from, as both of PyTorch's exporters record it."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
+from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node
 
@@ -17,6 +19,22 @@ def read_scopes(export: Model, modules: Collection[str]) -> dict[Node, str]:
         elif node.name.startswith("/"):
             scopes[node] = _join(node.name.split("/")[1:-1], known)
     return scopes
+
+
+@contextmanager
+def name_failing_module(export: Model, modules: Collection[str]) -> Iterator[None]:
+    """Where onnxruntime stops at a node of the export, add the module that it came from."""
+    try:
+        yield
+    except TracediffError as error:
+        scopes = read_scopes(export, modules).items()
+        module = next((scope for node, scope in scopes if f"Name:'{node.name}'" in str(error)), None)
+        if module is None:
+            raise
+        raise TracediffError(
+            f"The module runs on these inputs, but its export fails in {module or 'the top module'}. Look there for "
+            f"a size that tracing froze, or export with dynamo=True and dynamic_shapes. {error}"
+        ) from error
 
 
 def list_parents(module: str) -> list[str]:

@@ -8,6 +8,7 @@ from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.traces import MatchedDump
 from tracediff.eager.match import match_hooked
 from tracediff.eager.recording import Recording
+from tracediff.eager.scopes import is_inside
 from tracediff.graph.ops import MOVES
 from tracediff.support.arrays import Array
 from tracediff.traces.trace import Trace
@@ -50,6 +51,17 @@ class HookedTrace(MatchedDump):
             and 0 < len(topology.operands(node)) < len(node.inputs)
         ]
         return list(dict.fromkeys([*scopes, found.owners[tensor]]))
+
+    def find_resized(self, tensor: str) -> str | None:
+        """Find the first tensor in the layer whose module gives another shape."""
+        nodes = self.reference.topology.upstream([tensor], self._pairings)[0]
+        return next((name for node in nodes for name in node.outputs if name in self.found.resized), None)
+
+    def has_nodes(self, module: str) -> bool:
+        """Whether the export computes anything in the module. One with no scopes does not say."""
+        topology = self.reference.topology
+        scopes = self.found.scopes.items()
+        return any(topology.operands(node) and is_inside(scope, module) for node, scope in scopes)
 
     def name_module(self, module: str) -> str:
         return module or (self.info.path.name if self.recording else "the top module")

@@ -21,6 +21,7 @@ atexit.register(UNTIL_EXIT.close)
 
 def to_model_path(name: str, given: object, lifetime: ExitStack) -> Path:
     """Make a path of the argument `name`. A ModelProto is saved in a file that is deleted with `lifetime`."""
+    given = getattr(given, "model_proto", given)  # of what torch.onnx.export returns
     if not isinstance(given, onnx.ModelProto):
         return to_path(name, given, "a path or an onnx.ModelProto")
     if not given.graph.output:

@@ -1,6 +1,6 @@
 """Name the module in which a layer of the export goes wrong, and say why."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from tracediff.diff.causes.catalogue import (
     OPERATOR,
     OTHER_WEIGHTS,
     OVERFLOW,
+    ROUNDING,
     UNEXPLAINED,
     Cause,
     Diagnosis,
@@ -23,15 +24,37 @@ from tracediff.eager.scopes import is_inside, list_parents
 from tracediff.eager.trace import HookedTrace
 from tracediff.errors import first_few
 from tracediff.graph.model import Model
-from tracediff.graph.ops import LINEAR_OPS, MOVES
+from tracediff.graph.ops import LINEAR_OPS, MOVES, SELECTIONS
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import energy, snr_between
-from tracediff.support.arrays import Array
+from tracediff.support.arrays import Array, shape_text
 
 _WITH_WEIGHTS = LINEAR_OPS | {"Gather", "BatchNormalization", "LayerNormalization", "PRelu"}
+_STEPS = SELECTIONS | {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Floor", "Ceil", "Sign"}
 _LOOK_FOR_FROZEN = (
     "Look there for a number that tracing froze: .item(), float(), int() or len() of a tensor or its size. "
     "Failing that, check that the module is set up as it was at the export."
+)
+OTHER_RESULT = replace(
+    UNEXPLAINED,
+    meaning="the export computes something else",
+    advice="Check that its weights and settings are those of the export. Then look for what tracing gets wrong: a "
+    "Python number, loop or branch that depends on a tensor or its size, or a write through a view or .data.",
+)
+FROZEN_SIZE = OPERATOR.narrow(
+    "frozen size",
+    "Look there for a size that tracing froze, as int(), len() and .item() do.",
+    meaning="the export gives another shape",
+)
+EXTRA_STEP = OPERATOR.narrow(
+    "extra step",
+    "If you exported a wrapper around the module, give that wrapper as the reference.",
+    meaning="the export goes on after its result",
+)
+CLOSE_CALLS = ROUNDING.narrow(
+    "close calls",
+    "Neither side is wrong in that. Use inputs with fewer ties, or judge the values before that step.",
+    meaning="ties and close calls fall differently",
 )
 FROZEN_NUMBER = OPERATOR.narrow(
     "frozen number",
@@ -44,11 +67,13 @@ FROZEN_BRANCH = OPERATOR.narrow(
     meaning="the export froze a branch",
 )
 TRAINING = OPERATOR.narrow(
-    "training", "Call .eval() on the module, and export again.", meaning="it was exported in training mode"
+    "training",
+    "Call .eval() on the module, give any F.dropout training=self.training, and export again.",
+    meaning="it was exported in training mode",
 )
 SKIPPED = OPERATOR.narrow(
     "skipped",
-    "Look for a branch or a flag that was different at the export.",
+    "Look for a branch or a flag that was different at the export, or a write through .data.",
     meaning="the export leaves it out",
 )
 STALE_WEIGHTS = OTHER_WEIGHTS.narrow(
@@ -64,12 +89,31 @@ class ExportedLayer:
     model: Model
     tensor: str
     nodes: list[Node]
-    samples: Sequence[tuple[Array, Array]]  # the module's result and the layer's, on the same inputs
+    results: Mapping[int, tuple[Array, Array]]  # by sample: the module's and the layer's, on the same inputs
+
+    @property
+    def samples(self) -> list[tuple[Array, Array]]:
+        return list(self.results.values())
 
     @cached_property
     def modules(self) -> list[str]:
-        skipped = self.trace.found.skipped.get(self.tensor)
-        return self.trace.list_modules(self.tensor) if skipped is None else [skipped]
+        trace = self.trace
+        if resized := trace.find_resized(self.tensor):
+            return [trace.found.resized[resized].name]
+        if self.tensor in trace.found.skipped:
+            return [trace.found.skipped[self.tensor]]
+        return self._list_folded()[:1] or trace.list_modules(self.tensor)
+
+    def _list_folded(self) -> list[str]:
+        """A module that reads its input out leaves no node, but only a constant in some later layer."""
+        trace, operands = self.trace, self.model.topology.operands
+        has_constant = any(
+            node.op not in _WITH_WEIGHTS and operands(node) != list(node.inputs) for node in self.nodes
+        )
+        if not trace.recording or (self.nodes and not (has_constant and trace.found.scopes)):
+            return []
+        reading = (r.module for r in trace.recording.readouts if not (r.is_branch or r.is_library))
+        return [m for m in reading if m in trace.recording.owners.values() and not trace.has_nodes(m)]
 
     @cached_property
     def readouts(self) -> dict[Readout, Sequence[str]]:
@@ -113,17 +157,56 @@ def _find_readout(layer: ExportedLayer) -> Diagnosis | None:
         layer.readouts.items(), key=lambda item: (not item[1][1:], item[0].is_branch)
     ):
         if values[1:] or not (readout.is_library and readout.is_branch):
-            evidence = (
-                f"{layer.trace.name_module(readout.module)} {readout}, which gives {first_few(values, 3)}."
-            )
+            gives = "" if " " in values[0] else f", which gives {first_few(values, 3)}"  # one number, or many
+            evidence = f"{layer.trace.name_module(readout.module)} {readout}{gives}."
             if readout.is_branch:
                 return Diagnosis(FROZEN_BRANCH, evidence)
             return Diagnosis(FROZEN_NUMBER, evidence + layer.describe_numbers())
     return None
 
 
+def _find_other_shape(layer: ExportedLayer) -> Diagnosis | None:
+    trace = layer.trace
+    if not (tensor := trace.find_resized(layer.tensor)):
+        return None
+    (wanted,) = trace.found.resized[tensor].file.read(["float32"])
+    shape = shape_text(trace.reference.shapes[tensor])
+    return Diagnosis(FROZEN_SIZE, f"The module gives {shape_text(wanted.shape)}, but {tensor} is {shape}.")
+
+
+def _find_extra_step(layer: ExportedLayer) -> Diagnosis | None:
+    reference = layer.trace.reference
+    wanted = layer.trace.found.match.pairings[layer.tensor].sampled
+    for node in layer.nodes[::-1] if layer.tensor in reference.topology.outputs else ():
+        if (earlier := reference.sampled.get(node.inputs[0])) and earlier.size == wanted.size:
+            last = reference.sampled[layer.tensor]
+            is_right = [
+                snr_between(wanted.values, v.values) >= thresholds.FLOAT_NOISE_DB for v in (earlier, last)
+            ]
+            if is_right == [True, False]:
+                return Diagnosis(
+                    EXTRA_STEP, f"{node.inputs[0]} is the module's result, but a {node.op} follows."
+                )
+    return None
+
+
+def _find_close_calls(layer: ExportedLayer) -> Diagnosis | None:
+    """No order is promised among equal scores, and rounding carries a few values over any threshold."""
+    read = layer.trace.reference.trace.read
+    for node in (node for node in layer.nodes if node.op == "TopK"):
+        axis = layer.model.attributes(node).get("axis", -1)
+        scores = (np.moveaxis(read(node.outputs[0], sample), axis, 0) for sample in layer.results)
+        if any(np.isclose(values[1:], values[:-1], rtol=1e-6, atol=0).any() for values in scores):
+            return Diagnosis(CLOSE_CALLS, f"The TopK {node.name} chooses among equal scores.")
+    step = next((node for node in layer.nodes if node.op in _STEPS), None)
+    share = np.mean([np.mean(~np.isclose(wanted, got, 1e-3, 1e-5)) for wanted, got in layer.samples])
+    if step is None or not 0 < share <= thresholds.CLOSE_CALLS:
+        return None
+    return Diagnosis(CLOSE_CALLS, f"Only {share:.3%} of the values differ after the {step.op} {step.name}.")
+
+
 def _find_skipped(layer: ExportedLayer) -> Diagnosis | None:
-    if layer.tensor not in layer.trace.found.skipped:
+    if layer.tensor not in layer.trace.found.skipped or layer.trace.has_nodes(layer.modules[0]):
         return None
     return Diagnosis(
         SKIPPED,
@@ -194,20 +277,23 @@ def _find_other_weights(layer: ExportedLayer) -> Diagnosis | None:
 def _describe_unexplained(layer: ExportedLayer) -> Diagnosis:
     ops = first_few(dict.fromkeys(node.op for node in layer.nodes))
     evidence = f"On the module's own inputs, the nodes {ops} read {snr_between(*layer.samples[0]):.1f} dB."
+    evidence = evidence if layer.nodes else f"{layer.tensor} is a constant in the export."
     recording, trace = layer.trace.recording, layer.trace
     for readout in recording.readouts if recording else ():
         if not readout.is_library and any(is_inside(module, readout.module) for module in layer.modules):
             evidence += f" Further out, {trace.name_module(readout.module)} {readout}, which tracing freezes."
             break
-    cause = replace(UNEXPLAINED, meaning="the export computes something else", advice=_LOOK_FOR_FROZEN)
-    return Diagnosis(cause, evidence + layer.describe_numbers())
+    return Diagnosis(OTHER_RESULT, evidence + layer.describe_numbers())
 
 
 _TESTS: tuple[Callable[[ExportedLayer], Diagnosis | None], ...] = (
     _find_training,
+    _find_extra_step,
     _find_readout,
+    _find_other_shape,
     _find_skipped,
     _find_non_finite,
+    _find_close_calls,
     _find_other_order,
     _find_one_number,
     _find_other_weights,

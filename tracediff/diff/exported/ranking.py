@@ -2,18 +2,20 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from statistics import median_high
 
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.causes.catalogue import Diagnosis
+from tracediff.diff.causes.catalogue import Diagnosis, Severity
 from tracediff.diff.experiments.examination import choose_samples, estimate_work
 from tracediff.diff.experiments.shares import Impacts
 from tracediff.diff.exported.causes import ExportedLayer, diagnose
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.ranking import Ranking
+from tracediff.diff.setup import ComparisonSetup
 from tracediff.eager.trace import HookedTrace
 from tracediff.errors import TracediffError
 from tracediff.graph.float16 import uses_float16
@@ -28,26 +30,27 @@ from tracediff.support.arrays import Tensors
 class ExportCheck:
     ranking: Ranking
     modules: dict[str, list[str]]  # by tensor, as a user would name them
-    is_exact: bool  # the outputs agree as closely as the export's type allows
-    culprits: list[str] = field(default_factory=list)
-    wrong: list[str] = field(default_factory=list)  # all layers that differ, whether that matters or not
-    proof: tuple[Score, Score, int] | None = (
-        None  # as it is, and with the culprits mended; on so many samples
-    )
-    holds_inputs: bool = True  # or else the hooks may have seen other inputs than those given
+    is_exact: bool  # the outputs agree as closely as the two sides' precision allows
+    culprits: list[str]
+    wrong: list[str]  # all layers that differ, whether that matters or not
+    proof: tuple[Score, Score, int] | None  # as it is, and with the culprits mended; on so many samples
+    holds_inputs: bool  # or else the hooks may have seen other inputs than those given
 
 
 def check_export(
     paired: PairedTraces, trace: HookedTrace, model: FloatModel, stats: ComparisonStats
 ) -> ExportCheck:
-    setup, is_half = paired.setup, uses_float16(model.model)
+    setup = paired.setup
     own = {name: layer.own_snr_db for name, layer in stats.layers.items()}
     order = sorted(own, key=lambda name: SNR_LIMIT_DB + 1 if own[name] is None else own[name] or 0.0)
-    least = thresholds.OK_DB if is_half else thresholds.NEGLIGIBLE_DB
+    least = thresholds.OK_DB if uses_float16(model.model) else _choose_least_db(setup, own)
     wrong = [name for name in order if (snr := own[name]) is not None and snr < least]
     work = thresholds.INJECTED_WORK // estimate_work(model.model, stats)
     samples = choose_samples(stats, work, thresholds.EXAMINED_SAMPLES)
     modules = {name: trace.list_modules(name) for name in order}
+    for name in stats.misshapen:
+        resized = trace.find_resized(name)
+        modules[name] = [trace.found.resized[resized].name] if resized else trace.list_modules(name)
     diagnoses: dict[str, Diagnosis] = {}
     examined = setup.in_graph_order(wrong[: thresholds.MOST_GROUPED_LAYERS])
     results: dict[str, dict[int, tuple[np.ndarray, np.ndarray]]] = {name: {} for name in examined}
@@ -56,17 +59,17 @@ def check_export(
             if (values := paired.read(name, sample)) and values.replayed is not None:
                 results[name][sample] = values.replayed.copy(), values.unscaled.copy()
     for name in filter(results.__getitem__, examined):
-        layer = ExportedLayer(
-            trace, model.model, name, setup.computing_nodes(name), list(results[name].values())
-        )
+        layer = ExportedLayer(trace, model.model, name, setup.computing_nodes(name), results[name])
         diagnoses[name], modules[name] = diagnose(layer), layer.modules
+    is_half = least < thresholds.NEGLIGIBLE_DB
     is_exact = stats.score.is_surely_sound if is_half else stats.score.snr_db >= thresholds.FLOAT_NOISE_DB
+    faulty = [name for name, found in diagnoses.items() if found.cause.severity is not Severity.HEALTHY]
     impacts, culprits, proof = Impacts(), [], None
-    if diagnoses and not is_exact:
+    if faulty and not is_exact:
         mender = _Mender(paired, model, results, samples)
         # A layer's impact is what is left when all the others are mended.
         snrs = {name: score.snr_db for name in mender.layers if (score := mender.run(mender.layers - {name}))}
-        blames = {name: noise(snrs.get(name, stats.score.snr_db)) for name in diagnoses}
+        blames = {name: noise(snrs.get(name, stats.score.snr_db)) for name in faulty}
         floor = min(thresholds.NEGLIGIBLE_SHARE * max(blames.values()), noise(thresholds.NEGLIGIBLE_DB))
         culprits = sorted((name for name in blames if blames[name] >= floor), key=lambda name: -blames[name])
         before, after = mender.run(()), mender.run(culprits)
@@ -83,6 +86,19 @@ def check_export(
         proof,
         holds_inputs=bool(trace.recording) or set(setup.topology.inputs) <= trace.found.owners.keys(),
     )
+
+
+def _choose_least_db(setup: ComparisonSetup, own: dict[str, float | None]) -> float:
+    """The own SNR of a layer that is right. It is lower where the module ran in 16 bits, or in a GPU's TF32."""
+    weighted = [
+        snr
+        for name, snr in own.items()
+        if snr is not None and any(map(setup.topology.has_weights, setup.nodes(name)))
+    ]
+    usual = median_high(weighted or [SNR_LIMIT_DB])
+    if usual < thresholds.HALF_PRECISION_DB:
+        return thresholds.NEGLIGIBLE_DB
+    return min(thresholds.NEGLIGIBLE_DB, usual - thresholds.WRONG_LAYER_DB)
 
 
 class _Mender:

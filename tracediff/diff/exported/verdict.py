@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from tracediff import thresholds
+from tracediff.diff.exported.causes import CLOSE_CALLS, FROZEN_SIZE
 from tracediff.diff.exported.ranking import ExportCheck
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.result import Verdict
@@ -15,22 +16,26 @@ def judge_export(
     check: ExportCheck, setup: ComparisonSetup, stats: ComparisonStats, loss: str
 ) -> Verdict | None:
     """Return None for an export that is sound, or where the usual rules say all there is to say."""
-    misshapen = setup.in_graph_order(stats.misshapen)
+    misshapen = setup.in_graph_order(stats.misshapen.keys() - setup.judge.data_shaped)
     if not check.culprits:
-        if misshapen and not stats.misshapen.keys().isdisjoint(setup.topology.outputs):
+        if misshapen and not (check.is_exact and set(misshapen).isdisjoint(setup.topology.outputs)):
             first = misshapen[0]
             return Verdict(
                 "localized",
                 f"The export gives another shape than the module, first in {_name(check, [first])} ({first}): "
-                f"{stats.misshapen[first]}. Look there for a size that tracing froze, as int(), len() and .item() do.",
+                f"{stats.misshapen[first]}. {FROZEN_SIZE.advice}",
                 culprits=[first],
             )
         if stats.score.is_sound or not stats.score.snrs:
             return None
+        for name, found in check.ranking.diagnoses.items():
+            if found.cause is CLOSE_CALLS:
+                summary = f"{loss}. In {_name(check, [name])}, {found.cause.meaning}. {found.evidence}"
+                return Verdict("inconclusive", f"{summary} {found.cause.advice}")
         return Verdict(
             "inconclusive",
             f"{loss}. But run on the module's own values, no layer of the export differs. So the loss comes from the "
-            "runtime or device, from small errors that the model amplifies, or from a tensor that was left out.",
+            "runtime or device, from rounding that the model amplifies, or from a tensor that was left out.",
         )
     weighted = {name for name in stats.layers if any(node.op in LINEAR_OPS for node in setup.nodes(name))}
     count = len(weighted.intersection(check.wrong))
@@ -40,6 +45,14 @@ def judge_export(
             f"{loss}. {count} of {len(weighted)} layers with weights differ, so no one module is at fault. The "
             "export was probably made from another checkpoint, or the reference ran in training mode or in less "
             "precision. Load the checkpoint, call .eval(), and export again.",
+        )
+    computed = [name for name in stats.layers if name not in setup.topology.inputs]
+    is_deep = sum(map(setup.topology.has_weights, setup.topology.nodes)) > 1
+    if is_deep and set(computed) <= set(check.wrong) and not _is_frozen(check):
+        return Verdict(
+            "inconclusive",
+            f"{loss}. No value of the reference is found in the export, so the fault cannot be placed. Check that "
+            "the two are the same model and checkpoint, and that its submodules can be hooked: scripted ones cannot.",
         )
     findings = defaultdict(list)
     for name in check.culprits:
