@@ -55,19 +55,26 @@ def main() -> None:
                     )
                 top = report.layers.iloc[0]
                 is_first = top.tensor == fault.tensor
-                is_misleading = not is_first and report.verdict.status == "localized"
+                status = report.verdict.status
+                is_misleading = bool(set(report.verdict.culprits) - {fault.tensor})
                 for group in (name, "all"):
                     statistics[form, group].update(
-                        faults=1, first=int(is_first), misleading=int(is_misleading)
+                        faults=1,
+                        first=int(is_first),
+                        misleading=int(is_misleading),
+                        inconclusive=int(status == "inconclusive"),
                     )
-                found = f"{top.tensor}, {top.cause}, {report.verdict.status}; {len(report.layers)} paired"
+                found = f"{top.tensor}, {top.cause}, {status} {report.verdict.culprits}; {len(report.layers)} of {len(layers)} paired"
                 print(
                     f"{'ok  ' if is_first else 'MISS'} {name}, {form}: {fault.kind} at {fault.tensor}: {found}",
                     flush=True,
                 )
-    print("\n| Dump | Model | Faults | First | Another layer named |\n|---|---|---|---|---|")
+    print(
+        "\n| Dump | Model | Faults | First | `inconclusive` | Another layer named |\n|---|---|---|---|---|---|"
+    )
     for (form, group), tally in sorted(statistics.items()):
-        print(f"| {form} | {group} | {tally['faults']} | {tally['first']} | {tally['misleading']} |")
+        counts = (str(tally[column]) for column in ("faults", "first", "inconclusive", "misleading"))
+        print(f"| {form} | {group} | {' | '.join(counts)} |")
 
 
 if __name__ == "__main__":

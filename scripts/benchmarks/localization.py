@@ -8,6 +8,7 @@ import logging
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ import onnx
 
 import tracediff
 from scripts.benchmarks.helpers import real_models
-from scripts.benchmarks.helpers.faults import KINDS, Fault, Feed, planted_faults
+from scripts.benchmarks.helpers.faults import KINDS, Fault, Feed, numbered, planted_faults
 from scripts.benchmarks.helpers.peers import qdq_errors
 
 SAMPLES = 4
@@ -49,6 +50,7 @@ def score(float_model: Path, fault: Fault, feeds: list[Feed], with_peer: bool) -
         "top three": rank <= 3,
         "right cause": cause == fault.cause,
         "localized": report.verdict.status == "localized",
+        "inconclusive": report.verdict.status == "inconclusive",
         "lowest SNR": in_graph_order.snr_db.idxmin() == fault.tensor,
         "lowest cosine": in_graph_order.cosine.idxmin() == fault.tensor,
         "qdq_loss_debug": fault.tensor in peer,
@@ -79,11 +81,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--count", type=int, default=10, help="faults to try for each model and bit width")
     parser.add_argument("--no-peer", action="store_true", help="leave out qdq_loss_debug")
+    parser.add_argument("--numbered", action="store_true", help="replace the candidate's names by numbers")
     arguments = parser.parse_args()
     logging.disable(logging.ERROR)  # qdq_loss_debug logs every weight that it cannot pair
     statistics: dict[str, Counter[str]] = defaultdict(Counter, {kind: Counter() for kind in KINDS})
     for label, float_model, fault, feeds in jobs(arguments.models, arguments.seed, arguments.count):
-        hits, line = score(float_model, fault, feeds, not arguments.no_peer)
+        if arguments.numbered:
+            fault = replace(fault, model=numbered(fault.model, np.random.default_rng(arguments.seed)))
+        hits, line = score(float_model, fault, feeds, not (arguments.no_peer or arguments.numbered))
         print(f"{label}: {line}", flush=True)
         for group in (fault.kind, label):
             statistics[group].update({"faults": 1} | {key: int(hit) for key, hit in hits.items()})

@@ -246,3 +246,21 @@ def snr_db(reference: np.ndarray, candidate: np.ndarray) -> float:
     if not np.isfinite(candidate).all():
         return -200.0
     return float(10 * np.log10(np.sum(reference**2) / max(np.sum((candidate - reference) ** 2), 1e-300)))
+
+
+def numbered(model: onnx.ModelProto, random: Random) -> onnx.ModelProto:
+    """A copy in which every name of a tensor or a node is a number, in no order."""
+    graph = (copy := Graph(model).model).graph
+    values = [*graph.input, *graph.output, *graph.initializer]
+    names = dict.fromkeys(
+        [*(value.name for value in values), *(n for node in graph.node for n in node.output)]
+    )
+    numbers = dict(zip(names, map(str, random.permutation(len(names))), strict=True)) | {"": ""}
+    graph.ClearField("value_info")
+    for value in values:
+        value.name = numbers[value.name]
+    for node, number in zip(graph.node, random.permutation(len(graph.node)), strict=True):
+        node.name = str(number)
+        for held in (node.input, node.output):
+            held[:] = [numbers[name] for name in held]
+    return copy
