@@ -64,7 +64,7 @@ def main() -> None:
                         misleading=int(is_misleading),
                         inconclusive=int(status == "inconclusive"),
                     )
-                found = f"{top.tensor}, {top.cause}, {status} {report.verdict.culprits}; {len(report.layers)} of {len(layers)} paired"
+                found = f"{top.tensor}, {top.cause}, {status}; {len(report.layers)} of {len(layers)} paired"
                 print(
                     f"{'ok  ' if is_first else 'MISS'} {name}, {form}: {fault.kind} at {fault.tensor}: {found}",
                     flush=True,

@@ -14,6 +14,7 @@ _NODES_RECONSIDERED = 12  # before a tensor that matches badly
 # Of a zero point as a share of the codes' range, and of a scale as a third of its logarithm.
 _STEPS = (0.16, 0.08, 0.04, 0.02, 0.01, 0.005)
 _LEAST_GAIN_DB = 0.2
+_MOST_GAIN = 6.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Reviser:
             for trial in self._fit_entries(self.alignment.predict(tensors, changes), changes).values()
         ]
         # A broken layer's codes give only a rough scale, so the most promising trial may need a better one.
-        best = max(trials, key=margin_db, default=None)
+        most = max(map(margin_db, trials), default=0.0)
+        best = next((trial for trial in trials if margin_db(trial) > most - thresholds.TIED_PAIR_DB), None)
         if best and best.fit_db > max(thresholds.BETTER_PAIR_DB, _best(before).fit_db):
             best = self._refit(best, list(best.changes))
         if not (best and margin_db(best) >= 0):
@@ -147,7 +149,9 @@ class Reviser:
                 if better.fit_db < best.fit_db + _LEAST_GAIN_DB:
                     break
                 best = better
-        return best
+        # Ever larger inputs drown a bias, and so would explain one that was lost.
+        scale = (best.changes.get(source.tensor) or source).decoding.scale or 1.0
+        return best if scale < _MOST_GAIN * source.decoding.scale else trial
 
 
 def _best(trials: dict[str, _Trial]) -> _Trial:

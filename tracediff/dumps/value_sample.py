@@ -1,16 +1,19 @@
 """How well two tensors agree, judged on a fixed sample of their elements."""
 
 import math
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.numerics.masks import find_signal
 from tracediff.support.arrays import Array
 
 _CAP_DB = 60.0
 _SIZE, _SKETCH = 8192, 512
 _FEW = 8  # values; so few correlate by chance
+# A layer and its activation are in the same order too, so that evidence must lose to a plain fit.
+_ORDER_CAP_DB, _ORDER_PENALTY_DB = thresholds.POOR_DB - 1, thresholds.BETTER_PAIR_DB
 
 
 class ValueSample:
@@ -22,7 +25,7 @@ class ValueSample:
         # What overflowed is still the largest.
         self.values[values == np.inf] = self.values.max(initial=0)
         self.values[values == -np.inf] = self.values.min(initial=0)
-        self.size = values.size
+        self.size, self._overflows = values.size, bool(np.isinf(values).any())
         self._mean = float(self.values.mean(dtype=np.float64)) if self.size else 0.0
         self._centred = self.values - np.float32(self._mean)
         self._spread = float(self._centred @ self._centred)
@@ -38,10 +41,27 @@ class ValueSample:
 
     def agreement_db(self, other: "ValueSample", is_scaled: bool) -> float:
         """For real values, the mean of `likeness_db` and the SNR with no gain fitted; for codes, the first alone."""
-        if not is_scaled:
-            return self.likeness_db(other) if self.size >= _FEW else 0.0
-        closeness = self.closeness_db(other)
-        return closeness if self.size < _FEW else (closeness + self.likeness_db(other)) / 2
+        if self.size < _FEW:
+            return self.closeness_db(other) if is_scaled else 0.0
+        if is_scaled and not other._overflows:
+            return (self.closeness_db(other) + self.likeness_db(other)) / 2
+        likeness = self.likeness_db(other)
+        return likeness if likeness >= _ORDER_CAP_DB else max(likeness, self._order_db(other))
+
+    def _order_db(self, other: "ValueSample") -> float:
+        """How far the other's values rise with these, which they still do where they are clipped or coarse."""
+        if not (self._spread and other._spread):
+            return 0.0
+        error = other._centred[self._order] - other._sorted
+        return min(_ORDER_CAP_DB, _to_decibels(float(error @ error) / other._spread) - _ORDER_PENALTY_DB)
+
+    @cached_property
+    def _order(self) -> Array:
+        return np.argsort(self.values)
+
+    @cached_property
+    def _sorted(self) -> Array:
+        return np.sort(self._centred)
 
     def closeness_db(self, other: "ValueSample") -> float:
         """The SNR with no gain fitted, against the spread of these values."""
