@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 from tracediff.dumps.entries import Entry
 from tracediff.dumps.reference import DumpReference
-from tracediff.dumps.value_sample import ValueSample
+from tracediff.dumps.value_sample import ValueSample, take_sample
 from tracediff.numerics.layout import arrange, is_regrouping, list_axis_orders, without_ones
 from tracediff.support.arrays import Array, Shape, is_numeric, subsample
 
@@ -29,6 +29,11 @@ class Decoding:
         if self.order == tuple(sorted(self.order)):
             return "NCHW"
         return "NHWC" if self.order == _channels_last(len(self.order)) else "".join(map(str, self.order))
+
+    def with_params(self, scale: float, zero_point: float) -> "Decoding":
+        """A quantizer's range holds zero, so a fitted zero point beyond the codes is an offset, and stays an error."""
+        limits = np.iinfo(self.dtype)
+        return replace(self, scale=scale, zero_point=float(np.clip(zero_point, limits.min, limits.max)))
 
     def quantize(self, values: Array) -> Array:
         return np.rint(values / (self.scale or 1.0) + self.zero_point)
@@ -180,7 +185,7 @@ class Decoder:
         shape, dtype = self._reference.shapes[tensor], self._reference.dtypes[tensor]
         if (key := (entry, shape, dtype.kind)) not in self._sampled:
             found = list_decodings(entry, self.arrays(entry), shape, dtype)
-            self._sampled[key] = [(d, ValueSample(d.dequantize(ValueSample(a).values))) for d, a in found]
+            self._sampled[key] = [(d, ValueSample(d.dequantize(take_sample(a)))) for d, a in found]
         pairings = [Pairing(entry, tensor, decoding, sampled) for decoding, sampled in self._sampled[key]]
         return sorted(pairings, key=self._count_confirmations, reverse=True) if pairings[1:] else pairings
 

@@ -14,7 +14,7 @@ from tracediff.dumps.decoder import Decoder, Pairing
 from tracediff.dumps.doubts import find_doubtful
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.pair_by_name import match_by_name
-from tracediff.dumps.pair_by_value import find_best_follower, pair_by_value
+from tracediff.dumps.pair_by_value import find_best_follower, is_fused_into, pair_by_value
 from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.revision import Reviser
 from tracediff.dumps.scales import fit_scale
@@ -58,6 +58,8 @@ class Matcher:
                 self._pair_output(tensor)
             for tensor in reversed(self._reference.shapes):
                 self._fill_gap(tensor)
+        for tensor in sorted(self._reviser.weak & alignment.paired.keys() - clues.named.keys()):
+            self._move_to_fused_end(tensor)
         pairings = {
             name: alignment.paired[name] for name in self._reference.shapes if name in alignment.paired
         }
@@ -188,6 +190,18 @@ class Matcher:
             )
         if inner:
             self._reviser.revise([tensor], alignment.predict([tensor]))
+
+    def _move_to_fused_end(self, tensor: str) -> None:
+        """Values that the next Relu or Clip leaves as they are have been through it."""
+        alignment, pairing, shapes = self._alignment, self._alignment.paired[tensor], self._reference.shapes
+        for follower in self._reference.list_followers(tensor):
+            is_open = follower not in alignment.paired and shapes[follower] == shapes[tensor]
+            is_open = is_open and is_fused_into(alignment, tensor, follower)
+            target = alignment.predict([follower]).get(follower) if is_open else None
+            if target and target.closeness_db(pairing.sampled) >= thresholds.NEGLIGIBLE_DB:
+                alignment.change({tensor: None, follower: replace(pairing, tensor=follower)})
+                self._reviser.weak.add(follower)
+                return
 
     def _fit_scale(self, pairing: Pairing, target: ValueSample | None, learns: bool = False) -> Pairing:
         if not (pairing.decoding.needs_scale and target):

@@ -61,7 +61,7 @@ def _fits_elsewhere(alignment: Alignment, pairing: Pairing, targets: Targets) ->
     entry, tensor, reference = pairing.entry, pairing.tensor, alignment.reference
     score = max(thresholds.HINTED_PAIR_DB, pairing.agreement_db(targets[tensor]))
     follower, later = find_best_follower(alignment, entry, tensor, targets)
-    is_fused = (entry, tensor) not in alignment.clues.reasons and _is_fused_into(alignment, tensor, follower)
+    is_fused = (entry, tensor) not in alignment.clues.reasons and is_fused_into(alignment, tensor, follower)
     if later > score + (-thresholds.BETTER_PAIR_DB if is_fused else thresholds.TIED_PAIR_DB):
         return True
     for other in alignment.decoder.list_alike(entry):
@@ -78,7 +78,7 @@ def _fits_elsewhere(alignment: Alignment, pairing: Pairing, targets: Targets) ->
     return False
 
 
-def _is_fused_into(alignment: Alignment, tensor: str, follower: str) -> bool:
+def is_fused_into(alignment: Alignment, tensor: str, follower: str) -> bool:
     """A toolchain dumps the end of a fused group. It cannot fuse away what something else reads."""
     topology = alignment.reference.topology
     if follower == tensor or follower in alignment.clues.named:

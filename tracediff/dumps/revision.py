@@ -132,7 +132,7 @@ class Reviser:
         def move(start: _Trial, shift: float, gain: float) -> _Trial:
             old = (start.changes.get(source.tensor) or source).decoding
             zero_point, scale = old.zero_point + round(shift * span), (old.scale or 1.0) * 2 ** (3 * gain)
-            decoding = replace(old, scale=scale, zero_point=zero_point)
+            decoding = old.with_params(scale, zero_point)
             changes = {
                 source.tensor: replace(
                     source, decoding=decoding, sampled=ValueSample(decoding.dequantize(codes))

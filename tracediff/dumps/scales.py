@@ -1,7 +1,6 @@
 """Scales and zero points: read off a pair of files, or fitted to the values that were expected."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -37,26 +36,30 @@ def fit_scale(decoding: Decoding, codes: Array, expected: Array) -> Decoding:
     if (all_y == 0).mean() > _RECTIFIED and all_y.min() == 0 and commonest == levels[0]:
         zero_point = commonest
     elif x.size > 2 and free_scale > 0 and free_error < error / 2:
-        zero_point = round(free_zero_point)
+        zero_point = decoding.with_params(free_scale, round(free_zero_point)).zero_point
     scale, _, error = _fit_line(x - zero_point, y, has_offset=False)
     # A line through loosely related values is too flat, so give those the expected size.
     if not scale > 0 or (levels.size > _FEW_LEVELS and error > _LOOSE * energy(y) / y.size):
-        scale = math.sqrt(energy(all_y) / (energy(all_x - zero_point) or math.inf))
-    elif levels.size <= _FEW_LEVELS:
+        scale = _match_size(all_x - zero_point, all_y)
+    if levels.size <= _FEW_LEVELS:
         zero_points = [zero_point, round(free_zero_point), commonest]
-        scale, zero_point = _search_rounding(all_x, all_y, scale, zero_points)
-    return replace(decoding, scale=scale or 1.0, zero_point=float(zero_point))
+        scale, zero_point = _search_rounding(all_x, all_y, zero_points) or (scale, zero_point)
+    return decoding.with_params(scale or 1.0, zero_point)
 
 
-def _search_rounding(x: Array, y: Array, scale: float, zero_points: list[float]) -> tuple[float, float]:
+def _match_size(x: Array, y: Array) -> float:
+    return math.sqrt(energy(y) / (energy(x) or math.inf))
+
+
+def _search_rounding(x: Array, y: Array, zero_points: list[float]) -> tuple[float, float] | None:
     """Search for the scale that rounds `y` to the codes `x`. A line through a few wide steps has the wrong slope."""
-    scales = scale * np.geomspace(0.5, 2, 281)
-    rounded = np.rint(y / scales[:, np.newaxis])
-    hits = {zero: (rounded == x - zero).mean(axis=1) for zero in zero_points}
-    zero_point = max(hits, key=lambda zero: hits[zero].max())
-    if (best := hits[zero_point].max()) > _KEPT:
-        return float(np.median(scales[hits[zero_point] == best])), zero_point
-    return scale, zero_points[0]
+    found, most = None, _KEPT
+    for zero_point in dict.fromkeys(zero_points):
+        scales = (_match_size(x - zero_point, y) or 1.0) * np.geomspace(0.4, 1.6, 281)
+        hits = (np.rint(y / scales[:, np.newaxis]) == x - zero_point).mean(axis=1)
+        if hits.max() > most:
+            found, most = (float(np.median(scales[hits == hits.max()])), zero_point), hits.max()
+    return found
 
 
 def _fit_line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:

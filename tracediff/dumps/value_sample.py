@@ -16,11 +16,15 @@ _FEW = 8  # values; so few correlate by chance
 _ORDER_CAP_DB, _ORDER_PENALTY_DB = thresholds.POOR_DB - 1, thresholds.BETTER_PAIR_DB
 
 
+def take_sample(array: Array) -> Array:
+    chosen = array.flat[_choose_indices(array.size)] if array.size > _SIZE else array.ravel()
+    with np.errstate(all="ignore"):
+        return chosen.astype(np.float32)
+
+
 class ValueSample:
     def __init__(self, array: Array) -> None:
-        chosen = array.flat[_choose_indices(array.size)] if array.size > _SIZE else array.ravel()
-        with np.errstate(all="ignore"):
-            values = chosen.astype(np.float32)
+        values = take_sample(array)
         self.values = np.where(find_signal(values), values, 0)  # misread bytes are absurd too
         # What overflowed is still the largest.
         self.values[values == np.inf] = self.values.max(initial=0)
