@@ -20,6 +20,7 @@ from tracediff.diff.wording import (
 )
 from tracediff.errors import first_few, pluralize
 from tracediff.numerics.metrics import SNR_LIMIT_DB
+from tracediff.traces.trace import Doubt
 
 _NEXT_STEP = "If both give wrong answers, check the preprocessing next."
 _UNTRIED = (
@@ -50,7 +51,7 @@ def decide(evidence: Evidence) -> Decision:
     culprits = (
         [evidence.input_mismatch.tensor] if evidence.input_mismatch else _choose_culprits(evidence.ranking)
     )
-    culprits[1:] = [name for name in culprits[1:] if not _is_guess(evidence, name)]
+    culprits[1:] = [name for name in culprits[1:] if not evidence.setup.pairs[name].doubt]
     unscored = [n for n in judge.judged if n not in stats.not_numeric and not stats.has_scored(n, judge)]
     snr = stats.score.snr_db if stats.score.snrs else None
     case = _Case(
@@ -105,12 +106,6 @@ def _choose_culprits(ranking: Ranking) -> list[str]:
         else []
     )
     return [name for name in ranking.order if any(name in group.layers for group in groups)]
-
-
-def _is_guess(evidence: Evidence, culprit: str) -> bool:
-    """Whether a guessed pair or a fitted scale could have made this layer look faulty."""
-    found = evidence.ranking.diagnoses.get(culprit)
-    return evidence.setup.pairs[culprit].is_doubtful and not (found and found.cause.survives_guesses)
 
 
 def _spoiled(case: _Case) -> Verdict | None:
@@ -271,7 +266,9 @@ def _wrong_calibration(case: _Case) -> Verdict | None:
 def _guessed_pairs(case: _Case) -> Verdict | None:
     """A fitted scale can hide a fault until a later layer, and so can a tensor that could not be paired."""
     first = case.culprits[0] if case.culprits else None
-    if not (first and _is_guess(case, first)):
+    found = case.ranking.diagnoses.get(first or "")
+    least = Doubt.GAP if found and found.cause.survives_guesses else Doubt.UNCONFIRMED
+    if first is None or case.setup.pairs[first].doubt < least:
         return None
 
     guessed = "names or scales" if case.is_dump else "pairs"

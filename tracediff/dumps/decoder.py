@@ -153,9 +153,11 @@ class Decoder:
         self.arrays = lru_cache(maxsize=4)(read_arrays)
         self._shapes: dict[Entry, dict[int, Shape | None]] = {}
         self._sampled: dict[tuple[Entry, Shape, str], list[tuple[Decoding, ValueSample]]] = {}
+        self._plausible: dict[Entry, set[str]] = {}  # types
         # What the values have confirmed so far. A broken layer confirms nothing, and is read like the others.
         self._layouts = Counter[tuple[int, bool | None, str]]()
         self._types = Counter[tuple[str, int]]()
+        self._exact_types = Counter[str]()
 
     def list_shapes(self, entry: Entry) -> dict[int, Shape | None]:
         """For each number of values that the file may hold, the shape that it states."""
@@ -185,6 +187,7 @@ class Decoder:
         shape, dtype = self._reference.shapes[tensor], self._reference.dtypes[tensor]
         if (key := (entry, shape, dtype.kind)) not in self._sampled:
             found = list_decodings(entry, self.arrays(entry), shape, dtype)
+            self._plausible[entry] = {a.dtype.name for a in self.arrays(entry) if not _is_implausible(a)}
             self._sampled[key] = [(d, ValueSample(d.dequantize(take_sample(a)))) for d, a in found]
         pairings = [Pairing(entry, tensor, decoding, sampled) for decoding, sampled in self._sampled[key]]
         return sorted(pairings, key=self._count_confirmations, reverse=True) if pairings[1:] else pairings
@@ -226,6 +229,7 @@ class Decoder:
         if not target or pairing.likeness_db(target) < 2 * target.chance_db:
             return 0.0
         self._types[_classify(pairing.decoding.dtype)] += 1
+        self._exact_types[pairing.decoding.dtype] += 1
         if len({other.decoding.order for other in self.list_pairings(pairing.entry, pairing.tensor)}) > 1:
             self._layouts.update(self._list_layout_keys(pairing))
         return pairing.likeness_db(target)
@@ -234,7 +238,8 @@ class Decoder:
         decoding = pairing.decoding
         layouts = [self._layouts[key] for key in self._list_layout_keys(pairing)]
         is_hinted = decoding.layout == pairing.entry.layout and len(decoding.order) == 4
-        return self._types[_classify(decoding.dtype)], *layouts, is_hinted
+        exact = self._exact_types[decoding.dtype] if decoding.dtype in self._plausible[pairing.entry] else -1
+        return self._types[_classify(decoding.dtype)], *layouts, is_hinted, exact
 
     def _list_layout_keys(self, pairing: Pairing) -> list[tuple[int, bool | None, str]]:
         """A layout counts among the tensors of its family (convolutional or not), and among all of its rank."""

@@ -6,6 +6,7 @@ from tracediff import thresholds
 from tracediff.dumps.decoder import Pairing
 from tracediff.dumps.revision import Reviser
 from tracediff.graph.ops import LINEAR_OPS
+from tracediff.traces.trace import Doubt
 
 
 def is_guessed(pairing: Pairing) -> bool:
@@ -16,12 +17,12 @@ def is_fitted(pairing: Pairing) -> bool:
     return pairing.decoding.needs_scale or "scale" in pairing.entry.guessed
 
 
-def find_doubtful(reviser: Reviser) -> frozenset[str]:
+def find_doubts(reviser: Reviser) -> dict[str, Doubt]:
     """A layer is beyond doubt if the entries on both sides of it are borne out, and none can lie inside it."""
     alignment = reviser.alignment
     paired, topology = alignment.paired, alignment.reference.topology
     if not any(is_guessed(pairing) or is_fitted(pairing) for pairing in paired.values()):
-        return frozenset()
+        return dict.fromkeys(paired, Doubt.NONE)
     fits = cache(lambda name: alignment.measure_fit_db(name) >= thresholds.POOR_DB)
     sources = {name: alignment.list_sources(name) for name in paired}
     readers: dict[str, list[str]] = {name: [] for name in paired}
@@ -30,24 +31,29 @@ def find_doubtful(reviser: Reviser) -> frozenset[str]:
             readers[source].append(name)
     is_nameless = alignment.clues.follows is None and 2 * sum(map(is_guessed, paired.values())) > len(paired)
 
+    def has_gap(name: str) -> bool:
+        results = (result for node in topology.upstream([name], paired)[0] for result in node.outputs)
+        inner = (n for n in results if n in alignment.reference.shapes and n not in paired)
+        return is_nameless and any(map(alignment.has_entries, inner))
+
     def is_borne_out(name: str) -> bool:
         pairing = paired[name]
         is_open = is_fitted(pairing) or (is_guessed(pairing) and name in reviser.weak)
-        return not is_open or any(map(fits, readers[name]))
+        # A scale that was fitted across a gap may stand in for a fault inside it.
+        witnesses = (n for n in readers[name] if not (name in reviser.refitted and has_gap(n)))
+        return not is_open or any(map(fits, witnesses))
 
-    def is_doubtful(name: str) -> bool:
+    def find_doubt(name: str) -> Doubt:
+        if has_gap(name):
+            return Doubt.GAP
         nodes = topology.upstream([name], paired)[0]
-        inner = (
-            n for node in nodes for n in node.outputs if n in alignment.reference.shapes and n not in paired
-        )
-        if is_nameless and any(map(alignment.has_entries, inner)):
-            return True
         # An offset passes unchanged through a layer without weights, so it may come from further up.
         passes_offset = any(is_fitted(paired[n]) for n in sources[name]) and LINEAR_OPS.isdisjoint(
             node.op for node in nodes
         )
-        if name in reviser.unsettled or passes_offset or not is_borne_out(name):
-            return True
-        return not all(is_borne_out(source) or fits(source) for source in sources[name])
+        is_confirmed = is_borne_out(name) and all(is_borne_out(n) or fits(n) for n in sources[name])
+        if name in reviser.unsettled or passes_offset or not is_confirmed:
+            return Doubt.UNCONFIRMED
+        return Doubt.FITTED if is_fitted(paired[name]) else Doubt.NONE
 
-    return frozenset(filter(is_doubtful, paired))
+    return {name: find_doubt(name) for name in paired}

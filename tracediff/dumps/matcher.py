@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tracediff import thresholds
 from tracediff.dumps.alignment import Alignment, Targets
 from tracediff.dumps.decoder import Decoder, Pairing
-from tracediff.dumps.doubts import find_doubtful
+from tracediff.dumps.doubts import find_doubts
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.pair_by_name import match_by_name
 from tracediff.dumps.pair_by_value import find_best_follower, is_fused_into, pair_by_value
@@ -20,6 +20,7 @@ from tracediff.dumps.revision import Reviser
 from tracediff.dumps.scales import fit_scale
 from tracediff.dumps.value_sample import ValueSample
 from tracediff.numerics.levels import radix
+from tracediff.traces.trace import Doubt
 
 _ALTERNATIVES_KEPT = 3  # for each tensor, while later entries are still free
 _LEFT_OVERS_TRIED = 16  # for each tensor, at the end
@@ -33,7 +34,7 @@ class DumpMatch:
     refused: Mapping[Entry, str]  # with the reason
     wrong_size: Sequence[Entry]  # those of them that have a tensor's name, but not its size
     unmatched: Sequence[Entry]  # by name and by value
-    doubtful: frozenset[str]  # layers whose error may be due to a guess
+    doubts: Mapping[str, Doubt]
 
 
 def match_dump(dump: Dump, reference: DumpReference) -> DumpMatch:
@@ -64,9 +65,7 @@ class Matcher:
             name: alignment.paired[name] for name in self._reference.shapes if name in alignment.paired
         }
         wrong_size = list(dict.fromkeys(clues.wrong_size))
-        return DumpMatch(
-            pairings, clues.refused, wrong_size, alignment.left_over, find_doubtful(self._reviser)
-        )
+        return DumpMatch(pairings, clues.refused, wrong_size, alignment.left_over, find_doubts(self._reviser))
 
     def _visit(self, tensor: str) -> None:
         targets, is_named = self._choose_targets(tensor), tensor in self._clues.named

@@ -14,7 +14,7 @@ _NODES_RECONSIDERED = 12  # before a tensor that matches badly
 # Of a zero point as a share of the codes' range, and of a scale as a third of its logarithm.
 _STEPS = (0.16, 0.08, 0.04, 0.02, 0.01, 0.005)
 _LEAST_GAIN_DB = 0.2
-_MOST_GAIN = 6.0
+_SAME_GAIN, _MOST_GAIN = 1.5, 6.0
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,27 @@ class Reviser:
         best = max(trials, key=lambda trial: trial.fit_db, default=before)
         gain = best.fit_db - before.fit_db
         needed = thresholds.TIED_PAIR_DB if self.weak.issuperset(best.changes) else thresholds.CLEAR_DB
-        if best.changes and gain >= needed and best.fit_db >= thresholds.GOOD_PAIR_DB:
+        least = (
+            thresholds.SURE_PAIR_DB
+            if any(map(self._overrules, best.changes.values()))
+            else thresholds.GOOD_PAIR_DB
+        )
+        if best.changes and gain >= needed and best.fit_db >= least:
             self.alignment.change(best.changes)
             self.refitted.update(best.changes.keys() - self.weak)
             return True
         if gain >= thresholds.BETTER_PAIR_DB:
             self.unsettled.add(tensor)
         return False
+
+    def _overrules(self, refitted: Pairing | None) -> bool:
+        """Whether a scale is far from the one that the tensor's own values gave clearly."""
+        if refitted is None or refitted.tensor in self.weak:
+            return False
+        ratio = (refitted.decoding.scale or 1.0) / (
+            self.alignment.paired[refitted.tensor].decoding.scale or 1.0
+        )
+        return max(ratio, 1 / ratio) > _SAME_GAIN
 
     def _refit(self, trial: _Trial, sources: list[str]) -> _Trial:
         """Search for the scale and zero point of a source's codes under which the later entry fits best."""

@@ -19,7 +19,7 @@ from tracediff.errors import TracediffError, WarningRecord, first_few, merge_war
 from tracediff.numerics.metrics import snr_between
 from tracediff.preprocessing.same_input import differs_beyond_rounding
 from tracediff.support.arrays import Array, shape_text
-from tracediff.traces.trace import Alias, ReadSample, Trace, TraceInfo
+from tracediff.traces.trace import Alias, Doubt, ReadSample, Trace, TraceInfo
 
 
 class RawDump(Trace):
@@ -97,7 +97,8 @@ class MatchedDump(Trace):
             untraced={name: "not in the dump" for name in activations if name not in self._pairings},
             warnings=merge_warnings(dump.warnings, self._list_guesses(), self._list_warnings()),
             aliases={
-                n: Alias(p.entry.name, p.matched_by, n in match.doubtful) for n, p in self._pairings.items()
+                n: Alias(p.entry.name, p.matched_by, match.doubts.get(n, Doubt.NONE))
+                for n, p in self._pairings.items()
             },
             unpaired=dump.incomplete | {entry.name: reason for entry, reason in self._unpaired.items()},
         )

@@ -29,7 +29,7 @@ class ValueSample:
         # What overflowed is still the largest.
         self.values[values == np.inf] = self.values.max(initial=0)
         self.values[values == -np.inf] = self.values.min(initial=0)
-        self.size, self._overflows = values.size, bool(np.isinf(values).any())
+        self.size, self._finite = values.size, np.isfinite(values)
         self._mean = float(self.values.mean(dtype=np.float64)) if self.size else 0.0
         self._centred = self.values - np.float32(self._mean)
         self._spread = float(self._centred @ self._centred)
@@ -44,13 +44,21 @@ class ValueSample:
         return _to_decibels(1 - dot * dot / spreads) if dot > 0 and spreads else 0.0
 
     def agreement_db(self, other: "ValueSample", is_scaled: bool) -> float:
-        """For real values, the mean of `likeness_db` and the SNR with no gain fitted; for codes, the first alone."""
+        """For real values, the mean of `likeness_db` and `closeness_db`; for codes, which have no scale, the first."""
         if self.size < _FEW:
             return self.closeness_db(other) if is_scaled else 0.0
-        if is_scaled and not other._overflows:
+        if parts := self._take_finite(other):
+            return parts[0].agreement_db(parts[1], is_scaled)
+        if is_scaled:
             return (self.closeness_db(other) + self.likeness_db(other)) / 2
         likeness = self.likeness_db(other)
         return likeness if likeness >= _ORDER_CAP_DB else max(likeness, self._order_db(other))
+
+    def _take_finite(self, other: "ValueSample") -> tuple["ValueSample", "ValueSample"] | None:
+        """Where some values overflowed, the rest still tell which tensor it is."""
+        finite = self._finite & other._finite
+        is_partial = _FEW <= np.count_nonzero(finite) < self.size
+        return (ValueSample(self.values[finite]), ValueSample(other.values[finite])) if is_partial else None
 
     def _order_db(self, other: "ValueSample") -> float:
         """How far the other's values rise with these, which they still do where they are clipped or coarse."""
@@ -69,6 +77,8 @@ class ValueSample:
 
     def closeness_db(self, other: "ValueSample") -> float:
         """The SNR with no gain fitted, against the spread of these values."""
+        if parts := self._take_finite(other):
+            return parts[0].closeness_db(parts[1])
         difference = self.values - other.values
         return _to_decibels(float(difference @ difference) / self._spread) if self._spread else 0.0
 

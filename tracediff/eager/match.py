@@ -63,7 +63,7 @@ def match_hooked(dump: Dump, reference: DumpReference) -> HookedMatch:
     held = {pairing.entry for pairing in pairings.values()}
     refused = {entry: _NO_TWIN for entry in owners if entry not in held} | clues.refused
     return HookedMatch(
-        DumpMatch(pairings, refused, [], [], frozenset()),
+        DumpMatch(pairings, refused, [], [], {}),
         {tensor: owners[pairing.entry] for tensor, pairing in pairings.items()},
         scopes,
         {tensor: owners[entry] for tensor, entry in skipped.items()},

@@ -34,7 +34,7 @@ def match_values(
         for tensor, pairing in found.pairings.items():
             is_plain = decoder.has_own_shape(pairing.entry, tensor) and pairing.decoding.layout == "NCHW"
             order = None if is_plain else pairing.decoding.order
-            partner = Partner(pairing.entry.name, pairing.matched_by, order, tensor in found.doubtful)
+            partner = Partner(pairing.entry.name, pairing.matched_by, order, found.doubts[tensor])
             partners[groups.of[tensor]] = partner
         return partners
 

@@ -19,7 +19,7 @@ from tracediff.pairing.pairs import pair_tensors
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
 from tracediff.support.arrays import Array, Tensors
-from tracediff.traces.trace import ReadSample, Trace
+from tracediff.traces.trace import Doubt, ReadSample, Trace
 
 _OFF_LEVEL = 0.05  # of a step
 
@@ -34,7 +34,7 @@ def open_with_model(
         raise TracediffError(f"{model.path.name} needs inputs to run. Give the dump's samples with -i.")
     run = OrtTrace(model, inputs, plain_options(options, "none"))
     pairs, _ = pair_tensors(reference.trace, run, reference.model, options)
-    sure = {pair.tensor: pair.candidate_tensor for pair in pairs if not pair.is_doubtful}
+    sure = {pair.tensor: pair.candidate_tensor for pair in pairs if pair.doubt < Doubt.UNCONFIRMED}
     matched = open_matched(add_float_names(dump, model, sure), reference)
     return DumpedModel(matched, run, {pair.tensor: pair.candidate_tensor for pair in pairs})
 

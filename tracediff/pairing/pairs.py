@@ -19,7 +19,7 @@ from tracediff.pairing.by_weights import match_weights
 from tracediff.pairing.traced import Partner, TracedGroups
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.runners.options import RunOptions
-from tracediff.traces.trace import Trace
+from tracediff.traces.trace import Doubt, Trace
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Pair:
     matched_by: str
     candidate_label: str  # for an output, the name under which the untouched candidate returns it
     order: Order | None = None  # where the candidate holds it in another shape
-    is_doubtful: bool = False  # the error of its layer may be due to a guess
+    doubt: Doubt = Doubt.NONE
 
 
 def pair_tensors(
@@ -42,13 +42,13 @@ def pair_tensors(
     pairs = []
     for group, own in ours.traced.items():
         if (partner := partners.get(group)) and (other := theirs.traced.get(partner.group)):
-            how, is_doubtful = partner.matched_by, partner.is_doubtful
+            how, doubt = partner.matched_by, partner.doubt
             if alias := candidate.info.aliases.get(other) or reference.info.aliases.get(own):
-                how, is_doubtful = alias.matched_by, alias.is_doubtful
+                how, doubt = alias.matched_by, alias.doubt
             elif how == "name" and other != own:
                 how = "structure"
             label = theirs.label(partner.group)
-            pairs.append(Pair(ours.label(group), own, other, how, label, partner.order, is_doubtful))
+            pairs.append(Pair(ours.label(group), own, other, how, label, partner.order, doubt))
     return pairs, list(_list_unmatched(ours, theirs, partners))
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from tracediff.graph.topology import Topology
 from tracediff.graph.value_groups import ValueGroups
 from tracediff.numerics.layout import Order
-from tracediff.traces.trace import Trace
+from tracediff.traces.trace import Doubt, Trace
 
 
 class Partner(NamedTuple):
     group: str  # the candidate's
     matched_by: str
     order: Order | None = None
-    is_doubtful: bool = False
+    doubt: Doubt = Doubt.NONE
 
 
 class TracedGroups(ValueGroups):

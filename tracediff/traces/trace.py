@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from enum import IntEnum
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -26,13 +27,22 @@ ReadSample = Callable[[int], Tensors]
 ReadDeployed = Callable[[int, Tensors], Tensors]
 
 
+class Doubt(IntEnum):
+    """How far a layer's error may be due to a guess."""
+
+    NONE = 0
+    FITTED = 1  # its scale is borne out, but takes on the gain of any fault before it
+    UNCONFIRMED = 2  # a scale or a pair beside it is not borne out
+    GAP = 3  # a file that is left over may belong inside it
+
+
 @dataclass(frozen=True)
 class Alias:
     """For a tensor that was given the float model's name: what it was called, and how that was decided."""
 
     name: str
     matched_by: str
-    is_doubtful: bool = False  # the error of its layer may be due to a guess
+    doubt: Doubt = Doubt.NONE
 
 
 @dataclass(frozen=True)
