@@ -20,6 +20,7 @@ from tracediff.graph.ops import (
     LINEAR_OPS,
     MOVES,
     QUANTIZE,
+    WEIGHT_ONLY_OPS,
     float_op,
     is_integer_op,
 )
@@ -244,7 +245,7 @@ class Analysis:
         wide = self.around(q for q in self.quantizers if q.written.dtype.endswith("int16"))
         weights = {node: self.counterparts[node].stored.get(WEIGHTS) for node in self._linear}
         with_float_weights = {node for node, stored in weights.items() if stored and not stored.params}
-        narrow |= {node for node in self._in_integers if node.op != "MatMulNBits"}
+        narrow |= {node for node in self._in_integers if node.op not in WEIGHT_ONLY_OPS}
         return self.layers - (narrow - wide - with_float_weights)
 
     @cached_property
