@@ -219,6 +219,14 @@ def test_a_fault_of_the_model_is_the_models_on_qnn_too_and_its_remedy_is_run_the
 
 
 @needs_qnn
+@pytest.mark.parametrize(("value", "codes"), [("fast", ["unused-option"]), ("burst", [])])
+def test_an_option_that_qnn_ignores_is_reported(value, codes, tmp_path):
+    options = RunOptions(provider="QNN", provider_options={"htp_performance_mode": value})
+    trace = tracediff.dump(write_chain(tmp_path / "m.onnx"), FEEDS, tmp_path / "t", options=options)
+    assert [warning.code for warning in trace.info.warnings if warning.code != "observer-effect"] == codes
+
+
+@needs_qnn
 def test_qnn_says_why_it_took_no_node(tmp_path):
     model = write_chain(tmp_path / "m.onnx")
     lost = RunOptions(provider="qnn", provider_options={"backend_path": str(tmp_path / "lost.so")})

@@ -18,7 +18,7 @@ from tracediff.inputs.samples import Inputs
 from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort_fusion import TracedModel, trace_after_fusion
-from tracediff.runners.placement import record_placement
+from tracediff.runners.placement import record_placement, warn_of_refused_options
 from tracediff.runners.providers import CPU, describe_provider
 from tracediff.runners.saturation import describe_cpu
 from tracediff.runners.session import VERSION, Run, Session, needs_rounding
@@ -48,6 +48,7 @@ class OrtTrace(LiveTrace):
         with collect_warnings() as warnings:
             if self._untouched:
                 runtime |= record_placement(model, options, self._untouched)
+                warn_of_refused_options(model, options)
         if model.topology.is_quantized and (options.opt_level != "none" or self._untouched):
             self._traced = trace_after_fusion(model, options)
         else:

@@ -1,16 +1,29 @@
-"""Which nodes a provider really took. onnxruntime hands the rest to the CPU, and does not say so."""
+"""Which nodes and options a provider really took. onnxruntime hands other nodes to the CPU, and does not say so."""
 
+import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any
+
+import onnx.parser
 
 from tracediff.errors import TracediffError, first_few, pluralize, warn
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS, MOVES
 from tracediff.runners.options import RunOptions
 from tracediff.runners.providers import CPU, provider_name
-from tracediff.runners.session import VERSION, Session, read_logged_error
+from tracediff.runners.session import ERRORS, VERSION, WARNINGS, Session, read_log
 
 _NO_WORK = CONVERSIONS | MOVES | {"MemcpyFromHost", "MemcpyToHost"}
+_EMPTY_MODEL = '<ir_version: 8, opset_import: ["" : 13]> g (float[1] x) => (float[1] y) { y = Identity(x) }'
+_REFUSAL = re.compile("invalid|not valid|unknown|unrecognized", re.IGNORECASE)
+
+
+def warn_of_refused_options(model: Model, options: RunOptions) -> None:
+    if options.provider_options:
+        empty = replace(model, proto=onnx.parser.parse_model(_EMPTY_MODEL))  # the real one compiles for long
+        for line in dict.fromkeys(filter(_REFUSAL.search, read_log(empty, options, WARNINGS))):
+            warn("unused-option", f"{provider_name(options)} logged: {line}. Check --provider-option.")
 
 
 def record_placement(model: Model, options: RunOptions, session: Session) -> dict[str, Any]:
@@ -44,8 +57,8 @@ def record_placement(model: Model, options: RunOptions, session: Session) -> dic
 
 
 def _advise(model: Model, options: RunOptions) -> str:
-    if logged := read_logged_error(model, options):
-        return f"It logged: {logged.removesuffix('.')}. Check --provider-option."
+    if logged := read_log(model, options, ERRORS):
+        return f"It logged: {logged[0]}. Check --provider-option."
     if any(spec.shape is None or None in spec.shape for spec in model.inputs):
         return (
             "The model's inputs have open sizes, which many devices refuse. Fix them with "

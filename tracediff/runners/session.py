@@ -28,7 +28,8 @@ Run = Callable[[Tensors], Tensors]
 VERSION: str = ort.__version__
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _FOUR_BIT_OPSET = 21  # before it only onnxruntime's own Q/DQ know these types, and Cast does not
-_ERRORS, _FATAL_ONLY = 3, 4  # errors reach the user as exceptions
+WARNINGS, ERRORS = 2, 3  # levels of the log
+_FATAL_ONLY = 4  # errors reach the user as exceptions
 
 
 class PlacedNode(NamedTuple):
@@ -163,12 +164,12 @@ def create_session(
     return session
 
 
-def read_logged_error(model: Model, options: RunOptions) -> str:
-    """The first error that is logged as the model loads. A provider that fails to start may say so nowhere else."""
+def read_log(model: Model, options: RunOptions, level: int) -> list[str]:
+    """What is logged as the model loads. A provider that fails, or ignores an option, may say so nowhere else."""
     with silence(STDERR) as lines, suppress(TracediffError):
-        create_session(model, options, log_level=_ERRORS)
-    found = (re.search(r"\[E:onnxruntime[^]]*\] ([^\x1b]*)", line) for line in lines)
-    return next((match[1] for match in found if match), "")
+        create_session(model, options, log_level=level)
+    found = (re.search(r"\[[WE]:onnxruntime[^]]*\] ([^\x1b]*)", line) for line in lines)
+    return [match[1].removesuffix(".") for match in found if match]
 
 
 def optimize_model(model: Model, options: RunOptions, scratch: Path) -> Model:

@@ -126,7 +126,7 @@ SATURATION = KERNEL.narrow(
 )
 DEVICE_KERNEL = KERNEL.narrow(
     "device",
-    "Keep these nodes in float or off the device, and send --bundle to the vendor.",
+    "Send --bundle to the device's vendor, and meanwhile leave its faulty nodes in float or on the CPU.",
     meaning="the device does not compute what the model specifies",
 )
 OTHER_WEIGHTS = WRONG_WEIGHTS.narrow(
