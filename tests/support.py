@@ -9,12 +9,17 @@ import pytest
 from onnx import numpy_helper
 from PIL import Image
 
+from tracediff.runners.saturation import can_saturate, describe_cpu
 from tracediff.runners.session import ort
 
 ROOT = Path(__file__).parent.parent
 CLASSIFIER, SEGMENTER = ROOT / "sample_models/classifier", ROOT / "sample_models/segmenter"
 VENDOR_SAMPLES = ROOT.parent / "shared/samples"
 
+needs_saturating_cpu = pytest.mark.skipif(
+    not can_saturate({"provider": "CPU", "cpu": describe_cpu()}),
+    reason="this CPU's integer kernels do not saturate",
+)
 needs_vendor_samples = pytest.mark.skipif(
     not VENDOR_SAMPLES.is_dir(), reason="real toolchain output is not beside this checkout"
 )

@@ -14,6 +14,7 @@ from support import (
     feeds,
     leader,
     naive_snr,
+    needs_saturating_cpu,
     needs_vendor_samples,
     plain_outputs,
     warning_codes,
@@ -21,7 +22,6 @@ from support import (
 )
 
 import tracediff
-from tracediff.runners.saturation import can_saturate, describe_cpu
 from tracediff.runners.session import ort
 
 TOOLCHAINS = VENDOR_SAMPLES / "toolchains"
@@ -120,7 +120,7 @@ def test_the_export_is_float_as_the_reference_and_quantized_as_the_candidate(tmp
     assert tracediff.compare(model, model, FEEDS, encodings="none").verdict.snr_db == 200
 
 
-@pytest.mark.skipif(not can_saturate({"provider": "CPU", "cpu": describe_cpu()}), reason="this CPU cannot")
+@needs_saturating_cpu
 def test_saturation_is_laid_on_the_cpu_and_not_on_the_export(tmp_path):
     model = export(tmp_path, copy_of("w8a8-1.0.0"))
     summary = tracediff.compare(model, model, FEEDS).verdict.summary

@@ -9,7 +9,19 @@ from importlib.util import find_spec
 import numpy as np
 import onnx
 import pytest
-from support import CLASSIFIER, SEGMENTER, feeds, leader, naive_snr, ort, warning_codes, write_model
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from quantizing import quantized
+from support import (
+    CLASSIFIER,
+    SEGMENTER,
+    feeds,
+    leader,
+    naive_snr,
+    needs_saturating_cpu,
+    ort,
+    warning_codes,
+    write_model,
+)
 
 import tracediff
 from tracediff import RunOptions, TracediffError
@@ -216,6 +228,26 @@ def test_a_fault_of_the_model_is_the_models_on_qnn_too_and_its_remedy_is_run_the
     assert leader(report) == ("localized", "/block3/depthwise/act/Clip_output_0", "clipping")
     assert "The model has this loss without QNN" in report.verdict.summary
     assert (report.remedies[0].verified, report.remedies[0].snr_db > 25) == (True, True)
+
+
+@needs_qnn
+@needs_saturating_cpu
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_qnn_is_not_blamed_for_saturation_in_the_nodes_that_it_left_to_the_cpu(is_dynamic, tmp_path, random):
+    graph = """g (float[n,64] x, float[1,64] z) => (float[n,64] y) {
+        [tanh] t = Tanh(z) [product] a = MatMul(x, w) [sum] y = Add(a, t) }"""  # QNN refuses the open size
+    weights = np.float32(random.choice([-1, 1], (64, 64)) * random.uniform(0.7, 1, (64, 64)))
+    reference, candidate = write_model(tmp_path / "f.onnx", graph, w=weights), tmp_path / "q.onnx"
+    feed = {"x": random.random((8, 64), np.float32), "z": random.random((1, 64), np.float32)}
+    if is_dynamic:
+        quantize_dynamic(onnx.load(reference), candidate)
+    else:
+        quantized(reference, candidate, [feed], reduce_range=False, activation_type=QuantType.QUInt8)
+    report = tracediff.compare(reference, candidate, feed, options=QNN)
+    assert leader(report) == ("localized", "a", "kernel")
+    assert "from nodes that QNN left to the CPU" in report.verdict.summary
+    assert ("saturation" in report.verdict.summary, "vendor" in report.verdict.summary) == (True, False)
+    assert any("need not be the device's" in warning.message for warning in report.warnings)
 
 
 @needs_qnn

@@ -107,7 +107,7 @@ def test_real_saturation_is_found_on_a_cpu_without_vnni(tmp_path, random):
     ("provider", "features", "detail"),
     [
         ("CPU", ["AVX2"], "saturation"),
-        ("CUDA", ["AVX2"], ""),
+        ("CUDA", ["AVX2"], "device"),
         ("CPU", ["AVX2", "AVXVNNI"], ""),
         ("CPU", ["ASIMDDP"], ""),
     ],

@@ -38,6 +38,7 @@ class Evidence:
     loops: tuple[LoopEvidence, ...]
     remarks: tuple[str, ...]  # sentences on how the sides were run, for any verdict
     device: str | None  # which ran the candidate
+    has_fallback: bool  # the device left some nodes to the CPU
     export: ExportCheck | None  # where the candidate is held against the module that it was made from
 
     @property
@@ -88,6 +89,7 @@ def investigate(
         loops=loops,
         remarks=tuple(list_remarks(sides, paired.setup, stats, warnings)),
         device=sides.candidate.info.device,
+        has_fallback=bool(sides.candidate.info.runtime.get("cpu_nodes")),
         export=export,
     )
 

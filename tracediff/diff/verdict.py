@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracediff import thresholds
-from tracediff.diff.causes.catalogue import Severity
+from tracediff.diff.causes.catalogue import DEVICE_KERNEL, Severity
 from tracediff.diff.evidence import Evidence
 from tracediff.diff.exported.verdict import judge_export
 from tracediff.diff.ranking import Ranking
@@ -79,8 +79,13 @@ def _add_split(summary: str, case: _Case) -> str:
     if not (case.split and case.device):
         return summary
     found = (case.ranking.diagnoses.get(name) for name in case.culprits)
-    is_blamed = any(diagnosis and diagnosis.cause.code == "kernel" for diagnosis in found)
-    split, opening = describe_split(case.split, case.stats.score, case.device, is_blamed), f"{case.loss}. "
+    kernels = {
+        diagnosis.cause.detail for diagnosis in found if diagnosis and diagnosis.cause.code == "kernel"
+    }
+    is_blamed, opening = bool(kernels), f"{case.loss}. "
+    is_fallback = is_blamed and case.has_fallback and DEVICE_KERNEL.detail not in kernels
+    source = f"nodes that {case.device} left to the CPU" if is_fallback else case.device
+    split = describe_split(case.split, case.stats.score, case.device, source, is_blamed)
     if not (
         is_blamed or case.split.added.is_sound or case.setup.pairs.keys() >= {*case.setup.topology.inputs}
     ):

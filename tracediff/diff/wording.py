@@ -37,8 +37,8 @@ def describe_loss(score: Score) -> str:
     return text[0].upper() + text[1:] if score.agreement or text.startswith("the ") else f"The tensor {text}"
 
 
-def describe_split(split: SplitScore, score: Score, device: str, is_blamed: bool) -> str:
-    """Answer "is it my model, or the device?". The device `is_blamed` if one of its kernels is a culprit."""
+def describe_split(split: SplitScore, score: Score, device: str, source: str, is_blamed: bool) -> str:
+    """Answer "is it my model, or the device?". The `source` of what the run adds `is_blamed` if it has a culprit."""
     on_cpu, added = split.on_cpu, split.added
     if added.snr_db >= thresholds.FLOAT_NOISE_DB:
         return f"The CPU gives the same outputs as {device}."
@@ -49,16 +49,16 @@ def describe_split(split: SplitScore, score: Score, device: str, is_blamed: bool
     if score.is_sound and not is_blamed:
         return f"On the CPU {figures}"
     if on_cpu.is_sound and (is_blamed or gap >= thresholds.CLEAR_DB):
-        finding = f"The loss comes from {device}, not from the model"
+        finding = f"The loss comes from {source}, not from the model"
     elif gap >= thresholds.CLEAR_DB:
-        finding = f"Most of the loss comes from {device}, but the model has some of its own"
+        finding = f"Most of the loss comes from {source}, but the model has some of its own"
     elif is_blamed:
-        finding = f"Both the model and {device} lose accuracy"
+        finding = f"Both the model and {source} lose accuracy"
     elif on_cpu.is_sound or gap >= thresholds.NOTABLE_LOSS_DB:  # two sound runs round differently
-        finding = f"Some of the loss may come from {device}, though chance can make such a gap"
+        finding = f"Some of the loss may come from {source}, though chance can make such a gap"
     else:
-        finding = f"The model has this loss without {device}"
-    return f"{finding}: on the CPU {figures}"
+        finding = f"The model has this loss without {source}"
+    return f"{finding}: on the CPU{', with nothing fused,' * (source != device)} {figures}"
 
 
 def _describe_figure(score: Score) -> str:

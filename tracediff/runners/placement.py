@@ -9,9 +9,10 @@ import onnx.parser
 
 from tracediff.errors import TracediffError, first_few, pluralize, warn
 from tracediff.graph.model import Model
-from tracediff.graph.ops import CONVERSIONS, MOVES
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.runners.options import RunOptions
 from tracediff.runners.providers import CPU, provider_name
+from tracediff.runners.saturation import can_saturate, describe_cpu
 from tracediff.runners.session import ERRORS, VERSION, WARNINGS, Session, read_log
 
 _NO_WORK = CONVERSIONS | MOVES | {"MemcpyFromHost", "MemcpyToHost"}
@@ -45,10 +46,14 @@ def record_placement(model: Model, options: RunOptions, session: Session) -> dic
             + _advise(model, options)
         )
     if left:
+        has_products = model.topology.is_quantized and any(float_op(node.op) in LINEAR_OPS for node in left)
+        saturates = has_products and can_saturate({"cpu": describe_cpu()}, is_left_to_cpu=True)
         warn(
             "cpu-fallback",
             f"{provider} took {len(taken)} of the {pluralize(len(working), 'computing node')} of {model.path.name}. "
-            f"The rest ran on the CPU: {kinds}.",
+            f"The rest ran on the CPU: {kinds}."
+            + " Its integer kernels can saturate, so an error of this run need not be the device's."
+            * saturates,
         )
     return {
         "provider_nodes": [node.name or node.op for node in taken],

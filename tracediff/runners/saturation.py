@@ -33,11 +33,12 @@ def describe_cpu() -> dict[str, Any]:
     return {"machine": platform.machine(), "features": features}
 
 
-def can_saturate(runtime: Mapping[str, Any]) -> bool:
-    """Whether a trace with this `runtime` record ran on a CPU whose kernels can saturate."""
+def can_saturate(runtime: Mapping[str, Any], is_left_to_cpu: bool = False) -> bool:
+    """Whether a trace with this `runtime` record, or the nodes that its provider left, ran on such a CPU."""
     features = (runtime.get("cpu") or {}).get("features", ())
     has_vnni = any(str(name).endswith("VNNI") for name in features)
-    return str(runtime.get("provider")).startswith("CPU") and "AVX2" in features and not has_vnni
+    is_on_cpu = is_left_to_cpu or str(runtime.get("provider")).startswith("CPU")
+    return is_on_cpu and "AVX2" in features and not has_vnni
 
 
 def prevent_saturation(layer: Model) -> Model:

@@ -8,7 +8,12 @@ from tracediff.graph.ops import LINEAR_OPS
 def find_faulty_kernel(layer: LayerError) -> str | None:
     clipping, rounding, rest = layer.energies
     unfused = layer.unfused_snr_db if rest >= max(rounding, clipping / 10) else None
-    if unfused is None or unfused < layer.snr_db + thresholds.KERNEL_GAIN_DB:
+    is_harmless = (
+        layer.device and layer.snr_db >= thresholds.SURELY_OK_DB
+    )  # a device rounds in ways of its own
+    if unfused is None or unfused < layer.snr_db + (
+        thresholds.CLEAR_DB if is_harmless else thresholds.KERNEL_GAIN_DB
+    ):
         return None
     return (
         f"The layer reads {layer.snr_db:.1f} dB as deployed, but {unfused:.1f} dB when its nodes run unfused."

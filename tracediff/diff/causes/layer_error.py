@@ -9,6 +9,7 @@ from tracediff import thresholds
 from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights, read_layer_weights
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
+from tracediff.graph.ops import LINEAR_OPS, float_op
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import Levels, find_levels
 from tracediff.numerics.masks import find_masked
@@ -39,7 +40,9 @@ class LayerError:
         has_integers = source is not None or any(
             p.dtype.endswith("int8") for p in info.quantizations.values()
         )
-        self.can_saturate = has_integers and can_saturate(info.runtime)
+        own = self.own_nodes.nodes if self.own_nodes else []
+        self._is_left_to_cpu = info.is_left_to_cpu([n for n in own if float_op(n.op) in LINEAR_OPS] or own)
+        self.can_saturate = has_integers and can_saturate(info.runtime, self._is_left_to_cpu)
         self.rank = samples[0].reference.ndim
         real = [np.broadcast_to(True if v.real is None else v.real, v.reference.shape) for v in samples]
         self.columns = self._join(real)[0]  # the positions that are not padding
@@ -88,8 +91,7 @@ class LayerError:
     @property
     def device(self) -> str | None:
         """What ran the candidate's nodes, unless that was onnxruntime's CPU provider or they are not at hand."""
-        info = self._paired.sides.candidate.info
-        return info.device if self.own_nodes and not info.is_left_to_cpu(self.own_nodes.nodes) else None
+        return self.candidate_trace.info.device if self.own_nodes and not self._is_left_to_cpu else None
 
     @cached_property
     def is_rounded_inside(self) -> bool:
