@@ -114,6 +114,23 @@ def test_a_uint8_input_takes_pixels_as_codes_or_quantizes_normalised_ones(tmp_pa
         np.testing.assert_allclose(np.int32(trace.read("x")[0]), pixels, atol=tolerance)
 
 
+@pytest.mark.parametrize("names", [("a", "b"), ("args_0", "args_1")])
+def test_inputs_of_one_shape_are_fed_by_their_signature(tmp_path, names):
+    b = Builder()
+    second, first = (b.input(f"serving_default_{name}:0", (1, 3)) for name in reversed(names))
+    b.sign(**dict(zip(names, (first, second), strict=True)))
+    path = b.save(
+        tmp_path / "m.tflite", b.operator("SUB", [first, second], b.tensor("y", (1, 3)), options("Sub"))
+    )
+    onnx = write_model(
+        tmp_path / "m.onnx", "g (float[1,3] a, float[1,3] b) => (float[1,3] y) { y = Sub(a, b) }"
+    )
+    for reference, keys in ((onnx, "ab"), (path, names)):
+        np.savez(tmp_path / "x.npz", **dict(zip(keys, np.float32([[[1, 2, 4]], [[9, 3, 5]]]), strict=True)))
+        report = tracediff.compare(reference, path, tmp_path / "x.npz")
+        assert report.verdict.snr_db > 100 and not report.warnings
+
+
 def test_an_open_size_follows_each_sample(tmp_path):
     b = Builder()
     path = b.save(tmp_path / "m.tflite", b.operator("NEG", [b.input("x", (1, -1))], b.tensor("y", (1, -1))))

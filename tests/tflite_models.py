@@ -73,6 +73,13 @@ class Builder:
         self.graph.operators.append(operator)
         return outputs
 
+    def sign(self, **inputs):
+        signature = schema.SignatureDefT()
+        signature.signatureKey, signature.inputs = "serving_default", [schema.TensorMapT() for _ in inputs]
+        for item, named in zip(signature.inputs, inputs.items(), strict=True):
+            item.name, item.tensorIndex = named
+        signature.outputs, self.model.signatureDefs = [], [signature]
+
     def save(self, path, *outputs):
         self.graph.outputs, builder = list(outputs), flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")

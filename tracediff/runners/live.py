@@ -24,11 +24,13 @@ CHECKED_SAMPLES = 3
 
 
 class LiveTrace(Trace):
+    follows_reference = True  # False for a runner whose `specs` are already those of the samples
+
     def __init__(
         self, names: Sequence[str], specs: Sequence[InputSpec], inputs: Inputs, info: TraceInfo
     ) -> None:
         with collect_warnings() as renamed:
-            self._converted = follow_reference(specs, inputs.reference)
+            self._converted = follow_reference(specs, inputs.reference if self.follows_reference else ())
         self.specs, self.inputs = specs, inputs.adapt([own.given for own in self._converted])
         self.outputs = list(info.topology.outputs if info.topology else ())
         preprocessing = record_preprocessing(inputs.preprocessing)

@@ -87,6 +87,8 @@ def _follow_reference(file: Flatbuffer, form: Form, reference: Sequence[Referenc
     turned = replace(form, is_channels_first=len(form.own.shape or ()) > 2)
     fitting = [other for other in reference if _fits(other, form) or _fits(other, turned)]
     names = {_simplify(form.name), _simplify(form.own.name)}
+    if place := re.fullmatch(r"args_(\d+)", form.name):  # from PyTorch, by the place in forward's arguments
+        names |= {_simplify(other.name) for other in reference[int(place[1]) :][:1]}
     twins = [other for other in fitting if _simplify(other.name) in names] or fitting
     if len(twins) != 1:
         return form

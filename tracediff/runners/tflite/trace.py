@@ -33,6 +33,8 @@ _rehearsed: set[tuple[str | None, str]] = set()  # each file's hash, with the pr
 class TfliteTrace(LiveTrace):
     """An integer input follows a QuantizeLinear that is not in the file, so that the real values are traced too."""
 
+    follows_reference = False
+
     def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
         self.file = file = Flatbuffer(path)
         self.read_stored = file.stored_operands
