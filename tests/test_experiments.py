@@ -227,3 +227,16 @@ def test_a_dynamic_quantizer_has_no_calibration_to_blame(tmp_path):
     )
     report = tracediff.compare(reference, tmp_path / "q.onnx", X[0] | {"ids": np.arange(64) % 16})
     assert (report.verdict.snr_db < 20, report.data.verdict_rule != "wrong_calibration") == (True, True)
+
+
+@pytest.mark.parametrize(("width", "is_blamed"), [(1, False), (64, True)])
+def test_rounding_is_not_blamed_on_the_strength_of_one_value(tmp_path, width, is_blamed):
+    """The reference's z is 0.3 after a difference of large values, so that rounding them leaves about 20 dB."""
+    graph = "g (float[{0}] x) => (float[{0}] z) {{ {1} z = Sub(y, c) }}"
+    rounded = "r = Relu(x) q = QuantizeLinear(r, s) y = DequantizeLinear(q, s)"
+    c, s = np.float32(9.73), np.float32(0.1)
+    reference = write_model(tmp_path / "a.onnx", graph.format(width, "y = Relu(x)"), c=c)
+    candidate = write_model(tmp_path / "b.onnx", graph.format(width, rounded), c=c, s=s)
+    report = tracediff.compare(reference, candidate, {"x": np.full(width, 10.03, np.float32)})
+    assert report.verdict.snr_db == pytest.approx(20, abs=0.1)
+    assert bool(report.verdict.culprits) == is_blamed

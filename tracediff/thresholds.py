@@ -21,6 +21,7 @@ POOR_DB = 20.0  # 10% of error: a sample, a layer or a bias this bad is worth na
 NEGLIGIBLE_DB = 60.0  # float16's own precision, far below any quantizer's error
 CULPRITS_SHARE = 0.5  # culprits must cause most of the outputs' error
 SENSITIVE_SHARE, CONCENTRATION = 2 / 3, 4.0  # healthy layers must cause that much, and four times their part
+LEAST_JUDGED_VALUES = 8  # over all samples; in fewer, whose rounding leads is chance
 DOMINANT_SHARE = 0.35  # a healthy layer with this much is worth a trial as a culprit
 LEADING_SHARE = 0.6  # of all measured blame: one layer outweighs the rest together, with a margin
 NOTABLE_SHARE = 0.15  # mending less than this gains under 1 dB

@@ -112,7 +112,7 @@ def rank_by_blame(
     costly = {
         n
         for n, share in impacts.shares.items()
-        if share >= thresholds.CULPRITS_SHARE and not stats.score.is_sound
+        if share >= thresholds.CULPRITS_SHARE and not (stats.score.is_sound or found.is_chance)
     }
     causes = diagnoses.found | {
         n: diagnoses.as_coarse[n] for n in diagnoses.as_coarse.keys() & {*culprits, *costly}

@@ -23,6 +23,7 @@ from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.prepare import prepare
 from tracediff.errors import TracediffError, collect_warnings
 from tracediff.graph.model import Model
+from tracediff.numerics.metrics import noise
 from tracediff.runners.float_model import FloatModel
 from tracediff.runners.tflite.trace import TfliteTrace
 
@@ -51,6 +52,8 @@ class Examination:
         self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)
         self._looks: list[Look] = []
+        sizes = (math.prod(stats.layers[n].shape) for n in paired.setup.judge.tensors if n in stats.layers)
+        self.is_chance = max(sizes, default=0) * len(stats.by_sample) < thresholds.LEAST_JUDGED_VALUES
 
     def close(self) -> None:
         self._injection.close()
@@ -72,7 +75,9 @@ class Examination:
         candidate, stats = self._paired.sides.candidate_model, self._stats
         is_float = candidate is not None and not candidate.topology.is_quantized
         lossy = len(self.impacts.blames if is_float else stats.lossy_layers)
-        proof = prove_culprits(self.groups, trials, stats.score, lossy, partial(self._look_again, trials))
+        wreck = noise(thresholds.WRECKING_IMPACT_DB)
+        groups = [g for g in self.groups if g.is_faulty or g.blame > wreck or not self.is_chance]
+        proof = prove_culprits(groups, trials, stats.score, lossy, partial(self._look_again, trials))
         self._admit(proof.groups)
         return proof
 
