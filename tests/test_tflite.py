@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 from support import VENDOR_SAMPLES, leader, naive_snr, needs_vendor_samples, warning_codes, write_model
@@ -248,7 +249,7 @@ def write_chain(path, weights, *steps, dynamic=False):
     b, shape = Builder(), (1, 6, 6, 4)
     y = b.input("input", shape)
     for number, kernel in enumerate(weights):
-        scale = np.abs(kernel).max() / 127
+        scale = np.abs(kernel).max((1, 2, 3), keepdims=True) / 127
         held = b.constant(np.int8(np.rint(kernel / scale)), scale=scale) if dynamic else b.constant(kernel)
         operands, settings = (
             [y, held, b.constant(np.zeros(4, np.float32))],
@@ -289,6 +290,66 @@ def test_an_outlier_is_seen_to_stretch_the_step_of_dynamic_quantization(tmp_path
     x[0, 0, 0, 0] = 300
     pair = [write_chain(tmp_path / f"{flag}.tflite", weights, dynamic=flag) for flag in (False, True)]
     assert leader(tracediff.compare(*pair, {"input": x})) == ("localized", "conv0", "coarse")
+
+
+@pytest.mark.parametrize("provider", ["XNNPACK", "BUILTIN"])
+@pytest.mark.parametrize("side", [1, 3])
+def test_sound_dynamic_quantization_is_rounding_and_its_nhwc_input_is_no_surprise(
+    tmp_path, random, provider, side
+):
+    # These round exactly, each channel on a scale of its own.
+    kernel = np.float32(random.choice([-1, 1], (4, 4, side, side)) * random.uniform(1, 2, (4, 1, 1, 1)))
+    graph = 'g (float[1,4,6,6] input) => (float[1,4,6,6] y) { y = Conv<auto_pad="SAME_UPPER">(input, w) }'
+    report = tracediff.compare(
+        write_model(tmp_path / "m.onnx", graph, w=kernel),
+        write_chain(tmp_path / "m.tflite", [kernel.transpose(0, 2, 3, 1)], dynamic=True),
+        [{"input": np.float32(random.normal(size=(1, 4, 6, 6)) ** 3)} for _ in range(4)],
+        options=tracediff.RunOptions(provider=provider),
+    )
+    assert report.rows[0].cause == "rounding" and not report.warnings
+
+
+def test_scores_that_take_the_scale_of_boxes_are_found_though_a_quantize_moves_the_names(tmp_path, random):
+    def write(name, ranges):
+        b, shape = Builder(ranges), (1, 4, 20)
+        x = b.input("x", shape)
+        y = b.operator(
+            "LOGISTIC", [x], b.tensor("scores", shape, *(("int8", 1 / 256, -128) if ranges else ()))
+        )
+        y = b.operator("QUANTIZE", [y], b.tensor("scores1", shape)) if ranges else y
+        y = b.operator(
+            "TRANSPOSE",
+            [y, b.constant(np.int32([0, 2, 1]))],
+            b.tensor("scores11" if ranges else "scores1", (1, 20, 4)),
+        )
+        parts = [b.input("boxes", (1, 20, 4)), y]
+        y = b.operator("CONCATENATION", parts, b.tensor("y", (1, 20, 8)), options("Concatenation", axis=2))
+        return b.save(tmp_path / name, y)
+
+    ranges = dict.fromkeys(["scores1", "scores11", "boxes", "y"], (0, 640)) | {"x": (-4, 4)}
+    feed = {
+        "x": np.float32(random.normal(size=(1, 4, 20))),
+        "boxes": np.float32(random.uniform(0, 640, (1, 20, 4))),
+    }
+    report = tracediff.compare(write("float.tflite", None), write("int8.tflite", ranges), feed)
+    assert leader(report) == ("localized", "scores", "coarse") and not report.warnings
+    assert "the scale of the Concat y" in report.rows[0].evidence
+
+
+def test_a_division_of_rounded_zeros_is_no_fault(tmp_path, random):
+    """onnx2tf spells a sign as x / |x|."""
+
+    def write(name, ranges):
+        b, shape = Builder(ranges), (1, 400)
+        x = b.input("x", shape)
+        real = b.operator("DEQUANTIZE", [x], b.tensor("real", shape)) if ranges else x
+        size = b.operator("ABS", [real], b.tensor("size", shape))
+        y = b.operator("DIV", [real, size], b.tensor("quotient" if ranges else "sign", shape), options("Div"))
+        return b.save(tmp_path / name, b.operator("QUANTIZE", [y], b.tensor("sign", shape)) if ranges else y)
+
+    pair = write("float.tflite", None), write("int8.tflite", {"x": (-4, 4), "sign": (-1, 1)})
+    report = tracediff.compare(*pair, {"x": np.float32(random.normal(size=(1, 400)))})
+    assert next(row for row in report.rows if row.tensor == "sign").own_snr_db > 30
 
 
 def test_another_provider_runs_other_kernels(net, tmp_path):
@@ -366,12 +427,17 @@ def test_a_missing_extra_gets_its_install_command(net, cli, monkeypatch):
 
 
 @needs_vendor_samples
-@pytest.mark.parametrize("name", ["clf", "seg"])
+@pytest.mark.parametrize("name", ["clf", "seg", pytest.param("cls", marks=pytest.mark.slow)])
 def test_no_fused_or_respelled_layer_of_a_sound_conversion_is_blamed(name):
     model = REAL / f"models/{name}.onnx"
     report = tracediff.compare(model, REAL / f"tflite/{name}.tflite", model.with_suffix(".npy"))
-    assert report.verdict.status == "ok" and not report.warnings
-    assert {row.cause for row in report.rows} <= {None, "rounding", "coarse"}
+    assert not report.verdict.culprits and not report.warnings and report.rows[0].cause == "rounding"
+    assert {row.cause for row in report.rows} <= {None, "rounding", "coarse", "clipping"}
+    x, session = np.load(model.with_suffix(".npy")), onnxruntime.InferenceSession(model)
+    found = run_plain(REAL / f"tflite/{name}.tflite", x.transpose(0, 2, 3, 1)).popitem()[1]
+    expected = session.run(None, {session.get_inputs()[0].name: x})[0]
+    found = np.moveaxis(found, -1, 1)
+    assert report.outputs[0].snr_db == pytest.approx(naive_snr(expected, found), abs=0.01)
 
 
 @needs_vendor_samples

@@ -196,7 +196,8 @@ def _list_warnings(setup: ComparisonSetup, stats: ComparisonStats) -> Iterator[W
             f"{stats.misshapen[first]}. A sample in which they differ is not scored.",
         )
     # A converter that renames tensors is expected to choose its own layout.
-    if transposed := [name for name in setup.orders if setup.pairs[name].order is None]:
+    expected = {name for name, pair in setup.pairs.items() if pair.order} | {*setup.topology.inputs}
+    if transposed := [name for name in setup.orders if name not in expected]:
         message = (
             f"The candidate holds {first_few(transposed, 3)} transposed; they were compared after reordering."
         )

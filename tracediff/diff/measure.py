@@ -215,6 +215,9 @@ def _measure_layer(setup: ComparisonSetup, chunk: SampleChunk, tensor: str) -> L
     if replayed is None:
         return stats
     own = count(replayed, values.unscaled)
+    if np.isinf(own[1]) and not accumulated.non_finite:
+        # Rounded inputs can make 0/0, and no result is wrong for that.
+        own = count(np.where(np.isnan(replayed), values.unscaled, replayed), values.unscaled)
     if accumulated.non_finite and find_new_non_finite(reference, values.candidate).any():
         own[1] = np.inf  # even if the float layer does the same on these inputs, and even in the padding
     if np.isinf(own[1]):

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from tracediff.errors import first_few, warn
 from tracediff.preprocessing.same_input import is_same_feed
+from tracediff.support.arrays import Array, is_numeric
 from tracediff.traces.trace import Trace, TraceInfo
 
 
@@ -44,8 +47,15 @@ def _warn_of_inputs(reference: Trace, candidate: Trace) -> None:
     differing = []
     for sample, label in enumerate(reference.samples):
         first, second = reference.feed(sample), candidate.feed(sample)
-        if not all(is_same_feed(first[name], second[name]) for name in first.keys() & second.keys()):
+        if not all(_is_same_input(first[name], second[name]) for name in first.keys() & second.keys()):
             differing.append(label)
     if differing:
         samples = first_few(differing, 3)
         warn("different-inputs", f"The two sides were given different inputs, in samples {samples}.")
+
+
+def _is_same_input(first: Array, second: Array) -> bool:
+    """A converted model may take its channels last."""
+    return is_same_feed(first, second) or (
+        is_numeric(first) and first.ndim > 2 and is_same_feed(np.moveaxis(first, 1, -1), second)
+    )

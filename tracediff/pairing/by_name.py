@@ -41,13 +41,22 @@ def match_names(reference: ValueGroups, candidate: ValueGroups) -> Named:
 def _look_up(reference: ValueGroups, candidate: ValueGroups, group: str) -> tuple[str, str] | None:
     members = candidate.members[group]
     for name in reversed(members):
-        if name in reference.of:
+        if name in reference.of and not _is_renumbered(reference, candidate, name):
             return reference.of[name], "name"
     for name in members if candidate.topology.is_quantized else ():
         plain = QUANTIZER_SUFFIX.sub("", name)
         if plain in reference.of and plain not in candidate.of:
             return reference.of[plain], "mangled-name"
     return None
+
+
+def _is_renumbered(reference: ValueGroups, candidate: ValueGroups, name: str) -> bool:
+    """TFLite's converter numbers the operators that share a name, and a QUANTIZE among them moves the count."""
+    sides = reference, candidate
+    if not (name[-1].isdigit() and all(side.topology.is_channels_last for side in sides)):
+        return False
+    ops = {side.topology.op(side.of[name]) for side in sides}
+    return len(ops) > 1 and not candidate.is_output(candidate.of[name])
 
 
 def _read_layer(side: ValueGroups, group: str, cuts: Container[str]) -> tuple[bool, set[str]]:

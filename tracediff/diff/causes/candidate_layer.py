@@ -237,6 +237,7 @@ class ConvertedLayer(LayerWeights):
     def __init__(self, paired: PairedTraces, float_model: Model, read: ReadStored, tensor: str) -> None:
         setup, topology = paired.setup, paired.sides.candidate.info.topology or Topology((), (), ())
         self.float_model, self.float_nodes, self._read = float_model, setup.nodes(tensor), read
+        self._is_xnnpack = paired.sides.candidate.info.runtime.get("provider") == "XNNPACK"
         self._coded = paired.sides.candidate.info.quantizations
         self.nodes = topology.upstream([setup.pairs[tensor].candidate_tensor], setup.candidate_cuts)[0]
 
@@ -251,9 +252,13 @@ class ConvertedLayer(LayerWeights):
         return sum(node.outputs[0] in self._coded for node in self.nodes)
 
     def find_dynamic_steps(self, values: Array) -> Array | None:
-        """TFLite gives a step to each row of a matrix, and to each image."""
+        """TFLite gives a step to each row of a matrix, and to each image. XNNPACK takes a 1x1 Conv for a matrix."""
         for node, held in self._stored:
             if node.op in LINEAR_OPS and held.params and node.outputs[0] not in self._coded:
+                if self._is_xnnpack and held.values.shape[2:] == (1, 1) and values.ndim == 4:
+                    return _find_dynamic_steps(
+                        values, (-1 if self.float_model.topology.is_channels_last else 1,)
+                    )
                 has_rows = held.values.ndim == 2 and values.shape[-1] in held.values.shape
                 return _find_dynamic_steps(values, (-1,) if has_rows else tuple(range(1, values.ndim)))
         return None

@@ -142,6 +142,17 @@ class LayerError:
         )
         return own is not None and any(params and params.is_same(own) for params in given)
 
+    def find_joining(self) -> str | None:
+        """Find the Concat whose scale this result has, with nothing but layers of that scale between."""
+        paired, own = self._paired, self._declared
+        for name in (found := [self.tensor] if own else []):
+            for reader in paired.setup.readers[name]:
+                if own and (params := paired.declared_params(reader)) and params.is_same(own):
+                    if paired.setup.topology.op(reader) == "Concat":
+                        return reader
+                    found += [reader] * (reader not in found)
+        return None
+
     @property
     def weights(self) -> list[StoredWeights]:
         return self.stored.weights if self.stored else []

@@ -30,6 +30,16 @@ def find_mixed_ranges(layer: LayerError) -> str | None:
     )
 
 
+def find_joined_range(layer: LayerError) -> str | None:
+    """TFLite's converter gives all that a Concat joins the scale of its result."""
+    if not ((step := layer.levels.step) and (joining := layer.find_joining()) and find_coarse_step(layer)):
+        return None
+    return (
+        f"It has the scale of the Concat {joining}, so a step of {step:.3g} serves values that stay below "
+        f"{np.abs(layer.replayed).max():.3g}, and they span {_count_used_levels(layer, step):,} of its levels."
+    )
+
+
 def find_coarse_step(layer: LayerError) -> str | None:
     snr, levels = _rounding_snr_db(layer), layer.levels
     if snr is None or not levels.step:
@@ -118,11 +128,14 @@ def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | N
     if if_coarse and typical >= thresholds.LEAST_DYNAMIC_STEPS * step and layer.snr_db >= thresholds.POOR_DB:
         return None
     rounded = [feed | {name: np.rint(feed[name] / own) * own} for feed, own in zip(feeds, steps, strict=True)]
-    if (share := layer.explained_by(layer.replay_with(rounded))) < thresholds.CONFIRMED_SHARE:
+    share, beside = layer.explained_by(layer.replay_with(rounded)), ""
+    if share < thresholds.CONFIRMED_SHARE and not if_coarse and layer.weights:
+        share, beside = layer.explained_by(layer.replay_with(rounded, layer.weights)), "with its weights "
+    if share < thresholds.CONFIRMED_SHARE:
         return None
     return (
         f"Its input is quantized at run time, with a step of {step:.3g} for values of RMS {typical:.3g}, "
-        f"which explains {share:.0%} of this layer's error. {describe_stretch(layer, name, first, step)}"
+        f"which {beside}explains {share:.0%} of this layer's error. {describe_stretch(layer, name, first, step)}"
     ).strip()
 
 

@@ -43,6 +43,9 @@ from tracediff.errors import first_few
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.levels import FLOAT16_MAX
 
+_MIXED_RANGES = COARSE.narrow(
+    "mixed ranges", "Leave this Concat in float or 16 bits, or make its parts separate outputs."
+)
 _POSSIBLY_OPERATOR = OPERATOR.narrow("possible", OPERATOR.advice, severity=Severity.BY_SIZE)
 
 # A test gives its evidence, or None. The first that holds names the cause.
@@ -98,12 +101,8 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
         ),
     ),
     (clipping.find_clipping, CLIPPING),
-    (
-        rounding.find_mixed_ranges,
-        COARSE.narrow(
-            "mixed ranges", "Leave this Concat in float or 16 bits, or make its parts separate outputs."
-        ),
-    ),
+    (rounding.find_mixed_ranges, _MIXED_RANGES),
+    (rounding.find_joined_range, _MIXED_RANGES),
     (rounding.find_coarse_step, COARSE),
     (rounding.find_plain_rounding, ROUNDING),
     (weights.find_other_weights, OTHER_WEIGHTS),

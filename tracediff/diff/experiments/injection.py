@@ -92,7 +92,7 @@ def _error_on_exact_inputs(values: LayerValues, expected: Array, step: float) ->
     if not np.isfinite([low, high]).all():
         error = np.where(find_new_non_finite(reference, actual), actual, np.nan_to_num(error))
     else:
-        error[masked] = 0
+        error[masked | np.isnan(expected)] = 0
         floor, ceiling = (expected < low) & (actual == low), (expected > high) & (actual == high)
         elsewhere = max(_mean_square(error[~(floor | ceiling)]), step**2 / 12)
         # Rounding also leaves values just beyond the extremes, as in a layer that reads clipped ones.

@@ -19,6 +19,7 @@ from tracediff.graph.topology import Node, Topology
 from tracediff.numerics.levels import QuantParams
 from tracediff.runners.tflite.interpreter import import_schema, load_interpreter
 from tracediff.support.arrays import Array
+from tracediff.support.silence import STDERR, silence
 from tracediff.support.wrong_files import refuse_lfs_pointer
 
 MAGIC = b"TFL3"
@@ -262,7 +263,8 @@ def _read_verified(path: Path) -> bytes:
             f"4 to 7 should be {MAGIC.decode()}. Convert or copy the model again."
         )
     try:
-        load_interpreter(content, "BUILTIN")
+        with silence(STDERR):  # it remarks on buffers that are not aligned
+            load_interpreter(content, "BUILTIN")
     except (ValueError, RuntimeError) as error:
         raise TracediffError(
             f"{path} is truncated or damaged, or too new for this LiteRT: it has {size:,} bytes, and LiteRT says "
