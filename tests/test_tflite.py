@@ -336,6 +336,21 @@ def test_scores_that_take_the_scale_of_boxes_are_found_though_a_quantize_moves_t
     assert "the scale of the Concat y" in report.rows[0].evidence
 
 
+def test_no_range_is_advised_for_a_pool_that_must_have_its_inputs_scale(tmp_path, random):
+    x = np.float32(random.normal(size=(1, 32, 32, 16)))
+
+    def write(name, ranges):
+        b = Builder(ranges)
+        settings = options("Pool2D", strideW=32, strideH=32, filterWidth=32, filterHeight=32)
+        y = b.operator("AVERAGE_POOL_2D", [b.input("x", x.shape)], b.tensor("y", (1, 1, 1, 16)), settings)
+        return b.save(tmp_path / name, y)
+
+    pair = write("float.tflite", None), write("int8.tflite", dict.fromkeys("xy", (x.min(), x.max())))
+    report = tracediff.compare(*pair, {"x": x})
+    assert leader(report) == ("localized", "y", "coarse")
+    assert {remedy.action.split()[0] for remedy in report.remedies} == {"Keep", "Use"}
+
+
 def test_a_division_of_rounded_zeros_is_no_fault(tmp_path, random):
     """onnx2tf spells a sign as x / |x|."""
 

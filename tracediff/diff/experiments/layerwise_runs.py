@@ -72,6 +72,7 @@ class LayerwiseRuns:
 
     def run_with_params(self, changed: Mapping[str, QuantParams]) -> Score:
         """Quantize some paired tensors with other scales, zero points or types."""
+        changed = self.quantization.share_ranges(changed)
         touched = set(changed).union(*(self._setup.readers[name] for name in changed))
         return self._run(_Change({}, touched, self.quantization.params | dict(changed)))
 

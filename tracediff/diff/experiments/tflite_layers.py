@@ -1,10 +1,11 @@
 """Which layers a TFLite candidate quantizes, and what its converter would do if told to leave some out."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS
+from tracediff.graph.requantize import params_for_range
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams
 from tracediff.runners.tflite.trace import TfliteTrace
@@ -50,8 +51,21 @@ class TfliteLayers:
         """Add the tensors that take over these ones' scale."""
         found = list(tensors)
         for name in found:
-            readers = (r for r in self._setup.readers[name] if r not in found and r not in self.weighted)
-            found += [reader for reader in readers if self._share_step(name, reader)]
+            found += [r for r in self._setup.readers[name] if r not in found and self._takes_scale(r, name)]
+        return found
+
+    def share_ranges(self, changed: Mapping[str, QuantParams]) -> dict[str, QuantParams]:
+        """A pool, a Resize or a Concat must have its inputs' scale, so each such group gets one range for all."""
+        found, wanted = dict[str, QuantParams](), self.params | dict(changed)
+        for name, params in changed.items():
+            if name not in found:
+                tied = self._list_tied(name)
+                ends = [end for member in tied for end in wanted[member].limits or ()]
+                shared = params_for_range(min(ends), max(ends), params.dtype, is_symmetric=False)
+                is_free = (
+                    len(tied) == 1 or params.dtype != self.params[name].dtype
+                )  # a QUANTIZE comes between
+                found |= {name: params} if is_free else dict.fromkeys(tied, shared)
         return found
 
     def add_readers(self, layers: Collection[str]) -> set[str]:
@@ -63,6 +77,15 @@ class TfliteLayers:
         quantized = filter(self.is_quantized, self._setup.in_graph_order(layers))
         return list(dict.fromkeys(node for name in quantized for node in self._setup.computing_nodes(name)))
 
-    def _share_step(self, *tensors: str) -> bool:
-        first, second = (self.params[name].step if name in self.params else None for name in tensors)
-        return bool(first and second and math.isclose(first, second, rel_tol=_SAME_STEP))
+    def _list_tied(self, tensor: str) -> list[str]:
+        for name in (tied := [tensor]):
+            sources = [source for source in self._setup.sources[name] if self._takes_scale(name, source)]
+            tied += [
+                other for other in dict.fromkeys([*sources, *self.add_copies([name])]) if other not in tied
+            ]
+        return tied
+
+    def _takes_scale(self, reader: str, source: str) -> bool:
+        first, second = (self.params[name].step if name in self.params else None for name in (reader, source))
+        is_same = first and second and math.isclose(first, second, rel_tol=_SAME_STEP)
+        return bool(is_same) and reader not in self.weighted
