@@ -162,7 +162,9 @@ def test_weights_that_changed_after_the_export_are_named(export, dynamo):
     path = export(net := Net(), dynamo=dynamo)
     assert blamed(tracediff.compare(net, path, pictures())) == ("ok",)
     net.conv.weight.data[:2] *= -1
-    assert blamed(tracediff.compare(net, path, pictures())) == ("localized", "conv: weights")
+    net.stem[0].weight.data[:2] *= -1
+    found = set(blamed(tracediff.compare(net, path, pictures())))
+    assert found == {"localized", "conv: weights", "stem.0, stem.1: weights"}
 
 
 def test_another_checkpoint_blames_no_module(export):

@@ -5,7 +5,7 @@ there the dumps' matcher takes over, and each pair that it guesses must be borne
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from tracediff import thresholds
@@ -28,6 +28,7 @@ _NO_TWIN = "no tensor of the export holds it: fused, folded or left out"
 class HookedMatch:
     match: DumpMatch
     owners: Mapping[str, str]  # by tensor: the module that computed its hooked value
+    modules: Collection[str]
     scopes: Mapping[Node, str]
     skipped: Mapping[str, str]  # by tensor: a module whose result its layer should read, and does not
     resized: Mapping[str, Entry]  # by tensor: the result of its module, where that has another shape
@@ -65,6 +66,7 @@ def match_hooked(dump: Dump, reference: DumpReference) -> HookedMatch:
     return HookedMatch(
         DumpMatch(pairings, refused, [], [], {}),
         {tensor: owners[pairing.entry] for tensor, pairing in pairings.items()},
+        modules,
         scopes,
         {tensor: owners[entry] for tensor, entry in skipped.items()},
         resized,

@@ -43,14 +43,14 @@ class HookedTrace(MatchedDump):
         topology, found = self.reference.topology, self.found
         if tensor not in found.owners or tensor not in topology.producers:
             return []
-        scopes = [
-            found.scopes[node]
-            for node in topology.upstream([tensor], self._pairings)[0]
-            if node in found.scopes
-            and node.op not in MOVES
-            and 0 < len(topology.operands(node)) < len(node.inputs)
-        ]
-        return list(dict.fromkeys([*scopes, found.owners[tensor]]))
+        modules = []
+        for node in filter(found.scopes.__contains__, topology.upstream([tensor], self._pairings)[0]):
+            if node.op not in MOVES and 0 < len(topology.operands(node)) < len(node.inputs):
+                # torch.export puts a Conv in the BatchNorm that it folds in, but keeps the weight's name.
+                if node.op.startswith("Conv") and node.inputs[1].removesuffix(".weight") in found.modules:
+                    modules.append(node.inputs[1].removesuffix(".weight"))
+                modules.append(found.scopes[node])
+        return list(dict.fromkeys([*modules, found.owners[tensor]]))
 
     def find_resized(self, tensor: str) -> str | None:
         """Find the first tensor in the layer whose module gives another shape."""
@@ -65,6 +65,9 @@ class HookedTrace(MatchedDump):
 
     def name_module(self, module: str) -> str:
         return module or (self.info.path.name if self.recording else "the top module")
+
+    def _list_transposed(self) -> list[str]:
+        return []  # a module has no layout of its own: its export only moves the values at another point
 
     def _read(self, name: str, sample: int) -> Array:
         """A shape that differs in a later sample is a finding, and no damaged file."""
