@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ from support import VENDOR_SAMPLES, naive_snr, needs_vendor_samples, plain_outpu
 
 import tracediff
 
-GRAPH = """net (float[4, 16] x) => (float[4, 16] y) {
+GRAPH = """net (float[4, 16] x) => (float[4, 1, 16] y) {
     ["/first/MatMul"] a = MatMul(x, w1)
     ["/act/Tanh"] b = Tanh(a)
     ["/norm/Div"] c = Div(b, peak)
-    ["/head/MatMul"] y = MatMul(c, w2)
+    ["/head/MatMul"] d = MatMul(c, w2)
+    ["/Unsqueeze"] y = Unsqueeze(d, axes)
 }"""
 
 
@@ -28,7 +30,9 @@ def case(tmp_path, random):
         (tmp_path / "hooks").mkdir()
         for name, values in hooked.items():
             np.save(tmp_path / f"hooks/{name}.npy", values)
-        return hooked, write_model(tmp_path / "net.onnx", GRAPH, w1=w1, w2=w2, peak=act.max() * factor)
+        return hooked, write_model(
+            tmp_path / "net.onnx", GRAPH, w1=w1, w2=w2, axes=[1], peak=act.max() * factor
+        )
 
     return make
 
@@ -51,6 +55,12 @@ def test_the_module_with_the_wrong_number_is_named(case, tmp_path):
     assert report.to_dict()["outputs"][0]["snr_db"] == pytest.approx(
         naive_snr(hooked["head"].ravel(), got), abs=0.01
     )
+
+
+def test_the_bundle_does_not_pass_off_the_export_as_the_float_layer(case, cli, tmp_path):
+    assert cli("compare", tmp_path / "hooks", case(4)[1], "--bundle", tmp_path / "ticket.zip").status == 0
+    with zipfile.ZipFile(tmp_path / "ticket.zip") as bundle:
+        assert b"No reproducer" in bundle.read("README.md")
 
 
 def test_another_input_is_not_blamed_on_the_first_module(case, tmp_path):

@@ -105,6 +105,12 @@ def test_a_frozen_branch_is_named(export):
     assert "froze a branch" in report.verdict.summary
 
 
+def test_a_frozen_branch_that_left_no_node_is_named_and_not_the_weights_around_it(export):
+    net = Net()
+    net.stem.insert(1, Step(lambda x: x.tanh() if x.max() > 3 else x).eval())
+    assert blamed(tracediff.compare(net, export(net), pictures())) == ("localized", "stem.1: operator")
+
+
 @pytest.mark.parametrize("first", [[], [EXAMPLE]])
 def test_a_frozen_size_is_named_although_the_outputs_keep_their_shape(export, first):
     net = Net(lambda x: x[:, :, : int(x.shape[2]) - 1])
@@ -165,6 +171,12 @@ def test_weights_that_changed_after_the_export_are_named(export, dynamo):
     net.stem[0].weight.data[:2] *= -1
     found = set(blamed(tracediff.compare(net, path, pictures())))
     assert found == {"localized", "conv: weights", "stem.0, stem.1: weights"}
+
+
+def test_statistics_that_changed_after_the_export_are_one_fault(export):
+    path = export(net := Net())
+    net.stem[1].running_mean += 3 * torch.randn(8)
+    assert blamed(tracediff.compare(net, path, pictures())) == ("localized", "stem.0, stem.1: weights")
 
 
 def test_another_checkpoint_blames_no_module(export):

@@ -62,6 +62,8 @@ def cut_reproducer(report: Report) -> Reproducer:
         raise NotIncluded("the candidate agrees with the reference, so there is no fault to reproduce")
     if data is None or data.float_model is None:
         raise NotIncluded("no float model was replayed. Leave out --fast, and name that model with --model")
+    if choose_layer(report).module:
+        raise NotIncluded("the expected values come from a PyTorch module, whose code the bundle cannot hold")
     whole = data.float_model
     if isinstance(whole, TfliteModel):
         raise NotIncluded("the float model is a TFLite file, and a reproducer is cut only from ONNX")

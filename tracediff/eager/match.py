@@ -18,6 +18,7 @@ from tracediff.dumps.value_sample import ValueSample
 from tracediff.eager.recording import Recording
 from tracediff.eager.scopes import read_scopes
 from tracediff.errors import first_few, warn
+from tracediff.graph.ops import MOVES
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import snr_between
 
@@ -60,6 +61,13 @@ def match_hooked(dump: Dump, reference: DumpReference) -> HookedMatch:
     skipped = _settle(alignment) if reference.model else {}
     # A result in another shape is a finding.
     paired = alignment.paired | {t: _pair_as_it_is(entry, t, decoder) for t, entry in outputs.items()}
+    for tensor in (
+        name for name in reference.topology.outputs if name in reference.shapes.keys() - paired.keys()
+    ):
+        # No hook sees a last flatten or squeeze.
+        if found := paired.get(reference.topology.origin(tensor, MOVES - {"Transpose"}, paired)):
+            for pairing in decoder.list_pairings(found.entry, tensor)[:1]:
+                paired[tensor] = pairing
     pairings = {tensor: paired[tensor] for tensor in reference.shapes if tensor in paired}
     held = {pairing.entry for pairing in pairings.values()}
     refused = {entry: _NO_TWIN for entry in owners if entry not in held} | clues.refused
@@ -160,7 +168,7 @@ def _settle(alignment: Alignment) -> dict[str, Entry]:
         target = alignment.predict([tensor], changes).get(tensor)
         return _is_equal(alignment.paired[tensor], target, thresholds.NEGLIGIBLE_DB)
 
-    skipped = {}
+    skipped, wrong_guesses = dict[str, Entry](), set[str]()
     for tensor in [name for name in alignment.reference.shapes if name in alignment.paired]:
         pairing = alignment.paired[tensor]
         is_equal = _is_equal(pairing, alignment.reference.sampled.get(tensor))
@@ -172,10 +180,17 @@ def _settle(alignment: Alignment) -> dict[str, Entry]:
             if is_needless or not (tensor in clues.free[pairing.entry] or any(map(is_exact, readers))):
                 alignment.change({tensor: None})
                 continue
-        if other := next(
+        other = next(
             (p for p in _list_other_sources(alignment, tensor) if is_exact(tensor, {p.tensor: p})), None
-        ):
+        )
+        if (
+            other and other.tensor in wrong_guesses
+        ):  # as a Conv's own result is, once its BatchNorm is folded in
+            alignment.change({other.tensor: other})
+        elif other:
             skipped[tensor] = other.entry
+        elif tensor not in clues.named:
+            wrong_guesses.add(tensor)
     return skipped
 
 

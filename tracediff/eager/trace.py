@@ -57,8 +57,24 @@ class HookedTrace(MatchedDump):
         nodes = self.reference.topology.upstream([tensor], self._pairings)[0]
         return next((name for node in nodes for name in node.outputs if name in self.found.resized), None)
 
+    def list_untraced(self, tensor: str) -> list[str]:
+        """List the modules that ran within the layer and read a tensor out, and whose own code left no node."""
+        if not self.recording:
+            return []
+        topology, owners = self.reference.topology, self.recording.owners
+        suspects = {readout.module for readout in self.recording.readouts if not readout.is_library}
+        suspects -= {scope for node, scope in self.found.scopes.items() if topology.operands(node)}
+        entries, sources = list(owners), topology.upstream([tensor], self._pairings)[1]
+        *starts, end = (
+            entries.index(self._pairings[name].entry.name) if name in self._pairings else -1
+            for name in [*sources, tensor]
+        )
+        return [
+            owners[name] for name in entries[min(starts, default=-1) + 1 : end] if owners[name] in suspects
+        ]
+
     def has_nodes(self, module: str) -> bool:
-        """Whether the export computes anything in the module. One with no scopes does not say."""
+        """Whether the export computes anything in the module."""
         topology = self.reference.topology
         scopes = self.found.scopes.items()
         return any(topology.operands(node) and is_inside(scope, module) for node, scope in scopes)

@@ -80,7 +80,7 @@ def _bullets(lines: list[str], limit: int) -> str:
 
 
 def _table(columns: dict[str, Sequence[str]], names: Sequence[str] = _NAMES) -> str:
-    is_text = {*names, "setting", "op", "cause", "kind", "remedy"}
+    is_text = {*names, "setting", "module", "op", "cause", "kind", "remedy"}
     cells = [
         [header, "---" if header in is_text else "--:", *map(code if header in names else _cell, values)]
         for header, values in columns.items()

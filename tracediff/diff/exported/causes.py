@@ -102,18 +102,7 @@ class ExportedLayer:
             return [trace.found.resized[resized].name]
         if self.tensor in trace.found.skipped:
             return [trace.found.skipped[self.tensor]]
-        return self._list_folded()[:1] or trace.list_modules(self.tensor)
-
-    def _list_folded(self) -> list[str]:
-        """A module that reads its input out leaves no node, but only a constant in some later layer."""
-        trace, operands = self.trace, self.model.topology.operands
-        has_constant = any(
-            node.op not in _WITH_WEIGHTS and operands(node) != list(node.inputs) for node in self.nodes
-        )
-        if not trace.recording or (self.nodes and not (has_constant and trace.found.scopes)):
-            return []
-        reading = (r.module for r in trace.recording.readouts if not (r.is_branch or r.is_library))
-        return [m for m in reading if m in trace.recording.owners.values() and not trace.has_nodes(m)]
+        return trace.list_untraced(self.tensor)[:1] or trace.list_modules(self.tensor)
 
     @cached_property
     def readouts(self) -> dict[Readout, Sequence[str]]:
