@@ -70,7 +70,8 @@ def compute_all(path: Path, feed: Feed) -> dict[str, np.ndarray]:
 def is_same(first: np.ndarray, second: np.ndarray, in_order: bool = True) -> bool:
     if first.size != second.size:
         return False
-    a, b = (np.clip(x.ravel() if in_order else np.sort(x, None), -1e4, 1e4) for x in (first, second))
+    a, b = (np.where(x < -1e4, -1, x) for x in (first, second))  # a mask would drown the rest
+    a, b = (x.ravel() if in_order else np.sort(x, None) for x in (a, b))
     return bool(np.linalg.norm(a - b) <= 1e-3 * np.linalg.norm(a))
 
 
@@ -88,7 +89,10 @@ def count_pairs(old: Path, new: Path, candidate: Path, feed: Feed) -> str:
             shared[first_alike[name]] += 1
             del free[twin]
     right, wrong = Counter[str](), 0
-    for row in tracediff.compare(old, candidate, feed, fast=True).rows:
+    # onnxruntime would fuse some of these tensors away.
+    for row in tracediff.compare(
+        old, candidate, feed, fast=True, options=tracediff.RunOptions(opt_level="none")
+    ).rows:
         held = theirs.get(row.candidate_tensor.split("_QuantizeLinear")[0])
         if row.tensor in ours and held is not None:
             is_right = is_same(ours[row.tensor], held, in_order=False)

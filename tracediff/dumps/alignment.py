@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+import numpy as np
+
 from tracediff.dumps.decoder import Decoder, Pairing
 from tracediff.dumps.entries import Entry
 from tracediff.dumps.reference import DumpReference
@@ -104,6 +106,14 @@ class Alignment:
 
     def has_entries(self, tensor: str) -> bool:
         return bool(self.list_entries(tensor, None, 1))
+
+    def is_copy(self, entry: Entry) -> bool:
+        """Whether a paired entry holds the very same values, as after ncnn's Split."""
+        stored = self.decoder.arrays(entry)[:1]
+        twins = (self.paired[name].entry for name in self.decoder.list_alike(entry) if name in self.paired)
+        return any(
+            np.array_equal(a.ravel(), self.decoder.arrays(twin)[0].ravel()) for twin in twins for a in stored
+        )
 
     def _list_read(self, tensor: str) -> list[Entry]:
         """A dump's copy of an input may be written at any time, so it says nothing about order."""

@@ -35,6 +35,7 @@ class DumpMatch:
     wrong_size: Sequence[Entry]  # those of them that have a tensor's name, but not its size
     unmatched: Sequence[Entry]  # by name and by value
     doubts: Mapping[str, Doubt]
+    copies: frozenset[Entry] = frozenset()  # those unmatched that repeat a paired one
 
 
 def match_dump(dump: Dump, reference: DumpReference) -> DumpMatch:
@@ -65,7 +66,10 @@ class Matcher:
             name: alignment.paired[name] for name in self._reference.shapes if name in alignment.paired
         }
         wrong_size = list(dict.fromkeys(clues.wrong_size))
-        return DumpMatch(pairings, clues.refused, wrong_size, alignment.left_over, find_doubts(self._reviser))
+        left_over = alignment.left_over
+        copies = frozenset(filter(alignment.is_copy, left_over))
+        alignment.taken |= copies  # they can fill no gap
+        return DumpMatch(pairings, clues.refused, wrong_size, left_over, find_doubts(self._reviser), copies)
 
     def _visit(self, tensor: str) -> None:
         targets, is_named = self._choose_targets(tensor), tensor in self._clues.named

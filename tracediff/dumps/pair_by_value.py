@@ -60,10 +60,11 @@ def _fits_elsewhere(alignment: Alignment, pairing: Pairing, targets: Targets) ->
     """Whether the entry may as well hold another tensor of the same size."""
     entry, tensor, reference = pairing.entry, pairing.tensor, alignment.reference
     score = max(thresholds.HINTED_PAIR_DB, pairing.agreement_db(targets[tensor]))
-    follower, later = find_best_follower(alignment, entry, tensor, targets)
-    is_fused = (entry, tensor) not in alignment.clues.reasons and is_fused_into(alignment, tensor, follower)
-    if later > score + (-thresholds.BETTER_PAIR_DB if is_fused else thresholds.TIED_PAIR_DB):
-        return True
+    for follower in targets.keys() - {tensor}:
+        lead = alignment.decoder.score(entry, follower, targets[follower]) - score
+        is_tied = lead > -thresholds.BETTER_PAIR_DB and (entry, tensor) not in alignment.clues.reasons
+        if lead > thresholds.TIED_PAIR_DB or (is_tied and _wins_tie(alignment, pairing, follower, targets)):
+            return True
     for other in alignment.decoder.list_alike(entry):
         if other in targets:
             continue
@@ -76,6 +77,25 @@ def _fits_elsewhere(alignment: Alignment, pairing: Pairing, targets: Targets) ->
         ):
             return True
     return False
+
+
+def _wins_tie(alignment: Alignment, pairing: Pairing, follower: str, targets: Targets) -> bool:
+    """Whether an entry that fits a tensor and its follower alike is rather the follower's."""
+    entry, decoder, follows = pairing.entry, alignment.decoder, alignment.clues.follows
+    if alignment.reference.topology.op(pairing.tensor) in MOVES and not decoder.has_own_shape(
+        entry, pairing.tensor
+    ):
+        return decoder.has_own_shape(entry, follower) or is_fused_into(alignment, pairing.tensor, follower)
+    if follows:
+        # Nothing was fused if the candidate goes on to compute the follower.
+        later = (
+            other for other in alignment.list_entries(follower, targets[follower]) if follows(other, entry)
+        )
+        least = decoder.score(entry, follower, targets[follower]) - thresholds.TIED_PAIR_DB
+        for found in filter(None, (decoder.choose(other, follower, targets[follower]) for other in later)):
+            if found.agreement_db(targets[follower]) > least and not found.sampled.is_same(pairing.sampled):
+                return False
+    return is_fused_into(alignment, pairing.tensor, follower)
 
 
 def is_fused_into(alignment: Alignment, tensor: str, follower: str) -> bool:

@@ -159,7 +159,7 @@ class MatchedDump(Trace):
                 "each. A gain error, such as a wrong scale or zero point, is then invisible. Give the true scales "
                 "with --map, or dump real values.",
             )
-        unmatched = [entry.name for entry in self._match.unmatched]
+        unmatched = [entry.name for entry in self._match.unmatched if entry not in self._match.copies]
         if unmatched and 2 * sum(map(is_guessed, pairings)) > len(pairings):
             yield WarningRecord(
                 "paired-by-value",

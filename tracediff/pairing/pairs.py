@@ -56,8 +56,7 @@ def _find_partners(
     reference: TracedGroups, candidate: TracedGroups, model: Model | None, options: RunOptions
 ) -> dict[str, Partner]:
     named = match_names(reference, candidate)
-    unnamed = (node for node in candidate.topology.nodes if candidate.of.get(node.outputs[0]) not in named)
-    twins = match_weights(reference.trace, candidate.trace, unnamed)
+    twins = match_weights(reference.trace, candidate, named)
     match = StructureMatcher(reference, candidate, named, twins).run()
     partners = {group: Partner(members[0], how) for group, (members, how) in match.sure.items()}
     if not _needs_values(reference, candidate, match):
