@@ -242,7 +242,7 @@ def fix(
 ) -> None:
     """Repair a quantized model, and prove the repair on held-out samples."""
     from tracediff.graph.expose import save_model
-    from tracediff.graph.model import load_model
+    from tracediff.graph.mapped_weights import load_mapped
     from tracediff.judging.kinds import parse_choices
     from tracediff.render.csv_json import to_json, write_text
     from tracediff.render.repair import render, shortfall
@@ -252,7 +252,7 @@ def fix(
     samples = inputs.required()
     check_outputs([output, json, *exports.paths()], [float_model, quantized, *run.sources()], samples)
     with showing_work():
-        models = load_model(float_model), load_model(quantized)
+        models = load_mapped(float_model), load_mapped(quantized)
         outcome = repair(*models, samples, goal, lambda best: save_model(best, output))
         for record in outcome.warnings:
             warn(record.code, record.message)

@@ -1,5 +1,6 @@
 """Make the model that a plan describes: edit the candidate, splice layers in, and tidy up."""
 
+import copy
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import count
@@ -18,7 +19,7 @@ from tracediff.repair.kernels import install_kernels
 from tracediff.repair.plan import Plan
 
 _MARK = "::tracediff_"
-_MOST_EMBEDDED_BYTES = 1 << 30
+_LARGEST_FILE_BYTES = 2_000_000_000  # that protobuf reads
 
 
 def build_model(
@@ -110,15 +111,18 @@ def _restore_header(proto: onnx.ModelProto, original: Model) -> None:
         proto.opset_import.append(helper.make_opsetid(CONTRIB, 1))
 
 
-def embed_float_weights(model: Model, analysis: Analysis) -> Model:
-    """Copy in the few weights that came from the float model's files, so that the result does not need those."""
-    files = set(analysis.float_model.weight_files).difference(analysis.model.weight_files)
-    borrowed = [
-        t for t in external_tensors(model.proto.graph) if model.weights_folder / location(t).value in files
-    ]
-    room = _MOST_EMBEDDED_BYTES
-    for tensor in borrowed:
-        held = model.embedded(tensor)
-        if (room := room - len(held.raw_data)) >= 0:
-            tensor.CopyFrom(held)
-    return replace(model)
+def finish_model(analysis: Analysis, plan: Plan) -> Model:
+    """Make the model to write. It needs no file but the candidate's own external weights."""
+    model = build_model(analysis, plan)[0] if plan else analysis.given
+    proto, given, room = (
+        copy.deepcopy(model.proto),
+        analysis.given,
+        _LARGEST_FILE_BYTES - model.proto.ByteSize(),
+    )
+    shared = set(given.weight_files) - {given.path.resolve()}
+    for tensor in external_tensors(proto.graph):
+        if model.weights_folder / location(tensor).value not in shared:
+            held = model.embedded(tensor)
+            if (room := room - len(held.raw_data)) >= 0:
+                tensor.CopyFrom(held)
+    return replace(model, proto=proto)

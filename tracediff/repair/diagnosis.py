@@ -15,8 +15,9 @@ from tracediff.diff.experiments.quantized_layers import QuantizedLayers
 from tracediff.diff.measure import measure_samples
 from tracediff.diff.prepare import prepare
 from tracediff.errors import collect_warnings
-from tracediff.graph.model import Model
 from tracediff.repair.analysis import Analysis
+from tracediff.repair.build import build_model
+from tracediff.repair.plan import Plan
 from tracediff.runners.ort import OrtTrace
 
 _LEAST_SAMPLES = 2
@@ -33,20 +34,27 @@ class Diagnosis:
     quantization: QuantizedLayers  # of the model so far
     known: Collection[str]  # the layers of both comparisons
 
+    def without(self, layers: Collection[str]) -> "Diagnosis":
+        return replace(
+            self, blames={name: blame for name, blame in self.blames.items() if name not in layers}
+        )
+
     def add_readers(self, layers: Collection[str]) -> set[str]:
         readers = self.quantization.add_readers([name for name in layers if name in self.known])
         return {*layers, *readers.intersection(self.known)}
 
 
-def diagnose(analysis: Analysis, model: Model | None, samples: list[int]) -> Diagnosis:
-    """`model` is None for the candidate as it came. The worst of the `samples` comes first."""
-    paired = analysis.paired
+def diagnose(analysis: Analysis, plan: Plan, samples: list[int]) -> Diagnosis:
+    """The worst of the `samples` comes first."""
+    paired, model = analysis.paired, build_model(analysis, plan)[0] if plan else None
     with collect_warnings():  # they would speak of a model that the user never gave
         if model:
             trace = OrtTrace(model, analysis.inputs, analysis.options)
             paired = prepare(
                 replace(paired.sides, candidate=trace, candidate_model=model), analysis.setup.judge.choices
             )
+            equalized = {analysis.float_name(q.source) for q, gain in plan.gains.items() if gain.is_folded}
+            paired = paired.with_rescaled(paired.setup.rescaled | (paired.setup.cuts & equalized))
         assert paired.float_model
         stats = measure_samples(paired, samples[:1])
         affordable = thresholds.INJECTED_WORK // estimate_work(analysis.float_model, stats)

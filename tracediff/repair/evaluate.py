@@ -10,9 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.graph.model import Model
 from tracediff.judging.score import Score, pool
-from tracediff.numerics.metrics import channel_rows, noise, snr_db
+from tracediff.numerics.metrics import channel_rows, energies, noise, snr_db
 from tracediff.repair.analysis import Analysis
 from tracediff.repair.build import build_model
 from tracediff.repair.plan import Plan
@@ -24,6 +25,7 @@ SLIP_DB = 0.5
 _AMPLE_DB = 40.0  # above this, one metric may give way to a worse one
 _SURE_GAIN_DB = 3.0
 _LEAST_T = 1.0  # a smaller gain must be this many standard errors
+_LUCK_DB = 12.0  # the spread of a gain that is measured on one value, if half of the values are independent
 _TIMED_RUNS = 9
 _MOST_FOLDS = 32
 _Z = 1.96  # ranges are meant to hold in 19 cases of 20
@@ -37,6 +39,8 @@ class Evaluation:
     samples: Sequence[int]
     scores: list[Score]
     mean_errors: dict[str, Array]  # of each judged tensor, by sample and channel
+    value_count: int  # of the judged tensors, in all samples
+    feature_noises: Array  # each sample's part in the noise of the watched features; empty without them
 
     @cached_property
     def score(self) -> Score:
@@ -52,7 +56,23 @@ class Evaluation:
 
         From one ruined output to another is no progress.
         """
-        return snr_db(1, sum(min(1.0, noise(snr)) for snr in self.score.snrs.values()))
+        excused = noise(thresholds.POOR_DB)  # so that such a metric does not come in with a jump
+        noises = (min(1.0, noise(snr)) - excused * m.counts_if_poor for m, snr in self.score.snrs.items())
+        return snr_db(1, sum(noises))
+
+    @property
+    def feature_db(self) -> float:
+        return snr_db(1, min(1.0, float(self.feature_noises.sum())))
+
+    def gain_db(self, other: "Evaluation") -> float:
+        """Where the outputs are few, the features say what was gained, as far as chance explains the difference."""
+        gain, chance = self.merit_db - other.merit_db, self._find_chance_db(other)
+        return float(np.clip(self.feature_db - other.feature_db, gain - chance, gain + chance))
+
+    def _find_chance_db(self, other: "Evaluation") -> float:
+        """How far luck moves the outputs' SNR when all before them is rounded anew. 0 without changed features."""
+        is_same = np.array_equal(self.feature_noises, other.feature_noises)
+        return 0.0 if is_same else _Z * _LUCK_DB / math.sqrt(self.value_count)
 
     @cached_property
     def _noises(self) -> Array:
@@ -68,16 +88,18 @@ class Evaluation:
 
     def is_worse_than(self, other: "Evaluation") -> bool:
         old, new = other.score.snrs, self.score.snrs
-        return any(max(new[m], 0) < min(old[m] - SLIP_DB, _AMPLE_DB) for m in old.keys() & new.keys())
+        slip = SLIP_DB + self._find_chance_db(other)
+        return any(max(new[m], 0) < min(old[m] - slip, _AMPLE_DB) for m in old.keys() & new.keys())
 
     def beats(self, other: "Evaluation", least_db: float) -> bool:
         """Any change rounds every later value anew, so a small gain must show across the samples."""
-        gain = self.merit_db - other.merit_db
+        gain = self.gain_db(other)
         if gain < least_db:
             return False
         if gain >= _SURE_GAIN_DB or len(self.scores) < 2:
             return True
-        saved = other._noises - self._noises
+        by_features = self._find_chance_db(other) > 0
+        saved = other.feature_noises - self.feature_noises if by_features else other._noises - self._noises
         return bool(saved.mean() > _LEAST_T * saved.std(ddof=1) / np.sqrt(saved.size))
 
     @cached_property
@@ -113,16 +135,24 @@ def _find_wilson_range(share: float, count: int) -> Range:
     )
 
 
-def evaluate(analysis: Analysis, plan: Plan, samples: Sequence[int]) -> Evaluation:
-    runs, scores, means = analysis.runs, [], defaultdict(list)
-    for expected, found, score in runs.run_samples(*build_model(analysis, plan, runs.judged), samples):
+def evaluate(
+    analysis: Analysis, plan: Plan, samples: Sequence[int], watched: Sequence[str] = ()
+) -> Evaluation:
+    runs, scores, means, count, features = analysis.runs, [], defaultdict(list), 0, []
+    for expected, found, score in runs.run_samples(
+        *build_model(analysis, plan, [*runs.judged, *watched]), samples
+    ):
         scores.append(score)
-        for name, values in expected.items():
+        features += [energies(expected[name], found[name]) for name in watched]
+        for name in runs.judged:
+            values, count = expected[name], count + expected[name].size
             if values.dtype.kind == "f" and values.size and values.shape == found[name].shape:
                 errors = channel_rows(found[name] - values, analysis.setup.topology.channel_axis(name))
                 means[name].append(errors.mean(axis=1, dtype=float))
     even = {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
-    return Evaluation(samples, scores, even)
+    signals, errors = np.reshape(features, (len(samples), len(watched), 2)).T
+    noises = np.nan_to_num(errors / signals.sum(axis=1, keepdims=True), nan=1, posinf=1)
+    return Evaluation(samples, scores, even, count, noises.sum(axis=0) if watched else np.empty(0))
 
 
 def measure_latency_ms(analysis: Analysis, model: Model) -> float:
@@ -132,4 +162,4 @@ def measure_latency_ms(analysis: Analysis, model: Model) -> float:
         start = time.perf_counter()
         session.run(feed)
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+    return 1000 * min(times)  # other programs only ever add time

@@ -36,7 +36,7 @@ def scale_channels(analysis: Analysis, plan: Plan, layer: str, least_db: float) 
 
 def narrow_kernel(analysis: Analysis, plan: Plan, layer: str, least_db: float) -> Plan:
     kernel = _make_dynamic(analysis, plan, layer)
-    if not (kernel and kernel.weights.params and kernel.weights.params.dtype == "int8"):
+    if not kernel or kernel.weights.codes.dtype != np.int8 or _find_reach(kernel.weights.codes):
         return Plan()
     return Plan(kernels={layer: _requantize(kernel, kernel.weights.values, SEVEN_BIT_REACH)})
 
@@ -56,12 +56,13 @@ def smooth_kernel(analysis: Analysis, plan: Plan, layer: str, least_db: float) -
     return Plan(kernels={layer: replace(smoothed, gain=gain.reshape(-1, *[1] * (exact.ndim - 2)))})
 
 
-def stop_quantizing_input(analysis: Analysis, plan: Plan, layer: str) -> Plan:
-    """A dynamic layer computes in float. Its weights stay in 8 bits, so the file does not grow."""
+def stop_quantizing_input(analysis: Analysis, plan: Plan, layer: str, dtype: str) -> Plan:
+    """A dynamic layer computes in float. Its weights are stored as integers, which keeps the file small."""
     kernel, node = _make_dynamic(analysis, plan, layer), _find_integer_node(analysis, layer, _DYNAMIC_OPS)
-    if not (kernel and node and (found := _read_float_weights(analysis, layer))):
+    if not (kernel and node):
         return Plan()
-    plain = replace(_requantize(kernel, found[1], None), form="float", gain=None)
+    like = StoredValue(kernel.weights.values, QuantParams(np.ones(()), np.zeros(()), dtype))
+    plain = _requantize(replace(kernel, form="float", weights=like), like.values, None)
     return Plan(kernels={layer: plain}, moved={node: "float"})
 
 
@@ -184,9 +185,7 @@ class _KernelWriter:
         if kernel.form == "blocks":
             result = self._add_blocks(source, kernel, params)
         elif kernel.form == "float":  # runtimes fold this when they load the model
-            real = self._add(
-                "Cast", (codes.astype(np.int16) - int(zero)).astype(np.int8), to=TensorProto.FLOAT
-            )
+            real = self._add("Cast", codes, to=TensorProto.FLOAT)
             result = self._add(
                 op, source, self._add("Mul", real, params.spread(params.scale, codes.shape)), **given
             )

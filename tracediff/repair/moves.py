@@ -16,7 +16,9 @@ from tracediff.repair.plan import Change, Method, Plan, join_plans
 TO_8_BITS = Method("move to 8 bits", settings=None)
 TO_16_BITS = Method("move to 16 bits")
 TO_FLOAT_INPUT = Method("compute in float", needs_float=True)
+TO_WIDE_WEIGHTS = Method("compute in float, with 16-bit weights", needs_float=True)
 TO_FLOAT = Method("move to float", needs_float=True)
+EXPORTED_AS_LISTS = (TO_16_BITS, TO_FLOAT_INPUT, TO_WIDE_WEIGHTS, TO_FLOAT)
 RESTORE = Method("restore operator", settings=None)
 
 _ROOM_IN_16_BITS = 2.0  # one of the eight more bits guards against inputs that were not seen
@@ -55,7 +57,8 @@ def propose_moves(
     plans = {
         TO_8_BITS: join_plans(widen_blocks(analysis, plan, name) for name in parts.layers),
         TO_16_BITS: _to_16_bits(analysis, plan, _add_scaled_copies(analysis, parts.groups)),
-        TO_FLOAT_INPUT: join_plans(stop_quantizing_input(analysis, plan, name) for name in parts.layers),
+        TO_FLOAT_INPUT: join_plans(stop_quantizing_input(analysis, plan, n, "int8") for n in parts.layers),
+        TO_WIDE_WEIGHTS: join_plans(stop_quantizing_input(analysis, plan, n, "int16") for n in parts.layers),
         TO_FLOAT: to_float(analysis, plan, around),
     }
     return [Change((method,), tuple(parts.layers), moved) for method, moved in plans.items()]

@@ -68,8 +68,11 @@ REMEDIES = (
     ),
     _equalize("smooth outliers", kernels.smooth_kernel, "layers", stage=4),
     Method(
+        "8-bit depthwise weights", partial(weights.widen_weights, is_depthwise=True), stage=5, settings=None
+    ),
+    Method(
         "8-bit weights",
-        weights.widen_weights,
+        partial(weights.widen_weights, is_depthwise=False),
         stage=5,
         settings={"reduce_range": False},
         caveat="these can saturate on an x86 CPU without VNNI, so run fix there if you deploy on one",

@@ -17,8 +17,9 @@ from tracediff.graph.qoperator import split_operators
 from tracediff.inputs.samples import Inputs
 from tracediff.judging.kinds import Choice
 from tracediff.repair.analysis import Analysis
-from tracediff.repair.build import build_model, embed_float_weights
+from tracediff.repair.build import finish_model
 from tracediff.repair.evaluate import SLIP_DB, Evaluation, evaluate, measure_latency_ms
+from tracediff.repair.features import find_features
 from tracediff.repair.plan import Plan
 from tracediff.repair.result import Figures, MetricFigure, Option, RepairResult, Step
 from tracediff.repair.samples import drop_copies, split_samples
@@ -66,10 +67,12 @@ def repair(
     for record in (first := check_pairs(analysis.setup)):
         progress.tell(record.message)
     movable = int(len(analysis.layers) * wanted.max_float_percent / 100)
-    search = Search(analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0))
-    states, stopped_by = _search(search, deadline, lambda plan: keep(_finish_model(analysis, plan)))
+    search = Search(
+        analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0, bool(wanted.time_limit_s))
+    )
+    states, stopped_by = _search(search, deadline, lambda plan: keep(finish_model(analysis, plan)))
     plan = states[-1].plan
-    keep(model := _finish_model(analysis, plan))  # the last one may have been interrupted
+    keep(model := finish_model(analysis, plan))  # the last one may have been interrupted
 
     # Only now are the held-out samples run, so they have decided nothing.
     results = [
@@ -84,7 +87,7 @@ def repair(
         held_out_samples=[analysis.inputs.labels[sample] for sample in held_out],
         layer_count=len(analysis.layers),
         movable_layer_count=movable,
-        before=_figures(analysis, candidate, states[0], results[0]),
+        before=_figures(analysis, finish_model(analysis, Plan()), states[0], results[0]),
         after=_figures(analysis, model, states[-1], results[-1]),
         steps=[
             Step.of(state.change, state.result.snr_db, result.snr_db if held_out else None)
@@ -95,7 +98,7 @@ def repair(
         stopped_by=stopped_by,
         moved_to_8_bits=analysis.labels(plan.moved_to("8 bits")),
         moved_to_16_bits=analysis.labels(plan.moved_to("16 bits")),
-        moved_to_float=analysis.labels(plan.moved_to("float")),
+        moved_to_float=_list_in_float(analysis, plan),
         beyond_budget=_offer(analysis, beyond, states[-1]),
         warnings=list(merge_warnings(first, analysis.reference.info.warnings, warnings)),
         model=model,
@@ -117,13 +120,9 @@ def analyse(
     )
     require_comparable(paired, candidate)
     assert paired.float_model
-    return Analysis(
-        paired, CandidateRuns(paired, paired.float_model, model, searched), inputs, candidate
-    ), held_out
-
-
-def _finish_model(analysis: Analysis, plan: Plan) -> Model:
-    return embed_float_weights(build_model(analysis, plan)[0], analysis) if plan else analysis.given
+    runs = CandidateRuns(paired, paired.float_model, model, searched, find_features(paired, len(searched)))
+    paired.release()
+    return Analysis(paired, runs, inputs, candidate), held_out
 
 
 class _OutOfTimeError(Exception):
@@ -165,8 +164,18 @@ def _stopping_at(deadline: float) -> Iterator[None]:
 
 def _tell_best(state: State) -> None:
     figure = f"{state.result.snr_db:.1f} dB on {pluralize(len(state.result.samples), 'search sample')}"
+    if state.result.feature_noises.size:
+        figure += f" ({state.result.feature_db:.1f} dB before the last layer)"
     progress.tell(
         f"Best so far: {figure}, after {state.change.name}." if state.change else f"Starting from {figure}."
+    )
+
+
+def _list_in_float(analysis: Analysis, plan: Plan) -> list[str]:
+    """In a float16 model, layers without weights move too, although --max-float does not count them."""
+    moved = analysis.labels(plan.moved_to("float"))
+    return (
+        moved if analysis.topology.is_quantized else analysis.setup.in_graph_order({*moved, *plan.in_float})
     )
 
 

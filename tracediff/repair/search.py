@@ -7,7 +7,6 @@ from tracediff import thresholds
 from tracediff.diff.experiments.groups import Group
 from tracediff.errors import TracediffError
 from tracediff.repair.analysis import Analysis, LayerParts
-from tracediff.repair.build import build_model
 from tracediff.repair.diagnosis import Diagnosis, diagnose
 from tracediff.repair.evaluate import Evaluation, evaluate
 from tracediff.repair.moves import propose_batches, propose_moves, restore_operators, to_float
@@ -27,6 +26,7 @@ _LEAST_GAIN_DB = 0.3
 _SUSPECTS = 3
 _MOST_ROUNDS = 10
 _STALE_DB = 1.5  # after such a gain, other layers may lead, and what failed before may have been masked
+_UNMASKING_DB = 10.0  # a move that gains this much mended a fault, which may have hidden another
 _PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be, at least
 _PREFERENCE_SHARE = 0.1  # of the gain
 _MILD_SHARE = 0.5  # of a move's gain: a remedy that keeps the types is taken instead
@@ -39,6 +39,7 @@ class Goal:
     target_snr_db: float | None
     movable: int  # layers
     allows_float: bool  # or else the model must run wherever it did
+    is_hurried: bool  # so that a diagnosis might take all the time
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,10 @@ class State:
 class Search:
     def __init__(self, analysis: Analysis, goal: Goal) -> None:
         self._analysis, self._goal = analysis, goal
-        self.state = State(Plan(), evaluate(analysis, Plan(), analysis.runs.samples))
+        self.state = State(Plan(), self._evaluate(Plan()))
         self.beyond_budget: State | None = None  # the best model that --max-float forbade
         self._start = self.state.result
-        self._failed: dict[tuple[object, ...], float] = {}  # with the merit at which each was tried
+        self._failed: dict[tuple[object, ...], Evaluation] = {}  # with the model that each was tried on
 
     def run(self) -> Iterator[State]:
         """Yield each better model."""
@@ -71,21 +72,22 @@ class Search:
     def _list_steps(self) -> Iterator[State]:
         """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
         analysis = self._analysis
+        if self._goal.is_hurried:
+            yield from self._change_everywhere()
         for _ in range(_MOST_ROUNDS):
             start = self.state
-            model = build_model(analysis, start.plan)[0] if start.plan else None
-            found = diagnose(analysis, model, start.result.worst_samples)
+            found = diagnose(analysis, start.plan, start.result.worst_samples)
             yield from self._mend_culprits(found, may_move=False)
             for group in found.suspects[:_SUSPECTS]:
                 if group.is_faulty or group.cause.code != "rounding":
                     yield from self._choose(self._propose_remedies(self.state.plan, group, group.layers))
             yield from self._change_everywhere()
-            if self.state.result.merit_db < start.result.merit_db + _STALE_DB:
-                before = self.state
+            if _gain_db(self.state, start) < _STALE_DB:
                 yield from self._move(found)
-                if self.state is before:
+                if _gain_db(self.state, start) < _UNMASKING_DB:
+                    yield from self._change_everywhere()
                     break
-            elif self._is_good():
+            if self._is_good():
                 break
         plan = centre_outputs(analysis, self.state.plan, self.state.result.mean_errors)
         tensors = tuple(analysis.label(node) for node, _ in plan.operands)
@@ -94,7 +96,7 @@ class Search:
     def _change_everywhere(self) -> Iterator[State]:
         """Try each remedy on the whole model, and again while that makes others worth another try."""
         start = None
-        while start is None or self.state.result.merit_db >= start.result.merit_db + _STALE_DB:
+        while start is None or (_gain_db(self.state, start) >= _STALE_DB and not self._is_good()):
             start = self.state
             yield from self._choose(self._propose_for_damage())
             for stage in sorted({method.stage for method in REMEDIES if method.stage is not None}):
@@ -102,9 +104,15 @@ class Search:
                 yield from self._choose([self._propose(self.state.plan, m, m.least_db) for m in rivals])
 
     def _move(self, found: Diagnosis) -> Iterator[State]:
-        start = self.state
-        if self._goal.allows_float and not self._is_good():
-            yield from self._mend_culprits(found, may_move=True)
+        """A move leaves the other layers' blame as it was, so one diagnosis serves for many."""
+        if not self._goal.allows_float or self._is_good():
+            return
+        first, start = self.state, None
+        yield from self._mend_culprits(found, may_move=True)
+        while self.state is not start and not self._is_good() and _gain_db(self.state, first) < _UNMASKING_DB:
+            start = self.state
+            if start is not first and start.change:
+                found = found.without(start.change.tensors)
             for options in propose_batches(self._analysis, start.plan, found, self._goal.movable):
                 if self.state is start:
                     yield from self._choose(options)
@@ -206,14 +214,14 @@ class Search:
             key = (change.name, change.tensors, base.plan.in_float - self.state.plan.in_float)
             if best and best.result.merit_db >= _AMPLE_DB:
                 break
-            if key in self._failed and base.result.merit_db < self._failed[key] + _STALE_DB:
+            if key in self._failed and base.result.gain_db(self._failed[key]) < _STALE_DB:
                 continue
             is_affordable = len({*base.plan.moved, *change.plan.moved}) <= self._goal.movable
             found = self._try(base, change) if is_affordable or may_exceed else None
             if not (found and found.result.beats(base.result, _LEAST_GAIN_DB)) or found.result.is_worse_than(
                 self._start
             ):
-                self._failed[key] = base.result.merit_db
+                self._failed[key] = base.result
             elif not is_affordable:
                 self._note_beyond_budget(found)
             elif (gain := _gain_db(found, base)) >= needed_db:
@@ -230,9 +238,12 @@ class Search:
             return base
         plan = base.plan | change.plan
         try:
-            return State(plan, evaluate(self._analysis, plan, self._analysis.runs.samples), change)
+            return State(plan, self._evaluate(plan), change)
         except TracediffError:
             return None  # the runtime has no kernel for it, as for some operators in 16 bits
+
+    def _evaluate(self, plan: Plan) -> Evaluation:
+        return evaluate(self._analysis, plan, self._analysis.runs.samples, self._analysis.runs.watched)
 
     def _has_met_target(self) -> bool:
         result, target = self.state.result, self._goal.target_snr_db
@@ -247,7 +258,7 @@ class Search:
 
 
 def _gain_db(state: State, base: State) -> float:
-    return state.result.merit_db - base.result.merit_db
+    return state.result.gain_db(base.result)
 
 
 def _is_from_settings(group: Group) -> bool:

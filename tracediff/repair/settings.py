@@ -8,7 +8,7 @@ from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
 from tracediff.graph.topology import Node
 from tracediff.repair.analysis import Analysis
 from tracediff.repair.counterparts import activation_bounds
-from tracediff.repair.moves import TO_16_BITS, TO_FLOAT, TO_FLOAT_INPUT
+from tracediff.repair.moves import EXPORTED_AS_LISTS
 from tracediff.repair.plan import Change, Plan
 
 _BASIS = "These changes were measured in the repaired model. Measure again what your toolchain makes of them."
@@ -53,9 +53,7 @@ def settings_from_plan(analysis: Analysis, plan: Plan, changes: Sequence[Change]
         wide,
         ranges,
         weight_settings=settings,
-        remedies={
-            m.name: m.settings is not None for m in methods if m not in (TO_16_BITS, TO_FLOAT_INPUT, TO_FLOAT)
-        },
+        remedies={m.name: m.settings is not None for m in methods if m not in EXPORTED_AS_LISTS},
         fused_nodes=fused,
         tool=tool,
     )

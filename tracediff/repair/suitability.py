@@ -44,7 +44,6 @@ def require_comparable(paired: PairedTraces, candidate: Model) -> None:
         raise TracediffError(f"No output of {candidate.path} is a tensor of numbers, so none can be scored.")
     if mistake := find_wrong_comparison(paired, stats, rank_by_snr(stats), ()):
         raise TracediffError(mistake.text)
-    paired.release()
 
 
 def check_pairs(setup: ComparisonSetup) -> list[WarningRecord]:

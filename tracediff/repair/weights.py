@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph, StoredValue
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import channel_rows, energy, snr_between
@@ -79,13 +80,16 @@ def narrow_weights(analysis: Analysis, plan: Plan, node: Node, least_db: float) 
     return Plan(operands={(node, WEIGHTS): new} if new else {})
 
 
-def widen_weights(analysis: Analysis, plan: Plan, node: Node, least_db: float) -> Plan:
-    """Give 7-bit weights their eighth bit."""
+def widen_weights(analysis: Analysis, plan: Plan, node: Node, least_db: float, is_depthwise: bool) -> Plan:
+    """Give 7-bit weights their eighth bit: all where this CPU cannot saturate, and otherwise the depthwise ones."""
     exact = plan.exact(analysis, node).get(WEIGHTS)
     if exact is None or analysis.counterparts[node].axis is None or not analysis.has_seven_bit_weights:
         return Plan()
-    is_narrow = 0 < int8_reach(plan.operand(analysis, node, WEIGHTS)) <= SEVEN_BIT_REACH
-    if not is_narrow or can_saturate(analysis.paired.sides.candidate.info.runtime):
+    if (
+        is_depthwise != can_saturate(analysis.paired.sides.candidate.info.runtime)
+        or (is_depthwise and not QuantizedGraph(analysis.model).is_depthwise(node, exact))
+        or not 0 < int8_reach(plan.operand(analysis, node, WEIGHTS)) <= SEVEN_BIT_REACH
+    ):
         return Plan()
     new = requantize(analysis, plan, (node, WEIGHTS), exact, False)
     return Plan(operands={(node, WEIGHTS): new} if new else {})
@@ -93,7 +97,7 @@ def widen_weights(analysis: Analysis, plan: Plan, node: Node, least_db: float) -
 
 def restore_bias(analysis: Analysis, plan: Plan, node: Node, least_db: float) -> Plan:
     exact = plan.exact(analysis, node).get(BIAS)
-    if exact is None or (node, BIAS) in plan.operands:
+    if exact is None or (node, BIAS) in plan.operands or not (node.op in LINEAR_OPS or "Norm" in node.op):
         return Plan()
     now, new = plan.operand(analysis, node, BIAS), requantize(analysis, plan, (node, BIAS), exact)
     is_wrong = snr_between(exact, now.values) < (_LOST_BIAS_DB if least_db >= DAMAGE_DB else _EXACT_DB)

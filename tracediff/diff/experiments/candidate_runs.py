@@ -45,7 +45,15 @@ class SampleRun(NamedTuple):
 class CandidateRuns:
     """Each method raises a TracediffError where this candidate cannot be changed so."""
 
-    def __init__(self, paired: PairedTraces, model: FloatModel, candidate: Model, samples: list[int]) -> None:
+    def __init__(
+        self,
+        paired: PairedTraces,
+        model: FloatModel,
+        candidate: Model,
+        samples: list[int],
+        watched: Sequence[str] = (),
+    ) -> None:
+        """The reference's values of the `watched` tensors are kept beside the judged ones."""
         self._paired, self._setup, self.samples = paired, paired.setup, samples
         if (inputs := find_recorded_inputs(paired.sides.candidate)) is None:
             raise TracediffError("The candidate's trace lacks its inputs.")
@@ -60,6 +68,7 @@ class CandidateRuns:
         self._layers: dict[str, CandidateLayer] = {}
         self._expected: dict[int, tuple[Tensors, Tensors, Padding]] = {}
         self.judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
+        self.watched = watched
 
     def run_in_float(self, layers: Collection[str]) -> Score:
         """As if the quantizer had been told to leave these layers' nodes out."""
@@ -142,7 +151,9 @@ class CandidateRuns:
         """Keep each sample's judged tensors, with the candidate's feed and the padding."""
         if samples:
             sides = self._paired.sides
-            run = self._reference.compile(extract_part(self._reference.model, self.judged, {}))
+            run = self._reference.compile(
+                extract_part(self._reference.model, [*self.judged, *self.watched], {})
+            )
             for sample in samples:
                 feed = sides.reference.feed(sample)
                 self._expected[sample] = run(feed), sides.candidate.feed(sample), find_padding(feed)
