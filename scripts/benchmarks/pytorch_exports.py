@@ -60,6 +60,11 @@ class Faulty(nn.Module):
         super().__init__()
         self.inner, self.step = inner, step
 
+    @property
+    def weight(self) -> torch.Tensor:
+        """Some parents read its type."""
+        return self.inner.weight
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.step(self.inner(x))
 
