@@ -198,6 +198,8 @@ def _find_other_frame(
         found = ranking.diagnoses.get(tensor)
         if not (paired.float_model and found and found.cause.code == "unexplained"):
             continue
+        if setup.is_stretch(tensor):  # any fault inside it would look the same
+            continue
         fit = fit_weights(LayerError(paired, paired.float_model, tensor, [values]))
         if (fit is None and snr < thresholds.UNRELATED_DB) or (fit and fit.share < thresholds.MOST):
             text = (

@@ -1,0 +1,165 @@
+"""A converter renamed the tensors, and may have fused, reordered or transposed the layers too."""
+
+import csv
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from graph_pairs import W, X, compare_graphs
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from support import (
+    CLASSIFIER,
+    VENDOR_SAMPLES,
+    feeds,
+    leader,
+    needs_vendor_samples,
+    warning_codes,
+    write_model,
+)
+
+import tracediff
+from scripts.benchmarks.helpers.faults import numbered
+from scripts.vendor_dumps import layers_of, write_anonymous
+
+FLOAT, FEED = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1)
+CLIPPED = "/block3/depthwise/act/Clip_output_0"
+REAL = VENDOR_SAMPLES / "toolchains"
+
+
+def pairs_of(report):
+    return {row.tensor: row.candidate_tensor for row in report.rows}
+
+
+def test_a_fault_is_found_when_every_name_is_a_number(tmp_path, random):
+    onnx.save(numbered(onnx.load(CLASSIFIER / "int8_broken.onnx"), random), tmp_path / "q.onnx")
+    report = tracediff.compare(FLOAT, tmp_path / "q.onnx", feeds(CLASSIFIER))
+    assert leader(report) == ("localized", CLIPPED, "clipping")
+
+
+def test_siblings_in_another_order_are_told_apart_by_their_weights(tmp_path):
+    report = compare_graphs(
+        tmp_path,
+        "q = MatMul(x, u) k = MatMul(x, v) m = MatMul(x, w) p = Mul(q, k) y = Sub(p, m)",
+        "a = MatMul(x, w) b = MatMul(x, u) c = MatMul(x, v) d = Mul(c, b) y = Sub(d, a)",
+    )
+    assert pairs_of(report) == {"x": "x", "q": "b", "k": "c", "m": "a", "p": "d", "y": "y"}
+    assert report.layers.set_index("tensor").matched_by["q"] == "weights"
+
+
+def test_an_exporters_running_numbers_are_not_trusted_against_the_wiring(tmp_path):
+    report = compare_graphs(
+        tmp_path,
+        "val_1 = MatMul(x, u) val_2 = Tanh(val_1) val_3 = MatMul(val_2, v) y = Neg(val_3)",
+        "val_2 = MatMul(x, u) val_3 = Tanh(val_2) val_4 = MatMul(val_3, v) y = Neg(val_4)",
+    )
+    assert [pairs_of(report)[f"val_{n}"] for n in (1, 2, 3)] == ["val_2", "val_3", "val_4"]
+
+
+def test_a_renamed_model_pairs_after_dynamic_quantization(tmp_path, random):
+    quantize_dynamic(onnx.load(FLOAT), tmp_path / "q.onnx", weight_type=QuantType.QUInt8)
+    onnx.save(numbered(onnx.load(tmp_path / "q.onnx"), random), tmp_path / "n.onnx")
+    named, renamed = (
+        tracediff.compare(FLOAT, tmp_path / name, FEED, fast=True).layers.set_index("tensor").snr_db
+        for name in ("q.onnx", "n.onnx")
+    )
+    assert len(renamed) > 0.9 * len(named)
+    np.testing.assert_allclose(renamed, named[renamed.index], atol=0.1)
+
+
+def test_a_fused_norm_pairs_with_the_end_of_the_nodes_that_it_replaces(tmp_path):
+    report = compare_graphs(
+        tmp_path,
+        """a = MatMul(x, u) mean = ReduceMean(a, last) d = Sub(a, mean) s = Mul(d, d) var = ReduceMean(s, last)
+        std = Sqrt(var) norm = Div(d, std) t = Tanh(norm) y = MatMul(t, v)""",
+        "n1 = MatMul(x, u) n2 = LayerNormalization(n1, ones) n3 = Tanh(n2) n4 = Add(n3, ones) y = MatMul(n4, v)",
+        last=np.int64([-1]),
+        ones=np.ones(16, np.float32),
+    )
+    assert pairs_of(report).items() >= {"a": "n1", "norm": "n2"}.items()
+
+
+def test_a_channels_last_candidate_is_fed_paired_and_blamed(tmp_path, random):
+    weights = {name: np.float32(random.normal(0, 0.4, (6, 6))) for name in "uvw"}
+    kernels = {name: values.T[..., None, None] for name, values in weights.items()}
+    reference = write_model(
+        tmp_path / "f.onnx",
+        """g (float[1,6,9,7] x) => (float[1,6,9,7] y) {
+        a = Conv(x, u) b = Tanh(a) c = Conv(b, v) d = Tanh(c) y = Conv(d, w) }""",
+        **kernels,
+    )
+    weights["v"][:, 0] = 0
+    candidate = write_model(
+        tmp_path / "c.onnx",
+        """g (float[1,9,7,6] n0) => (float[1,9,7,6] n5) {
+        n1 = MatMul(n0, u) n2 = Tanh(n1) n3 = MatMul(n2, v) n4 = Tanh(n3) n5 = MatMul(n4, w) }""",
+        **weights,
+    )
+    report = tracediff.compare(reference, candidate, [{"x": np.float32(random.normal(size=(1, 6, 9, 7)))}])
+    assert pairs_of(report) == dict(zip("xabcdy", (f"n{n}" for n in range(6)), strict=True))
+    assert report.verdict.culprits == ["c"]
+
+
+def test_several_renamed_inputs_are_fed_in_order_with_a_warning(tmp_path):
+    models = [
+        write_model(
+            tmp_path / f"{a}.onnx",
+            f"g (float[64,16] {a}, float[64,16] {b}) => (float[64,16] y) {{ y = Sub({a}, {b}) }}",
+        )
+        for a, b in ("ab", "qp")
+    ]
+    report = tracediff.compare(*models, [{"a": X[0]["x"], "b": X[1]["x"]}])
+    assert (report.verdict.status, "inputs-by-position" in warning_codes(report)) == ("ok", True)
+
+
+def test_too_few_pairs_are_the_first_thing_that_the_verdict_says(tmp_path):
+    graph = """g (float[64,16] x) => (float[64,16] y) {
+        a = MatMul(x, u) b = MatMul(a, v) c = MatMul(b, w) d = MatMul(c, u) y = MatMul(d, v) }"""
+    np.savez(tmp_path / "dump.npz", y=X[0]["x"])
+    report = tracediff.compare(write_model(tmp_path / "f.onnx", graph, **W), tmp_path / "dump.npz", X[:1])
+    assert report.verdict.summary.startswith("Only 0 of 5 layers")
+
+
+@pytest.fixture(scope="module")
+def healthy():
+    return layers_of(FLOAT, onnx.load(CLASSIFIER / "int8.onnx"), FEED[0])
+
+
+def test_a_guess_stays_one_in_a_written_map(healthy, tmp_path, cli):
+    *sound, last = healthy
+    spoiled = [*sound, replace(last, real=np.roll(last.real, 1), codes=np.roll(last.codes, 1))]
+    np.savez(tmp_path / "in.npz", **FEED[0])
+    command = "compare", FLOAT, write_anonymous(tmp_path / "dump", spoiled), "-i", tmp_path / "in.npz"
+    for flag in ("--write-map", "--map"):
+        assert "INCONCLUSIVE" in cli(*command, flag, tmp_path / "map.csv").out
+    rows = list(csv.DictReader((tmp_path / "map.csv").read_text().splitlines()))
+    assert all("scale" in row["guessed"] for row in rows)
+
+
+def test_a_copied_blob_does_not_keep_its_original_from_pairing(healthy, tmp_path):
+    blobs = [layer for layer in healthy[:6] for _ in range(2)]
+    np.savez(tmp_path / "dump.npz", **{f"blob{n}": layer.real for n, layer in enumerate(blobs)})
+    report = tracediff.compare(FLOAT, tmp_path / "dump.npz", FEED, fast=True)
+    assert set(pairs_of(report)) == {layer.name for layer in healthy[:6]}
+
+
+@needs_vendor_samples
+@pytest.mark.parametrize(
+    ("model", "dump", "feed", "tensor", "cause"),
+    [
+        ("models/cls.onnx", "tflite/cls_lost_bias.npz", "cls", "relu_6.tmp_0", "offset"),
+        ("ncnn/num.onnx", "ncnn/num_clip.npz", "clf", "4", "clipping"),
+    ],
+    ids=["tflite", "ncnn"],
+)
+def test_real_dumps_with_useless_names(model, dump, feed, tensor, cause):
+    report = tracediff.compare(REAL / model, REAL / dump, REAL / f"models/{feed}.npy")
+    assert leader(report) == ("localized", tensor, cause)
+    assert report.verdict.culprits == [tensor]
+
+
+@needs_vendor_samples
+def test_mnns_fused_layers_are_not_taken_for_their_first_nodes():
+    report = tracediff.compare(REAL / "models/cls.onnx", REAL / "mnn/cls_q.npz", REAL / "models/cls.npy")
+    assert report.rows[0].tensor == "pool2d_9.tmp_0"
+    assert "relu_1.tmp_0" in pairs_of(report)
