@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tracediff.graph.quantized import StoredValue
 from tracediff.numerics.levels import QuantParams, code_range
 from tracediff.numerics.masks import find_masked
 from tracediff.numerics.metrics import channel_rows, energy
@@ -41,6 +42,13 @@ def _is_usual(quantizations: list[QuantParams], test: Callable[[QuantParams], ob
 def is_centred(params: QuantParams) -> bool:
     codes = params.code_range
     return codes is not None and bool((params.zero_point == (sum(codes) + 1) // 2).all())
+
+
+def int8_reach(stored: StoredValue) -> float:
+    """The largest code of int8 weights; 0 for any other type."""
+    if stored.params is None or stored.params.dtype != "int8":
+        return 0.0
+    return float(max(int(stored.codes.max(initial=0)), -int(stored.codes.min(initial=0))))
 
 
 def fit_range(

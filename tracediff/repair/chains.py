@@ -2,8 +2,9 @@
 
 from tracediff.graph.ops import ACTIVATIONS, MOVES
 from tracediff.graph.quantized import StoredValue
-from tracediff.repair.analysis import Analysis, Group
+from tracediff.repair.analysis import Analysis
 from tracediff.repair.plan import Plan
+from tracediff.repair.quantizers import Group
 
 _ARITHMETIC = {
     "Add",

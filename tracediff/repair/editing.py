@@ -13,8 +13,9 @@ from tracediff.graph.quantized import BIAS, WEIGHTS, StoredValue
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams
-from tracediff.repair.analysis import Analysis, Quantizer
+from tracediff.repair.analysis import Analysis
 from tracediff.repair.plan import Gain, Plan
+from tracediff.repair.quantizers import Quantizer
 from tracediff.support.arrays import Array
 
 _INT32_REACH = 2.0**31 - 128  # the largest float32 that fits

@@ -9,10 +9,11 @@ from tracediff.graph.ops import ACTIVATIONS
 from tracediff.graph.quantized import BIAS, WEIGHTS
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import by_channel, noise
-from tracediff.repair.analysis import Analysis, Group, Quantizer
+from tracediff.repair.analysis import Analysis
 from tracediff.repair.calibration import ChannelData, fit_range
 from tracediff.repair.counterparts import FloatCounterpart
 from tracediff.repair.plan import Gain, Plan
+from tracediff.repair.quantizers import Group, Quantizer
 from tracediff.repair.weights import allows_channel_scales, requantize
 from tracediff.support.arrays import Array
 

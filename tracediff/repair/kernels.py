@@ -102,7 +102,7 @@ def _change_blocks(analysis: Analysis, plan: Plan, layer: str, is_wider: bool) -
             if stored and (new := refit(found[1], stored[0].params)):
                 kept = {k: v for k, v in analysis.model.attributes(node).items() if k == "accuracy_level"}
                 return moved | Plan(kernels={layer: Kernel(found[0], "blocks", new, attributes=kept)})
-        exact = plan.exact(analysis, node).get(WEIGHTS) if node in analysis.with_codes else None
+        exact = plan.exact(analysis, node).get(WEIGHTS) if node in analysis.counterparts else None
         if exact is not None and (new := refit(exact, plan.operand(analysis, node, WEIGHTS).params)):
             return moved | Plan(operands={(node, WEIGHTS): new})
     return Plan()
@@ -111,7 +111,7 @@ def _change_blocks(analysis: Analysis, plan: Plan, layer: str, is_wider: bool) -
 def _find_integer_node(analysis: Analysis, layer: str, ops: Iterable[str]) -> Node | None:
     """Find the layer's only integer operator, if it is one of `ops`."""
     nodes = [
-        n for n in analysis.runs.quantization.nodes[layer] if is_integer_op(n.op) and n in analysis.layers
+        n for n in analysis.runs.quantization.nodes[layer] if is_integer_op(n.op) and n in analysis.layers.all
     ]
     return nodes[0] if len(nodes) == 1 and nodes[0].op in ops else None
 

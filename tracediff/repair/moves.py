@@ -7,11 +7,13 @@ import numpy as np
 
 from tracediff.graph.float16 import uses_float16
 from tracediff.numerics.levels import QuantParams
-from tracediff.repair.analysis import WEIGHTED_OPS, Analysis, Group, Quantizer
+from tracediff.repair.analysis import Analysis
+from tracediff.repair.budget import WEIGHTED_OPS
 from tracediff.repair.calibration import fit_range
 from tracediff.repair.diagnosis import Diagnosis
 from tracediff.repair.kernels import stop_quantizing_input, widen_blocks
 from tracediff.repair.plan import Change, Method, Plan, join_plans
+from tracediff.repair.quantizers import Group, Quantizer
 
 TO_8_BITS = Method("move to 8 bits", settings=None)
 TO_16_BITS = Method("move to 16 bits")
@@ -66,7 +68,7 @@ def propose_moves(
 
 def to_float(analysis: Analysis, plan: Plan, layers: Collection[str]) -> Plan:
     new = analysis.runs.add_inseparable(layers) - plan.in_float
-    nodes = analysis.reduced.intersection(analysis.parts_of(new).nodes)
+    nodes = analysis.layers.reduced.intersection(analysis.parts_of(new).nodes)
     return Plan(in_float=frozenset(new), moved=dict.fromkeys(nodes, "float"))
 
 
@@ -75,7 +77,7 @@ def restore_operators(analysis: Analysis, plan: Plan, layers: Collection[str]) -
     parts = analysis.parts_of(analysis.runs.add_inseparable(layers) - plan.in_float - plan.restored)
     weighted = [
         n
-        for n in analysis.reduced.intersection(parts.nodes)
+        for n in analysis.layers.reduced.intersection(parts.nodes)
         if n.op in WEIGHTED_OPS or not analysis.quantizers
     ]
     is_free = not uses_float16(analysis.model)  # there, the float model's operator is also a move to float32
@@ -97,7 +99,7 @@ def _to_16_bits(analysis: Analysis, plan: Plan, groups: list[Group]) -> Plan:
             changed |= dict.fromkeys(
                 group, fit_range(low * room, high * room, now.dtype.replace("8", "16"), rules)
             )
-    nodes = (analysis.around(changed) & analysis.layers).difference(plan.moved)
+    nodes = (analysis.around(changed) & analysis.layers.all).difference(plan.moved)
     return Plan(changed, moved=dict.fromkeys(nodes, "16 bits"))
 
 

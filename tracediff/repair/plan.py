@@ -9,7 +9,8 @@ from typing import Any, Literal
 from tracediff.graph.quantized import StoredValue
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import QuantParams
-from tracediff.repair.analysis import Analysis, Quantizer
+from tracediff.repair.analysis import Analysis
+from tracediff.repair.quantizers import Quantizer
 from tracediff.support.arrays import Array
 
 Slot = tuple[Node, int]  # a node, and an index among its inputs

@@ -3,10 +3,11 @@
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.masks import MASK_LEVEL
 from tracediff.numerics.metrics import noise
-from tracediff.repair.analysis import Analysis, Group
+from tracediff.repair.analysis import Analysis
 from tracediff.repair.calibration import INTEGER_TYPES, CalibrationData
 from tracediff.repair.constants import soften_mask
 from tracediff.repair.plan import Plan, join_plans
+from tracediff.repair.quantizers import Group
 
 
 def _current_params(plan: Plan, group: Group) -> list[tuple[QuantParams, QuantParams]]:

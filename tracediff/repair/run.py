@@ -66,7 +66,7 @@ def repair(
         analysis, held_out = analyse(float_model, candidate, inputs, wanted)
     for record in (first := check_pairs(analysis.setup)):
         progress.tell(record.message)
-    movable = int(len(analysis.layers) * wanted.max_float_percent / 100)
+    movable = int(len(analysis.layers.all) * wanted.max_float_percent / 100)
     search = Search(
         analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0, bool(wanted.time_limit_s))
     )
@@ -85,7 +85,7 @@ def repair(
         target_snr_db=wanted.target_snr_db,
         search_samples=[analysis.inputs.labels[sample] for sample in analysis.runs.samples],
         held_out_samples=[analysis.inputs.labels[sample] for sample in held_out],
-        layer_count=len(analysis.layers),
+        layer_count=len(analysis.layers.all),
         movable_layer_count=movable,
         before=_figures(analysis, finish_model(analysis, Plan()), states[0], results[0]),
         after=_figures(analysis, model, states[-1], results[-1]),
@@ -182,7 +182,9 @@ def _list_in_float(analysis: Analysis, plan: Plan) -> list[str]:
 def _offer(analysis: Analysis, forbidden: State | None, best: State) -> Option | None:
     if not forbidden or forbidden.result.snr_db < best.result.snr_db + _WORTH_OFFERING_DB:
         return None
-    return Option(math.ceil(100 * len(forbidden.plan.moved) / len(analysis.layers)), forbidden.result.snr_db)
+    return Option(
+        math.ceil(100 * len(forbidden.plan.moved) / len(analysis.layers.all)), forbidden.result.snr_db
+    )
 
 
 def _figures(analysis: Analysis, model: Model, state: State, result: Evaluation) -> Figures:
@@ -194,7 +196,7 @@ def _figures(analysis: Analysis, model: Model, state: State, result: Evaluation)
         agreement_range=result.agreement_range,
         metrics=[MetricFigure(metric.tensor, metric.label, snr) for metric, snr in score.snrs.items()],
         search_snr_db=state.result.snr_db,
-        layer_count_outside_int8=len(analysis.outside_int8.union(state.plan.moved)),
+        layer_count_outside_int8=len(analysis.layers.outside_int8.union(state.plan.moved)),
         fused_quantizer_count=removed,
         file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
         latency_ms=measure_latency_ms(analysis, model),

@@ -8,8 +8,14 @@ from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph, StoredValue
 from tracediff.graph.topology import Node
 from tracediff.numerics.metrics import channel_rows, energy, snr_between
-from tracediff.repair.analysis import Analysis, int8_reach
-from tracediff.repair.calibration import INTEGER_TYPES, fit_block_params, fit_weight_params, round_to_params
+from tracediff.repair.analysis import Analysis
+from tracediff.repair.calibration import (
+    INTEGER_TYPES,
+    fit_block_params,
+    fit_weight_params,
+    int8_reach,
+    round_to_params,
+)
 from tracediff.repair.plan import Plan, Slot
 from tracediff.runners.saturation import SEVEN_BIT_REACH, can_saturate
 from tracediff.support.arrays import Array
