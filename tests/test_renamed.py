@@ -21,6 +21,7 @@ from support import (
 import tracediff
 from scripts.benchmarks.helpers.faults import numbered
 from scripts.vendor_dumps import layers_of, write_anonymous
+from tracediff.dumps.value_sample import ValueSample
 
 FLOAT, FEED = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1)
 CLIPPED = "/block3/depthwise/act/Clip_output_0"
@@ -77,6 +78,13 @@ def test_a_fused_norm_pairs_with_the_end_of_the_nodes_that_it_replaces(tmp_path)
         ones=np.ones(16, np.float32),
     )
     assert pairs_of(report).items() >= {"a": "n1", "norm": "n2"}.items()
+
+
+def test_masked_scores_are_alike_whatever_their_mask_and_unlike_unmasked_ones():
+    scores = X[0]["x"] + 5
+    infinite, huge = (ValueSample(np.where(np.arange(16) > 9, mask, scores)) for mask in (-np.inf, -3e38))
+    assert infinite.agreement_db(huge, is_scaled=True) > 50
+    assert infinite.agreement_db(ValueSample(scores), is_scaled=True) < 6
 
 
 def test_a_channels_last_candidate_is_fed_paired_and_blamed(tmp_path, random):

@@ -26,10 +26,11 @@ class ValueSample:
     def __init__(self, array: Array) -> None:
         values = take_sample(array)
         self.values = np.where(find_signal(values), values, 0)  # misread bytes are absurd too
-        # What overflowed is still the largest.
-        self.values[values == np.inf] = self.values.max(initial=0)
-        self.values[values == -np.inf] = self.values.min(initial=0)
-        self.size, self._finite = values.size, np.isfinite(values)
+        self.size, self._finite = values.size, ~np.isnan(values)
+        if (values == np.inf).any():  # minus infinity alone is a mask; what overflowed is still the largest
+            self.values[values == np.inf] = self.values.max(initial=0)
+            self.values[values == -np.inf] = self.values.min(initial=0)
+            self._finite = np.isfinite(values)
         self._mean = float(self.values.mean(dtype=np.float64)) if self.size else 0.0
         self._centred = self.values - np.float32(self._mean)
         self._spread = float(self._centred @ self._centred)
