@@ -20,7 +20,7 @@ from support import (
 
 import tracediff
 from scripts.benchmarks.helpers.faults import numbered
-from scripts.vendor_dumps import layers_of, write_anonymous
+from scripts.vendor_dumps import Layer, layers_of, write_anonymous
 from tracediff.dumps.value_sample import ValueSample
 
 FLOAT, FEED = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1)
@@ -149,6 +149,20 @@ def test_a_copied_blob_does_not_keep_its_original_from_pairing(healthy, tmp_path
     np.savez(tmp_path / "dump.npz", **{f"blob{n}": layer.real for n, layer in enumerate(blobs)})
     report = tracediff.compare(FLOAT, tmp_path / "dump.npz", FEED, fast=True)
     assert set(pairs_of(report)) == {layer.name for layer in healthy[:6]}
+
+
+def test_a_layer_is_not_blamed_for_a_coarse_input_that_was_left_unpaired(tmp_path):
+    graph = """g (float[64,16] x) => (float[64,16] y) {
+        a = MatMul(x, u) twice = Tanh(a) h = Mul(twice, half) b = MatMul(h, v) y = MatMul(b, w) }"""
+    model = write_model(tmp_path / "f.onnx", graph, half=np.float32(0.5), **W)
+    x = X[0]["x"]
+    twice = np.tanh(a := x @ W["u"])
+    b = (h := np.rint(twice * 2) / 4) @ W["v"]
+    layers = [
+        Layer("", v, np.int8(np.rint(127 * v / np.abs(v).max()))) for v in (x, a, twice, h, b, b @ W["w"])
+    ]
+    report = tracediff.compare(model, write_anonymous(tmp_path / "dump", layers), X[:1])
+    assert report.verdict.culprits in ([], ["h"])
 
 
 @needs_vendor_samples

@@ -107,6 +107,8 @@ def _is_implausible(array: Array) -> bool:
         sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
         absurd = (sizes < 1e-30) | (sizes > 1e20)
         return bool(absurd.sum() > 0.05 * sizes.size and values.dtype.itemsize > 2)
+    if array.dtype.kind == "b":
+        return False
     limits = np.iinfo(array.dtype)
     reach, middle = (limits.max - limits.min) // 16, (limits.max + limits.min + 1) // 2
 
