@@ -52,7 +52,9 @@ def find_doubts(reviser: Reviser) -> dict[str, Doubt]:
             node.op for node in nodes
         )
         is_confirmed = is_borne_out(name) and all(is_borne_out(n) or fits(n) for n in sources[name])
-        if name in reviser.unsettled or passes_offset or not is_confirmed:
+        # A file that is left over may be what the layer really read: with no scale, x and x / 2 look alike.
+        has_other_source = name in reviser.weak and any(map(has_gap, sources[name]))
+        if name in reviser.unsettled or passes_offset or has_other_source or not is_confirmed:
             return Doubt.UNCONFIRMED
         return Doubt.FITTED if is_fitted(paired[name]) else Doubt.NONE
 
