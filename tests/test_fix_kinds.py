@@ -5,14 +5,22 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
+from quantizing import quantized
 from repairing import NETWORK, Case, network_weights
 from support import naive_snr, plain_outputs, write_model
 
-from scripts.benchmarks.helpers.jobs.converting import quantize_4bit
+from scripts.benchmarks.helpers.jobs.converting import convert_to_float16, quantize_4bit
 from scripts.benchmarks.helpers.jobs.running import run_model
+from tracediff.export import load_settings
 from tracediff.graph.model import load_model, sort_nodes
 from tracediff.graph.qoperator import join_operators, split_operators
-from tracediff.repair import search
+from tracediff.inputs.samples import find_inputs
+from tracediff.repair import following, search
+from tracediff.repair.evaluate import evaluate
+from tracediff.repair.moves import TO_FLOAT, to_float
+from tracediff.repair.plan import Change, Plan
+from tracediff.repair.run import RepairOptions, analyse
+from tracediff.runners.options import RunOptions
 
 PERCEPTRON = """
 net (float[6,64] x) => (float[6,64] y) {
@@ -98,10 +106,26 @@ def test_a_norm_that_overflows_float16_gets_float32(case):
     half = convert_float_to_float16(onnx.load(case.float))
     sort_nodes(half.graph)
     onnx.save(half, model := case.folder / "half.onnx")
-    result = case.fix(model)
+    result = case.fix(model, "--export", f"onnxruntime={case.folder}/fix-ort.json")
     expected, before, after = (run_model(path, case.unseen[:2]) for path in (case.float, model, case.fixed))
     assert naive_snr(expected, before) < 1 and naive_snr(expected, after) > 50
     assert not {"a", "y"} & {*result.report["moved_to_float"]}
+
+    assert "remove_cascaded_cast_nodes" in result.prose
+    case.cli(
+        "compare",
+        case.float,
+        model,
+        "-i",
+        case.folder / "inputs",
+        "--export",
+        f"onnxruntime={case.folder}/ort.json",
+    )
+    for name in ("fix-ort.json", "ort.json"):
+        convert_to_float16(
+            case.float, again := case.folder / "again.onnx", **load_settings(case.folder / name)
+        )
+        assert naive_snr(expected, run_model(again, case.unseen[:2])) > 50
 
 
 def test_a_changed_attribute_is_undone_between_the_quantizers(case):
@@ -133,3 +157,64 @@ def test_ctrl_c_keeps_the_best_model_and_a_log_shows_its_figure(case, monkeypatc
     assert (result.status, result.report["stopped_by"]) == (130, "interrupt")
     assert f"Best so far: {result.report['after']['search_snr_db']:.1f} dB" in result.err
     assert case.snr(case.fixed) > 25
+    assert result.report["after"]["snr_db"] > 25
+
+
+def test_a_long_silence_is_broken_with_the_best_figure(case, monkeypatch):
+    monkeypatch.setattr(following, "_LONGEST_SILENCE_S", 0)
+    result = case.fix(case.quantized(ranges={"r": (0, 1)}), "--target-snr", 20)
+    assert f"Trying refit range. Best so far: {result.report['before']['search_snr_db']:.1f} dB" in result.err
+
+
+def test_little_memory_gives_the_same_repair_and_keeps_few_samples(case):
+    model, written = case.quantized(ranges={"r": (0, 1)}), []
+    for flags in ([], ["--max-memory", "16KB"]):
+        after = case.fix(model, "--target-snr", 20, *flags).report["after"]
+        written.append((case.fixed.read_bytes(), after["snr_db"]))
+    assert written[0] == written[1]
+    wanted = RepairOptions(options=RunOptions(max_memory=16_000))
+    analysis, held_out = analyse(load_model(case.float), load_model(model), find_inputs(case.given), wanted)
+    assert len(evaluate(analysis, Plan(), held_out).scores) == 8
+    assert len(analysis.runs._expected) == 2  # of 3 KB each, in half of the memory
+
+
+def test_a_slight_gain_is_not_bought_with_a_far_larger_file(case):
+    lookup = """
+    net (int64[6] x) => (float[6,64] y) {
+        [table] e = Gather (words, x)
+        [first] a = MatMul (e, w1)
+        [second] y = MatMul (a, w2)
+    }
+    """
+    random = np.random.default_rng(0)
+    words, w1, w2 = np.split(np.float32(random.uniform(-1, 1, (2128, 64))), [2000, 2064])
+    write_model(case.float, lookup, 17, words=words, w1=w1 * w1 * w1, w2=w2 * w2 * w2)
+    samples = [{"x": x} for x in random.integers(0, 2000, (16, 6))]
+    models = load_model(case.float), load_model(quantized(case.float, case.folder / "int8.onnx", samples))
+    analysis, _ = analyse(*models, find_inputs(samples), RepairOptions())
+    change = Change((TO_FLOAT,), ("e",), to_float(analysis, Plan(), ["e", "a"]))
+    for target, is_kept in ((None, False), (90, True)):
+        finder = search.Search(analysis, search.Goal(target, 3, True, False))
+        assert bool(list(finder._choose([change]))) == is_kept
+
+
+def test_fused_chains_survive_the_quantizer_beside_the_users_own_options(case):
+    chain = """
+    net (float[6,64] x) => (float[6,64] y) {
+        [first] a = MatMul (x, w1)
+        [bias] b = Add (a, shift)
+        [tanh] t = Tanh (b)
+        [second] y = MatMul (t, w2)
+    }
+    """
+    w1, w2 = np.float32(np.random.default_rng(0).normal(0, 0.1, (2, 64, 64)))
+    shift = np.float32(np.where(np.arange(64) == 0, 30, 0))
+    write_model(case.float, chain, 17, w1=w1 * (1 + shift), w2=w2, shift=shift)
+    case.draw_inputs((6, 64))
+    own = {"extra_options": {"ActivationSymmetric": True, "OpTypesToExcludeOutputQuantization": ["Conv"]}}
+    model = case.quantized(**own)
+    result = case.fix(model, "--export", f"onnxruntime={case.folder}/ort.json")
+    merged = load_settings(case.folder / "ort.json", **own)
+    assert "fuse chains" in list_remedies(result) and merged["extra_options"]["ActivationSymmetric"]
+    assert merged["extra_options"]["OpTypesToExcludeOutputQuantization"] == ["Conv", "MatMul"]
+    assert case.snr(case.quantized("again.onnx", **merged)) > case.snr(case.fixed) - 2 > case.snr(model) + 6

@@ -185,3 +185,12 @@ def test_mnns_fused_layers_are_not_taken_for_their_first_nodes():
     report = tracediff.compare(REAL / "models/cls.onnx", REAL / "mnn/cls_q.npz", REAL / "models/cls.npy")
     assert report.rows[0].tensor == "pool2d_9.tmp_0"
     assert "relu_1.tmp_0" in pairs_of(report)
+
+
+def test_a_mask_of_booleans_among_renamed_tensors_is_paired(tmp_path):
+    report = compare_graphs(
+        tmp_path,
+        "n = Neg(x) mask = Less(x, n) a = Where(mask, n, x) b = Tanh(a) y = MatMul(b, w)",
+        "n = Neg(x) mask = Less(x, n) p = Where(mask, n, x) q = Sinh(p) r = Cosh(p) s = Div(q, r) y = MatMul(s, w)",
+    )
+    assert report.verdict.status == "ok" and pairs_of(report)["b"] == "s"

@@ -2,7 +2,7 @@
 
 from tracediff.diff.result import Report
 from tracediff.errors import TracediffError
-from tracediff.export.toolchains import QuantizerSettings
+from tracediff.export.toolchains import QuantizerSettings, guess_tool
 from tracediff.graph.ops import CONVERSIONS
 
 
@@ -14,11 +14,12 @@ def settings_from_report(report: Report, toolchain: str) -> QuantizerSettings:
         raise TracediffError(
             "--export needs the float model's names. Give that model as the reference or --model."
         )
+    tool = guess_tool(data.candidate_model) if data.candidate_model else QuantizerSettings.tool
     if data.float_list is None:
         basis = (
             f"These lists are empty: the verdict is {report.verdict.status}, and no list was found to help."
         )
-        return QuantizerSettings(topology, basis)
+        return QuantizerSettings(topology, basis, tool=tool)
     remedy, nodes = data.float_list
     figure = f"with these nodes in float, the outputs read {remedy.snr_db:.1f} dB"
     basis = f"Verified by a run: {figure}." if remedy.verified else f"Unverified, only predicted: {figure}."
@@ -33,4 +34,5 @@ def settings_from_report(report: Report, toolchain: str) -> QuantizerSettings:
         dump_names={
             row.tensor: row.candidate_tensor for row in rows if data.candidate.kind.startswith("tidl")
         },
+        tool=tool,
     )

@@ -25,8 +25,7 @@ def load_settings(path: PathLike, **yours: Any) -> dict[str, Any]:
             f"{path} holds no settings for onnxruntime. Write them with --export onnxruntime=FILE."
         )
     merged = yours | {key: value for key, value in exported.items() if key != "note"}
-    for key in exported.keys() & _LISTS:
-        merged[key] = list(dict.fromkeys([*(yours.get(key) or ()), *exported[key]]))
+    merged |= _join_lists(yours, exported)
     if _OPTIONS in exported:
         options = yours.get(_OPTIONS) or {}
         overrides = dict(options.get(_OVERRIDES) or {})
@@ -34,8 +33,13 @@ def load_settings(path: PathLike, **yours: Any) -> dict[str, Any]:
             own = overrides.get(name, [{}])[0]
             # A scale of your own would win over the new range.
             overrides[name] = [{k: v for k, v in own.items() if k not in ("scale", "zero_point")} | entry]
-        merged[_OPTIONS] = options | {_OVERRIDES: overrides}
+        merged[_OPTIONS] = options | _join_lists(options, exported[_OPTIONS]) | {_OVERRIDES: overrides}
     return merged
+
+
+def _join_lists(yours: dict[str, Any], exported: dict[str, Any]) -> dict[str, list[str]]:
+    lists = {key: value for key, value in exported.items() if isinstance(value, list)}
+    return {key: list(dict.fromkeys([*(yours.get(key) or ()), *value])) for key, value in lists.items()}
 
 
 def _restore_type(entry: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracediff.errors import WarningRecord, first_few, pluralize
-from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
+from tracediff.graph.float16 import uses_float16
+from tracediff.graph.model import Model
+from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS, QUANTIZERS
 from tracediff.graph.topology import Node, Topology
 
 _TIDL_FOLDS = {"BatchNormalization", "Add", "Mul"}  # with constants, into a linear layer
@@ -29,14 +31,27 @@ class QuantizerSettings:
     )  # per_channel, reduce_range, block_size
     # The repair's remedies that kept layers in their integers, and whether onnxruntime has a setting for each.
     remedies: Mapping[str, bool] = field(default_factory=dict)
-    fused_nodes: Sequence[
-        Node
-    ] = ()  # within chains that have no quantizers; other toolchains fuse these anyway
+    # The nodes within chains that have no quantizers, and the operators that start them. Other toolchains fuse anyway.
+    fused_nodes: Sequence[Node] = ()
+    unrounded_ops: Sequence[str] = ()
     tool: str = "quantize_static"  # the function of onnxruntime that takes the settings
 
     @property
     def moved_nodes(self) -> list[Node]:
         return sorted({*self.float_nodes, *self.wide_nodes}, key=self.topology.index)
+
+
+def guess_tool(candidate: Model) -> str:
+    """Name the function of onnxruntime that makes such a model."""
+    topology = candidate.topology
+    ops = {node.op for node in topology.nodes if topology.operands(node)}
+    if ops & QUANTIZERS or any(op.startswith("QLinear") for op in ops):
+        return "quantize_static"
+    if any(op.startswith("DynamicQuantize") for op in ops):
+        return "quantize_dynamic"
+    if topology.is_quantized:
+        return "MatMulNBitsQuantizer"
+    return "convert_float_to_float16" if uses_float16(candidate) else "quantize_static"
 
 
 def _names(nodes: Iterable[Node]) -> list[str]:
@@ -54,11 +69,12 @@ def _onnxruntime(decision: QuantizerSettings) -> dict[str, Any]:
     for name, dtype in decision.wide_tensors.items():
         if decision.topology.producers.get(name) not in decision.float_nodes:
             overrides.setdefault(name, {})["quant_type"] = "QUInt16" if dtype == "uint16" else "QInt16"
-    return {
-        "nodes_to_exclude": nodes,
-        **decision.weight_settings,
-        "extra_options": {"TensorQuantOverrides": {name: [entry] for name, entry in overrides.items()}},
+    options: dict[str, object] = {
+        "TensorQuantOverrides": {name: [entry] for name, entry in overrides.items()}
     }
+    if decision.unrounded_ops:
+        options["OpTypesToExcludeOutputQuantization"] = list(decision.unrounded_ops)
+    return {"nodes_to_exclude": nodes, **decision.weight_settings, "extra_options": options}
 
 
 def _nncf(decision: QuantizerSettings) -> dict[str, Any]:
@@ -116,9 +132,10 @@ def export(decision: QuantizerSettings, toolchain: str) -> tuple[dict[str, Any],
     gaps, is_ort = [], toolchain == "onnxruntime"
     if lost := [repr(name) for name, in_ort in decision.remedies.items() if not (in_ort and is_ort)]:
         gaps.append(f"It has no setting for {first_few(lost, 8)}; only the repaired model has that.")
-    if is_ort and decision.fused_nodes:
+    if is_ort and decision.tool == "convert_float_to_float16" and decision.float_nodes[1:]:
         gaps.append(
-            "The nodes within fused chains are excluded instead, but a Conv's or MatMul's result stays rounded."
+            "convert_float_to_float16 still rounds to float16 between two listed nodes, which can overflow again. "
+            "Call OnnxModel(model).remove_cascaded_cast_nodes() on its result."
         )
     nodes = decision.moved_nodes if toolchain == "vitis" else decision.float_nodes
     if toolchain in ("onnxruntime", "vitis") and (unnamed := [node for node in nodes if not node.name]):

@@ -100,7 +100,7 @@ def _render_steps(result: RepairResult, width: int) -> Iterator[RenderableType]:
     searched = [result.before.search_snr_db, *(step.search_snr_db for step in result.steps)]
     held_out = [result.before.snr_db]
     held_out += [step.held_out_snr_db for step in result.steps if step.held_out_snr_db is not None]
-    is_proven = bool(result.held_out_samples)
+    is_proven = len(held_out) == len(searched)  # a search that was stopped measures only its result
     gains = [f"{later - earlier:+.1f}" for earlier, later in pairwise(held_out if is_proven else searched)]
     columns: Columns = {
         "step": ["start", *(f"{n}. {_describe_step(step)}" for n, step in enumerate(result.steps, 1))],
@@ -111,7 +111,8 @@ def _render_steps(result: RepairResult, width: int) -> Iterator[RenderableType]:
     }
     yield Table(columns, "step", width)
     legend = f"SNR in dB. Steps were chosen on {pluralize(len(result.search_samples), 'search sample')}"
-    yield Text(legend + ("; gains and the SNRs below are held-out." if is_proven else "."), "dim")
+    held = f"; {'gains and ' * is_proven}the SNRs below are held-out" if result.held_out_samples else ""
+    yield Text(f"{legend}{held}.", "dim")
 
 
 def _describe_step(step: Step) -> str:

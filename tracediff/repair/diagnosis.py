@@ -44,8 +44,8 @@ class Diagnosis:
         return {*layers, *readers.intersection(self.known)}
 
 
-def diagnose(analysis: Analysis, plan: Plan, samples: list[int]) -> Diagnosis:
-    """The worst of the `samples` comes first."""
+def diagnose(analysis: Analysis, plan: Plan, samples: list[int], is_thorough: bool) -> Diagnosis:
+    """The worst of the `samples` comes first. Faults show in a few runs; weighing every layer takes many."""
     paired, model = analysis.paired, build_model(analysis, plan)[0] if plan else None
     with collect_warnings():  # they would speak of a model that the user never gave
         if model:
@@ -61,7 +61,8 @@ def diagnose(analysis: Analysis, plan: Plan, samples: list[int]) -> Diagnosis:
         count = np.clip(affordable, _LEAST_SAMPLES, thresholds.MOST_INJECTED_SAMPLES)
         if others := samples[:: math.ceil(len(samples) / count)][1:]:
             stats += measure_samples(paired, others)
-        with closing(Examination(paired, paired.float_model, stats, thresholds.NEGLIGIBLE_SHARE)) as found:
+        least_share = thresholds.NEGLIGIBLE_SHARE if is_thorough else thresholds.SECOND_FAULT_SHARE
+        with closing(Examination(paired, paired.float_model, stats, least_share)) as found:
             proof = found.prove(found.prepare_trials())
     paired.release()
     first = analysis.setup

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff import thresholds
 from tracediff.graph.model import Model
@@ -19,6 +20,7 @@ from tracediff.repair.build import build_model
 from tracediff.repair.plan import Plan
 from tracediff.runners.session import Session
 from tracediff.support.arrays import Array
+from tracediff.support.progress import track
 
 SLIP_DB = 0.5
 
@@ -38,8 +40,9 @@ Range = tuple[float, float]
 class Evaluation:
     samples: Sequence[int]
     scores: list[Score]
-    mean_errors: dict[str, Array]  # of each judged tensor, by sample and channel
+    mean_errors: dict[str, Array]  # of each judged tensor, by search sample and channel
     value_count: int  # of the judged tensors, in all samples
+    weight_bytes: int
     feature_noises: Array  # each sample's part in the noise of the watched features; empty without them
 
     @cached_property
@@ -136,23 +139,31 @@ def _find_wilson_range(share: float, count: int) -> Range:
 
 
 def evaluate(
-    analysis: Analysis, plan: Plan, samples: Sequence[int], watched: Sequence[str] = ()
+    analysis: Analysis,
+    plan: Plan,
+    samples: Sequence[int],
+    watched: Sequence[str] = (),
+    task: str = "Measuring",
 ) -> Evaluation:
     runs, scores, means, count, features = analysis.runs, [], defaultdict(list), 0, []
-    for expected, found, score in runs.run_samples(
-        *build_model(analysis, plan, [*runs.judged, *watched]), samples
-    ):
+    model, outputs = build_model(analysis, plan, [*runs.judged, *watched])
+    results = runs.run_samples(model, outputs, samples)
+    for sample, (expected, found, score) in zip(track(samples, task), results, strict=True):
         scores.append(score)
         features += [energies(expected[name], found[name]) for name in watched]
         for name in runs.judged:
             values, count = expected[name], count + expected[name].size
-            if values.dtype.kind == "f" and values.size and values.shape == found[name].shape:
+            is_comparable = values.dtype.kind == "f" and values.size and values.shape == found[name].shape
+            if is_comparable and sample in runs.samples:
                 errors = channel_rows(found[name] - values, analysis.setup.topology.channel_axis(name))
                 means[name].append(errors.mean(axis=1, dtype=float))
     even = {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
     signals, errors = np.reshape(features, (len(samples), len(watched), 2)).T
     noises = np.nan_to_num(errors / signals.sum(axis=1, keepdims=True), nan=1, posinf=1)
-    return Evaluation(samples, scores, even, count, noises.sum(axis=0) if watched else np.empty(0))
+    size = 1 + sum(
+        math.prod(t.dims) * tensor_dtype_to_np_dtype(t.data_type).itemsize for t in model.stored.values()
+    )
+    return Evaluation(samples, scores, even, count, size, noises.sum(axis=0) if watched else np.empty(0))
 
 
 def measure_latency_ms(analysis: Analysis, model: Model) -> float:

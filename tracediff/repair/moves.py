@@ -40,8 +40,15 @@ def propose_batches(analysis: Analysis, plan: Plan, found: Diagnosis, movable: i
     around = {name: found.add_readers(layers) for name, layers in blamed.items()}
     plans = {name: moved for name in leaders if (moved := to_float(analysis, plan, around[name]))}
     costs = {name: moved.moved.keys() for name, moved in plans.items()}
+    # A hundredth of the weights costs as much as a hundredth of the layers.
+    sizes = {node: sum(s.values.size for s in c.stored.values()) for node, c in analysis.counterparts.items()}
+    per_weight = len(analysis.layers.all) / max(sum(sizes.values()), 1)
+
+    def find_worth(name: str) -> float:
+        return blames[name] / (0.5 + sum(1 + per_weight * sizes[node] for node in costs[name] - spent))
+
     while fitting := [name for name in plans if name not in chosen and len(spent | costs[name]) <= movable]:
-        chosen.append(max(fitting, key=lambda name: blames[name] / (len(costs[name] - spent) + 0.5)))
+        chosen.append(max(fitting, key=find_worth))
         spent |= costs[chosen[-1]]
     removed = list(accumulate(blames[name] for name in chosen))
     few = 1 + sum(share < _BATCH_SHARE * removed[-1] for share in removed)

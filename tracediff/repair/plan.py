@@ -90,6 +90,7 @@ class Method:
     # Those of onnxruntime's quantizer that do the same, beside ranges and lists; None if none can.
     settings: Mapping[str, object] | None = field(default_factory=dict)
     needs_float: bool = False  # so an integer-only NPU cannot use it, and --max-float 0 forbids it
+    price_db: float = 0.0  # what it has to gain at the outputs, to be worth what it gives up
     caveat: str = ""  # what else it costs. Such a method is not tried on a model that is good.
 
 

@@ -24,7 +24,12 @@ _requantize = partial(
     settings={"per_channel": True},
 )
 _narrow = partial(
-    Method, "7-bit weights", causes=("kernel",), stage=0, settings={"per_channel": True, "reduce_range": True}
+    Method,
+    "7-bit weights",
+    causes=("kernel",),
+    stage=0,
+    price_db=1.0,
+    settings={"per_channel": True, "reduce_range": True},
 )
 _equalize = partial(Method, causes=("coarse",), is_local=True, least_db=WORTH_A_RUN_DB, settings=None)
 
@@ -33,7 +38,6 @@ FUSE_CHAINS = Method(
     partial(chains.fuse_chain, is_after_conv=False),
     "groups",
     stage=2,
-    settings=None,
     needs_float=True,
 )
 FUSE_INTO_CONV = Method(
@@ -41,7 +45,7 @@ FUSE_INTO_CONV = Method(
     partial(chains.fuse_chain, is_after_conv=True),
     "groups",
     stage=7,
-    settings=None,
+    price_db=1.5,
     needs_float=True,
     caveat="onnxruntime's CPU provider does not fuse these, and runs each such Conv in float",
 )

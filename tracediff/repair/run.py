@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +19,7 @@ from tracediff.repair.analysis import Analysis
 from tracediff.repair.build import finish_model
 from tracediff.repair.evaluate import SLIP_DB, Evaluation, evaluate, measure_latency_ms
 from tracediff.repair.features import find_features
+from tracediff.repair.following import follow_search
 from tracediff.repair.plan import Plan
 from tracediff.repair.result import Figures, MetricFigure, Option, RepairResult, Step
 from tracediff.repair.samples import drop_copies, split_samples
@@ -70,28 +70,29 @@ def repair(
     search = Search(
         analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0, bool(wanted.time_limit_s))
     )
-    states, stopped_by = _search(search, deadline, lambda plan: keep(finish_model(analysis, plan)))
+    states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(analysis, plan)))
     plan = states[-1].plan
     keep(model := finish_model(analysis, plan))  # the last one may have been interrupted
 
     # Only now are the held-out samples run, so they have decided nothing.
-    results = [
-        evaluate(analysis, state.plan, held_out) if held_out else state.result
-        for state in progress.track(states, "Measuring on the held-out samples")
-    ]
+    measured = dict.fromkeys([states[0], states[-1]] if stopped_by else states) if held_out else ()
+    if held_out:
+        progress.tell(f"Measuring on {pluralize(len(held_out), 'held-out sample')}.")
+    results = {state: evaluate(analysis, state.plan, held_out) for state in measured}
+    before, after = (results.get(state, state.result) for state in (states[0], states[-1]))
     changes, beyond = [state.change for state in states if state.change], search.beyond_budget
-    is_confirmed = results[-1].beats(results[0], 0) and results[-1].snr_db > results[0].snr_db - SLIP_DB
+    is_confirmed = after.beats(before, 0) and after.snr_db > before.snr_db - SLIP_DB
     return RepairResult(
         target_snr_db=wanted.target_snr_db,
         search_samples=[analysis.inputs.labels[sample] for sample in analysis.runs.samples],
         held_out_samples=[analysis.inputs.labels[sample] for sample in held_out],
         layer_count=len(analysis.layers.all),
         movable_layer_count=movable,
-        before=_figures(analysis, finish_model(analysis, Plan()), states[0], results[0]),
-        after=_figures(analysis, model, states[-1], results[-1]),
+        before=_figures(analysis, finish_model(analysis, Plan()), states[0], before),
+        after=_figures(analysis, model, states[-1], after),
         steps=[
-            Step.of(state.change, state.result.snr_db, result.snr_db if held_out else None)
-            for state, result in zip(states, results, strict=True)
+            Step.of(state.change, state.result.snr_db, results[state].snr_db if state in results else None)
+            for state in states
             if state.change
         ],
         is_confirmed=bool(held_out and changes and is_confirmed),
@@ -123,52 +124,6 @@ def analyse(
     runs = CandidateRuns(paired, paired.float_model, model, searched, find_features(paired, len(searched)))
     paired.release()
     return Analysis(paired, runs, inputs, candidate), held_out
-
-
-class _OutOfTimeError(Exception):
-    pass
-
-
-def _search(search: Search, deadline: float, keep: Callable[[Plan], None]) -> tuple[list[State], str | None]:
-    """Give each model on the way, and what cut the search short."""
-    states = [search.state]
-    _tell_best(search.state)
-    try:
-        with _stopping_at(deadline):
-            for state in search.run():
-                states.append(state)
-                _tell_best(state)
-                keep(state.plan)
-    except (_OutOfTimeError, KeyboardInterrupt) as stop:
-        progress.tell("Stopping, with the best model so far.")
-        return states, "interrupt" if isinstance(stop, KeyboardInterrupt) else "time limit"
-    return states, None
-
-
-@contextmanager
-def _stopping_at(deadline: float) -> Iterator[None]:
-    """All long work announces its progress, so that is where to look at the clock."""
-    announce = progress.listener.get()
-
-    def check(task: str, done: int, total: int) -> None:
-        if done < total and time.monotonic() > deadline:
-            raise _OutOfTimeError
-        announce(task, done, total)
-
-    token = progress.listener.set(check)
-    try:
-        yield
-    finally:
-        progress.listener.reset(token)
-
-
-def _tell_best(state: State) -> None:
-    figure = f"{state.result.snr_db:.1f} dB on {pluralize(len(state.result.samples), 'search sample')}"
-    if state.result.feature_noises.size:
-        figure += f" ({state.result.feature_db:.1f} dB before the last layer)"
-    progress.tell(
-        f"Best so far: {figure}, after {state.change.name}." if state.change else f"Starting from {figure}."
-    )
 
 
 def _list_in_float(analysis: Analysis, plan: Plan) -> list[str]:

@@ -1,5 +1,6 @@
 """Improve a model step by step, and keep only what a real run on the search samples confirms."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,6 @@ from tracediff.repair.remedies import (
     propose,
 )
 from tracediff.repair.weights import DAMAGE_DB, centre_outputs
-from tracediff.support.progress import track
 
 _LEAST_GAIN_DB = 0.3
 _SUSPECTS = 3
@@ -31,6 +31,7 @@ _PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be,
 _PREFERENCE_SHARE = 0.1  # of the gain
 _MILD_SHARE = 0.5  # of a move's gain: a remedy that keeps the types is taken instead
 _AMPLE_DB = 45.0  # no more invasive option is worth what it gains beyond this
+_DOUBLING_DB = 3.0  # a move that doubles the weights has to halve the error
 _TARGET_MARGIN_DB = 1.0  # at most; the search samples flatter the model that was chosen on them
 
 
@@ -42,7 +43,7 @@ class Goal:
     is_hurried: bool  # so that a diagnosis might take all the time
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class State:
     """A model that was run, and the change that led to it."""
 
@@ -54,7 +55,7 @@ class State:
 class Search:
     def __init__(self, analysis: Analysis, goal: Goal) -> None:
         self._analysis, self._goal = analysis, goal
-        self.state = State(Plan(), self._evaluate(Plan()))
+        self.state = State(Plan(), self._evaluate(Plan(), "Measuring"))
         self.beyond_budget: State | None = None  # the best model that --max-float forbade
         self._start = self.state.result
         self._failed: dict[tuple[object, ...], Evaluation] = {}  # with the model that each was tried on
@@ -72,11 +73,13 @@ class Search:
     def _list_steps(self) -> Iterator[State]:
         """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
         analysis = self._analysis
-        if self._goal.is_hurried:
+        is_faulty = self._start.snr_db < thresholds.POOR_DB or bool(self._propose_for_damage())
+        if is_settled := self._goal.is_hurried or not is_faulty:
             yield from self._change_everywhere()
         for _ in range(_MOST_ROUNDS):
             start = self.state
-            found = diagnose(analysis, start.plan, start.result.worst_samples)
+            expects_moves, is_settled = is_settled and self._may_move(), True
+            found = diagnose(analysis, start.plan, start.result.worst_samples, expects_moves)
             yield from self._mend_culprits(found, may_move=False)
             for group in found.suspects[:_SUSPECTS]:
                 if group.is_faulty or group.cause.code != "rounding":
@@ -105,7 +108,7 @@ class Search:
 
     def _move(self, found: Diagnosis) -> Iterator[State]:
         """A move leaves the other layers' blame as it was, so one diagnosis serves for many."""
-        if not self._goal.allows_float or self._is_good():
+        if not self._may_move():
             return
         first, start = self.state, None
         yield from self._mend_culprits(found, may_move=True)
@@ -210,7 +213,7 @@ class Search:
     def _find_best(self, base: State, options: Sequence[Change], may_exceed: bool = False) -> State | None:
         """Run the options, of which the mildest comes first. One that `may_exceed` the budget is only noted."""
         best, needed_db = None, _LEAST_GAIN_DB
-        for change in track([change for change in options if change.plan], "Trying remedies"):
+        for change in (change for change in options if change.plan):
             key = (change.name, change.tensors, base.plan.in_float - self.state.plan.in_float)
             if best and best.result.merit_db >= _AMPLE_DB:
                 break
@@ -218,15 +221,24 @@ class Search:
                 continue
             is_affordable = len({*base.plan.moved, *change.plan.moved}) <= self._goal.movable
             found = self._try(base, change) if is_affordable or may_exceed else None
-            if not (found and found.result.beats(base.result, _LEAST_GAIN_DB)) or found.result.is_worse_than(
-                self._start
-            ):
+            gain = self._find_net_gain_db(found, base) if found else 0.0
+            if not found or gain < _LEAST_GAIN_DB:
                 self._failed[key] = base.result
             elif not is_affordable:
                 self._note_beyond_budget(found)
-            elif (gain := _gain_db(found, base)) >= needed_db:
+            elif gain >= needed_db:
                 best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
         return best
+
+    def _find_net_gain_db(self, found: State, base: State) -> float:
+        """0 unless the gain is sure. Without a target, a step also pays for the speed and size that it costs."""
+        if not found.result.beats(base.result, _LEAST_GAIN_DB) or found.result.is_worse_than(self._start):
+            return 0.0
+        if self._goal.target_snr_db is not None or not found.change:
+            return _gain_db(found, base)
+        growth = found.result.weight_bytes / base.result.weight_bytes if found.change.plan.moved else 1
+        price = _DOUBLING_DB * math.log2(max(growth, 1)) + max(m.price_db for m in found.change.methods)
+        return _gain_db(found, base) - price
 
     def _note_beyond_budget(self, found: State) -> None:
         known = self.beyond_budget
@@ -238,12 +250,12 @@ class Search:
             return base
         plan = base.plan | change.plan
         try:
-            return State(plan, self._evaluate(plan), change)
+            return State(plan, self._evaluate(plan, f"Trying {change.name}"), change)
         except TracediffError:
             return None  # the runtime has no kernel for it, as for some operators in 16 bits
 
-    def _evaluate(self, plan: Plan) -> Evaluation:
-        return evaluate(self._analysis, plan, self._analysis.runs.samples, self._analysis.runs.watched)
+    def _evaluate(self, plan: Plan, task: str) -> Evaluation:
+        return evaluate(self._analysis, plan, self._analysis.runs.samples, self._analysis.runs.watched, task)
 
     def _has_met_target(self) -> bool:
         result, target = self.state.result, self._goal.target_snr_db
@@ -251,6 +263,9 @@ class Search:
             return result.snr_db >= thresholds.FLOAT_NOISE_DB
         low = result.snr_range_db[0] if result.snr_range_db else result.snr_db
         return max(low, result.snr_db - _TARGET_MARGIN_DB) >= target
+
+    def _may_move(self) -> bool:
+        return self._goal.allows_float and not self._is_good()
 
     def _is_good(self) -> bool:
         """Without a target, a good model gives up nothing for more accuracy."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tracediff.export.toolchains import QuantizerSettings
-from tracediff.graph.float16 import uses_float16
+from tracediff.export.toolchains import QuantizerSettings, guess_tool
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
 from tracediff.graph.topology import Node
 from tracediff.repair.analysis import Analysis
@@ -27,7 +26,7 @@ def settings_from_plan(analysis: Analysis, plan: Plan, changes: Sequence[Change]
     layers = {*plan.in_float, *(name for name, kernel in plan.kernels.items() if kernel.form == "float")}
     # Where the quantizer cannot give one layer 8 bits, float is the nearest that is as good.
     layers |= set(analysis.labels(plan.moved_to("8 bits"))) & analysis.setup.pairs.keys()
-    tool = _guess_tool(analysis)
+    tool = guess_tool(analysis.model)
     in_float = quantization.list_nodes(layers)
     if tool == "convert_float_to_float16":
         in_float = [node for name in layers for node in analysis.setup.computing_nodes(name)]
@@ -55,6 +54,9 @@ def settings_from_plan(analysis: Analysis, plan: Plan, changes: Sequence[Change]
         weight_settings=settings,
         remedies={m.name: m.settings is not None for m in methods if m not in EXPORTED_AS_LISTS},
         fused_nodes=fused,
+        unrounded_ops=sorted(
+            {n.op for q in removed for n in q.find_producers(analysis.topology)} & LINEAR_OPS
+        ),
         tool=tool,
     )
 
@@ -73,13 +75,3 @@ def _keep_within_activation(
         return limits
     low, high = activation_bounds(analysis.float_model, node)
     return max(limits[0], low), min(limits[1], high)
-
-
-def _guess_tool(analysis: Analysis) -> str:
-    """Name the function of onnxruntime that makes such a model."""
-    ops = {node.op for node in analysis.topology.nodes}
-    if analysis.quantizers or not (analysis.topology.is_quantized or uses_float16(analysis.model)):
-        return "quantize_static"
-    if any(op.startswith("DynamicQuantize") for op in ops):
-        return "quantize_dynamic"
-    return "MatMulNBitsQuantizer" if analysis.topology.is_quantized else "convert_float_to_float16"

@@ -32,6 +32,7 @@ from tracediff.support.arrays import Array, Tensors
 
 # onnxruntime quantizes float weights that it finds between Q/DQ. That would undo the setting that is simulated.
 _REQUANTIZING = ("WeightBiasQuantization",)
+_MOST_KEPT_BYTES = 1 << 30  # of the reference's results; for further samples it runs again each time
 
 
 class SampleRun(NamedTuple):
@@ -67,6 +68,7 @@ class CandidateRuns:
         self._options = given if is_live else plain_options(given, runtime.get("opt_level", "all"))
         self._layers: dict[str, CandidateLayer] = {}
         self._expected: dict[int, tuple[Tensors, Tensors, Padding]] = {}
+        self._room = min(given.max_memory // 2, _MOST_KEPT_BYTES) if given.max_memory else _MOST_KEPT_BYTES
         self.judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
         self.watched = watched
 
@@ -127,9 +129,9 @@ class CandidateRuns:
         self, model: Model, outputs: Mapping[str, str], samples: Sequence[int], disabled: Collection[str] = ()
     ) -> Iterator[SampleRun]:
         """`outputs` names the model's output for each judged tensor."""
-        self._run_reference([sample for sample in samples if sample not in self._expected])
+        self._keep_expected(samples)
         run = self._compile(model, disabled)
-        for expected, feed, padding in map(self._expected.__getitem__, samples):
+        for expected, feed, padding in self._run_reference(samples):
             results = run(feed)
             found = {name: results[held] for name, held in outputs.items()}
             yield SampleRun(expected, found, self._setup.judge.score(expected, found, padding))
@@ -147,16 +149,26 @@ class CandidateRuns:
             if name in setup.cuts and name in setup.pairs and name not in setup.reshaped
         }
 
-    def _run_reference(self, samples: list[int]) -> None:
-        """Keep each sample's judged tensors, with the candidate's feed and the padding."""
-        if samples:
-            sides = self._paired.sides
-            run = self._reference.compile(
+    def _keep_expected(self, samples: Sequence[int]) -> None:
+        missing = [sample for sample in samples if sample not in self._expected] if self._room > 0 else []
+        for sample, known in zip(missing, self._run_reference(missing), strict=True):
+            self._room -= sum(getattr(values, "nbytes", 0) for part in known[:2] for values in part.values())
+            if self._room < 0:
+                return
+            self._expected[sample] = known
+
+    def _run_reference(self, samples: Sequence[int]) -> Iterator[tuple[Tensors, Tensors, Padding]]:
+        """Give each sample's judged tensors, with the candidate's feed and the padding."""
+        sides, run = self._paired.sides, None
+        for sample in samples:
+            if sample in self._expected:
+                yield self._expected[sample]
+                continue
+            run = run or self._reference.compile(
                 extract_part(self._reference.model, [*self.judged, *self.watched], {})
             )
-            for sample in samples:
-                feed = sides.reference.feed(sample)
-                self._expected[sample] = run(feed), sides.candidate.feed(sample), find_padding(feed)
+            feed = sides.reference.feed(sample)
+            yield run(feed), sides.candidate.feed(sample), find_padding(feed)
 
     def _compile(self, model: Model, disabled: Collection[str]) -> Run:
         if self._options.runtime == "onnxruntime":

@@ -40,6 +40,8 @@ def convert_to_float16(reference: Path, target: Path, **overrides: Any) -> None:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     model = OnnxModel(convert_float_to_float16(onnx.load(reference), **overrides))
+    if overrides.get("node_block_list"):
+        model.remove_cascaded_cast_nodes()  # As the export's note asks.
     model.save_model_to_file(str(target))  # This sorts the nodes: the converter appends its Casts at the end.
 
 
