@@ -55,7 +55,7 @@ class Matcher:
         alignment, clues = self._alignment, self._clues
         for tensor in filter(alignment.has_entries, self._reference.shapes):
             self._visit(tensor)
-        if alignment.left_over and self._reference.has_values:
+        if clues.free and self._reference.has_values:
             for tensor in self._reference.topology.outputs:
                 self._pair_output(tensor)
             for tensor in reversed(self._reference.shapes):
@@ -184,6 +184,13 @@ class Matcher:
         inner = [
             n for n in inner[-_LEFT_OVERS_TRIED:] if n not in alignment.paired and n not in self._clues.named
         ]
+        # The next layer also follows, roughly, from a broken addend that was taken for the sum.
+        held = alignment.paired[tensor]
+        for name in inner if held.matched_by == "next-layer" else ():
+            target = alignment.predict([name]).get(name)
+            earlier = self._decoder.choose(held.entry, name, target)
+            if earlier and self._reviser.move(tensor, self._fit_scale(_as_confirmed(earlier), target)):
+                return
         for name in filter(alignment.has_entries, inner):
             target = alignment.predict([name]).get(name)
             entries = alignment.list_entries(name, target, _LEFT_OVERS_TRIED)

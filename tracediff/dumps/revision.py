@@ -61,6 +61,21 @@ class Reviser:
         self.weak.update(best.changes)
         return True
 
+    def move(self, tensor: str, pairing: Pairing) -> bool:
+        """Give the tensor's entry to an earlier one, as `pairing` says, if its reader then fits clearly better."""
+        alignment = self.alignment
+        readers = (name for name in alignment.paired if tensor in alignment.list_sources(name))
+        if (reader := next(readers, None)) is None:
+            return False
+        changes, held = {pairing.tensor: pairing, tensor: None}, alignment.paired[reader]
+        trial = _Trial(changes, held, held.fit_db(alignment.predict([reader], changes).get(reader)))
+        trial = self._refit(trial, [pairing.tensor])
+        if trial.fit_db < alignment.measure_fit_db(reader) + thresholds.BETTER_PAIR_DB:
+            return False
+        alignment.change({tensor: None} | dict(trial.changes))
+        self.weak.add(pairing.tensor)
+        return True
+
     def _list_changes(self, tensor: str) -> list[Changes]:
         """List other pairs for the tensors in this one's layer and at its inputs, the nearest first."""
         alignment, paired = self.alignment, self.alignment.paired
@@ -148,9 +163,10 @@ class Reviser:
             zero_point, scale = old.zero_point + round(shift * span), (old.scale or 1.0) * 2 ** (3 * gain)
             decoding = old.with_params(scale, zero_point)
             changes = {
+                **start.changes,
                 source.tensor: replace(
                     source, decoding=decoding, sampled=ValueSample(decoding.dequantize(codes))
-                )
+                ),
             }
             target = self.alignment.predict([tensor], changes).get(tensor)
             return _Trial(changes, trial.pairing, trial.pairing.fit_db(target))
