@@ -170,7 +170,8 @@ def test_a_broken_addend_is_not_taken_for_the_sum(tmp_path):
         a = MatMul(x, u) b = MatMul(a, large) sum = Add(a, b) r = Relu(sum) y = MatMul(r, w) }"""
     model = write_model(tmp_path / "f.onnx", graph, large=8 * W["v"], **W)
     b = (a := (x := X[0]["x"]) @ W["u"]) @ (8 * W["v"]) * (np.arange(16) > 7)
-    layers = [Layer("", values) for values in (x, a, b, r := np.maximum(a + b, 0), r @ W["w"])]
+    r = np.maximum(a + b, 0)
+    layers = [Layer("", values) for values in (x, a, b, r, r @ W["w"])]
     report = tracediff.compare(model, write_anonymous(tmp_path / "dump", layers), X[:1])
     assert leader(report)[1:] == ("b", "dead")
 
