@@ -1,11 +1,15 @@
 """Reports and models for the tests of every output format."""
 
+import io
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from rich.console import Console
 
 import tracediff
 from tracediff.diff.result import Layer, Output, Report, Verdict
+from tracediff.render.terminal import render
 
 AWKWARD_NAMES = [
     "=1+1",
@@ -41,6 +45,7 @@ def made_report(names, **fields):
             evidence=f"Half of {name} is pinned." if rank == 1 else None,
             candidate_tensor=name,
             matched_by="name",
+            role="culprit" if rank == 1 else None,
         )
         for rank, name in enumerate(names, 1)
     ]
@@ -53,6 +58,13 @@ def made_report(names, **fields):
         "warnings": [],
     }
     return Report(rows=rows, run=run, **defaults | fields)
+
+
+def printed(report, width=80, encoding="utf-8", **options):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding, "backslashreplace")
+    Console(file=stream, width=width, color_system=None).print(render(report, width, **options))
+    stream.seek(0)
+    return stream.read()
 
 
 def write_chain(path, names, factors, shape=(1, 4, 8, 8)):

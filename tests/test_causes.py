@@ -93,7 +93,7 @@ def test_rounded_recurrent_weights_get_a_tried_remedy(lstm, tmp_path):
     report = tracediff.compare(reference, tmp_path / "q.onnx", samples)
     assert (
         leading_case(report),
-        "Tried: quantize the weights of y per channel" in report.verdict.summary,
+        "Quantize the weights of y per channel. Tried:" in report.verdict.summary,
     ) == (("weights", ""), True)
 
 
@@ -137,7 +137,7 @@ def test_a_mask_that_turns_into_nan(tmp_path):
     ("step", "reader", "scale", "zero_point", "words"),
     [
         ("Softmax(wide)", "MatMul(b, tall)", 1 / 255, 0, "of the probabilities round to zero"),
-        ("Mul(x, loud)", "Div(b, loud)", 2.5, 128, "Outlier channels stretch the range: 3 "),
+        ("Mul(x, loud)", "Div(b, loud)", 2.5, 128, "Outlier channels (3) stretch"),
         ("Sub(x, far)", "Sigmoid(b)", 0.9, 230, "The background stretches"),
     ],
 )

@@ -169,7 +169,7 @@ def test_a_dynamic_quantizer_is_given_the_names_that_it_looks_for(tmp_path):
     quantize_dynamic(onnx.load(reference), tmp_path / "q.onnx", reduce_range=True)
     report = tracediff.compare(reference, tmp_path / "q.onnx", X)
     (remedy,) = report.remedies
-    assert (remedy.nodes, "Outlier channels stretch the range: 0 " in report.rows[0].evidence) == (
+    assert (remedy.nodes, "Outlier channels (0) stretch" in report.rows[0].evidence) == (
         ["y_node_MatMul"],
         True,
     )

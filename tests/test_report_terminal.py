@@ -1,28 +1,18 @@
-import io
 import re
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from report_support import AWKWARD_NAMES, broken_sample, faulty_chain, made_report
+from report_support import AWKWARD_NAMES, broken_sample, faulty_chain, made_report, printed
 from rich.cells import cell_len
-from rich.console import Console
 from support import CLASSIFIER, SEGMENTER, feeds, plain_outputs
 
 from tracediff.diff.result import Verdict
 from tracediff.render.csv_json import to_json
-from tracediff.render.terminal import render
 
 CULPRIT = "/block3/depthwise/act/Clip_output_0"
 LONG = "/resnet/encoder/stages.0/layers.0/shortcut/convolution/Conv_output_0"
-
-
-def printed(report, width=80, encoding="utf-8", **options):
-    stream = io.TextIOWrapper(io.BytesIO(), encoding, "backslashreplace")
-    Console(file=stream, width=width, color_system=None).print(render(report, width, **options))
-    stream.seek(0)
-    return stream.read()
 
 
 def table_lines(text):
@@ -35,7 +25,7 @@ def table_lines(text):
 def test_the_verdict_comes_first_and_the_table_follows_whatever_it_is(status):
     text = printed(made_report(["first", "last"], verdict=Verdict(status, "In short.")))
     assert text.startswith(f"{status.upper()}: In short.")
-    assert text.index("SNR dB") < text.index("2 of 2 layers") < text.index("first")
+    assert text.index("SNR dB") < text.index("2 of 2 layers") < text.rindex("first")
 
 
 def test_awkward_names_are_printed_as_they_are():

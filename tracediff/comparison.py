@@ -5,6 +5,7 @@ from dataclasses import replace
 from tracediff.diff.baseline import against_baseline
 from tracediff.diff.branches import compare_routes
 from tracediff.diff.result import Report
+from tracediff.diff.roles import assign_roles
 from tracediff.diff.run import CompareOptions
 from tracediff.diff.setup import Sides
 from tracediff.errors import collect_warnings
@@ -31,8 +32,7 @@ def run_comparison(
             for trace, model in zip(candidates, models, strict=True)
         ]
     report = compare_routes(sides[0], wanted, warnings)
-    if baseline is None:
-        return report
-    return against_baseline(
-        report, compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False))
-    )
+    if baseline is not None:
+        earlier = compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False))
+        report = against_baseline(report, earlier)
+    return assign_roles(report)

@@ -23,7 +23,7 @@ from scripts.benchmarks.helpers.faults import planted_faults
 from scripts.vendor_dumps import FORMS, layers_of
 from tracediff.cli.main import main as run_tracediff
 
-PROSE = {"summary", "evidence", "advice", "message", "reason", "notes", "description"}
+PROSE = {"summary", "answers", "judged_on", "evidence", "advice", "message", "reason", "notes", "description"}
 INCIDENTAL = {"command", "latency_ms"}
 
 

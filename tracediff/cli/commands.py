@@ -147,7 +147,7 @@ def compare(
     exports.write_tried(report)
     snr, status = report.verdict.snr_db, report.verdict.status
     if fail_under is not None and (snr is None or snr < fail_under):
-        found = "could not be judged" if snr is None else f"read {snr:.1f} dB"
+        found = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
         complain("failed", "red", f"The outputs {found}, and --fail-under asks for {fail_under:g} dB.")
         raise Exit(1)
     if fail_unless_ok and status != "ok":

@@ -71,14 +71,11 @@ def _verdict(report: Report, baseline: Report, worst: Layer | None, earlier: dic
         if output.judged_snr_db is not None and (old := before.get(output.tensor)) is not None
     ]
     output_loss, change = max(changes, default=(0.0, "no output could be compared"))
-    status, summary, culprits = report.verdict.status, report.verdict.summary, report.verdict.culprits
+    status, culprits = report.verdict.status, report.verdict.culprits
     if report.verdict.snr_db is None and status == "input":
         return report.verdict  # no figure means anything
     if worst is None:
-        return replace(
-            report.verdict,
-            summary=f"No one layer is clearly worse than in the baseline, and {change}. {summary}",
-        )
+        return report.verdict.open_with(f"No one layer is clearly worse than in the baseline, and {change}.")
     old_row = earlier[worst.tensor]
     if worst.own_snr_db is None or old_row.own_snr_db is None:
         figures = f"its SNR fell from {old_row.snr_db:.1f} to {worst.snr_db:.1f} dB"
@@ -89,4 +86,4 @@ def _verdict(report: Report, baseline: Report, worst: Layer | None, earlier: dic
         lead += " Apart from the baseline:"
     if output_loss >= thresholds.NOTABLE_LOSS_DB and status == "localized":
         culprits = list(dict.fromkeys([worst.tensor, *culprits]))
-    return replace(report.verdict, summary=f"{lead} {summary}", culprits=culprits)
+    return replace(report.verdict.open_with(lead), culprits=culprits)

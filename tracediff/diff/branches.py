@@ -62,9 +62,10 @@ def _report(found: Examined, way: _Way, pooled: ComparisonStats) -> Report:
     verdict, count, total = decision.verdict, len(evidence.labels), len(pooled.by_sample)
     if way.parting and verdict.status not in ("ok", "input"):
         advice = "Its condition comes out differently, so keep the layers that compute it in float."
-        verdict = Verdict("inconclusive", f"{describe_loss(evidence.stats.score)}. {advice}", verdict.snr_db)
+        answers = {"loss": f"{describe_loss(evidence.stats.score)}.", "advice": advice}
+        verdict = replace(Verdict.of("inconclusive", answers), snr_db=verdict.snr_db)
     samples = f"{count} of {total} samples" if count < total else "every sample"
-    verdict = replace(verdict, summary=f"{way.describe(samples)}: {verdict.summary}")
+    verdict = verdict.open_with(f"{way.describe(samples)}:")
     report = build_report(
         found.sides,
         replace(evidence, stats=pooled),
@@ -118,12 +119,11 @@ def _merge(reports: list[Report], weights: Sequence[float], pooled: ComparisonSt
     culprits = list(dict.fromkeys(name for report in reports for name in report.verdict.culprits))
     rows = _merge_rows(ranked, culprits)
     is_known = all(report.verdict.snr_db is not None for report in reports)
-    summary = " ".join([first.verdict.summary, *map(_abridge, reports[1:3])])
-    if reports[1:]:
-        summary += f" Over all {pluralize(len(pooled.by_sample), 'sample')}: {describe_loss(pooled.score)}."
+    overall = f"Over all {pluralize(len(pooled.by_sample), 'sample')}: {describe_loss(pooled.score)}."
+    verdict = first.verdict.add({"notes": [*map(_abridge, reports[1:3]), overall] if reports[1:] else []})
     return replace(
         first,
-        verdict=Verdict(first.verdict.status, summary, pooled.score.snr_db if is_known else None, culprits),
+        verdict=replace(verdict, snr_db=pooled.score.snr_db if is_known else None, culprits=culprits),
         rows=rows,
         unmatched=list(dict.fromkeys(entry for report in reports for entry in report.unmatched)),
         warnings=list(merge_warnings(*(report.warnings for report in reports))),
@@ -166,6 +166,6 @@ def _merge_rows(ranked: list[tuple[Report, float]], culprits: list[str]) -> list
 
 
 def _abridge(report: Report) -> str:
-    """Another route's verdict, as its first sentence and its culprits."""
-    opening, culprits = report.verdict.summary.partition(". ")[0].removesuffix("."), report.verdict.culprits
+    """Another route's verdict, as its headline and its culprits."""
+    opening, culprits = report.verdict.answers["loss"][0].removesuffix("."), report.verdict.culprits
     return f"{opening}, and accuracy breaks at {first_few(culprits, 2)}." if culprits else f"{opening}."

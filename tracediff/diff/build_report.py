@@ -22,7 +22,7 @@ from tracediff.diff.result import (
 )
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.diff.verdict import Decision
-from tracediff.diff.wording import advise
+from tracediff.diff.wording import advise, describe_judged
 from tracediff.errors import WarningRecord, first_few, merge_warnings, pluralize
 from tracediff.judging.judge import Judge
 from tracediff.numerics.metrics import ErrorSums
@@ -62,6 +62,7 @@ def build_report(
         sides.candidate_model,
         snapshots,
         {name: output.worst[1:] for name, output in stats.outputs.items()},
+        ranking.faulty,
         {name: found.cause.detail for name, found in ranking.diagnoses.items()},
         decision.rule,
         (_remedy(listed), listed.nodes) if listed else None,
@@ -70,7 +71,7 @@ def build_report(
     )
     return Report(
         decision.verdict,
-        [_output(name, setup.judge, stats) for name in setup.topology.outputs],
+        [_output(name, setup.judge, stats, candidate) for name in setup.topology.outputs],
         [replace(row, rank=rank) for rank, row in enumerate(_list_rows(evidence, candidate), 1)],
         [*setup.unmatched, *_left_out(setup.judge, stats)],
         list(merge_warnings(reference.warnings, candidate.warnings, warnings, _list_warnings(setup, stats))),
@@ -106,16 +107,21 @@ def _finite_metrics(sums: ErrorSums) -> tuple[float, float, float] | tuple[None,
     )
 
 
-def _output(name: str, judge: Judge, stats: ComparisonStats) -> Output:
+def _output(name: str, judge: Judge, stats: ComparisonStats, candidate: TraceInfo) -> Output:
     score, output = stats.score.of(name), Output(name, kind=judge.kinds[name])
-    if stats.has_scored(name, judge) and score.snrs:
-        output = replace(output, judged_snr_db=score.snr_db, agreement=score.agreement_value)
-    if name not in stats.outputs or name in stats.misshapen:
-        return output  # plain figures for only the samples that fit would flatter it
-    found = stats.outputs[name]
-    same_argmax = found.same_class / found.positions if found.positions else None
-    cosine, mae, _ = _finite_metrics(found.sums)
-    return replace(output, cosine=cosine, mae=mae, snr_db=found.sums.snr_db, argmax_agreement=same_argmax)
+    # Plain figures for only the samples that fit would flatter it.
+    if name in stats.outputs and name not in stats.misshapen:
+        found = stats.outputs[name]
+        same_argmax = found.same_class / found.positions if found.positions else None
+        cosine, mae, _ = _finite_metrics(found.sums)
+        output = replace(
+            output, cosine=cosine, mae=mae, snr_db=found.sums.snr_db, argmax_agreement=same_argmax
+        )
+    if not (stats.has_scored(name, judge) and score.snrs):
+        return output
+    is_plain = output.snr_db is None or round(output.snr_db, 1) == round(score.snr_db, 1)
+    judged_on = None if is_plain else describe_judged(score, candidate.rounds_float16)
+    return replace(output, judged_snr_db=score.snr_db, agreement=score.agreement_value, judged_on=judged_on)
 
 
 def _left_out(judge: Judge, stats: ComparisonStats) -> list[Unmatched]:

@@ -66,7 +66,7 @@ class OutputStats:
     sums: ErrorSums
     same_class: int
     positions: int
-    worst: tuple[float, Array, Array]  # the lowest SNR of a sample, and both sides on it
+    worst: tuple[float, Array, Array, Tensors]  # the lowest SNR of a sample, both sides on it, and its feed
 
     def __add__(self, other: "OutputStats") -> "OutputStats":
         worst = min(self.worst, other.worst, key=lambda sample: sample[0])
@@ -161,7 +161,8 @@ def _measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStat
             matches = (
                 argmax_matches(reference, candidate, judge.class_axes.get(name)) if has_classes else (0, 0)
             )
-            outputs[name] = OutputStats(sums, *matches, (sums.snr_db, reference.copy(), candidate.copy()))
+            worst = sums.snr_db, reference.copy(), candidate.copy(), chunk.feed()
+            outputs[name] = OutputStats(sums, *matches, worst)
     judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
     first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
     split = None

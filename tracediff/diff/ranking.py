@@ -149,6 +149,6 @@ def _add_remedies(
 def _explain_rescaled(layer: LayerStats) -> Diagnosis:
     return Diagnosis(
         RESCALED,
-        f"It reads {layer.accumulated.snr_db:.1f} dB only through a gain per channel that a later layer "
+        f"Its SNR is {layer.accumulated.snr_db:.1f} dB only because of a gain per channel that a later layer "
         f"undoes; without that, its own SNR is {layer.own_snr_db or 0:.1f} dB.",
     )

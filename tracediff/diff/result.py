@@ -1,6 +1,7 @@
 """What a comparison found. docs/report.md describes each field."""
 
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -18,6 +19,18 @@ if TYPE_CHECKING:  # `show` starts without these
     from tracediff.runners.options import RunOptions
 
 SCHEMA = 1
+# What a reader asks, in order, and the label of each answer. The first is the headline.
+QUESTIONS = {
+    "loss": "",
+    "device": "Device",
+    "where": "Where",
+    "why": "Why",
+    "evidence": "Evidence",
+    "advice": "To do",
+    "confidence": "How sure",
+    "notes": "Note",
+}
+Answers = Mapping[str, str | Sequence[str]]  # by question: a line, or several
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,28 @@ class Verdict:
     summary: str
     snr_db: float | None = None  # the worst judged SNR
     culprits: list[str] = field(default_factory=list, hash=False)
+    answers: dict[str, list[str]] = field(
+        default_factory=dict, hash=False
+    )  # the summary's lines, by question
+
+    @classmethod
+    def of(cls, status: str, answers: Answers, culprits: Sequence[str] = ()) -> "Verdict":
+        return cls(status, "", culprits=list(culprits)).add(answers)
+
+    def add(self, answers: Answers) -> "Verdict":
+        """Give more answers. The summary follows them, but leaves the evidence to the layers' rows."""
+        merged = {}
+        for question in QUESTIONS:
+            new = answers.get(question, ())
+            lines = [*self.answers.get(question, ()), *([new] if isinstance(new, str) else new)]
+            merged[question] = [line.strip() for line in lines if line.strip()]
+        merged = {question: lines for question, lines in merged.items() if lines}
+        summary = " ".join(" ".join(lines) for question, lines in merged.items() if question != "evidence")
+        return replace(self, summary=summary, answers=merged)
+
+    def open_with(self, words: str) -> "Verdict":
+        loss = " ".join([words, *self.answers["loss"]])
+        return replace(self, answers={}).add({**self.answers, "loss": loss})
 
 
 @dataclass(frozen=True)
@@ -48,6 +83,7 @@ class Output:
     kind: str | None = None
     judged_snr_db: float | None = None
     agreement: float | None = None
+    judged_on: str | None = None  # what `judged_snr_db` is taken on, where it differs from `snr_db`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +110,8 @@ class Layer:
     matched_by: str
     share: float | None = None
     module: str | None = None
+    role: str | None = None  # culprit, contributor, victim or harmless
+    inherits_from: str | None = None  # the chief source of its error, where it adds little of that itself
 
 
 @dataclass(frozen=True)
@@ -154,7 +192,8 @@ class ReportData:
     float_model: "Model | None"
     candidate_model: "Model | None"
     layers: dict[str, LayerSnapshot]  # the leading suspects, and any asked for
-    outputs: dict[str, tuple[Array, Array]]  # both sides, each on its worst sample
+    outputs: dict[str, tuple[Array, Array, Tensors]]  # on each one's worst sample: both sides, and the feed
+    faulty: frozenset[str]  # the layers that stand out, whether or not that matters
     cause_details: dict[str, str]  # by tensor: which case of its cause was found
     verdict_rule: str  # the name of the rule that gave the verdict
     # The remedy that keeps the culprits or the leading layers in float.

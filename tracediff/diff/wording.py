@@ -1,16 +1,17 @@
 """Put the loss, the experiments and their advice into sentences."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from tracediff import thresholds
+from tracediff.diff.blocks import share_by_block
 from tracediff.diff.cpu_run import SplitScore
 from tracediff.diff.experiments.trials import Trial
 from tracediff.diff.ranking import Ranking
 from tracediff.diff.setup import ComparisonSetup
 from tracediff.errors import pluralize
 from tracediff.graph.ops import LINEAR_OPS
+from tracediff.judging.metrics import name_output
 from tracediff.judging.score import Score
 from tracediff.numerics.metrics import SNR_LIMIT_DB
 
@@ -18,13 +19,13 @@ _NAMED_PARTS = 3
 
 
 def describe_loss(score: Score) -> str:
-    """Put the loss in the user's terms, as in "11 of 32 labels change, and the output logits reads 3.2 dB"."""
+    """As in "11 of 32 labels change, and the output logits has an SNR of 3.2 dB"."""
     if score.worst is None:
         return "The outputs are in doubt"
     if score.snr_db >= SNR_LIMIT_DB and not (score.agreement and score.agreement.lost):
         return "The outputs are identical"
     reading = (
-        f"reads {score.snr_db:.1f} dB"
+        f"has an SNR of {'only ' * (score.snr_db < thresholds.OK_DB)}{score.snr_db:.1f} dB"
         if score.snr_db > -SNR_LIMIT_DB
         else "holds values where the reference is zero"
         if score.is_finite
@@ -37,14 +38,28 @@ def describe_loss(score: Score) -> str:
     return text[0].upper() + text[1:] if score.agreement or text.startswith("the ") else f"The tensor {text}"
 
 
+def describe_judged(score: Score, rounds_float16: bool) -> str:
+    """Say why one output's judged SNR is not its plain one, by what it is taken on."""
+    metric = min(score.snrs, key=score.snrs.__getitem__)
+    output, has_tokens = metric.outputs[0], score.agreement and score.agreement.unit == "token"
+    if rounds_float16:
+        return "the result that float16 hardware would give"
+    if metric.tensor != output:
+        return f"{metric.label}, where damage shows sooner"
+    if metric.label != name_output(output):
+        return metric.label.removesuffix(",")
+    if metric.class_axis is None:
+        return "the real values only, without padding or masks"
+    scores = "the real tokens' scores" if has_tokens else "the scores"
+    return f"{scores} less their mean, since a shift changes no class"
+
+
 def describe_split(split: SplitScore, score: Score, device: str, source: str, is_blamed: bool) -> str:
     """Answer "is it my model, or the device?". The `source` of what the run adds `is_blamed` if it has a culprit."""
     on_cpu, added = split.on_cpu, split.added
     if added.snr_db >= thresholds.FLOAT_NOISE_DB:
         return f"The CPU gives the same outputs as {device}."
-    figures = (
-        f"the same model {_describe_figure(on_cpu)}, and against that run {device} {_describe_figure(added)}."
-    )
+    figures = f"the same model {_describe_figure(on_cpu)}. Compared with that run, {device} {_describe_figure(added)}."
     gap = on_cpu.snr_db - score.snr_db
     if score.is_sound and not is_blamed:
         return f"On the CPU {figures}"
@@ -64,15 +79,15 @@ def describe_split(split: SplitScore, score: Score, device: str, source: str, is
 def _describe_figure(score: Score) -> str:
     if not score.is_finite:
         return "gives NaN or infinity"
-    return "is exact" if score.snr_db >= thresholds.FLOAT_NOISE_DB else f"reads {score.snr_db:.1f} dB"
+    return "is exact" if score.snr_db >= thresholds.FLOAT_NOISE_DB else f"has an SNR of {score.snr_db:.1f} dB"
 
 
 def describe_change(trial: Trial) -> str:
-    """As in "89% of labels are kept instead of 39%, and the outputs read 24.1 dB instead of 1.2"."""
+    """As in "89% of labels are kept instead of 39%, and the SNR is 24.1 dB instead of 1.2 dB"."""
     before, after = trial.before, trial.after
     was = f"{before.snr_db:.1f} dB" if before.is_finite else "NaN"
     text = (
-        f"the outputs read {after.snr_db:.1f} dB instead of {was}"
+        f"the SNR is {after.snr_db:.1f} dB instead of {was}"
         if after.is_finite
         else "the outputs still hold NaN"
     )
@@ -88,19 +103,19 @@ def describe_change(trial: Trial) -> str:
 
 
 def describe_proof(trial: Trial, culprits: Collection[str], sample_count: int) -> str:
-    what = "it" if len(culprits) == 1 else "them"
+    what = "that layer" if len(culprits) == 1 else "those layers"
     if set(trial.tensors) - set(culprits):
         what += f" and {'its' if len(culprits) == 1 else 'their'} neighbours"
-    what += " in float" + (f" ({len(trial.nodes)} nodes)" if len(trial.nodes) > 1 else "")
     samples = "" if trial.sample_count == sample_count else f" on {pluralize(trial.sample_count, 'sample')}"
-    opening = f"In a run{samples}" if trial.is_verified else f"This is a prediction{samples}, and no run:"
+    opening = (
+        f"Checked by a run{samples}" if trial.is_verified else f"This is a prediction{samples}, and no run"
+    )
     why = f" No run was possible: {trial.obstacle.removesuffix('.')}." if trial.obstacle else ""
-    return f"{opening} with {what}, {describe_change(trial)}.{why}"
+    return f"{opening}: with {what} in float, {describe_change(trial)}.{why}"
 
 
 def describe_remedy(trial: Trial) -> str:
-    action = trial.action[0].lower() + trial.action[1:]
-    return f"{'Tried' if trial.is_verified else 'Predicted'}: {action}, and {describe_change(trial)}."
+    return f"{trial.action}. {'Tried' if trial.is_verified else 'Predicted'}: {describe_change(trial)}."
 
 
 def advise(ranking: Ranking, tensor: str) -> str | None:
@@ -116,47 +131,33 @@ def advise(ranking: Ranking, tensor: str) -> str | None:
     least = min(thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB)
     if settings and settings[0].after.snr_db >= least:
         return describe_remedy(settings[0])
-    return "Keep those nodes in float" + (
-        ": no other setting that was tried comes close." if settings else "."
-    )
+    return proof.action + (": no other setting that was tried comes close." if settings else ".")
 
 
-def describe_spread(setup: ComparisonSetup, ranking: Ranking) -> str:
-    """Say where the error sits: by block, by operator, and in weights or activations."""
-    by_block, by_op = defaultdict[str, float](float), defaultdict[str, float](float)
-    blocks = _name_blocks(setup)
+def describe_blocks(setup: ComparisonSetup, ranking: Ranking) -> str:
+    return _describe_largest("block", share_by_block(list(setup.pairs), ranking.shares))
+
+
+def describe_operators(setup: ComparisonSetup, ranking: Ranking) -> str:
+    shares = defaultdict[str, float](float)
     for name, share in ranking.shares.items():
         ops = [node.op for node in setup.computing_nodes(name)] or ["the input"]
-        by_block[blocks[name]] += share
-        by_op[next((op for op in ops if op in LINEAR_OPS), ops[-1])] += share
-    parts = [f"by {key}, {_list_largest(table)}" for key, table in (("block", by_block), ("operator", by_op))]
-    text = f"Of the error, {'; '.join(parts)}."
-    if ranking.activations_share is not None:
-        text += f" With exact weights, {ranking.activations_share:.0%} of it remains, which is the activations' part."
-    return text + (
-        "" if ranking.impacts.adds_up else " The layers' errors interact, so these shares are rough."
-    )
+        shares[next((op for op in ops if op in LINEAR_OPS), ops[-1])] += share
+    return _describe_largest("operator", shares)
 
 
-def _list_largest(shares: dict[str, float]) -> str:
+def _describe_largest(kind: str, shares: dict[str, float]) -> str:
     largest = sorted(shares, key=lambda key: -shares[key])[:_NAMED_PARTS]
-    return ", ".join(
-        f"{key} has {shares[key]:.0%}" if key == largest[0] else f"{key} {shares[key]:.0%}"
-        for key in largest
-        if shares[key] >= 0.005
-    )
+    largest = [key for key in largest if shares[key] >= thresholds.NEGLIGIBLE_SHARE]
+    parent = "".join(largest[0].rpartition("/")[:2]) if largest else ""  # is said once
+    names = [*largest[:1], *(key.removeprefix(parent * (parent != "/")) for key in largest[1:])]
+    parts = [f"{shares[key]:.0%} in {name}" for key, name in zip(largest, names, strict=True)]
+    return f"The error by {kind}: {', '.join(parts)}." if parts else ""
 
 
-def _name_blocks(setup: ComparisonSetup) -> dict[str, str]:
-    """Exporters name tensors after their module, as in /layer.3/fc. Where they have not, take the model's quarters."""
-    names = list(setup.pairs)
-    blocks = {name: re.split(r"(?<=\d)[/._](?=\D)", name.removesuffix("_output_0"))[0] for name in names}
-    blocks = {
-        name: block if re.search(r"\d", block) else block.rpartition("/")[0] or block
-        for name, block in blocks.items()
-    }
-    sizes = Counter(blocks.values())
-    if len(sizes) <= len(names) / 2 >= max(sizes.values()):
-        return blocks
-    quarters = ("first", "second", "third", "last")
-    return {name: f"the {quarters[4 * index // len(names)]} quarter" for index, name in enumerate(names)}
+def name_group(names: Sequence[str]) -> str:
+    return f"{names[0]} and {pluralize(len(names) - 1, 'more layer')}" if names[2:] else " and ".join(names)
+
+
+def to_sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."

@@ -62,7 +62,7 @@ def list_remarks(
     ):
         is_same = sides.candidate.info.model_sha256 == sides.reference.info.model_sha256
         yield (
-            f"But the candidate is {'the same' if is_same else 'a'} float model, with no quantization in it. "
+            f"The candidate is {'the same' if is_same else 'a'} float model, with no quantization in it. "
             "If you meant to test a quantized model, this is not it."
         )
     if sides.candidate.info.rounds_float16:

@@ -21,7 +21,7 @@ def settings_from_report(report: Report, toolchain: str) -> QuantizerSettings:
         )
         return QuantizerSettings(topology, basis, tool=tool)
     remedy, nodes = data.float_list
-    figure = f"with these nodes in float, the outputs read {remedy.snr_db:.1f} dB"
+    figure = f"with these nodes in float, the outputs' SNR is {remedy.snr_db:.1f} dB"
     basis = f"Verified by a run: {figure}." if remedy.verified else f"Unverified, only predicted: {figure}."
     # TIDL has a list for 16 bits too, since a layer that it leaves in float runs on a slow core.
     blamed = report.verdict.culprits or remedy.tensors

@@ -60,7 +60,7 @@ class Agreement:
 
     def describe_value(self) -> str:
         """Say what is kept, as in "66% of labels are kept"."""
-        wording = {"pixel": "the mean IoU is {}", "row": "the mean cosine is {}"}
+        wording = {"pixel": "the masks' overlap (mean IoU) is {}", "row": "the mean cosine is {}"}
         return wording.get(self.unit, f"{{}} of {self.unit}s are kept").format(self.figure)
 
     @property

@@ -11,13 +11,14 @@ import numpy as np
 
 from tracediff.dumps.reference import DumpReference
 from tracediff.graph.model import Model
+from tracediff.graph.topology import Topology
 from tracediff.numerics.layout import Order
 from tracediff.pairing.by_name import match_names
 from tracediff.pairing.by_structure import GraphMatch, StructureMatcher
 from tracediff.pairing.by_value import match_values
 from tracediff.pairing.by_weights import match_weights
 from tracediff.pairing.traced import Partner, TracedGroups
-from tracediff.pairing.unmatched import Unmatched
+from tracediff.pairing.unmatched import HELPER, Unmatched
 from tracediff.runners.options import RunOptions
 from tracediff.traces.trace import Doubt, Trace
 
@@ -92,6 +93,12 @@ def _needs_values(reference: TracedGroups, candidate: TracedGroups, match: Graph
     return sorted(shapes[0]) != sorted(shapes[1])
 
 
+def _is_helper(topology: Topology, tensor: str) -> bool:
+    """Whether it holds dynamic quantization's codes, scales or integer sums, and no value of the model's."""
+    passed = {"Mul"} if topology.op(tensor) == "Mul" else {"MatMulInteger", "ConvInteger", "Cast"}
+    return topology.op(topology.origin(tensor, passed)) == "DynamicQuantizeLinear"
+
+
 def _list_unmatched(
     ours: TracedGroups, theirs: TracedGroups, partners: dict[str, Partner]
 ) -> Iterator[Unmatched]:
@@ -102,7 +109,7 @@ def _list_unmatched(
             yield Unmatched(tensor, "reference", reference.untraced.get(group, "not traced"))
         elif partner is None:
             is_input = reference.topology and tensor in reference.topology.inputs
-            reason = "not in the candidate: fused, folded or renamed"
+            reason = "not in the candidate (fused into the next layer, or renamed)"
             yield Unmatched(
                 tensor, "reference", "an input, which the candidate does not hold" if is_input else reason
             )
@@ -111,6 +118,8 @@ def _list_unmatched(
             yield Unmatched(tensor, "reference", f"in the candidate: {reason}")
     taken = {partner.group for partner in partners.values()}
     extra = (name for group, name in theirs.traced.items() if group not in taken)
-    yield from (Unmatched(name, "candidate", "no counterpart in the reference") for name in extra)
+    for name in extra:
+        reason = HELPER if _is_helper(theirs.topology, name) else "no counterpart in the reference"
+        yield Unmatched(name, "candidate", reason)
     for side, info in (("reference", reference), ("candidate", candidate)):
         yield from (Unmatched(name, side, reason) for name, reason in info.unpaired.items())

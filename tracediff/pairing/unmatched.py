@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+HELPER = "a scale, zero point or code that the quantizer added"
+
 
 @dataclass(frozen=True)
 class Unmatched:

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tracediff.diff.result import Layer, LayerSnapshot, Report
-from tracediff.render import plots
+from tracediff.render import findings, plots
 from tracediff.render.table import Columns, Table, indent
 from tracediff.render.terminal import paragraphs
 from tracediff.render.text import decibels, number, printable
@@ -42,7 +42,7 @@ def _render_heading(report: Report, row: Layer) -> Iterator[RenderableType]:
     yield Text(printable(f"Layer {row.tensor}"), "bold")
     yield indent(
         f"Rank {row.rank} of {len(report.rows)}, {row.op or 'tensor'}, shape {shape_text(tuple(row.shape))}. "
-        f"Paired by {row.matched_by} with {row.candidate_tensor}."
+        + findings.describe_pairing(row)
     )
     snrs = {
         "SNR": row.snr_db,
@@ -55,12 +55,12 @@ def _render_heading(report: Report, row: Layer) -> Iterator[RenderableType]:
         f"{measured}; cosine {number(row.cosine, '.4f')}, MAE {number(row.mae, '.3g')}, "
         f"largest error {number(row.max_abs_error, '.3g')}."
     )
-    if row.cause:
-        yield indent(f"Cause: {row.cause}. {row.evidence or ''}")
-    if row.advice:
-        is_culprit = row.tensor in report.run.get("culprits", ())
-        caveat = "" if is_culprit else "It is not named as a culprit, so this may gain little: "
-        yield indent(caveat + row.advice)
+    for line in (
+        f"{findings.describe_role(row)} {row.evidence or ''}".strip(),
+        findings.describe_advice(row),
+    ):
+        if line:
+            yield indent(line)
 
 
 def _render_histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
@@ -91,7 +91,7 @@ def _render_channels(snapshot: LayerSnapshot) -> Iterator[RenderableType]:
         yield Text(f"Worst channels, of {len(snr)} on axis {axis}, over all samples", "bold")
         channels = np.argsort(snr, stable=True)[:_WORST]
         worst = ", ".join(f"{channel} ({decibels(snr[channel])} dB)" for channel in channels)
-        yield indent(f"{worst}. The median channel reads {decibels(np.median(snr))} dB.")
+        yield indent(f"{worst}. The median channel's SNR is {decibels(np.median(snr))} dB.")
 
 
 def _render_elements(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:

@@ -4,13 +4,13 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
-from tracediff.diff.result import Report
+from tracediff.diff.result import Layer, Report
 from tracediff.errors import pluralize
-from tracediff.render import summary
-from tracediff.render.text import printable
+from tracediff.render import findings, summary
+from tracediff.render.text import SNR_MEANING, WORDS, printable
 
-_SHOWN = 5  # suspects, findings and reasons
-_MOST_LINES = 12  # outputs and warnings
+_SHOWN = 5  # layers and reasons
+_MOST_WARNINGS = 12
 # An underscore inside a word is no markup, and is in nearly every name.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#]")
 _NAMES = ("tensor", "output")
@@ -31,28 +31,34 @@ def prose(text: str) -> str:
 
 def _blocks(report: Report) -> Iterator[str]:
     yield f"## tracediff: {prose(report.verdict.status)}"
-    yield prose(report.verdict.summary)
-    if outputs := report.outputs:
-        yield _table({key: cells[:_MOST_LINES] for key, cells in summary.output_columns(report).items()})
-        yield f"And {pluralize(len(outputs) - _MOST_LINES, 'more output')}." if outputs[_MOST_LINES:] else ""
-    rows = report.rows[:_SHOWN]
-    columns = summary.layer_columns(rows)
-    yield f"### The first {len(rows)} of {pluralize(len(report.rows), 'layer')}, by {summary.ranked_by(report)}"
+    yield prose(findings.get_headline(report))
+    answers = findings.list_answers(report).items()
+    yield "\n".join(f"- **{question}:** {prose(' '.join(lines))}" for question, lines in answers)
+    if remedies := summary.remedy_columns(report):
+        yield "### Other remedies"
+        yield _table(remedies)
+    yield prose(summary.describe_float_nodes(report))
+    yield SNR_MEANING
+    if report.outputs:
+        yield _table(summary.output_columns(summary.sort_outputs(report)[0]))
+        yield prose(" ".join(summary.describe_outputs(report)))
+    rows, count = summary.list_leading_rows(report, _SHOWN)
+    columns = summary.layer_columns(report, rows)
+    yield f"### The first {count} of {pluralize(len(report.rows), 'layer')}, by {summary.ranked_by(report)}"
     yield _table(columns)
-    yield summary.legend(columns)
-    yield "\n".join(_evidence(report))
+    yield summary.legend(columns, rows) + f" {summary.FOLDED_MEANING}" * (count > len(rows))
+    yield "\n".join(_list_suspects(report, rows[:3]))
     if report.iterations:
         yield f"### {summary.ITERATIONS_TITLE}"
         yield _table(summary.iteration_columns(report, _SHOWN))
-    if report.remedies:
-        yield "### Remedies"
-        yield _table(summary.remedy_columns(report))
     if report.warnings:
         yield "### Warnings"
-        yield _bullets([f"{code(item.code)}: {prose(item.message)}" for item in report.warnings], _MOST_LINES)
-    if report.unmatched:
-        yield f"### Left out: {pluralize(len(report.unmatched), 'tensor')}"
-        yield _bullets(list(map(prose, summary.left_out(report))), _SHOWN)
+        yield _bullets(
+            [f"{code(item.code)}: {prose(item.message)}" for item in report.warnings], _MOST_WARNINGS
+        )
+    if entries := summary.list_left_out(report):
+        yield f"### Left out: {pluralize(len(entries), 'tensor')}"
+        yield _bullets(list(map(prose, summary.describe_left_out(report))), _SHOWN)
     yield "### How it was run"
     yield prose(summary.about(report)) + "."
     if (settings := summary.setting_columns(report))["setting"]:
@@ -61,17 +67,16 @@ def _blocks(report: Report) -> Iterator[str]:
         yield f"    {printable(command)}"  # no content can end an indented block, as it can a fenced one
 
 
-def _evidence(report: Report) -> Iterator[str]:
+def _list_suspects(report: Report, rows: Sequence[Layer]) -> Iterator[str]:
     """Advice goes only with culprits: following it elsewhere would gain nothing."""
-    findings = summary.findings(report)[:_SHOWN]
-    blamed = set(report.run.get("culprits", ()))
-    others = [[row] for row in report.rows[:3] if row.evidence and row.tensor not in blamed]
-    for rows in findings + others:
-        first = rows[0]
-        remark = summary.and_more(rows) if first.tensor in blamed else " (not named as a culprit)"
-        is_new = first.tensor in blamed and first.advice and first.advice not in report.verdict.summary
-        text = f"{first.evidence or ''} {first.advice if is_new else ''}".strip()
-        yield f"- **{prose(first.cause or '-')}** at {code(first.tensor)}{remark}: {prose(text)}"
+    for row in rows:
+        if (
+            row.evidence
+            and row.role in (None, "contributor")
+            and row.tensor not in report.run.get("culprits", ())
+        ):
+            place = f"**{prose(row.cause or '-')}** at {code(row.tensor)}"
+            yield f"- {place} (not named as a culprit): {prose(row.evidence)}"
 
 
 def _bullets(lines: list[str], limit: int) -> str:
@@ -80,7 +85,7 @@ def _bullets(lines: list[str], limit: int) -> str:
 
 
 def _table(columns: dict[str, Sequence[str]], names: Sequence[str] = _NAMES) -> str:
-    is_text = {*names, "setting", "module", "op", "cause", "kind", "remedy"}
+    is_text = {*names, *WORDS}
     cells = [
         [header, "---" if header in is_text else "--:", *map(code if header in names else _cell, values)]
         for header, values in columns.items()

@@ -25,9 +25,13 @@ def remove_folders(report: Report, arguments: Sequence[str] = ()) -> Report:
     run: Any = {k: _shorten_all(v) if k in (*SIDES, "worst_sample") else v for k, v in report.run.items()}
     if arguments:
         run["command"] = shlex.join(["tracediff", *(_shorten_argument(word, names) for word in arguments)])
+    verdict = report.verdict
+    answers = {
+        key: [without_folders(line, names) for line in lines] for key, lines in verdict.answers.items()
+    }
     return replace(
         report,
-        verdict=replace(report.verdict, summary=without_folders(report.verdict.summary, names)),
+        verdict=replace(verdict, summary=without_folders(verdict.summary, names), answers=answers),
         unmatched=[replace(item, reason=without_folders(item.reason, names)) for item in report.unmatched],
         warnings=[replace(item, message=without_folders(item.message, names)) for item in report.warnings],
         run=run,

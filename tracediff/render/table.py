@@ -8,13 +8,12 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from tracediff.render.text import printable
+from tracediff.render.text import WORDS, printable
 
 Columns = dict[str, Sequence[str]]
 
 _GAP = "  "
 _CUT = "..."
-_WORDS = {"module", "op", "cause", "shape", "kind"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,11 @@ class Table:
             if not place:
                 yield Text(("-" if options.ascii_only else "─") * min(self.width, _total(widths)), "dim")
 
+    def list_shown(self) -> list[str]:
+        return list(
+            self._widths({header: [header, *map(printable, cells)] for header, cells in self.columns.items()})
+        )
+
     def _widths(self, columns: dict[str, list[str]]) -> dict[str, int]:
         """Optional columns give way, first to last, to the longest name that can share a line with the rest."""
         widths = {header: max(map(cell_len, cells)) for header, cells in columns.items()}
@@ -60,7 +64,7 @@ class Table:
                 yield line + _shortened(cell, self.width - cell_len(line))
                 line = " " * (cell_len(line) + widths[header])
             else:
-                line += cell + padding if header in (self.name_column, *_WORDS) else padding + cell
+                line += cell + padding if header in (self.name_column, *WORDS) else padding + cell
             line += _GAP
         yield line.rstrip()
 

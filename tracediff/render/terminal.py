@@ -3,28 +3,28 @@
 from collections.abc import Iterable, Iterator
 
 from rich.console import Group, RenderableType
+from rich.table import Column
+from rich.table import Table as Grid
 from rich.text import Text
 
 from tracediff.diff.result import Report
 from tracediff.errors import pluralize
-from tracediff.render import summary
+from tracediff.render import findings, summary
 from tracediff.render.table import Table, indent
-from tracediff.render.text import printable
+from tracediff.render.text import SNR_MEANING, printable
 
 _COLOURS = {"ok": "green", "localized": "red", "input": "red"}
 _REASONS_SHOWN = _BODY_TENSORS_SHOWN = 5
 
 
 def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> RenderableType:
-    status = report.verdict.status
-    label = (f"{printable(status.upper())}: ", f"bold {_COLOURS.get(status, 'yellow')}")
     return paragraphs(
-        [Text.assemble(label, printable(report.verdict.summary))],
+        _verdict(report),
+        _remedies(report),
+        [Text(SNR_MEANING, "dim")],
         _outputs(report, width),
         _layers(report, width, sort, top),
         _iterations(report, width),
-        _findings(report),
-        _remedies(report),
         _left_out(report),
     )
 
@@ -38,21 +38,47 @@ def paragraphs(*sections: Iterable[RenderableType]) -> Group:
     return Group(*parts[1:])
 
 
+def _verdict(report: Report) -> Iterator[RenderableType]:
+    status = report.verdict.status
+    label = (f"{printable(status.upper())}: ", f"bold {_COLOURS.get(status, 'yellow')}")
+    yield Text.assemble(label, (printable(findings.get_headline(report)), "bold"))
+    grid = Grid.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for question, lines in findings.list_answers(report).items():
+        grid.add_row(question, Text("\n".join(map(printable, lines))))
+    if grid.rows:
+        yield Group(grid)  # prose, which unlike a table wraps in a pipe too
+
+
+def _remedies(report: Report) -> Iterator[RenderableType]:
+    if columns := summary.remedy_columns(report):
+        yield Text("Other remedies, the best first", "bold")
+    for row in zip(*columns.values(), strict=True):
+        cells = dict(zip(columns, row, strict=True))
+        agreement = f", {cells['agreement']}" if "agreement" in cells else ""
+        yield indent(
+            f"{cells['remedy']}. {cells['figures'].title()}: {cells.get('SNR dB', '-')} dB{agreement}."
+        )
+    if line := summary.describe_float_nodes(report):
+        yield Text(printable(f"{line} --export writes them for your quantizer."))
+
+
 def _outputs(report: Report, width: int) -> Iterator[RenderableType]:
     if report.outputs:
-        yield Table(summary.output_columns(report), "output", width, optional=["MAE", "cosine"])
-    if line := summary.changed_pixels(report):
-        yield Text(printable(line))
+        columns = summary.output_columns(summary.sort_outputs(report)[0])
+        yield Table(columns, "output", width, optional=["MAE", "cosine", "kind"])
+    yield from (Text(printable(line), "dim") for line in summary.describe_outputs(report))
 
 
 def _layers(report: Report, width: int, sort: str, top: int) -> Iterator[RenderableType]:
-    rows = summary.sorted_rows(report, sort)[: top or None]
+    rows, count = summary.list_leading_rows(report, top, sort)
     order = {"blame": summary.ranked_by(report), "snr": "SNR", "mae": "MAE", "graph": "graph order"}
-    yield Text(f"{len(rows)} of {pluralize(len(report.rows), 'layer')}, by {order.get(sort, sort)}", "bold")
-    columns = summary.layer_columns(rows)
+    yield Text(f"{count} of {pluralize(len(report.rows), 'layer')}, by {order.get(sort, sort)}", "bold")
+    columns = summary.layer_columns(report, rows)
     spare = ["MAE", "op", "cosine"] if "own" in columns else ["op", "MAE"]
-    yield Table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
-    yield Text(summary.legend(columns), "dim")
+    table = Table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
+    yield table
+    folded = f" {summary.FOLDED_MEANING} --top 0 lists each." if count > len(rows) else ""
+    yield Text(summary.legend(table.list_shown(), rows) + folded, "dim")
 
 
 def _iterations(report: Report, width: int) -> Iterator[RenderableType]:
@@ -63,26 +89,7 @@ def _iterations(report: Report, width: int) -> Iterator[RenderableType]:
         )
 
 
-def _findings(report: Report) -> Iterator[RenderableType]:
-    for rows in summary.findings(report):
-        first = rows[0]
-        place = printable(f" at {first.tensor}{summary.and_more(rows)}")
-        yield Text.assemble((printable(first.cause or ""), "bold"), place)
-        yield indent(first.evidence or "")
-        if first.advice and first.advice not in report.verdict.summary:
-            yield indent(first.advice)
-
-
-def _remedies(report: Report) -> Iterator[RenderableType]:
-    if report.remedies:
-        yield Text("Remedies, the best first", "bold")
-    for row in zip(*(columns := summary.remedy_columns(report)).values(), strict=True):
-        cells = dict(zip(columns, row, strict=True))
-        agreement = f", agreement {cells['agreement']}" if "agreement" in cells else ""
-        yield indent(f"{cells['remedy']}: {cells.get('judged dB', '-')} dB{agreement}, {cells['figures']}")
-
-
 def _left_out(report: Report) -> Iterator[RenderableType]:
-    if report.unmatched:
-        yield Text(f"Left out: {pluralize(len(report.unmatched), 'tensor')} (--json lists them all)", "bold")
-        yield from map(indent, summary.left_out(report)[:_REASONS_SHOWN])
+    if entries := summary.list_left_out(report):
+        yield Text(f"Left out: {pluralize(len(entries), 'tensor')} (--json lists them all)", "bold")
+        yield from map(indent, summary.describe_left_out(report)[:_REASONS_SHOWN])

@@ -1,14 +1,37 @@
 """Users' names as safe text, and numbers as they are shown everywhere."""
 
+from tracediff.thresholds import OK_DB, SURELY_OK_DB
+
 SORTS = ("blame", "snr", "cosine", "mae", "graph")
 RANKED_BY = {"blame": "blame", "drop": "drop in SNR", "snr": "SNR", "baseline": "regression"}
 LEGEND = {
-    "SNR": "all the error so far",
+    "SNR": "the tensor against the reference's, with all the error so far",
     "baseline": "the baseline's SNR",
-    "own": "what the layer adds",
-    "impact": "what that alone leaves of the outputs",
+    "own": "the SNR with only the error that this layer adds",
+    "impact": "the outputs' SNR if no other layer had any error",
     "share": "its part of the outputs' error",
+    "cosine": "1 is identical",
+    "MAE": "the mean absolute error",
 }
+SNR_MEANING = (
+    "SNR (signal-to-noise ratio) says how close the candidate is to the reference: "
+    f"{SURELY_OK_DB:.0f} dB or more is good ({10 ** (-SURELY_OK_DB / 20):.0%} error), {OK_DB:.0f} dB is borderline, "
+    "and at 0 dB the error is as large as the signal."
+)
+# The columns that hold words, and so are aligned left.
+WORDS = (
+    "output",
+    "tensor",
+    "module",
+    "op",
+    "cause",
+    "shape",
+    "kind",
+    "agreement",
+    "remedy",
+    "figures",
+    "setting",
+)
 
 
 def printable(text: str) -> str:

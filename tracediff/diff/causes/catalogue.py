@@ -54,7 +54,7 @@ CLIPPING = Cause(
 )
 COARSE = Cause(
     "coarse",
-    "the quantization step is too coarse",
+    "the quantization step is too coarse, so rounding wipes out the detail",
     "Narrow the range (remove outliers from calibration, or use a percentile), or use 16 bits here.",
     is_setting=True,
     is_in_range=True,
@@ -96,7 +96,7 @@ DEAD = Cause(
 )
 KERNEL = Cause(
     "kernel",
-    "the runtime's kernel does not compute what the model specifies",
+    "the runtime's code for this layer does not compute what the model specifies",
     "Lower the optimization level or keep the layer in float, and send --bundle to the vendor.",
     Severity.FAULT,
 )
@@ -108,8 +108,8 @@ LAYOUT = Cause(
 )
 MASK = Cause(
     "mask",
-    "a mask's large negative value ruins the range",
-    "Export the model with a mild mask constant, such as -20, or keep these nodes in float.",
+    "a mask's large negative value stretches the range, and leaves no precision for the real values",
+    "Export the model with a mild mask constant, such as -20.",
     Severity.FAULT,
     survives_guesses=True,
 )
@@ -122,7 +122,7 @@ OPERATOR = Cause(  # its meaning is the difference that was found, and its advic
 SATURATION = KERNEL.narrow(
     "saturation",
     "Quantize again with reduce_range=True, or with uint8 weights (NNCF: overflow_fix=ENABLE).",
-    meaning="integer saturation in the runtime's kernels",
+    meaning="integer sums overflow in the runtime's fast kernels (saturation)",
 )
 DEVICE_KERNEL = KERNEL.narrow(
     "device",
@@ -136,3 +136,13 @@ OTHER_WEIGHTS = WRONG_WEIGHTS.narrow(
     is_setting=False,
 )
 INPUT = Cause("input", "the two sides saw different inputs", "")
+
+_SEVERITIES = {
+    cause.code: cause.severity
+    for cause in (ROUNDING, RESCALED, OVERFLOW, DEAD, KERNEL, LAYOUT, MASK, OPERATOR)
+}
+
+
+def find_severity(code: str | None) -> Severity:
+    """Of a report's `cause`."""
+    return _SEVERITIES.get(code, Severity.BY_SIZE) if code else Severity.HEALTHY

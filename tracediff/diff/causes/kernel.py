@@ -16,7 +16,8 @@ def find_faulty_kernel(layer: LayerError) -> str | None:
     ):
         return None
     return (
-        f"The layer reads {layer.snr_db:.1f} dB as deployed, but {unfused:.1f} dB when its nodes run unfused."
+        f"The layer's own SNR is {layer.snr_db:.1f} dB as deployed, but {unfused:.1f} dB when its nodes run one by "
+        "one (unfused)."
     )
 
 
@@ -24,8 +25,10 @@ def find_faulty_device(layer: LayerError) -> str | None:
     if not (layer.device and find_faulty_kernel(layer)):
         return None
     snr = layer.unfused_snr_db or 0
-    on_cpu = "is exact" if snr >= thresholds.FLOAT_NOISE_DB else f"reads {snr:.1f} dB"
-    return f"On {layer.device} the layer reads {layer.snr_db:.1f} dB. On the CPU, from the same inputs, it {on_cpu}."
+    on_cpu = "the layer is exact" if snr >= thresholds.FLOAT_NOISE_DB else f"it is {snr:.1f} dB"
+    return (
+        f"On {layer.device} its own SNR is {layer.snr_db:.1f} dB. On the CPU, from the same inputs, {on_cpu}."
+    )
 
 
 def find_saturation(layer: LayerError) -> str | None:
@@ -34,7 +37,9 @@ def find_saturation(layer: LayerError) -> str | None:
     is_int8 = any(held.params and held.params.dtype == "int8" for held in layer.weights)
     if not (is_int8 if layer.own_nodes else LINEAR_OPS.intersection(layer.ops)):
         return None
-    return f"{evidence.removesuffix('.')}: on x86 without VNNI, uint8 x int8 products saturate a 16-bit sum."
+    return (
+        f"{evidence.removesuffix('.')}: x86 CPUs without VNNI add 8-bit products in 16 bits, which saturate."
+    )
 
 
 def find_possible_saturation(layer: LayerError) -> str | None:
@@ -46,4 +51,6 @@ def find_unseen_weights(layer: LayerError) -> str | None:
 
 
 def describe_unexplained(layer: LayerError) -> str:
-    return f"The layer reads {layer.snr_db:.1f} dB, and no step, range, offset or gain accounts for that."
+    return (
+        f"The layer's own SNR is {layer.snr_db:.1f} dB, and no step, range, offset or gain accounts for that."
+    )

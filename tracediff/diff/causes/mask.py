@@ -67,4 +67,4 @@ def find_lost_mask(layer: LayerError) -> str | None:
     if not lost.size:
         return None
     low = layer.raw_replayed[layer.masked].min()
-    return f"{lost.size:,} values that a mask sets to {low:.3g} in float read {lost.min():.4g} or more."
+    return f"{lost.size:,} values that a mask sets to {low:.3g} in float are {lost.min():.4g} or more here."

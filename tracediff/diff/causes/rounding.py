@@ -59,15 +59,15 @@ def describe_rounding(layer: LayerError) -> str:
     if not levels.step or layer.is_float16:
         peak = np.abs(layer.replayed).max(initial=0)
         if not layer.is_float16:
-            return f"The layer's rounding leaves {layer.snr_db:.1f} dB."
+            return f"The layer's rounding leaves an SNR of {layer.snr_db:.1f} dB."
         step, vanished = np.spacing(np.float16(peak)), np.mean((layer.candidate == 0) & (layer.replayed != 0))
         small = f", and {vanished:.0%} of the values are too small for it" if vanished >= 0.01 else ""
         return f"The values reach {peak:.5g}, where float16 has a step of {step:.3g}{small}."
     of = f" of {levels.levels:,}" if levels.is_declared else ""
     stretch = describe_stretch(layer, layer.tensor, values.reference, levels.step)
     return (
-        f"The step is {levels.step:.3g} for values of RMS {_rms(layer.replayed):.3g}, which span "
-        f"{_count_used_levels(layer, levels.step):,}{of} levels, and rounding alone gives "
+        f"The step is {levels.step:.3g} for values of typical size {_rms(layer.replayed):.3g}, which use "
+        f"{_count_used_levels(layer, levels.step):,}{of} levels, and rounding alone leaves an SNR of "
         f"{snr_db(energy(layer.replayed), layer.energies[1]):.1f} dB. {stretch}"
     ).strip()
 
@@ -82,7 +82,9 @@ def find_float16_rounding(layer: LayerError) -> str | None:
 def find_inner_rounding(layer: LayerError) -> str | None:
     if not layer.is_rounded_inside or layer.snr_db >= thresholds.POOR_DB:
         return None
-    return f"The layer reads {layer.snr_db:.1f} dB, and much better without the quantizers between its own nodes."
+    return (
+        f"Its own SNR is {layer.snr_db:.1f} dB, and much better without the quantizers between its own nodes."
+    )
 
 
 def find_repeated_rounding(layer: LayerError) -> str | None:
@@ -91,7 +93,9 @@ def find_repeated_rounding(layer: LayerError) -> str | None:
     is_small = _rms(layer.error) <= thresholds.HEALTHY_STEPS * step * count**0.5
     if layer.snr_db < thresholds.OK_DB or not (is_small or layer.is_rounded_inside):
         return None
-    return f"The candidate rounds {count} times within this layer, which leaves {layer.snr_db:.1f} dB."
+    return (
+        f"The candidate rounds {count} times within this layer, which leaves an SNR of {layer.snr_db:.1f} dB."
+    )
 
 
 def _count_used_levels(layer: LayerError, step: float) -> int:
@@ -106,7 +110,9 @@ def find_near_rounding(layer: LayerError) -> str | None:
     step, rms = layer.levels.step, _rms(layer.error)
     if not step or rms > thresholds.HEALTHY_STEPS * step:
         return None
-    return f"The RMS error is {rms / step:.2f} steps of {step:.3g}; rounding alone gives 0.29."
+    return (
+        f"Its typical (RMS) error is {rms / step:.2f} of a step of {step:.3g}; perfect rounding gives 0.29."
+    )
 
 
 def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | None:
@@ -134,7 +140,7 @@ def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | N
     if share < thresholds.CONFIRMED_SHARE:
         return None
     return (
-        f"Its input is quantized at run time, with a step of {step:.3g} for values of RMS {typical:.3g}, "
+        f"Its input is quantized at run time, with a step of {step:.3g} for values of typical size {typical:.3g}, "
         f"which {beside}explains {share:.0%} of this layer's error. {describe_stretch(layer, name, first, step)}"
     ).strip()
 

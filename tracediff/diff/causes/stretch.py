@@ -56,7 +56,7 @@ def describe_stretch(layer: LayerError, tensor: str, values: Array, step: float)
     if channels.shape[1] > 1 and usual * thresholds.STRETCH < peak and usual:
         outliers = np.flatnonzero(peaks > usual * thresholds.STRETCH)
         return (
-            f"Outlier channels stretch the range: {first_few(outliers[np.argsort(-peaks[outliers])], 3)} "
+            f"Outlier channels ({first_few(outliers[np.argsort(-peaks[outliers])], 3)}) stretch the range: they "
             f"reach {peak:.3g}, and 95% of the {len(peaks)} channels stay below {usual:.3g}."
         )
     if 0 < (most := np.quantile(subsample(sizes, 100_000), 0.99)) * thresholds.STRETCH < peak:

@@ -177,7 +177,7 @@ def diagnose(layer: LayerError) -> Diagnosis:
     if not cause.meaning:
         ops = first_few(dict.fromkeys(op for op in layer.ops if op != "Constant"), 3)
         cause = replace(cause, meaning=evidence, advice=cause.advice.format(ops))
-        return Diagnosis(cause, f"The layer reads {layer.snr_db:.1f} dB, and {evidence}.")
+        return Diagnosis(cause, f"The layer's own SNR is {layer.snr_db:.1f} dB, and {evidence}.")
     # What `check` knows of these nodes may say how they came to this.
     known = layer.own_nodes.hazards if layer.own_nodes and cause.code in _HAZARDS else {}
     more = [known[code] for code in _HAZARDS.get(cause.code, ()) if code in known]

@@ -43,6 +43,8 @@ class Scope:
     def describe(self, tensors: Collection[str], everything: str) -> str:
         if not self.culprits:
             return everything
+        if len(tensors) > 1 == len(self.culprits) and self.culprits[0] in tensors:
+            return f"{self.culprits[0]} (and {len(tensors) - 1} with its scale)"
         return next(iter(tensors)) if len(tensors) == 1 else f"these {len(tensors)} layers"
 
 

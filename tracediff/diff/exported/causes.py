@@ -265,7 +265,9 @@ def _find_other_weights(layer: ExportedLayer) -> Diagnosis | None:
 
 def _describe_unexplained(layer: ExportedLayer) -> Diagnosis:
     ops = first_few(dict.fromkeys(node.op for node in layer.nodes))
-    evidence = f"On the module's own inputs, the nodes {ops} read {snr_between(*layer.samples[0]):.1f} dB."
+    evidence = (
+        f"On the module's own inputs, the nodes {ops} have an SNR of {snr_between(*layer.samples[0]):.1f} dB."
+    )
     evidence = evidence if layer.nodes else f"{layer.tensor} is a constant in the export."
     recording, trace = layer.trace.recording, layer.trace
     for readout in recording.readouts if recording else ():

@@ -6,68 +6,71 @@ from tracediff import thresholds
 from tracediff.diff.exported.causes import CLOSE_CALLS, FROZEN_SIZE
 from tracediff.diff.exported.ranking import ExportCheck
 from tracediff.diff.measure import ComparisonStats
-from tracediff.diff.result import Verdict
+from tracediff.diff.result import Answers, Verdict
 from tracediff.diff.setup import ComparisonSetup
+from tracediff.diff.wording import describe_loss
 from tracediff.errors import first_few, pluralize
 from tracediff.graph.ops import LINEAR_OPS
 
 
-def judge_export(
-    check: ExportCheck, setup: ComparisonSetup, stats: ComparisonStats, loss: str
-) -> Verdict | None:
+def judge_export(check: ExportCheck, setup: ComparisonSetup, stats: ComparisonStats) -> Verdict | None:
     """Return None for an export that is sound, or where the usual rules say all there is to say."""
     misshapen = setup.in_graph_order(stats.misshapen.keys() - setup.judge.data_shaped)
+    loss = f"{describe_loss(stats.score)}."
+
+    def doubt(**answers: str) -> Verdict:
+        return Verdict.of("inconclusive", {"loss": loss, **answers})
+
     if not check.culprits:
         if misshapen and not (check.is_exact and set(misshapen).isdisjoint(setup.topology.outputs)):
             first = misshapen[0]
-            return Verdict(
-                "localized",
-                f"The export gives another shape than the module, first in {_name(check, [first])} ({first}): "
-                f"{stats.misshapen[first]}. {FROZEN_SIZE.advice}",
-                culprits=[first],
-            )
+            resized = {
+                "loss": "The export gives another shape than the module.",
+                "where": f"Shapes first differ in {_name(check, [first])} ({first}): {stats.misshapen[first]}.",
+                "advice": FROZEN_SIZE.advice,
+            }
+            return Verdict.of("localized", resized, [first])
         if stats.score.is_sound or not stats.score.snrs:
             return None
         for name, found in check.ranking.diagnoses.items():
             if found.cause is CLOSE_CALLS:
-                summary = f"{loss}. In {_name(check, [name])}, {found.cause.meaning}. {found.evidence}"
-                return Verdict("inconclusive", f"{summary} {found.cause.advice}")
-        return Verdict(
-            "inconclusive",
-            f"{loss}. But run on the module's own values, no layer of the export differs. So the loss comes from the "
-            "runtime or device, from rounding that the model amplifies, or from a tensor that was left out.",
+                why = f"In {_name(check, [name])}, {found.cause.meaning}. {found.evidence}"
+                return doubt(why=why, advice=found.cause.advice)
+        return doubt(
+            where="Run on the module's own values, no layer of the export differs.",
+            why="So the loss comes from the runtime or device, from rounding that the model amplifies, or from a "
+            "tensor that was left out.",
         )
     weighted = {name for name in stats.layers if any(node.op in LINEAR_OPS for node in setup.nodes(name))}
     count = len(weighted.intersection(check.wrong))
     if count >= max(thresholds.LEAST_PEERS, thresholds.MOST * len(weighted)) and not _is_frozen(check):
-        return Verdict(
-            "inconclusive",
-            f"{loss}. {count} of {len(weighted)} layers with weights differ, so no one module is at fault. The "
-            "export was probably made from another checkpoint, or the reference ran in training mode or in less "
-            "precision. Load the checkpoint, call .eval(), and export again.",
+        return doubt(
+            where=f"{count} of {len(weighted)} layers with weights differ, so no one module is at fault.",
+            why="The export was probably made from another checkpoint, or the reference ran in training mode or in "
+            "less precision.",
+            advice="Load the checkpoint, call .eval(), and export again.",
         )
     computed = [name for name in stats.layers if name not in setup.topology.inputs]
     is_deep = sum(map(setup.topology.has_weights, setup.topology.nodes)) > 1
     if is_deep and set(computed) <= set(check.wrong) and not _is_frozen(check):
-        return Verdict(
-            "inconclusive",
-            f"{loss}. No value of the reference is found in the export, so the fault cannot be placed. Check that "
-            "the two are the same model and checkpoint, and that its submodules can be hooked: scripted ones cannot.",
+        return doubt(
+            where="No value of the reference is found in the export, so the fault cannot be placed.",
+            advice="Check that the two are the same model and checkpoint, and that its submodules can be hooked: "
+            "scripted ones cannot.",
         )
     findings = defaultdict(list)
     for name in check.culprits:
         findings[check.ranking.diagnoses[name].cause].append(name)
     shown = list(findings.items())[: thresholds.MOST_CULPRITS]
     places = "; and in ".join(f"{_name(check, names)}: {cause.meaning}" for cause, names in shown)
-    parts = [f"{loss}. The export is wrong in {places}.", check.ranking.diagnoses[check.culprits[0]].evidence]
+    where, why = f"The export is wrong in {places}.", check.ranking.diagnoses[check.culprits[0]].evidence
     first = setup.in_graph_order(check.culprits)[0]
     if not check.holds_inputs and set(setup.sources[first]) <= set(setup.topology.inputs):
-        parts.append(
-            "But that is the first layer, and the folder holds no input: it may have been made from another."
-        )
-        return Verdict("inconclusive", " ".join(parts))
-    parts += [_describe_proof(check), *dict.fromkeys(cause.advice for cause, _ in shown)]
-    return Verdict("localized", " ".join(filter(None, parts)), culprits=check.culprits)
+        unsure = "That is the first layer, and the folder holds no input: it may have been made from another."
+        return doubt(where=where, why=why, confidence=unsure)
+    advice = list(dict.fromkeys(cause.advice for cause, _ in shown))
+    answers: Answers = {"loss": loss, "where": where, "why": why, "advice": advice}
+    return Verdict.of("localized", {**answers, "confidence": _describe_proof(check)}, check.culprits)
 
 
 def _is_frozen(check: ExportCheck) -> bool:
@@ -87,6 +90,6 @@ def _describe_proof(check: ExportCheck) -> str:
     before, after, count = check.proof
     rest = "" if after.is_sound else " So something else differs too."
     return (
-        f"In a run on {pluralize(count, 'sample')} with the module's results there, the outputs read "
+        f"In a run on {pluralize(count, 'sample')} with the module's results there, the outputs' SNR is "
         f"{after.snr_db:.1f} dB instead of {before.snr_db:.1f}.{rest}"
     )

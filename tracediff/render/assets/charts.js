@@ -1,24 +1,20 @@
 "use strict";
 
-const CEILING_DB = 80; // identical tensors read 200 dB, which would flatten every other point
-const FLOOR_DB = -40;
+const IDENTICAL_DB = 200;
+const CEILING_DB = 80; // or identical tensors would flatten every other point
+const FLOOR_DB = -20;
 const MOST_PERCENT = 200; // any error is huge beside a silent channel
+const LEAST_PERCENT = 20; // so that a small error looks small
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const translucent = (name, alpha) => Chart.helpers.color(colour(name)).alpha(alpha).rgbString();
 const brief = (value) => (Math.abs(value) >= 1e6 ? value.toExponential(2) : String(Number(value.toPrecision(4))));
-const clamped = (snr) => Math.max(FLOOR_DB, Math.min(CEILING_DB, snr));
 const axis = (text, more) => ({ type: "linear", title: { display: true, text }, ticks: { callback: brief, includeBounds: false, maxRotation: 0 }, ...more });
 const counter = (text, more) => axis(text, { ticks: { precision: 0, includeBounds: false, maxRotation: 0 }, ...more });
 const ink = (name, more) => ({ borderColor: colour(name), backgroundColor: colour(name), ...more });
 const line = (name, more) => ink(name, { showLine: true, borderWidth: 1.5, pointRadius: 0, pointStyle: "line", ...more });
 
-function snrAxis(values) {
-  const isClamped = values.some((snr) => snr !== undefined && snr !== clamped(snr));
-  return axis(isClamped ? `SNR, dB (held to ${FLOOR_DB} to ${CEILING_DB})` : "SNR, dB", { grace: "5%" });
-}
-
-function draw(id, type, datasets, { x, y, tooltip = { enabled: false }, ...options }) {
+function draw(id, type, datasets, { x, y, tooltip = { enabled: false }, plugins = [], ...options }) {
   Chart.getChart(id)?.destroy();
   Chart.defaults.color = colour("quiet");
   Chart.defaults.borderColor = colour("line");
@@ -27,28 +23,56 @@ function draw(id, type, datasets, { x, y, tooltip = { enabled: false }, ...optio
   new Chart(id, {
     type,
     data: { datasets },
+    plugins,
     options: { animation: false, maintainAspectRatio: false, scales: { x, y }, plugins: { legend, tooltip }, ...options },
   });
 }
 
-function drawDepth(layers, open) {
+// Shades the chart above each of `levels`, so what is good is darker than what is borderline.
+function goodBand(levels) {
+  function beforeDraw({ ctx, chartArea: { left, right, top, width }, scales: { y } }) {
+    ctx.save();
+    ctx.fillStyle = translucent("green", 0.08);
+    for (const level of levels) ctx.fillRect(left, top, width, y.getPixelForValue(level) - top);
+    Object.assign(ctx, { fillStyle: colour("green"), font: `600 12px ${Chart.defaults.font.family}`, textAlign: "right" });
+    ctx.fillText(`good: ${levels.at(-1)} dB or more`, right - 6, top + 15);
+    ctx.restore();
+  }
+  return { id: "good", beforeDraw };
+}
+
+function drawDepth(layers, { showsEffect, chosen, good, open }) {
   const ordered = [...layers].sort((a, b) => a.depth - b.depth);
+  const main = (layer) => (showsEffect ? layer.effect : layer.snr_db);
+  const ceiling = showsEffect ? 10 * Math.ceil(Math.max(40, ordered.at(-1).effect) / 10) + 20 : CEILING_DB;
+  const clamped = (snr) => Math.max(FLOOR_DB, Math.min(ceiling, snr));
   const points = (some, read) =>
     some.filter((layer) => read(layer) !== undefined).map((layer) => ({ x: layer.depth, y: clamped(read(layer)), snr: read(layer), layer }));
-  const radius = layers.length > 400 ? 1.5 : 3;
+  // Shapes and indices are identical wherever they lie, and would make a comb of the line.
+  const firstError = ordered.findIndex((layer) => layer.snr_db < CEILING_DB);
+  const lined = ordered.filter((layer, place) => showsEffect || firstError < 0 || place < firstError || layer.snr_db < IDENTICAL_DB);
+  const tensors = showsEffect ? [] : lined;
   const datasets = [
     ink("orange", {
       label: "culprit",
-      data: points(ordered.filter((layer) => layer.culprit), (layer) => layer.own_snr_db ?? layer.snr_db),
-      pointStyle: "triangle", pointRadius: 9, pointHoverRadius: 11, borderColor: colour("text"), clip: false,
+      data: points(ordered.filter((layer) => layer.role === "culprit"), (layer) => (showsEffect ? layer.effect : layer.own_snr_db ?? layer.snr_db)),
+      pointStyle: "triangle", pointRadius: 8, pointHoverRadius: 10, borderColor: colour("text"), clip: false,
     }),
-    line("blue", { label: "accumulated", data: points(ordered, (layer) => layer.snr_db), borderWidth: 2, pointRadius: layers.length > 1 ? 0 : 6 }),
-    ink("quiet", { label: "own", data: points(ordered, (layer) => layer.own_snr_db), pointRadius: radius, borderWidth: 0 }),
-    line("green", { label: "baseline", data: points(ordered, (layer) => layer.baseline_snr_db), borderDash: [5, 4] }),
+    line("blue", { label: showsEffect ? "the outputs" : "all error so far", data: points(lined, main), borderWidth: 2, pointRadius: layers.length > 1 ? 0 : 6, clip: false }),
+    ink("quiet", { label: "own error", data: points(tensors, (layer) => layer.own_snr_db), pointRadius: layers.length > 400 ? 1.5 : 3, borderWidth: 0, clip: false }),
+    line("green", { label: "baseline", data: points(tensors, (layer) => layer.baseline_snr_db), borderDash: [5, 4] }),
   ].filter((dataset) => dataset.data.length);
+  const snrs = datasets.flatMap((dataset) => dataset.data.map((point) => point.y));
+  const [min, max] = [10 * Math.floor(Math.min(0, ...snrs) / 10), 10 * Math.ceil(Math.max(50, ...snrs) / 10)];
+  if (chosen) {
+    const data = [min, max].map((y) => ({ x: chosen.depth, y, snr: main(chosen), layer: chosen }));
+    datasets.push(line("text", { label: "open layer", data, borderWidth: 1, borderDash: [3, 3] }));
+  }
+  const label = (snr) => (snr === ceiling ? `\u2265 ${snr}` : snr === FLOOR_DB ? `\u2264 ${snr}` : snr);
   draw("depth", "scatter", datasets, {
-    x: counter("layer, in graph order", { min: -0.5, max: layers.length - 0.5 }),
-    y: snrAxis(datasets.flatMap((dataset) => dataset.data.map((point) => point.snr))),
+    x: counter("layer, from input to output", { min: -0.5, max: layers.length - 0.5 }),
+    y: axis("SNR, dB", { min, max, ticks: { callback: label } }),
+    plugins: [goodBand(good)],
     interaction: { mode: "nearest", intersect: false },
     onClick: (_, [hit]) => hit && open(datasets[hit.datasetIndex].data[hit.index].layer),
     tooltip: {
@@ -81,15 +105,18 @@ function drawHistograms({ edges, counts, range, rangeLabel }) {
     line("orange", { label: "candidate", data: outline(counts[1]) }),
     line("blue", { label: "reference", data: outline(counts[0]), borderWidth: 0, fill: "start", pointStyle: "rect", backgroundColor: translucent("blue", 0.4) }),
   ];
-  if (range) {
-    const walls = range.flatMap((x) => [{ x, y: floor }, { x, y: top }, { x, y: null }]);
-    datasets.push(line("text", { label: rangeLabel, data: walls, borderDash: [3, 3] }));
+  // A range far wider than the values would squeeze them into one line, so only its nearby ends are drawn.
+  const span = edges.at(-1) - edges[0];
+  const walls = (range ?? []).filter((x) => edges[0] - span / 2 <= x && x <= edges.at(-1) + span / 2);
+  if (walls.length) {
+    const data = walls.flatMap((x) => [{ x, y: floor }, { x, y: top }, { x, y: null }]);
+    datasets.push(line("text", { label: rangeLabel, data, borderDash: [3, 3] }));
   }
-  const ends = [edges[0], edges.at(-1), ...(range ?? [])];
-  const [low, high] = [Math.min(...ends), Math.max(...ends)];
+  const [low, high] = [Math.min(edges[0], ...walls), Math.max(edges.at(-1), ...walls)];
+  const beyond = range && walls.length < 2 ? ` (the range is wider: ${brief(range[0])} to ${brief(range[1])})` : "";
   const powers = { callback: (value) => (Number.isInteger(Math.log10(value)) ? brief(value) : null) };
   draw("histograms", "scatter", datasets, {
-    x: axis("value", { min: low - (high - low) / 30, max: high + (high - low) / 30 }),
+    x: axis(`value${beyond}`, { min: low - (high - low) / 30, max: high + (high - low) / 30 }),
     y: axis("elements", { type: "logarithmic", min: floor, max: top, ticks: powers }),
     events: [],
   });
@@ -101,7 +128,7 @@ function drawChannels({ channels, channelRun }) {
   const isCapped = data.some((bar) => bar.y === MOST_PERCENT);
   draw("channels", "bar", [ink("blue", { data, categoryPercentage: 1, barPercentage: data.length > 64 ? 1 : 0.8 })], {
     x: counter(channelRun > 1 ? `channel (the worst of each ${channelRun})` : "channel", { grid: { display: false }, offset: false, min: -channelRun / 2, max: (data.length - 0.5) * channelRun }),
-    y: axis(`RMS error, % of signal${isCapped ? " (capped)" : ""}`),
+    y: axis(`error, % of the signal${isCapped ? ` (up to ${MOST_PERCENT})` : ""}`, { suggestedMax: LEAST_PERCENT }),
     interaction: { mode: "nearest", axis: "x", intersect: false },
     tooltip: { callbacks: { title: ([item]) => `channel ${item.raw.x}`, label: (item) => `SNR ${item.raw.snr.toFixed(1)} dB` } },
   });

@@ -1,0 +1,29 @@
+"""Divide a model into blocks, to say where its error sits."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+_QUARTERS = ("first", "second", "third", "last")
+_LEAST_LAYERS = 8  # fewer are quicker to read than their blocks
+
+
+def share_by_block(names: Sequence[str], shares: Mapping[str, float]) -> dict[str, float]:
+    """Each block's part of the outputs' error. `names` and the result are in graph order."""
+    totals = defaultdict[str, float](float)
+    for name, block in _name_blocks(names).items() if len(names) >= _LEAST_LAYERS else ():
+        totals[block] += shares.get(name, 0.0)
+    return totals
+
+
+def _name_blocks(names: Sequence[str]) -> dict[str, str]:
+    """Exporters name tensors after their module, as in /layer.3/fc. Where they have not, take the model's quarters."""
+    blocks = {name: re.split(r"(?<=\d)[/._](?=\D)", name.removesuffix("_output_0"))[0] for name in names}
+    blocks = {
+        name: block if re.search(r"\d", block) else block.rpartition("/")[0] or block
+        for name, block in blocks.items()
+    }
+    sizes = Counter(blocks.values())
+    if len(sizes) <= len(names) / 2 >= max(sizes.values()):
+        return blocks
+    return {name: f"the {_QUARTERS[4 * index // len(names)]} quarter" for index, name in enumerate(names)}
