@@ -12,10 +12,11 @@ from support import naive_snr, plain_outputs, write_model
 from scripts.benchmarks.helpers.jobs.converting import convert_to_float16, quantize_4bit
 from scripts.benchmarks.helpers.jobs.running import run_model
 from tracediff.export import load_settings
+from tracediff.export.toolchains import QuantizerSettings, export
 from tracediff.graph.model import load_model, sort_nodes
 from tracediff.graph.qoperator import join_operators, split_operators
 from tracediff.inputs.samples import find_inputs
-from tracediff.repair import following, search
+from tracediff.repair import following, run, search
 from tracediff.repair.evaluate import evaluate
 from tracediff.repair.moves import TO_FLOAT, to_float
 from tracediff.repair.plan import Change, Plan
@@ -218,3 +219,44 @@ def test_fused_chains_survive_the_quantizer_beside_the_users_own_options(case):
     assert "fuse chains" in list_remedies(result) and merged["extra_options"]["ActivationSymmetric"]
     assert merged["extra_options"]["OpTypesToExcludeOutputQuantization"] == ["Conv", "MatMul"]
     assert case.snr(case.quantized("again.onnx", **merged)) > case.snr(case.fixed) - 2 > case.snr(model) + 6
+
+
+def test_too_few_pairs_are_the_first_thing_said(case):
+    """The converter has multiplied six layers into one."""
+    weights = {
+        f"w{n}": np.float32(w) for n, w in enumerate(np.random.default_rng(0).normal(0, 0.3, (6, 8, 8)))
+    }
+    layers = " ".join(f"t{n + 1} = MatMul (t{n}, w{n})" for n in range(6))
+    graph = "net (float[6,8] x) => (float[6,8] t6) {{ {} }}".format
+    write_model(case.float, graph(layers.replace("t0", "x")), 17, **weights)
+    product = np.round(np.linalg.multi_dot([*weights.values()]), 2)
+    case.draw_inputs((6, 8))
+    result = case.fix(write_model(case.folder / "one.onnx", graph("t6 = MatMul (x, w)"), 17, w=product))
+    assert "Only 0 of 6 layers with weights could be paired" in result.err.splitlines()[0]
+    assert result.out.partition(": ")[2].startswith("Only 0 of 6")
+
+
+def test_tidl_gets_the_end_of_each_fused_group_and_a_warning_of_too_many_subgraphs(tmp_path):
+    blocks = " ".join(
+        f"c{n} = Conv (t{n}, w) b{n} = Add (c{n}, w) r{n} = Relu (b{n}) t{n + 1} = Tanh (r{n})"
+        for n in range(17)
+    )
+    graph = f"net (float[1,1,2,2] t0) => (float[1,1,2,2] t17) {{ {blocks} }}"
+    topology = load_model(
+        write_model(tmp_path / "m.onnx", graph, 17, w=np.ones((1,) * 4, np.float32))
+    ).topology
+    curves = [node for node in topology.nodes if node.op == "Tanh"]
+    for count, warned in ((15, 0), (16, 1)):
+        decision = QuantizerSettings(
+            topology, "", curves[:count], wide_tensors={"c0": "uint16", "t2": "uint16"}
+        )
+        settings, warnings = export(decision, "tidl")
+        assert settings["advanced_options:output_feature_16bit_names_list"] == "r0,t2"
+        assert ["17 subgraphs" in record.message for record in warnings] == [True] * warned
+
+
+def test_a_large_model_that_the_cheap_changes_mend_is_never_diagnosed(case, monkeypatch):
+    monkeypatch.setattr(run, "_LARGE_VALUES", 0)
+    monkeypatch.setattr(search, "diagnose", None)
+    case.fix(case.quantized(ranges={"r": (0, 1)}, reduce_range=False))
+    assert case.snr(case.fixed) > 30

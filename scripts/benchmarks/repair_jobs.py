@@ -1,6 +1,7 @@
 """`fix` on real jobs, with its default flags. Each result gets the job's own score, on fresh samples.
 
 The export for onnxruntime then goes through the tool that made the candidate, and is scored in the same way.
+Other flags, such as --max-memory=2GB, go to `fix`.
 """
 
 import argparse
@@ -9,9 +10,10 @@ import logging
 import tempfile
 from pathlib import Path
 
-import tracediff
+from scripts.benchmarks.helpers.faults import snr_db
 from scripts.benchmarks.helpers.jobs import JOBS, PreparedJob, prepare_job
-from scripts.benchmarks.helpers.repairing import describe_repair, run_fix
+from scripts.benchmarks.helpers.real_models import load_feeds
+from scripts.benchmarks.helpers.repairing import describe_repair, read_output, run_fix
 from tracediff.export import load_settings
 
 DEFAULT_JOBS = [
@@ -25,15 +27,16 @@ DEFAULT_JOBS = [
 
 
 def describe_fresh(job: PreparedJob, model: Path) -> str:
-    snr_db = tracediff.compare(job.reference, model, job.fresh, fast=True).verdict.snr_db
-    return f"fresh: {job.score(model).text}, judged {snr_db:.1f} dB; {model.stat().st_size / 1e6:.0f} MB"
+    feeds = load_feeds(job.fresh)
+    fresh_db = snr_db(read_output(job.reference, feeds), read_output(model, feeds))
+    return f"fresh: {job.score(model).text}, {fresh_db:.1f} dB; {model.stat().st_size / 1e6:.0f} MB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=DEFAULT_JOBS, metavar="NAME", help=", ".join(JOBS))
     parser.add_argument("--no-export", action="store_true", help="do not quantize again")
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
     logging.disable(logging.WARNING)  # The quantizers warn of every tensor that they skip.
     for name in arguments.names:
         job = prepare_job(name)
@@ -42,7 +45,7 @@ def main() -> None:
                 Path(scratch, file) for file in ("fixed.onnx", "again.onnx", "ort.json")
             )
             report = run_fix(
-                job.reference, job.candidate, job.inputs, fixed, "--export", f"onnxruntime={settings}"
+                job.reference, job.candidate, job.inputs, fixed, "--export", f"onnxruntime={settings}", *flags
             )
             print(
                 f"{name}: {describe_repair(report)}\n    repaired, {describe_fresh(job, fixed)}", flush=True

@@ -11,14 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from scripts.benchmarks.helpers import real_models
 from scripts.benchmarks.helpers.faults import snr_db
-from scripts.benchmarks.helpers.jobs.running import run_model
 from scripts.benchmarks.helpers.real_models import Feed
-from scripts.benchmarks.helpers.repairing import describe_repair, run_fix
+from scripts.benchmarks.helpers.repairing import describe_repair, read_output, run_fix
 from tracediff.graph.model import load_model
 from tracediff.inputs.samples import find_inputs
 
@@ -37,13 +35,6 @@ def prepare(name: str, scratch: Path) -> tuple[Path, Path, list[Feed]]:
     real_models.save_feeds(feeds[:GIVEN], scratch / "calibration")
     real_models.quantize(scratch, "qdq", scratch / "int8.onnx")
     return scratch / "float.onnx", scratch / "int8.onnx", feeds
-
-
-def read_output(model: Path, feeds: list[Feed]) -> np.ndarray:
-    values = np.concatenate(run_model(model, feeds), dtype=float)
-    if "attention_mask" in feeds[0]:
-        return values[np.concatenate([feed["attention_mask"] for feed in feeds]) == 1]
-    return values - values.mean(axis=1, keepdims=True) if values.ndim == 2 else values
 
 
 def quantize_with_nncf(reference: Path, feeds: list[Feed], target: Path) -> None:

@@ -31,6 +31,7 @@ from tracediff.runners.ort import OrtTrace
 from tracediff.support import progress
 
 _WORTH_OFFERING_DB = 3.0
+_LARGE_VALUES = 20_000_000  # weights and one sample's tensors; beyond this a diagnosis takes a minute
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,8 @@ def repair(
     for record in (first := check_pairs(analysis.setup)):
         progress.tell(record.message)
     movable = int(len(analysis.layers.all) * wanted.max_float_percent / 100)
-    search = Search(
-        analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0, bool(wanted.time_limit_s))
-    )
+    is_hurried = bool(wanted.time_limit_s) or _is_large(analysis)
+    search = Search(analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0, is_hurried))
     states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(analysis, plan)))
     plan = states[-1].plan
     keep(model := finish_model(analysis, plan))  # the last one may have been interrupted
@@ -124,6 +124,11 @@ def analyse(
     runs = CandidateRuns(paired, paired.float_model, model, searched, find_features(paired, len(searched)))
     paired.release()
     return Analysis(paired, runs, inputs, candidate), held_out
+
+
+def _is_large(analysis: Analysis) -> bool:
+    weights = sum(math.prod(tensor.dims) for tensor in analysis.float_model.stored.values())
+    return weights + sum(analysis.reference.sizes().values()) > _LARGE_VALUES
 
 
 def _list_in_float(analysis: Analysis, plan: Plan) -> list[str]:

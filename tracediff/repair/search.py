@@ -40,7 +40,7 @@ class Goal:
     target_snr_db: float | None
     movable: int  # layers
     allows_float: bool  # or else the model must run wherever it did
-    is_hurried: bool  # so that a diagnosis might take all the time
+    is_hurried: bool  # a diagnosis would keep the user waiting, so all that needs none comes first
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +73,11 @@ class Search:
     def _list_steps(self) -> Iterator[State]:
         """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
         analysis = self._analysis
-        is_faulty = self._start.snr_db < thresholds.POOR_DB or bool(self._propose_for_damage())
-        if is_settled := self._goal.is_hurried or not is_faulty:
+        if is_settled := self._goal.is_hurried or not self._looks_faulty():
             yield from self._change_everywhere()
         for _ in range(_MOST_ROUNDS):
-            start = self.state
+            if (start := self.state).plan and self._is_good():
+                break
             expects_moves, is_settled = is_settled and self._may_move(), True
             found = diagnose(analysis, start.plan, start.result.worst_samples, expects_moves)
             yield from self._mend_culprits(found, may_move=False)
@@ -85,13 +85,12 @@ class Search:
                 if group.is_faulty or group.cause.code != "rounding":
                     yield from self._choose(self._propose_remedies(self.state.plan, group, group.layers))
             yield from self._change_everywhere()
-            if _gain_db(self.state, start) < _STALE_DB:
+            is_current = expects_moves and self._goal.is_hurried  # enough, where another would take long
+            if _gain_db(self.state, start) < (thresholds.CLEAR_DB if is_current else _STALE_DB):
                 yield from self._move(found)
                 if _gain_db(self.state, start) < _UNMASKING_DB:
                     yield from self._change_everywhere()
                     break
-            if self._is_good():
-                break
         plan = centre_outputs(analysis, self.state.plan, self.state.result.mean_errors)
         tensors = tuple(analysis.label(node) for node, _ in plan.operands)
         yield from self._choose([Change((CENTRE_OUTPUTS,), tensors, plan)])
@@ -250,7 +249,7 @@ class Search:
             return base
         plan = base.plan | change.plan
         try:
-            return State(plan, self._evaluate(plan, f"Trying {change.name}"), change)
+            return State(plan, self._evaluate(plan, f"Trying {change.name or 'layers in float'}"), change)
         except TracediffError:
             return None  # the runtime has no kernel for it, as for some operators in 16 bits
 
@@ -263,6 +262,9 @@ class Search:
             return result.snr_db >= thresholds.FLOAT_NOISE_DB
         low = result.snr_range_db[0] if result.snr_range_db else result.snr_db
         return max(low, result.snr_db - _TARGET_MARGIN_DB) >= target
+
+    def _looks_faulty(self) -> bool:
+        return self._start.snr_db < thresholds.POOR_DB or bool(self._propose_for_damage())
 
     def _may_move(self) -> bool:
         return self._goal.allows_float and not self._is_good()
