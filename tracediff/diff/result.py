@@ -110,7 +110,7 @@ class Layer:
     matched_by: str
     share: float | None = None
     module: str | None = None
-    role: str | None = None  # culprit, contributor, victim or harmless
+    role: str | None = None  # culprit, contributor, minor, victim or harmless
     inherits_from: str | None = None  # the chief source of its error, where it adds little of that itself
 
 

@@ -1,7 +1,6 @@
 """Say what part each layer plays in the loss, so that one that does no harm does not look like a suspect."""
 
 from dataclasses import replace
-from itertools import accumulate
 
 from tracediff import thresholds
 from tracediff.diff.causes.catalogue import Severity, find_severity
@@ -16,15 +15,12 @@ def assign_roles(report: Report) -> Report:
     measured = [row for row in report.rows if is_known and None not in (row.share, row.own_snr_db)]
     if report.run.get("ranked_by") == "baseline":  # a layer that got worse matters, however small its error
         measured = [row for row in measured if row.rank > 1]
-    harmless, roles = _find_harmless(report, measured), dict.fromkeys(verdict.culprits, "culprit")
-    sources = _find_sources(report, {row.tensor for row in measured if row.share} - harmless | roles.keys())
+    roles = _weigh(report, measured) | dict.fromkeys(verdict.culprits, "culprit")
+    sources = _find_sources(report, {name for name in roles if roles[name] in ("culprit", "contributor")})
     inherited = {row.tensor: sources.get(row.tensor) for row in measured if _inherits_most(row)}
-    for row in measured:
-        is_minor = (row.share or 0) < thresholds.NEGLIGIBLE_SHARE and not _is_alarming(row)
-        if inherited.get(row.tensor) and (is_minor or row.tensor in harmless):
-            roles.setdefault(row.tensor, "victim")
-        elif row.tensor in harmless or row.share:
-            roles.setdefault(row.tensor, "harmless" if row.tensor in harmless else "contributor")
+    roles |= {
+        name: "victim" for name in roles if roles[name] in ("minor", "harmless") and inherited.get(name)
+    }
     rows = [
         replace(row, role=roles.get(row.tensor), inherits_from=inherited.get(row.tensor))
         for row in report.rows
@@ -32,25 +28,30 @@ def assign_roles(report: Report) -> Report:
     return replace(report, rows=list(map(_clear_cause, rows)))
 
 
-def _find_harmless(report: Report, rows: list[Layer]) -> set[str]:
-    """Find the layers whose errors, all together, would leave the outputs good."""
+def _weigh(report: Report, rows: list[Layer]) -> dict[str, str]:
+    """A minor layer's error would leave the outputs good. So would that of all harmless layers together."""
+    shares = {row.tensor: row.share or 0.0 for row in rows}
+    roles = {name: "contributor" for name, share in shares.items() if share}
     rows = [row for row in rows if find_severity(row.cause) is not Severity.FAULT]
     if report.verdict.status == "ok":
-        faulty = report.data.faulty if report.data else ()
-        return {
-            r.tensor for r in rows if r.tensor not in faulty or (r.share or 0) < thresholds.CULPRITS_SHARE
-        }
+        faulty = report.data.faulty if report.data else frozenset()
+        leading = {name for name in faulty if shares.get(name, 0) >= thresholds.CULPRITS_SHARE}
+        return roles | {row.tensor: "harmless" for row in rows if row.tensor not in leading}
+    bearable = noise(thresholds.SURELY_OK_DB - max(report.verdict.snr_db or 0, -thresholds.UNRELATED_DB))
+    total = 0.0
+    for row in sorted(filter(_may_be_harmless, rows), key=lambda row: shares[row.tensor]):
+        total += shares[row.tensor]
+        if total <= min(bearable, thresholds.NOTABLE_SHARE):
+            roles[row.tensor] = "harmless"
+        elif shares[row.tensor] <= min(bearable, thresholds.NEGLIGIBLE_SHARE):
+            roles[row.tensor] = "minor"
+    return roles
+
+
+def _may_be_harmless(row: Layer) -> bool:
     # The error of an integer result cannot be injected, so its share of nothing means nothing.
-    rows = [row for row in rows if row.share or (row.own_snr_db or 0) >= thresholds.NEGLIGIBLE_DB]
-    rows = [row for row in rows if row.impact_snr_db is None or row.impact_snr_db >= thresholds.SURELY_OK_DB]
-    rows.sort(key=lambda row: row.share or 0)
-    most = noise(thresholds.SURELY_OK_DB - max(report.verdict.snr_db or 0, -thresholds.UNRELATED_DB))
-    totals = accumulate(row.share or 0 for row in rows)
-    return {
-        row.tensor
-        for row, total in zip(rows, totals, strict=True)
-        if total <= min(most, thresholds.NOTABLE_SHARE)
-    }
+    is_measured = bool(row.share) or (row.own_snr_db or 0) >= thresholds.NEGLIGIBLE_DB
+    return is_measured and (row.impact_snr_db is None or row.impact_snr_db >= thresholds.SURELY_OK_DB)
 
 
 def _find_sources(report: Report, harmful: set[str]) -> dict[str, str]:
@@ -70,11 +71,7 @@ def _inherits_most(row: Layer) -> bool:
     return row.snr_db < min(thresholds.OK_DB, (row.own_snr_db or 0) - thresholds.CLEAR_DB)
 
 
-def _is_alarming(row: Layer) -> bool:
-    return find_severity(row.cause) is not Severity.HEALTHY
-
-
 def _clear_cause(row: Layer) -> Layer:
     """The evidence stays, since it explains a low own SNR."""
-    is_cleared = row.role in ("victim", "harmless") and _is_alarming(row)
+    is_cleared = row.role in ("victim", "harmless") and find_severity(row.cause) is not Severity.HEALTHY
     return replace(row, cause=None, advice=None) if is_cleared else row

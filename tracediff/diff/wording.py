@@ -135,7 +135,13 @@ def advise(ranking: Ranking, tensor: str) -> str | None:
 
 
 def describe_blocks(setup: ComparisonSetup, ranking: Ranking) -> str:
-    return _describe_largest("block", share_by_block(list(setup.pairs), ranking.shares))
+    """Where the worst block is just a layer, the layer says it all."""
+    shares = share_by_block(list(setup.pairs), ranking.shares)
+    return (
+        ""
+        if max(shares, key=shares.__getitem__, default=None) in setup.pairs
+        else _describe_largest("block", shares)
+    )
 
 
 def describe_operators(setup: ComparisonSetup, ranking: Ranking) -> str:

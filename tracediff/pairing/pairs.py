@@ -115,7 +115,7 @@ def _list_unmatched(
             )
         elif partner.group not in theirs.traced:
             reason = candidate.untraced.get(partner.group, "not traced")
-            yield Unmatched(tensor, "reference", f"in the candidate: {reason}")
+            yield Unmatched(tensor, "reference", f"the candidate's is {reason}")
     taken = {partner.group for partner in partners.values()}
     extra = (name for group, name in theirs.traced.items() if group not in taken)
     for name in extra:

@@ -9,7 +9,11 @@ from tracediff.diff.result import QUESTIONS, Layer, Report
 from tracediff.errors import pluralize
 
 _LEAST_FOLDED = 3  # layers of one fault, to share a row
-_ROLES = {"culprit": "Culprit.", "contributor": "It adds to the loss, but is not named as a culprit."}
+_ROLES = {
+    "minor": "Minor: its own error matters only together with many others.",
+    "culprit": "Culprit.",
+    "contributor": "It adds to the loss, but is not named as a culprit.",
+}
 _PAIRED_BY = {
     "name": "which has the same name",
     "mangled-name": "whose name is a changed form of this one",
@@ -66,7 +70,7 @@ def label_cause(row: Layer, ranks: dict[str, int]) -> str:
     """A table's cell."""
     if row.role == "victim":
         return f"victim of #{ranks[row.inherits_from]}" if row.inherits_from in ranks else "victim"
-    return "harmless" if row.role == "harmless" else row.cause or "-"
+    return row.role if row.role in ("minor", "harmless") else row.cause or "-"
 
 
 def describe_role(row: Layer) -> str:

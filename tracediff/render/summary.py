@@ -192,9 +192,10 @@ def legend(columns: Collection[str], rows: Sequence[Layer]) -> str:
     notes = [f"In dB, higher is better. {meanings}"]
     if any(row.role == "victim" for row in rows):
         notes.append("A victim inherits its error, and needs no mending.")
-    if any(
-        row.own_snr_db is not None and row.snr_db > row.own_snr_db + thresholds.UNRELATED_DB for row in rows
-    ):
+    poor = [
+        (row.snr_db, own) for row in rows if (own := row.own_snr_db) is not None and own < thresholds.OK_DB
+    ]
+    if any(snr > own + thresholds.UNRELATED_DB for snr, own in poor):
         notes.append("Padding or a mask's huge values can make SNR look good; own leaves them out.")
     return " ".join(notes)
 

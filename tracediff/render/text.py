@@ -16,7 +16,7 @@ LEGEND = {
 SNR_MEANING = (
     "SNR (signal-to-noise ratio) says how close the candidate is to the reference: "
     f"{SURELY_OK_DB:.0f} dB or more is good ({10 ** (-SURELY_OK_DB / 20):.0%} error), {OK_DB:.0f} dB is borderline, "
-    "and at 0 dB the error is as large as the signal."
+    "at 0 dB the error is as large as the signal, and 200 dB means identical."
 )
 # The columns that hold words, and so are aligned left.
 WORDS = (
@@ -40,7 +40,7 @@ def printable(text: str) -> str:
 
 
 def decibels(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
+    return "-" if value is None else f"{value:z.1f}"
 
 
 def number(value: float | None, spec: str) -> str:

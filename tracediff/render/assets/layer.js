@@ -76,7 +76,7 @@ function showLayer(layer) {
 // One link for each fault, and for each other layer that has plots and may matter.
 function listSuspects() {
   for (const layer of layers) {
-    const isSuspect = layer.plots && !isHealthy && !["victim", "harmless"].includes(layer.role);
+    const isSuspect = layer.plots && !isHealthy && !["minor", "victim", "harmless"].includes(layer.role);
     if (layer.group.length ? layers[layer.group[0]] === layer : isSuspect) {
       const count = layer.group.length > 1 ? ` (${layer.group.length} layers)` : "";
       layer.tab = link(layer, `#${layer.rank} ${layer.cause ?? layer.op ?? ""}${count}`);

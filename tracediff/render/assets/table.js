@@ -1,7 +1,7 @@
 // The table of layers: sorting, filtering, and opening a row.
 const body = byId("layers").tBodies[0];
 const headers = [...byId("layers").tHead.rows[0].cells];
-const ROLES = ["culprit", "contributor", undefined, "victim", "harmless"]; // the worst first
+const ROLES = ["culprit", "contributor", undefined, "minor", "victim", "harmless"]; // the worst first
 const KEYS = {
   "#": (layer) => layer.rank,
   tensor: (layer) => layer.tensor,
