@@ -25,10 +25,12 @@ from scripts.benchmarks.helpers.faults import (
 from tracediff import Preprocessing
 from tracediff.graph.model import load_model
 from tracediff.inputs.samples import find_inputs
+from tracediff.repair.result import RepairResult
 from tracediff.repair.run import RepairOptions, repair
 
 GIVEN = 20
 TOLERANCE_DB = 2.0
+HONEST_DB = 3.0
 SAMPLE_MODELS = Path(__file__).parents[2] / "sample_models"
 
 
@@ -51,13 +53,19 @@ def subject(name: str) -> tuple[Path, Path, list[Feed]]:
     )
 
 
-def repaired(float_model: Path, fault: Fault, feeds: list[Feed]) -> tuple[onnx.ModelProto, list[str]]:
+def repaired(float_model: Path, fault: Fault, feeds: list[Feed]) -> RepairResult:
     with tempfile.TemporaryDirectory() as scratch:
         faulty = Path(scratch) / "faulty.onnx"
         onnx.save(fault.model, faulty)
         goal = RepairOptions(fault.healthy_snr_db, max_float_percent=0)
-        outcome = repair(load_model(float_model), load_model(faulty), find_inputs(feeds), goal)
-    return outcome.model.proto, [step.remedy for step in outcome.steps]
+        return repair(load_model(float_model), load_model(faulty), find_inputs(feeds), goal)
+
+
+def judge(model: onnx.ModelProto, count: int, *outputs: np.ndarray) -> float:
+    """The figure that `fix` prints for these models: the SNR of `count` samples' logits, less their mean."""
+    classes = model.graph.output[0].type.tensor_type.shape.dim[1].dim_value
+    logits = (values.reshape(count, classes, -1) for values in outputs)
+    return snr_db(*(values - values.mean(axis=1, keepdims=True) for values in logits))
 
 
 def main() -> None:
@@ -66,7 +74,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--count", type=int, default=18, help="faults to try for each model")
     arguments = parser.parse_args()
-    planted, undone = Counter[str](), Counter[str]()
+    planted, undone, honest = Counter[str](), Counter[str](), Counter[str]()
     for name in arguments.models:
         float_model, healthy, feeds = subject(name)
         given, unseen = feeds[:GIVEN], feeds[GIVEN:]
@@ -75,8 +83,11 @@ def main() -> None:
         for fault in planted_faults(
             float_model, healthy, given, arguments.seed, arguments.count, QUANTIZATION_KINDS
         ):
-            model, steps = repaired(float_model, fault, given)
-            repaired_db = snr_db(reference, first_output(model, unseen))
+            outcome = repaired(float_model, fault, given)
+            found, steps = first_output(outcome.model.proto, unseen), [step.remedy for step in outcome.steps]
+            repaired_db = snr_db(reference, found)
+            fresh_db = judge(fault.model, len(unseen), reference, found)
+            is_honest = abs(outcome.after.snr_db - fresh_db) <= HONEST_DB
             is_undone = repaired_db >= healthy_db - TOLERANCE_DB
             print(
                 f"{'ok  ' if is_undone else 'MISS'} {name}: {fault.kind} at {fault.tensor}: {fault.snr_db:.1f} to "
@@ -85,9 +96,10 @@ def main() -> None:
             )
             planted.update([name, fault.kind, "all"])
             undone.update([name, fault.kind, "all"] * is_undone)
-    print(f"\n| | faults | within {TOLERANCE_DB:g} dB |\n|---|---|---|")
+            honest.update([name, fault.kind, "all"] * is_honest)
+    print(f"\n| | faults | within {TOLERANCE_DB:g} dB | printed within {HONEST_DB:g} dB |\n|---|---|---|---|")
     for group in (*arguments.models, *QUANTIZATION_KINDS, "all"):
-        print(f"| {group} | {planted[group]} | {undone[group]} |")
+        print(f"| {group} | {planted[group]} | {undone[group]} | {honest[group]} |")
 
 
 if __name__ == "__main__":

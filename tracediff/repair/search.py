@@ -188,9 +188,9 @@ class Search:
 
     def _propose_for_damage(self) -> list[Change]:
         """Propose repairs of badly damaged tensors, also all at once: one severe fault hides the gain on another."""
-        mending = [method for method in reversed(REMEDIES) if method.mends_damage]
+        mending = [method for method in REMEDIES if method.mends_damage]
         found = [change for m in mending if (change := self._propose(self.state.plan, m, DAMAGE_DB)).plan]
-        return [*found, join_changes(found)] if found[1:] else found
+        return [*found, join_changes(reversed(found))] if found[1:] else found
 
     def _propose(
         self,
