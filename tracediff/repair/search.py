@@ -91,9 +91,10 @@ class Search:
                 if _gain_db(self.state, start) < _UNMASKING_DB:
                     yield from self._change_everywhere()
                     break
-        plan = centre_outputs(analysis, self.state.plan, self.state.result.mean_errors)
-        tensors = tuple(analysis.label(node) for node, _ in plan.operands)
-        yield from self._choose([Change((CENTRE_OUTPUTS,), tensors, plan)])
+        if self._goal.target_snr_db is not None or self.state.result.snr_db < _AMPLE_DB:
+            plan = centre_outputs(analysis, self.state.plan, self.state.result.mean_errors)
+            tensors = tuple(analysis.label(node) for node, _ in plan.operands)
+            yield from self._choose([Change((CENTRE_OUTPUTS,), tensors, plan)])
 
     def _change_everywhere(self) -> Iterator[State]:
         """Try each remedy on the whole model, and again while that makes others worth another try."""
