@@ -271,7 +271,9 @@ def test_one_bad_sample_among_good_ones_is_named(tmp_path):
     samples = [*X * 200, {"x": np.where(np.eye(64, 16) > 0, np.float32(9), X[0]["x"])}]
     limits = {"low": np.float32(-5), "high": np.float32(5)}
     report = compare_graphs(tmp_path, "y = Neg(x)", "t = Neg(x) y = Clip(t, low, high)", samples, **limits)
-    assert (report.verdict.status, "sample #400 has an SNR of only" in report.verdict.summary) == ("ok", True)
+    assert report.verdict.summary.startswith("1 of 401 samples fails (#400)")
+    whole = tracediff.compare(tmp_path / "reference.onnx", tmp_path / "candidate.onnx", samples, diagnose=401)
+    assert (whole.verdict.status, "sample #400 has an SNR of only" in whole.verdict.summary) == ("ok", True)
 
 
 def test_loss_that_is_spread_out_names_no_culprit(tmp_path):

@@ -29,7 +29,7 @@ def test_the_public_names_are_these():
     assert signatures == {
         "dump": "model inputs output format include exclude force preprocessing options encodings",
         "open_trace": "path model",
-        "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings",
+        "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings diagnose",
         "Preprocessing": "preset mean std scale bgr resize tokenizer",
         "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
     }

@@ -20,6 +20,7 @@ from tracediff.graph.mapped_weights import load_mapped
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, find_inputs
 from tracediff.judging.kinds import parse_choices
+from tracediff.runners.arena import releasing_arena
 from tracediff.runners.encoded import run_encoded
 from tracediff.runners.insides import include_insides
 from tracediff.runners.options import RunOptions
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
 @contextmanager
 def _guard() -> Iterator[None]:
     """NaN and overflow are findings here, so numpy is not to warn of them."""
-    with explain_system_errors(), np.errstate(all="ignore"):
+    with explain_system_errors(), np.errstate(all="ignore"), releasing_arena():
         yield
 
 
@@ -107,6 +108,7 @@ def compare(
     options: RunOptions | None = None,
     judge: str | Sequence[str] | Mapping[str, str | None] | None = None,
     encodings: PathLike | None = None,
+    diagnose: int | None = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
@@ -114,6 +116,7 @@ def compare(
     With a `baseline`, an earlier candidate, they are ranked by how much worse they got.
     `judge` names the outputs that count, each as "GLOB" or "GLOB=KIND".
     `encodings` is the candidate's file from AIMET, or the quantized model that a dump was made from.
+    Of many samples, all are judged, and `diagnose` so many are traced.
     """
     check_type("fast", fast, int | np.bool_ | None, "True or False")
     if is_module(candidate):
@@ -131,7 +134,11 @@ def compare(
             trusted = _to_source("reference", reference, files)
         opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
         return run_comparison(
-            trusted, candidate, baseline, opening, CompareOptions(fast, judge=parse_choices(judge))
+            trusted,
+            candidate,
+            baseline,
+            opening,
+            CompareOptions(fast, judge=parse_choices(judge), diagnose=diagnose),
         )
 
 

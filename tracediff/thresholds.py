@@ -31,6 +31,11 @@ LONGEST_LAYER = 4  # nodes with weights; no runtime fuses more, so a longer one 
 CLEAR_DROP_DB = 15.0  # with no replay; healthy layers lose up to 10 dB where small values meet
 CLEAR_DB = 6.0  # one bit: the least difference that rounding alone does not make
 
+# Large sets of samples
+MOST_TRACED_SAMPLES = 64  # by default; more hardly move a layer's figures
+FAILING_SAMPLE_DB = 12.0  # under the median; a healthy model's samples lie within half of that
+LISTED_SAMPLES = 10
+
 # Ranking
 LEADING_LAYERS = 8  # injected alone whatever their stretch does, and given a cause
 EXAMINED_SAMPLES = 4  # for a cause; enough to fit a number per channel
@@ -47,14 +52,16 @@ SMALL_SLICE = 0.05  # of the largest slice's RMS: one 8-bit scale leaves such a 
 SIGMOID_FLAT = 4.0  # beyond this, an error in a Sigmoid's input barely reaches its result
 NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error, and more than a victim feels
 
-# Experiments. Work is counted in values, of which a run of ResNet-50 has 35 million.
+# Experiments. Work is counted in values, of which a run of ResNet-50 has 24 million.
 # For one injection; with few outputs, one sample is chance.
-INJECTED_WORK = 120_000_000
+INJECTED_WORK = 50_000_000
 MOST_INJECTED_SAMPLES = 8
 # For all injections, and their least and most number.
-SPLITTING_WORK = 12_000_000_000
-SPLITTING_RUNS = (32, 160)
-TRIED_WORK, MOST_TRIED_SAMPLES = 1_200_000_000, 32  # for one run of a changed candidate
+SPLITTING_WORK = 1_400_000_000
+SPLITTING_RUNS = (6, 160)
+TRIED_WORK, MOST_TRIED_SAMPLES = 400_000_000, 32  # for one run of a changed candidate
+SCREENED_WORK = 150_000_000  # beyond it, a setting is tried on a quarter of the samples first
+SECOND_LOOK_WORK = 35_000_000  # of one sample; beyond it, the first look's errors will do if they suffice
 MOST_SEEDS, MOST_GROUPED_LAYERS = 24, 64  # layers that may start a group, and that are examined as members
 ALIKE_DB = 10.0  # one fault leaves its layers' own SNRs within this of each other
 TIED_DB = 1.0  # any change rounds every later value anew, which moves the outputs by up to this

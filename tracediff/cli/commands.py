@@ -105,6 +105,9 @@ def compare(
     ] = None,
     layer: Annotated[str | None, Option(metavar="TENSOR", help="Show one layer in detail.")] = None,
     fast: Annotated[bool, Option("--fast", help="Accumulated error only: no blame or causes.")] = False,
+    diagnose: Annotated[
+        int | None, Option(metavar="N", min=1, help="Of many samples, trace N (default 64). All are judged.")
+    ] = None,
     fail_under: Annotated[
         float | None, Option(metavar="DB", help="Exit with status 1 if the judged SNR is lower.")
     ] = None,
@@ -130,7 +133,13 @@ def compare(
 
     if fail_under is not None and not math.isfinite(fail_under):
         raise TracediffError(f"--fail-under takes decibels, such as 30, but found {fail_under}.")
-    wanted = CompareOptions(fast, [layer] if layer else [], parse_choices(judge))
+    wanted = CompareOptions(
+        fast,
+        [layer] if layer else [],
+        parse_choices(judge),
+        diagnose=diagnose,
+        keeps_values=bool(files.html or files.bundle),
+    )
     preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
     options = OpenOptions(
         inputs.found(), model, run.options(), vendor.options(), preprocessing, reference_provider, encodings

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -15,6 +16,7 @@ from tracediff.errors import WarningRecord, collect_warnings
 from tracediff.render.text import printable
 from tracediff.support import progress
 
+_LOGGED_EVERY_S = 10
 _PIPED_WIDTH = 100_000  # a table in a file or a pipe has room for every name
 
 
@@ -98,18 +100,36 @@ def showing_work() -> Iterator[None]:
 
 @contextmanager
 def _showing_progress() -> Iterator[None]:
-    if not sys.stderr.isatty():
-        yield
-        return
+    with _drawing_bar() if sys.stderr.isatty() else nullcontext(_make_logger()) as show:
+        token = progress.listener.set(show)
+        try:
+            yield
+        finally:
+            progress.listener.reset(token)
+
+
+def _make_logger() -> Callable[[str, int, int | None], None]:
+    """For a file or a pipe: a line now and then, so that short work prints none."""
+    start = last = time.monotonic()
+
+    def log(task: str, done: int, total: int | None) -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last >= _LOGGED_EVERY_S:
+            last = now
+            complain(
+                "progress", "dim", f"{task}, {done}{f' of {total}' if total else ''} ({now - start:.0f} s)"
+            )
+
+    return log
+
+
+@contextmanager
+def _drawing_bar() -> Iterator[Callable[[str, int, int | None], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         line = bar.add_task("Loading", total=None)
-        token = progress.listener.set(
-            lambda task, done, total: bar.update(line, description=task, completed=done, total=total)
+        yield lambda task, done, total: bar.update(
+            line, description=task, completed=done, total=total or done + 1
         )
-        try:
-            yield
-        finally:
-            progress.listener.reset(token)

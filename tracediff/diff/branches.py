@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tracediff.diff.build_report import build_report
+from tracediff.diff.build_report import build_report, list_worst_samples
 from tracediff.diff.experiments.examination import choose_samples
 from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.result import Layer, Report, ReportData, Verdict
@@ -42,23 +42,24 @@ def compare_routes(sides: Sides, options: CompareOptions, earlier: Sequence[Warn
         return compare_traces(sides, options, earlier)
     parts = [_select(sides, way, samples) for way, samples in takers.items()]
     found = [examine(part, _narrow(options, part, parts), earlier) for part in parts]
-    pooled = sum(map(_renumber, (own.evidence.stats for own in found), takers.values()), ComparisonStats())
+    pooled = sum(map(_renumber, (own.stats for own in found), takers.values()), ComparisonStats())
     reports = [_report(own, way, pooled) for own, way in zip(found, takers, strict=True)]
-    losses = [len(own.evidence.labels) * min(1.0, noise(own.evidence.stats.score.snr_db)) for own in found]
+    losses = [len(own.evidence.labels) * min(1.0, noise(own.stats.score.snr_db)) for own in found]
     report = _merge(reports, [loss / sum(losses) for loss in losses], pooled)
+    report = replace(report, worst_samples=list_worst_samples(pooled, sides.reference.samples))
     if report.verdict.status == "ok" and pooled.score.is_sound:  # then the routes need no mention
         evidence = found[losses.index(max(losses))].evidence
         ranking = replace(evidence.ranking, samples=choose_samples(pooled))
         verdict = decide(
             replace(evidence, stats=pooled, ranking=ranking, labels=sides.reference.samples)
         ).verdict
-        return replace(report, verdict=verdict) if verdict.status == "ok" else report
+        return replace(report, verdict=verdict) if verdict.status == "ok" and not pooled.untraced else report
     return report
 
 
 def _report(found: Examined, way: _Way, pooled: ComparisonStats) -> Report:
     """The verdict and remedies of one route, with the figures of all samples."""
-    evidence, decision = found.evidence, decide(found.evidence)
+    evidence, decision = found.evidence, found.decide()
     verdict, count, total = decision.verdict, len(evidence.labels), len(pooled.by_sample)
     if way.parting and verdict.status not in ("ok", "input"):
         advice = "Its condition comes out differently, so keep the layers that compute it in float."
@@ -107,7 +108,8 @@ def _narrow(options: CompareOptions, part: Sides, parts: Sequence[Sides]) -> Com
 
 
 def _renumber(stats: ComparisonStats, samples: list[int]) -> ComparisonStats:
-    return replace(stats, by_sample={samples[own]: score for own, score in stats.by_sample.items()})
+    by_sample = {samples[own]: score for own, score in stats.by_sample.items()}
+    return replace(stats, by_sample=by_sample, untraced=frozenset(samples[own] for own in stats.untraced))
 
 
 def _merge(reports: list[Report], weights: Sequence[float], pooled: ComparisonStats) -> Report:
@@ -127,7 +129,12 @@ def _merge(reports: list[Report], weights: Sequence[float], pooled: ComparisonSt
         rows=rows,
         unmatched=list(dict.fromkeys(entry for report in reports for entry in report.unmatched)),
         warnings=list(merge_warnings(*(report.warnings for report in reports))),
-        run=first.run | {"samples": len(pooled.by_sample), "culprits": culprits},
+        run=first.run
+        | {
+            "samples": len(pooled.by_sample),
+            "traced_samples": len(pooled.by_sample) - len(pooled.untraced),
+            "culprits": culprits,
+        },
         data=_merge_data([report.data for report in reports if report.data]),
         remedies=[remedy for report in reports for remedy in report.remedies],
         iterations=list({e.tensor: e for report in reversed(reports) for e in report.iterations}.values()),

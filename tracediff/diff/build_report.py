@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tracediff import thresholds
 from tracediff.diff.evidence import Evidence
 from tracediff.diff.experiments.trials import Trial
 from tracediff.diff.loops import LoopEvidence
@@ -18,6 +19,7 @@ from tracediff.diff.result import (
     Report,
     ReportData,
     RunInfo,
+    SampleScore,
     Split,
 )
 from tracediff.diff.setup import ComparisonSetup, Sides
@@ -47,6 +49,7 @@ def build_report(
         reference=describe(reference),
         candidate=describe(candidate),
         samples=len(evidence.labels),
+        traced_samples=len(evidence.labels) - len(stats.untraced),
         worst_sample=evidence.labels[ranking.samples[0]],
         ranked_by=ranking.method,
         culprits=decision.verdict.culprits,
@@ -84,7 +87,18 @@ def build_report(
             for name, snrs in loop.snrs.items()
         ],
         _split(evidence),
+        list_worst_samples(stats, evidence.labels) if len(stats.by_sample) == len(evidence.labels) else [],
     )
+
+
+def list_worst_samples(stats: ComparisonStats, labels: Sequence[str]) -> list[SampleScore]:
+    scored = sorted(
+        (pair for pair in stats.by_sample.items() if pair[1].snrs), key=lambda pair: pair[1].snr_db
+    )
+    return [
+        SampleScore(labels[sample], score.snr_db, score.agreement_value, sample not in stats.untraced)
+        for sample, score in scored[: thresholds.LISTED_SAMPLES]
+    ]
 
 
 def _split(evidence: Evidence) -> Split | None:

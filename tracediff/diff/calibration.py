@@ -3,12 +3,12 @@
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.paired_traces import PairedTraces
+from tracediff.diff.paired_traces import PairedTraces, SampleChunk
 from tracediff.diff.result import LayerValues
 from tracediff.graph.ops import QUANTIZERS
 from tracediff.numerics.levels import Levels, find_levels
 from tracediff.numerics.metrics import energy
-from tracediff.support.arrays import subsample
+from tracediff.support.arrays import Array, subsample
 
 _LEAST_VALUES = 64
 _SAMPLED = 20_000
@@ -19,19 +19,9 @@ def find_calibration_mismatch(paired: PairedTraces, sample: int) -> str | None:
     model = paired.sides.candidate_model
     if model and not any(node.op in QUANTIZERS for node in model.topology.nodes):
         return None  # float, dynamic or weight-only: nothing was calibrated
-    quantized = clipped = slivers = 0
-    for name in paired.setup.pairs:
-        layer = None if name in paired.setup.rescaled else paired.read(name, sample)
-        if layer is None or layer.reference.dtype.kind != "f" or layer.reference.size < _LEAST_VALUES:
-            continue
-        levels = find_levels(subsample(layer.candidate, _SAMPLED), paired.declared_params(name))
-        span = np.ptp(layer.reference)
-        if levels.step and 0 < span < np.inf:
-            quantized += 1
-            clipped += _clips(layer, levels)
-            slivers += span / levels.step < thresholds.UNUSED_RANGE * (
-                (levels.is_declared and levels.levels) or 256
-            )
+    quantized, clipped, slivers = np.sum(
+        [paired.apply(count_symptoms, c, sample) for c in paired.setup.chunks], 0
+    )
     for count, symptom in ((clipped, "clip"), (slivers, "use only a sliver of their range")):
         if count >= max(thresholds.LEAST_MISCALIBRATED_LAYERS, thresholds.WIDESPREAD_SHARE * quantized):
             return (
@@ -39,6 +29,21 @@ def find_calibration_mismatch(paired: PairedTraces, sample: int) -> str | None:
                 "these inputs, or was preprocessed differently."
             )
     return None
+
+
+def count_symptoms(chunk: SampleChunk) -> Array:
+    """Count the layers that are quantized, that clip, and that use a sliver of their range."""
+    counts = np.zeros(3, int)
+    for name in chunk.tensors:
+        layer = None if name in chunk.setup.rescaled else chunk.read_layer(name)
+        if layer is None or layer.reference.dtype.kind != "f" or layer.reference.size < _LEAST_VALUES:
+            continue
+        declared = chunk.sides.declared_params(chunk.setup.pairs[name])
+        levels = find_levels(subsample(layer.candidate, _SAMPLED), declared)
+        if levels.step and 0 < (span := np.ptp(layer.reference)) < np.inf:
+            least = thresholds.UNUSED_RANGE * ((levels.is_declared and levels.levels) or 256)
+            counts += 1, _clips(layer, levels), span / levels.step < least
+    return counts
 
 
 def _clips(layer: LayerValues, levels: Levels) -> bool:

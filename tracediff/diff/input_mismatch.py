@@ -31,6 +31,8 @@ def find_raw_inputs(paired: PairedTraces) -> list[str]:
     """Inputs that the candidate has under the same name, but takes raw and preprocesses by itself."""
     found = []
     for name in paired.setup.in_graph_order(paired.setup.topology.inputs):
+        if is_numeric(given := paired.feed(0).get(name)) and picture_in(np.asarray(given)) is None:
+            continue
         values, layer = paired.read(name, 0), find_first_layer(paired.setup, name)
         # With no view, the candidate takes another layout or size.
         reference = values.reference if values else paired.sides.reference.feed(0).get(name)

@@ -1,11 +1,9 @@
 """The first pass: accumulated and own error of every layer, over all samples. Its statistics can be added."""
 
-import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -13,17 +11,14 @@ from tracediff import thresholds
 from tracediff.diff.cpu_run import SplitScore
 from tracediff.diff.paired_traces import PairedTraces, SampleChunk
 from tracediff.diff.result import LayerValues
-from tracediff.diff.setup import ComparisonSetup
 from tracediff.judging.judge import Judge
 from tracediff.judging.score import Score, pool
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import FLOAT16_MAX
-from tracediff.numerics.masks import find_new_non_finite, find_signal, find_still_masked
+from tracediff.numerics.masks import find_new_non_finite, find_signal, find_still_masked, may_hold_mask
 from tracediff.numerics.metrics import ErrorSums, add_by_key, argmax_matches, energies, measure, snr_db
 from tracediff.support.arrays import Array, Shape, Tensors, is_numeric, shape_text
 from tracediff.support.progress import track
-
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -88,6 +83,7 @@ class ComparisonStats:
     not_replayed: dict[str, str] = field(default_factory=dict)  # tensor: the runtime's error
     nan_inputs: dict[int, str] = field(default_factory=dict)  # sample: an input that holds NaN or infinity
     split: SplitScore | None = None  # for a candidate on a device
+    untraced: frozenset[int] = frozenset()  # the samples of which only the outputs were judged
 
     def __add__(self, other: "ComparisonStats") -> "ComparisonStats":
         return ComparisonStats(
@@ -99,6 +95,7 @@ class ComparisonStats:
             self.not_replayed | other.not_replayed,
             self.nan_inputs | other.nan_inputs,
             self.split + other.split if self.split and other.split else self.split or other.split,
+            self.untraced | other.untraced,
         )
 
     @cached_property
@@ -121,18 +118,17 @@ class ComparisonStats:
 
 def measure_samples(paired: PairedTraces, samples: Sequence[int]) -> ComparisonStats:
     stats, setup = ComparisonStats(), paired.setup
-    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
-        for tensors in setup.chunks:
-            for sample in track(samples, "Comparing"):
-                stats += _measure_chunk(paired, paired.load(tensors[0], sample), tensors, threads)
+    for number, tensors in enumerate(setup.chunks, 1):
+        task = "Comparing" + f", part {number} of {len(setup.chunks)}" * bool(setup.chunks[1:])
+        measured = paired.apply_to_all(measure_chunk, tensors, samples)
+        for _, (found, judged) in zip(track(samples, task), measured, strict=True):
+            stats += found + measure_outputs(paired, judged) if tensors is setup.chunks[-1] else found
     return replace(stats, layers={name: stats.layers[name] for name in setup.in_graph_order(stats.layers)})
 
 
-def _measure_chunk(
-    paired: PairedTraces, chunk: SampleChunk, tensors: list[str], threads: ThreadPoolExecutor
-) -> ComparisonStats:
-    setup, failures = paired.setup, chunk.replayed.failures
-    layers = dict(zip(tensors, threads.map(partial(_measure_layer, setup, chunk), tensors), strict=True))
+def measure_chunk(chunk: SampleChunk) -> tuple[ComparisonStats, SampleChunk]:
+    """Measure the layers, and hand on what is judged."""
+    layers = chunk.map(_measure_layer)
     left_out = {name: chunk.read_real(name) for name, found in layers.items() if found is None}
     stats = ComparisonStats(
         layers={name: found for name, found in layers.items() if found},
@@ -142,12 +138,12 @@ def _measure_chunk(
             if both
         },
         not_numeric=frozenset(name for name, both in left_out.items() if not both),
-        not_replayed=failures,
+        not_replayed=chunk.replay().failures,
     )
-    return stats + _measure_outputs(paired, chunk) if tensors == setup.chunks[-1] else stats
+    return stats, chunk.keep_judged()
 
 
-def _measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats:
+def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats:
     setup, judge = paired.setup, paired.setup.judge
     stored = chunk.stored_reference, chunk.stored_candidate
     untouched = [
@@ -166,6 +162,8 @@ def _measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStat
     judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
     first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
     split = None
+    if paired.float_model and len(paired.expected) < thresholds.MOST_TRIED_SAMPLES:
+        paired.expected[chunk.sample] = {name: paired.spool.keep(values) for name, values in first.items()}
     if paired.cpu_run:
         on_cpu = paired.cpu_run.read(chunk.sample, first)
         split = SplitScore(
@@ -185,8 +183,9 @@ def _is_invalid_input(name: str, values: Array) -> bool:
     return is_numeric(values) and not (values < np.inf if is_mask else np.isfinite(values)).all()
 
 
-@np.errstate(all="ignore")  # a thread has a setting of its own
-def _measure_layer(setup: ComparisonSetup, chunk: SampleChunk, tensor: str) -> LayerStats | None:
+@np.errstate(all="ignore")
+def _measure_layer(chunk: SampleChunk, tensor: str) -> LayerStats | None:
+    setup = chunk.setup
     if (values := chunk.read_layer(tensor)) is None:
         return None
     reference, replayed = values.reference, values.replayed
@@ -235,6 +234,8 @@ def _measure_layer(setup: ComparisonSetup, chunk: SampleChunk, tensor: str) -> L
 
 def _find_ignored(values: LayerValues) -> Array | None:
     """Mark the padding, and the scores that are masked on both sides. None if there are neither."""
+    if not may_hold_mask(values.reference):
+        return None if values.real is None else ~values.real
     masked = find_still_masked(values.reference, values.candidate)
     return (masked if masked.any() else None) if values.real is None else masked | ~values.real
 

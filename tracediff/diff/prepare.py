@@ -1,46 +1,71 @@
 """Pair two traces, and decide on their first sample how they are to be read."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from tracediff.diff.calibration import count_symptoms
 from tracediff.diff.input_mismatch import find_raw_inputs
-from tracediff.diff.paired_traces import PairedTraces
-from tracediff.diff.rescaling import find_rescaled
+from tracediff.diff.measure import measure_chunk
+from tracediff.diff.own_error import keep_own_errors
+from tracediff.diff.paired_traces import PairedTraces, SampleChunk
+from tracediff.diff.rescaling import find_rescaled, look_for_gains
 from tracediff.diff.setup import ComparisonSetup, Sides
+from tracediff.dumps.doubts import BY_VALUE
 from tracediff.errors import TracediffError, first_few, pluralize
 from tracediff.graph.fixed_noise import FIXABLE_OPS, name_noise
-from tracediff.graph.ops import RANDOM_OPS
+from tracediff.graph.ops import LINEAR_OPS, RANDOM_OPS
 from tracediff.graph.shapes import find_non_tensors
-from tracediff.graph.topology import Topology
+from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import make_judge
 from tracediff.judging.kinds import Choice
 from tracediff.judging.metrics import find_small_slices
 from tracediff.numerics.layout import find_axis_order, without_ones
 from tracediff.pairing.pairs import pair_tensors
 from tracediff.pairing.unmatched import Unmatched
-from tracediff.support.arrays import is_numeric
+from tracediff.support.arrays import Array, Tensors, is_numeric
 from tracediff.support.memory import split_into_chunks
+from tracediff.support.progress import track
 from tracediff.traces.trace import TraceInfo
 
 _NOT_CUT = ("Sequence", "SplitToSequence", "Optional", "String", "ZipMap")  # these pass inside a layer
 
 
-def prepare(sides: Sides, choices: Sequence[Choice] = ()) -> PairedTraces:
-    paired = PairedTraces(sides, _pair_sides(sides))
-    paired = paired.with_setup(_examine_first_sample(paired, choices))
+def prepare(
+    sides: Sides, choices: Sequence[Choice] = (), like: ComparisonSetup | None = None
+) -> PairedTraces:
+    """For a changed candidate, `like` is the first one's set-up. What that did not need is not searched for."""
+    paired = PairedTraces(sides, _pair_sides(sides, like))
+    seeks_gains = bool(sides.float_model and not sides.hooked and (like is None or like.rescaled))
+    # Each pass through several chunks runs the models again, so this one does the work of the later ones too.
+    tasks: list[Callable[[SampleChunk], object]] = [look_for_gains] * seeks_gains
+    if sides.float_model and len(sides.reference.samples) == 1:
+        tasks += [count_symptoms, keep_own_errors]
+    paired, outputs = paired.with_setup(_find_unpadded(paired)), dict[str, Array]()
+    for chunk in track(paired.setup.chunks, "Reading the first sample"):
+        paired = paired.with_setup(_examine_chunk(paired.load(chunk[0], 0), outputs))
+        is_last = chunk is paired.setup.chunks[-1]  # which stays in memory
+        for task in () if is_last else [measure_chunk, *tasks]:
+            paired.apply_ahead(task, chunk)
+    setup = paired.setup
+    judge = make_judge(setup.topology, setup.cuts, outputs, paired.feed(0), choices)
+    paired = paired.with_setup(replace(setup, judge=judge, reshaped=setup.reshaped - judge.data_shaped))
     if raw := find_raw_inputs(paired):
         paired = paired.with_setup(_unpair_inputs(paired.setup, raw))
-    return paired.with_rescaled(find_rescaled(paired)) if sides.float_model and not sides.hooked else paired
+    return paired.with_rescaled(find_rescaled(paired)) if seeks_gains else paired
 
 
-def _pair_sides(sides: Sides) -> ComparisonSetup:
+def _pair_sides(sides: Sides, like: ComparisonSetup | None) -> ComparisonSetup:
     reference, candidate, model = sides.reference, sides.candidate, sides.float_model
     if len(reference.samples) != len(candidate.samples):
         raise TracediffError(
             f"The reference has {pluralize(len(reference.samples), 'sample')} and the candidate has "
             f"{len(candidate.samples)}. Give both the same inputs."
         )
-    found, unmatched = pair_tensors(reference, candidate, model, sides.options)
+    uses_values = like is None or any(
+        pair.matched_by in BY_VALUE or pair.order for pair in like.pairs.values()
+    )
+    found, unmatched = pair_tensors(reference, candidate, model, sides.options, uses_values)
     pairs = {pair.tensor: pair for pair in found}
     topology = (model.topology if model else reference.info.topology) or Topology((), (), ())
     if pairs.keys() <= (inputs := set(topology.inputs if topology.nodes else ())):
@@ -51,16 +76,29 @@ def _pair_sides(sides: Sides) -> ComparisonSetup:
         )
     cuts = frozenset(name for name in pairs if not (topology.op(name) or "").startswith(_NOT_CUT))
     cuts -= find_non_tensors(model) if model else set()
-    sources, sizes = {name: topology.upstream([name], cuts)[1] for name in pairs}, reference.sizes()
+    upstream, sizes = {name: topology.upstream([name], cuts) for name in pairs}, reference.sizes()
+    layers = {name: nodes for name, (nodes, _) in upstream.items()}
+    sources = {name: read for name, (_, read) in upstream.items()}
     sizes = {name: sizes.get(pair.reference_tensor, 0) for name, pair in pairs.items()}
-    copies = 4 if model else 2  # both sides; and the replay, with working room
-    chunks = split_into_chunks(list(pairs), sizes, copies, sides.options.max_memory)
+    chunks = split_into_chunks(_add_weights(sides, sizes, layers), sides.chunk_values, sources)
     unshared = RANDOM_OPS - FIXABLE_OPS if _share_noise(reference.info, candidate.info) else RANDOM_OPS
     noisy = pairs if any(node.op in unshared for node in topology.nodes) else ()
     random = frozenset(
         n for n in noisy if any(node.op in unshared for node in topology.upstream([n], cuts)[0])
     )
-    return ComparisonSetup(topology, pairs, unmatched, cuts, sources, chunks, random)
+    return ComparisonSetup(topology, pairs, unmatched, cuts, sources, sizes, chunks, random)
+
+
+def _add_weights(sides: Sides, sizes: dict[str, int], layers: Mapping[str, list[Node]]) -> dict[str, int]:
+    """The reference's session and the replay each hold a copy of a chunk's weights: half of what a value takes."""
+    if sides.float_model is None or sides.reruns_for_each_chunk:
+        return sizes
+    weights = {name: math.prod(tensor.dims) for name, tensor in sides.float_model.stored.items()}
+    packed = {name: (node for node in nodes if node.op in LINEAR_OPS) for name, nodes in layers.items()}
+    return {
+        name: size + sum(weights.get(held, 0) for node in packed[name] for held in node.inputs) // 2
+        for name, size in sizes.items()
+    }
 
 
 def _share_noise(*sides: TraceInfo) -> bool:
@@ -70,38 +108,43 @@ def _share_noise(*sides: TraceInfo) -> bool:
     return all("noise" in side.runtime for side in sides) and seeds[:1] == seeds[1:]
 
 
-def _examine_first_sample(paired: PairedTraces, choices: Sequence[Choice]) -> ComparisonSetup:
-    setup, topology = paired.setup, paired.setup.topology
-    orders, small, outputs, types, reshaped = {}, {}, {}, {}, set()
-    for name in setup.pairs:
-        if not (both := paired.load(name, 0).read_real(name)):
+def _find_unpadded(paired: PairedTraces) -> ComparisonSetup:
+    setup = paired.setup
+    from_tokens = setup.topology.downstream(
+        name
+        for name, values in paired.load(setup.chunks[0][0], 0).feed().items()
+        if is_numeric(values) and values.ndim != 4
+    )
+    return replace(setup, unpadded=frozenset(setup.pairs.keys() - from_tokens))
+
+
+def _examine_chunk(chunk: SampleChunk, outputs: Tensors) -> ComparisonSetup:
+    """Add to the set-up what the first sample shows of these tensors, and to `outputs` the reference's."""
+    setup, topology = chunk.setup, chunk.setup.topology
+    orders, small, types, reshaped = {}, {}, {}, set()
+    for name in chunk.tensors:
+        stored, order = chunk.read_stored(name), setup.pairs[name].order
+        if not all(map(is_numeric, stored)):
             continue
-        reference, candidate = both
-        types[name] = paired.load(name, 0).read_stored(name)[1].dtype, reference.dtype
-        order = setup.pairs[name].order
-        if order is None and without_ones(reference.shape) != without_ones(candidate.shape):
+        reference = chunk.sides.reference.real(setup.pairs[name].reference_tensor, stored[0])
+        types[name] = stored[1].dtype, reference.dtype
+        is_alike = without_ones(reference.shape) == without_ones(stored[1].shape)
+        if order is None and not is_alike and (both := chunk.read_real(name)):
             order = find_axis_order(*both)
         if order is not None:
             orders[name] = order
-        if reference.shape != candidate.shape or order is not None:
+        if reference.shape != stored[1].shape or order is not None:
             reshaped.add(name)
         if slices := find_small_slices(topology, name, reference):
             small[name] = slices
         if name in topology.outputs:
             outputs[name] = reference
-    feed = paired.feed(0)
-    judge = make_judge(topology, setup.cuts, outputs, feed, choices)
-    from_tokens = topology.downstream(
-        name for name, values in feed.items() if is_numeric(values) and values.ndim != 4
-    )
     return replace(
         setup,
-        orders=orders,
-        reshaped=frozenset(reshaped - judge.data_shaped),
-        types=types,
-        unpadded=frozenset(setup.pairs.keys() - from_tokens),
-        small_slices=small,
-        judge=judge,
+        orders=setup.orders | orders,
+        reshaped=setup.reshaped | reshaped,
+        types=setup.types | types,
+        small_slices=setup.small_slices | small,
     )
 
 

@@ -1,7 +1,6 @@
 """Rank the layers, and name the causes of the leading ones."""
 
 import heapq
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -87,15 +86,15 @@ def rank_by_blame(
     tries_remedies: bool,
     is_miscalibrated: bool,
 ) -> Ranking:
-    with closing(Examination(paired, model, stats, thresholds.NEGLIGIBLE_SHARE)) as found:
-        ranking = Ranking("blame", [], found.samples, values=found.diagnoses.values)
-        if tries_remedies and found.groups and not stats.score.is_surely_sound:
-            trials = found.prepare_trials()
-            # Where every range is wrong, no few layers are to blame.
-            if not (is_miscalibrated and found.groups[0].cause.is_in_range):
-                ranking = replace(ranking, proof=found.prove(trials))
-            if ranking.proof.is_proven or not stats.score.is_sound:
-                ranking = _add_remedies(ranking, paired, stats, found.impacts, trials)
+    found = Examination(paired, model, stats, thresholds.NEGLIGIBLE_SHARE)
+    ranking = Ranking("blame", [], found.samples, values=found.diagnoses.values)
+    if tries_remedies and found.groups and not stats.score.is_surely_sound:
+        trials = found.prepare_trials()
+        # Where every range is wrong, no few layers are to blame.
+        if not (is_miscalibrated and found.groups[0].cause.is_in_range):
+            ranking = replace(ranking, proof=found.prove(trials))
+        if ranking.proof.is_proven or not stats.score.is_sound:
+            ranking = _add_remedies(ranking, paired, stats, found.impacts, trials)
     impacts, diagnoses = found.impacts, found.diagnoses
     culprits = ranking.proof.layers if ranking.proof.is_proven else []
     places = {name: place for place, name in enumerate(culprits)}
@@ -142,7 +141,7 @@ def _add_remedies(
             scope = Scope(paired, trials, runs, impacts.shares, [])
             tried += try_settings(scope, ())
             activations_share = measure_activations_share(scope)
-    tried.sort(key=lambda trial: -trial.after.snr_db)
+    tried.sort(key=lambda trial: -trial.gain_db)
     return replace(ranking, trials=tried, can_run=runs is not None, activations_share=activations_share)
 
 

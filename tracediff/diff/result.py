@@ -9,7 +9,8 @@ from tracediff.errors import WarningRecord
 from tracediff.graph.topology import Node
 from tracediff.numerics.levels import Levels
 from tracediff.pairing.unmatched import Unmatched
-from tracediff.support.arrays import Array, Tensors
+from tracediff.support.arrays import Array, Tensors, is_numeric
+from tracediff.support.spool import Spool
 from tracediff.traces.trace import TraceInfo
 
 if TYPE_CHECKING:  # `show` starts without these
@@ -134,6 +135,14 @@ class Iterations:
     start: int | None  # the first iteration in which it is poor, from 0
 
 
+@dataclass(frozen=True)
+class SampleScore:
+    sample: str
+    snr_db: float  # the worst judged SNR
+    agreement: float | None
+    traced: bool
+
+
 COLUMNS = tuple(column.name for column in fields(Layer))
 
 
@@ -145,6 +154,7 @@ class RunInfo(TypedDict, total=False):
     candidate: dict[str, Any] | None
     baseline: dict[str, Any] | None
     samples: int
+    traced_samples: int
     worst_sample: Any
     ranked_by: str
     culprits: list[str]
@@ -163,6 +173,31 @@ class LayerValues:
     inputs: Tensors  # what the candidate gave the layer, by the reference's names
     stored: Tensors  # the same and the result as the candidate holds them, by its own names
     real: Array | None = None  # marks the real tokens, where there is padding
+
+    def list_arrays(self) -> dict[int, Array]:
+        """By identity, since several fields may hold one."""
+        held = (
+            self.reference,
+            self.candidate,
+            self.replayed,
+            self.unscaled,
+            *self.inputs.values(),
+            *self.stored.values(),
+        )
+        return {id(array): array for array in held if array is not None and is_numeric(array)}
+
+    def spooled(self, spool: Spool) -> "LayerValues":
+        """The same values, of which those that do not fit in memory are mapped from a file."""
+        moved = {key: spool.keep(array)() for key, array in self.list_arrays().items()}
+
+        def move(held: Any) -> Any:
+            return (
+                {name: move(v) for name, v in held.items()}
+                if isinstance(held, dict)
+                else moved.get(id(held), held)
+            )
+
+        return LayerValues(**move(vars(self)))
 
 
 @dataclass(frozen=True)
@@ -216,6 +251,7 @@ class Report:
     remedies: list[Remedy] = field(default_factory=list)  # the best first
     iterations: list[Iterations] = field(default_factory=list, repr=False)  # for each loop, by blame
     split: Split | None = None
+    worst_samples: list[SampleScore] = field(default_factory=list, repr=False)
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -237,6 +273,7 @@ class Report:
             "remedies": [asdict(remedy) for remedy in self.remedies],
             "iterations": [asdict(entry) for entry in self.iterations],
             "split": asdict(self.split) if self.split else None,
+            "worst_samples": [asdict(entry) for entry in self.worst_samples],
             "unmatched": [asdict(entry) for entry in self.unmatched],
             "warnings": [asdict(record) for record in self.warnings],
             "run": dict(self.run),

@@ -1,8 +1,9 @@
 """Two traces in, a Report out: pair, measure, investigate, decide, report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,13 @@ from tracediff.diff.prepare import prepare
 from tracediff.diff.provenance import warn_of_differences
 from tracediff.diff.result import LayerSnapshot, Report
 from tracediff.diff.setup import ComparisonSetup, Sides
-from tracediff.diff.verdict import decide
+from tracediff.diff.survey import Survey, survey_samples
+from tracediff.diff.verdict import Decision, decide
 from tracediff.errors import TracediffError, WarningRecord, collect_warnings, first_few, merge_warnings
 from tracediff.judging.kinds import Choice
 from tracediff.numerics.levels import find_levels
 from tracediff.numerics.metrics import snr_db
+from tracediff.support.arguments import make_argument_error
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class CompareOptions:
     layers: Sequence[str] = ()  # tensors to keep the values of, besides the leading suspects
     judge: Sequence[Choice] = ()
     tries_remedies: bool = True  # or only ranks the layers and names their causes
+    diagnose: int | None = None  # the most samples to trace
+    keeps_values: bool = False  # of the leading layers, however large, for a page or a bundle
+
+    def __post_init__(self) -> None:
+        if self.diagnose is not None and not (isinstance(self.diagnose, Integral) and self.diagnose > 0):
+            raise make_argument_error("diagnose", "a number of samples, 1 or more", self.diagnose)
 
 
 class Examined(NamedTuple):
@@ -36,12 +45,28 @@ class Examined(NamedTuple):
     evidence: Evidence
     snapshots: dict[str, LayerSnapshot]
     warnings: Sequence[WarningRecord]
+    survey: Survey | None
+
+    @property
+    def stats(self) -> ComparisonStats:
+        """With the outputs of all samples."""
+        return self.survey.complete(self.evidence.stats) if self.survey else self.evidence.stats
+
+    def decide(self) -> Decision:
+        decision, labels = decide(self.evidence), self.evidence.labels
+        return (
+            decision._replace(verdict=self.survey.restate(decision.verdict, labels))
+            if self.survey
+            else decision
+        )
 
 
 def compare_traces(sides: Sides, options: CompareOptions, earlier: Sequence[WarningRecord] = ()) -> Report:
     """`earlier` are the warnings from opening the sides."""
     found = examine(sides, options, earlier)
-    return build_report(sides, found.evidence, decide(found.evidence), found.snapshots, found.warnings)
+    return build_report(
+        sides, replace(found.evidence, stats=found.stats), found.decide(), found.snapshots, found.warnings
+    )
 
 
 @np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
@@ -49,7 +74,10 @@ def examine(sides: Sides, options: CompareOptions, earlier: Sequence[WarningReco
     with collect_warnings() as warnings:
         paired = prepare(sides, options.judge)
         _check_paired(options.layers, paired.setup)
-        stats = measure_samples(paired, range(len(sides.reference.samples)))
+        survey = survey_samples(paired, options.diagnose)
+        stats = measure_samples(paired, survey.traced if survey else range(len(sides.reference.samples)))
+        if survey and not survey.failures:
+            stats = survey.complete(stats)
         _check_comparable(stats)
         warn_of_differences(sides.reference, sides.candidate, same_inputs=not paired.setup.raw_inputs)
         known = merge_warnings(
@@ -57,7 +85,7 @@ def examine(sides: Sides, options: CompareOptions, earlier: Sequence[WarningReco
         )
         evidence = investigate(paired, stats, options.fast, options.tries_remedies, known)
         snapshots = _take_snapshots(paired, evidence, options)
-    return Examined(sides, evidence, snapshots, [*earlier, *warnings])
+    return Examined(sides, evidence, snapshots, [*earlier, *warnings], survey)
 
 
 def _check_paired(tensors: Sequence[str], setup: ComparisonSetup) -> None:
@@ -79,10 +107,17 @@ def _take_snapshots(
     paired: PairedTraces, evidence: Evidence, options: CompareOptions
 ) -> dict[str, LayerSnapshot]:
     ranking, kept, snapshots = evidence.ranking, evidence.ranking.values, {}
-    leading = [] if options.fast else ranking.order[: len(kept) or thresholds.LEADING_LAYERS // 2]
-    for name in dict.fromkeys([*leading, *options.layers]):
-        values = kept.get(name) or paired.read(name, ranking.samples[0])
-        if values and name in evidence.stats.layers:
+    leading = (
+        [] if options.fast else ranking.order[: thresholds.LEADING_LAYERS // (1 if ranking.diagnoses else 2)]
+    )
+    is_wanted = options.keeps_values or not paired.setup.chunks[1:]
+    wanted = dict.fromkeys([*(name for name in leading if name in kept or is_wanted), *options.layers])
+    focused, kept = paired.focus(wanted.keys() - kept.keys()), dict(kept)
+    for name in paired.setup.in_graph_order(wanted.keys() - kept.keys()):
+        if values := focused.read(name, ranking.samples[0]):
+            kept[name] = values.spooled(paired.spool)
+    for name in wanted:
+        if (values := kept.get(name)) and name in evidence.stats.layers:
             sums = evidence.stats.layers[name].accumulated
             channels = np.array(list(map(snr_db, sums.channel_signal, sums.channel_error)))
             levels = find_levels(values.candidate, paired.declared_params(name))

@@ -13,11 +13,16 @@ from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import Judge
 from tracediff.judging.metrics import Slices
+from tracediff.numerics.levels import QuantParams
 from tracediff.pairing.pairs import Pair
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.runners.options import RunOptions
 from tracediff.support.arrays import Array
+from tracediff.support.memory import find_budget, find_chunk_budget
+from tracediff.support.threads import count_threads
 from tracediff.traces.trace import Trace
+
+_MOST_KEPT_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,36 @@ class Sides:
     float_model: Model | None = None
     candidate_model: Model | None = None
     options: RunOptions = field(default_factory=RunOptions)
+
+    def declared_params(self, pair: Pair) -> QuantParams | None:
+        return self.candidate.info.quantizations.get(pair.candidate_tensor)
+
+    @property
+    def reruns_for_each_chunk(self) -> bool:
+        return self.reference.reruns_for_each_chunk or self.candidate.reruns_for_each_chunk
+
+    @cached_property
+    def chunk_values(self) -> int:
+        """How many of one side's values a chunk may hold."""
+        return (
+            find_chunk_budget(self.options.max_memory, self.reruns_for_each_chunk) // self._bytes_of_a_value
+        )
+
+    @cached_property
+    def spare_bytes(self) -> int:
+        """How much of what is kept from the chunks stays in memory."""
+        return min(find_budget(self.options.max_memory) // 8, _MOST_KEPT_BYTES)
+
+    def count_threads(self, values: int) -> int:
+        """How many samples to read side by side, with so many `values` in each."""
+        if not (self.reference.is_thread_safe and self.candidate.is_thread_safe):
+            return 1
+        room = find_chunk_budget(self.options.max_memory, is_rerun=True) // self._bytes_of_a_value
+        return max(1, min(count_threads(), room // max(1, values)))
+
+    @property
+    def _bytes_of_a_value(self) -> int:
+        return 16 if self.float_model else 8  # both sides in float32; and the replay, with working room
 
     @property
     def hooked(self) -> HookedTrace | None:
@@ -48,6 +83,7 @@ class ComparisonSetup:
     unmatched: list[Unmatched]
     cuts: frozenset[str]  # the paired tensors at which layers end
     sources: dict[str, list[str]]  # for each layer, the cuts and inputs that it reads
+    sizes: dict[str, int]  # the values in each, on the first sample; roughly
     chunks: list[list[str]]  # runs of paired tensors that fit in memory together
     random: frozenset[str]  # layers whose noise differs between the sides
     # Decided on the first sample:

@@ -8,9 +8,11 @@ from tracediff.dumps.revision import Reviser
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.traces.trace import Doubt
 
+BY_VALUE = ("value", "next-layer", "position")
+
 
 def is_guessed(pairing: Pairing) -> bool:
-    return pairing.matched_by in ("value", "next-layer", "position") or "tensor" in pairing.entry.guessed
+    return pairing.matched_by in BY_VALUE or "tensor" in pairing.entry.guessed
 
 
 def is_fitted(pairing: Pairing) -> bool:

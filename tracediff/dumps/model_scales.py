@@ -27,7 +27,7 @@ def add_model_scales(dump: Dump, model: Model) -> Dump:
         for name in members
     } | declared
     shapes = {spec.name: tuple(size or 1 for size in spec.shape) for spec in model.inputs if spec.shape}
-    names, sizes, changes = NameIndex(params), estimate_sizes(model, shapes), {}
+    names, sizes, changes = NameIndex(params), estimate_sizes(model, shapes)[0], {}
     for key, entry in dump.entries.items():
         if (name := _find_meant(entry, names)) in params and name and entry.scale is None:
             changes[key] = _find_scale(entry, params[name], sizes.get(name))

@@ -1,31 +1,98 @@
 """Leave a model's weights in its file, so that each session maps them instead of receiving a copy."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import onnx
+from google.protobuf.message import DecodeError, Message
 
-from tracediff.graph.model import Model, load_model
+from tracediff.graph.model import Model, external_tensors, load_model, make_model
 
 _SMALLEST_MAPPED = 1 << 16  # bytes; shape inference has to read the small ones
-_PROBE = 256
+# In protobuf's encoding: the kinds of field, and the sizes of those that are fixed.
+_VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int  # of its tag
+    content: int
+    end: int
 
 
 def load_mapped(path: Path) -> Model:
     """For running only: the large weights are marked as external data, held in the model's own file."""
-    model, file = load_model(path), path.resolve()
-    if model.weight_files or not file.name.isascii():
-        return model
-    content, position = file.read_bytes(), 0
-    for tensor in model.proto.graph.initializer:
-        values = tensor.raw_data
-        # The file holds them in this order, and any run of the same bytes would serve.
-        start = content.find(values[:_PROBE], position) if len(values) >= _SMALLEST_MAPPED else -1
-        if start >= 0 and content.startswith(values, start):
-            position = start + len(values)
-            tensor.ClearField("raw_data")
-            tensor.data_location = tensor.EXTERNAL
-            for key, value in (("location", file.name), ("offset", start), ("length", len(values))):
-                tensor.external_data.add(key=key, value=str(value))
-    # Protobuf frees cleared fields only with the whole message.
-    return replace(model, proto=onnx.load_model_from_string(model.proto.SerializeToString()))
+    with (
+        suppress(OSError, ValueError, DecodeError),
+        path.open("rb") as file,
+    ):  # `load_model` says what is wrong
+        proto, places = _read_without_weights(file, path.stat().st_size)
+        is_plain = path.resolve().name.isascii() and not any(external_tensors(proto.graph))
+        if places and is_plain and proto.graph.output and proto.opset_import:
+            for tensor, held in places:
+                _point_at(tensor, path.name, held.content, held.end)
+            return make_model(proto, path)
+    return load_model(path)
+
+
+def move_to_file(tensor: onnx.TensorProto, file: Path, folder: Path) -> onnx.TensorProto:
+    """Append the data to a `file` under the model's `folder`, and give a tensor that points there."""
+    moved = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    with file.open("ab") as stream:
+        start = stream.tell()
+        _point_at(moved, file.relative_to(folder).as_posix(), start, start + stream.write(tensor.raw_data))
+    return moved
+
+
+def _point_at(tensor: onnx.TensorProto, location: str, start: int, end: int) -> None:
+    tensor.data_location = tensor.EXTERNAL
+    for key, value in (("location", location), ("offset", start), ("length", end - start)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _read_without_weights(
+    file: BinaryIO, size: int
+) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, _Field]]]:
+    """Protobuf's own parser would copy them all. Also give each weight's place in the file."""
+    proto, places = onnx.ModelProto(), []
+    for graph in _parse_but(file, 0, size, proto, onnx.ModelProto.GRAPH_FIELD_NUMBER):
+        for weight in _parse_but(
+            file, graph.content, graph.end, proto.graph, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
+        ):
+            tensor = proto.graph.initializer.add()
+            raw = _parse_but(file, weight.content, weight.end, tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER)
+            places += [(tensor, held) for held in raw]
+    return proto, places
+
+
+def _parse_but(file: BinaryIO, start: int, end: int, message: Message, number: int) -> Iterator[_Field]:
+    """Parse a part of the file into `message`, except for the large fields with this `number`."""
+    parsed = start
+    for field in [*_list_fields(file, start, end), _Field(0, end, end, end)]:
+        if not field.number or (field.number == number and field.end - field.content >= _SMALLEST_MAPPED):
+            file.seek(parsed)
+            message.MergeFromString(file.read(field.start - parsed))
+            parsed = field.end
+            yield from [field] * bool(field.number)
+
+
+def _list_fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:
+    while (start := file.seek(position)) < end:
+        number, kind = divmod(_read_varint(file), 8)
+        length = _read_varint(file) if kind in (_VARINT, _BYTES) else _FIXED_SIZES.get(kind, end)
+        position = file.tell() + (0 if kind == _VARINT else length)
+        if position > end or not number:
+            raise DecodeError
+        yield _Field(number, start, file.tell(), position)
+
+
+def _read_varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        (byte,) = file.read(1)
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value
+    raise DecodeError

@@ -135,6 +135,10 @@ def load_model(path: Path) -> Model:
             f"{path} is not an ONNX model, or is truncated: it has {path.stat().st_size:,} bytes and "
             f"starts with {start!r}. Export or copy the model again."
         )
+    return make_model(proto, path)
+
+
+def make_model(proto: onnx.ModelProto, path: Path) -> Model:
     _check_intact(proto.graph, path)
     inline_functions(proto)
     sort_nodes(proto.graph)

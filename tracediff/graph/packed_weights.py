@@ -34,8 +34,8 @@ def _read_inputs(model: Model, node: Node, *positions: int) -> list[Array | None
 
 def _unpack(packed: Array, bits: int) -> Array:
     """Split the bytes of the last axis, the low bits first."""
-    fields = packed[..., np.newaxis] >> np.arange(0, 8, bits, dtype=np.uint8)
-    return (fields & (2**bits - 1)).reshape(*packed.shape[:-1], -1)
+    fields = np.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1)
+    return fields.reshape(*packed.shape[:-1], -1)
 
 
 def _read_blocks(codes: Array, scales: Array, zeros: Array | None, bits: int, block_size: int) -> Weights:

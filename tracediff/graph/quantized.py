@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import starmap
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -78,6 +79,9 @@ class StoredValue:
 ReadStored = Callable[[Node], list[StoredValue]]
 
 
+_ACTIVATION_PARAMS = WeakKeyDictionary[Model, dict[str, QuantParams]]()  # every experiment asks for them
+
+
 class QuantizedGraph:
     def __init__(self, model: Model) -> None:
         self.model, self.topology = model, model.topology
@@ -106,6 +110,11 @@ class QuantizedGraph:
     @cached_property
     def activation_params(self) -> dict[str, QuantParams]:
         """How each integer activation is read. Where its writer and its reader disagree, the reader counts."""
+        if self.model not in _ACTIVATION_PARAMS:
+            _ACTIVATION_PARAMS[self.model] = self._read_activation_params()
+        return dict(_ACTIVATION_PARAMS[self.model])
+
+    def _read_activation_params(self) -> dict[str, QuantParams]:
         topology, found = self.topology, dict[str, QuantParams]()
         for node in topology.nodes:
             written = None

@@ -1,11 +1,13 @@
 """Change how a model is quantized, as another setting of its quantizer would."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from tracediff.graph.mapped_weights import move_to_file
 from tracediff.graph.model import Model
 from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph, StoredValue
@@ -75,27 +77,27 @@ def params_for_range(low: float, high: float, dtype: str, is_symmetric: bool) ->
     return QuantParams(np.array(scale), np.array(np.clip(round(first - low / scale), first, last)), dtype)
 
 
-def simulate_quantization(model: Model, steps: Mapping[str, Array], dynamic: Collection[Node]) -> Model:
-    """In a float model, round some weights to their `steps`, and the input of `dynamic` nodes to 256 levels."""
+def simulate_quantization(
+    model: Model, steps: Mapping[str, QuantParams], dynamic: Collection[Node], file: Path | None = None
+) -> Model:
+    """In a float model, round some weights to their `steps`, and the input of `dynamic` nodes to 256 levels.
+
+    The rounded weights go into `file`, if one in the model's folder is given.
+    """
     nodes, weights = list[onnx.NodeProto](), list[onnx.TensorProto]()
-    rounded: dict[str, str] = {}
+    rounded = {name: f"{name}::tracediff_rounded" for name in steps}
+    for name, params in steps.items():
+        weights.append(numpy_helper.from_array(params.round(np.asarray(model.constant(name))), rounded[name]))
+        if file:
+            weights[-1] = move_to_file(weights[-1], file, model.weights_folder)
     for node, proto in zip(model.topology.nodes, model.proto.graph.node, strict=True):
-        for name in [name for name in dict.fromkeys(node.inputs) if name in steps and name not in rounded]:
-            step, exact, codes, rounded[name] = (
-                f"{name}::tracediff_{part}" for part in ("step", "exact", "codes", "rounded")
-            )
-            weights.append(numpy_helper.from_array(steps[name], step))
-            nodes += [
-                helper.make_node("Div", [name, step], [exact]),
-                helper.make_node("Round", [exact], [codes]),
-                helper.make_node("Mul", [codes, step], [rounded[name]]),
-            ]
-        read = dict(rounded)
+        read = {name: rounded[name] for name in node.inputs if name in rounded}
         if node in dynamic:
-            *parts, read[node.inputs[0]] = (f"{node.outputs[0]}::tracediff_input_{n}" for n in range(4))
+            *parts, result = (f"{node.outputs[0]}::tracediff_input_{n}" for n in range(4))
             nodes += [
                 helper.make_node("DynamicQuantizeLinear", node.inputs[:1], parts),
-                helper.make_node(DEQUANTIZE, parts, [read[node.inputs[0]]]),
+                helper.make_node(DEQUANTIZE, parts, [result]),
             ]
-        nodes.append(rename_tensors(proto, read, {}) if read.keys() & set(node.inputs) else proto)
+            read[node.inputs[0]] = result
+        nodes.append(rename_tensors(proto, read, {}) if read else proto)
     return rebuild_model(model, nodes, model.topology.outputs, weights=weights)

@@ -63,7 +63,7 @@ def prevent_fusion(model: Model, tensors: Collection[str]) -> Model:
         return model
     # onnxruntime starts from the last node that nothing reads. In this order, each tensor is soon let go.
     latest_first = sorted(tensors, key=lambda name: -model.topology.activations.get(name, 0))
-    readers = [helper.make_node("Size", [name], [f"{name}::tracediff_size"]) for name in latest_first]
+    readers = [helper.make_node("Size", [name], [size_name(name)]) for name in latest_first]
     outputs = [*model.topology.outputs, *(node.output[0] for node in readers)]
     return rebuild_model(model, [*model.proto.graph.node, *readers], outputs)
 
@@ -77,6 +77,10 @@ def extract_part(model: Model, outputs: Collection[str], inputs: Types) -> Model
 def computed_name(tensor: str) -> str:
     """In a cut or injected model, the name of what the tensor's own node computes."""
     return f"{tensor}::tracediff_computed"
+
+
+def size_name(tensor: str) -> str:
+    return f"{tensor}::tracediff_size"
 
 
 def error_name(tensor: str) -> str:

@@ -48,15 +48,15 @@ def static_shape(kind: onnx.TypeProto) -> Shape | None:
     return None
 
 
-def estimate_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """Elements per tensor. One of unknown shape is taken to be as large as its node's largest operand."""
+def estimate_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> tuple[dict[str, int], set[str]]:
+    """Elements per tensor; and those of unknown shape, which are taken to be as large as their largest operand."""
     shapes = {name: static_shape(kind) for name, kind in infer_types(model, input_shapes).items()}
     sizes = {name: math.prod(shape) for name, shape in shapes.items() if shape is not None}
     for node in model.topology.nodes:
         largest = max((sizes.get(name, 1) for name in model.topology.operands(node)), default=1)
         for name in node.outputs:
             sizes.setdefault(name, largest)
-    return sizes
+    return sizes, {name for name in sizes if shapes.get(name) is None}
 
 
 def find_non_tensors(model: Model) -> set[str]:

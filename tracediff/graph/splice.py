@@ -31,9 +31,9 @@ class Joint:
     gain: Array | None = None  # by which the candidate multiplies each channel
 
 
-def share_weights_folder(first: Model, second: Model) -> tuple[Model, Model]:
-    """Make both models' external weights relative to one folder, since a session is given only one."""
-    folder, moved = Path(os.path.commonpath([first.weights_folder, second.weights_folder])), []
+def share_weights_folder(first: Model, second: Model, *others: Path) -> tuple[Model, Model]:
+    """Make both models' external weights relative to one folder, as a session needs. It holds the `others` too."""
+    folder, moved = Path(os.path.commonpath([first.weights_folder, second.weights_folder, *others])), []
     for model in (first, second):
         proto = (
             copy.deepcopy(model.proto)

@@ -27,6 +27,7 @@ from tracediff.inputs.folders import list_samples
 from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, unit_warnings
 from tracediff.inputs.list_file import LIST_SUFFIXES, read_list
 from tracediff.inputs.polygraphy_json import load_iterations
+from tracediff.inputs.recent import RecentSamples
 from tracediff.inputs.seeds import Seed
 from tracediff.inputs.stacks import Row, count_rows
 from tracediff.inputs.text import TEXT_SUFFIXES, Line, Tokenizer, read_lines
@@ -64,6 +65,7 @@ class Inputs:
     other_files: Sequence[Path] = ()  # read to find the samples: lists, text and the tokenizer
     expected: int | None = None  # the number of samples in a trace or a dump that these are held against
     reference: Sequence[ReferenceInput] = ()
+    recent: RecentSamples = field(default_factory=RecentSamples, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -154,7 +156,8 @@ class Inputs:
         if isinstance(part, Seed | Row | Line):
             return part.load(specs)
         if isinstance(part, Path):
-            return load_sample(part, specs, self.preprocessing)
+            read = partial(load_sample, part, specs, self.preprocessing)
+            return self.recent.load((part, repr(self.preprocessing), *specs), read)
         if is_named:
             return {specs[0].name: part}
         feed = part()  # another model's, whose sole input may have another name and layout

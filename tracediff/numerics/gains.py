@@ -8,9 +8,12 @@ from tracediff.support.arrays import Array
 
 def fit_gains(source: Array, target: Array, axis: int) -> Array:
     """Fit the factor for each channel that best turns `source` into `target`; NaN for a silent channel."""
-    first, second = (by_channel(values, axis).astype(np.float64) for values in (source, target))
+    first, second = by_channel(source, axis), by_channel(target, axis)
     with np.errstate(all="ignore"):
-        return np.einsum("ijk,ijk->j", first, second) / np.einsum("ijk,ijk->j", first, first)
+        dots, energies = (
+            np.einsum("ijk,ijk->j", first, other, dtype=np.float64) for other in (second, first)
+        )
+        return dots / energies
 
 
 def remove_gain(expected: Array, found: Array, axis: int) -> Array:
@@ -18,4 +21,8 @@ def remove_gain(expected: Array, found: Array, axis: int) -> Array:
     gains = fit_gains(expected, found, axis)
     gains = np.where(np.isfinite(gains) & (gains != 0), gains, 1)
     with np.errstate(all="ignore"):
-        return (by_channel(found, axis) / gains[:, np.newaxis]).astype(expected.dtype).reshape(expected.shape)
+        cube = by_channel(found, axis)
+        result = np.divide(
+            cube, gains[:, np.newaxis], out=np.empty(cube.shape, expected.dtype), casting="unsafe"
+        )
+        return result.reshape(expected.shape)

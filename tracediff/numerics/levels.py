@@ -42,6 +42,9 @@ class QuantParams:
             return codes
         return np.clip(np.rint(codes) + self.spread(self.zero_point, real.shape), *self.code_range)
 
+    def round(self, real: Array) -> Array:
+        return self.dequantize(self.quantize(real)).astype(real.dtype, copy=False)
+
     def spread(self, parameter: Array, shape: Shape) -> Array:
         """A scale or zero point, made to broadcast against a tensor of `shape`."""
         if parameter.size == 1:

@@ -10,10 +10,16 @@ _GAP = 30.0  # a mask lies this many times further from zero than any other valu
 _BEYOND_SIGNAL = 1e15  # no activation is this large, whatever stands beside it
 
 
+def may_hold_mask(values: Array) -> bool:
+    if not (values.size and values.dtype.kind == "f"):
+        return False
+    lowest = values.min()
+    return bool((np.fmin.reduce(values, axis=None) if np.isnan(lowest) else lowest) <= MASK_LEVEL)
+
+
 def find_masked(values: Array) -> Array:
     """Mark the elements that are hugely negative on purpose, so that a Softmax or a MaxPool ignores them."""
-    lowest = np.fmin.reduce(values, axis=None) if values.size and values.dtype.kind == "f" else 0
-    if not lowest <= MASK_LEVEL:
+    if not may_hold_mask(values):
         return np.zeros(values.shape, bool)
     values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
     masked = values <= -_BEYOND_SIGNAL
@@ -39,4 +45,7 @@ def find_still_masked(reference: Array, candidate: Array) -> Array:
 
 def find_new_non_finite(reference: Array, candidate: Array) -> Array:
     """Mark where only the candidate is NaN or infinite. A mask that turns into minus infinity still does its work."""
-    return ~np.isfinite(candidate) & np.isfinite(reference) & ~find_still_masked(reference, candidate)
+    broken = ~np.isfinite(candidate)
+    return (
+        broken & np.isfinite(reference) & ~find_still_masked(reference, candidate) if broken.any() else broken
+    )

@@ -37,8 +37,11 @@ def snr_between(reference: Array, candidate: Array) -> float:
 
 
 def energy(values: Array) -> float:
-    flat = values.astype(np.float64, copy=False).ravel()
-    return float(np.einsum("i,i", flat, flat))
+    flat, total = values.ravel(), 0.0
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK].astype(np.float64, copy=False)
+        total += float(np.einsum("i,i", block, block))
+    return total
 
 
 @dataclass

@@ -35,11 +35,17 @@ class Pair:
 
 
 def pair_tensors(
-    reference: Trace, candidate: Trace, model: Model | None = None, options: RunOptions | None = None
+    reference: Trace,
+    candidate: Trace,
+    model: Model | None = None,
+    options: RunOptions | None = None,
+    uses_values: bool = True,
 ) -> tuple[list[Pair], list[Unmatched]]:
     """Find the pairs, in the reference's graph order, and what is left on each side. `model` is the float one."""
     ours, theirs = TracedGroups(reference), TracedGroups(candidate)
-    partners = _find_partners(ours, theirs, model or reference.onnx_model, options or RunOptions())
+    partners = _find_partners(
+        ours, theirs, model or reference.onnx_model, options or RunOptions(), uses_values
+    )
     pairs = []
     for group, own in ours.traced.items():
         if (partner := partners.get(group)) and (other := theirs.traced.get(partner.group)):
@@ -54,13 +60,17 @@ def pair_tensors(
 
 
 def _find_partners(
-    reference: TracedGroups, candidate: TracedGroups, model: Model | None, options: RunOptions
+    reference: TracedGroups,
+    candidate: TracedGroups,
+    model: Model | None,
+    options: RunOptions,
+    uses_values: bool,
 ) -> dict[str, Partner]:
     named = match_names(reference, candidate)
     twins = match_weights(reference.trace, candidate, named)
     match = StructureMatcher(reference, candidate, named, twins).run()
     partners = {group: Partner(members[0], how) for group, (members, how) in match.sure.items()}
-    if not _needs_values(reference, candidate, match):
+    if not (uses_values and _needs_values(reference, candidate, match)):
         return partners
     found = match_values(
         DumpReference(reference.trace, model, options), reference, candidate, match, options.max_memory

@@ -16,6 +16,7 @@ from tracediff.diff.result import (
     Remedy,
     Report,
     RunInfo,
+    SampleScore,
     Split,
     Verdict,
 )
@@ -89,6 +90,7 @@ class _Document:
     remedies: list[Remedy] = field(default_factory=list)
     iterations: list[Iterations] = field(default_factory=list)
     split: Split | None = None
+    worst_samples: list[SampleScore] = field(default_factory=list)
 
 
 def _parse_report(document: object) -> Report:
@@ -109,4 +111,5 @@ def _parse_report(document: object) -> Report:
         saved.remedies,
         saved.iterations,
         saved.split,
+        saved.worst_samples,
     )

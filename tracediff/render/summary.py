@@ -232,7 +232,10 @@ def about(report: Report) -> str:
     parts = [f"tracediff {run.get('tracediff', 'report')}", pluralize(len(report.rows), "layer")]
     if "samples" in run:
         worst = f", the worst being {run['worst_sample']}" if "worst_sample" in run else ""
-        parts.append(pluralize(run["samples"], "sample") + worst)
+        traced = run.get("traced_samples", run["samples"])
+        parts.append(
+            pluralize(run["samples"], "sample") + f" ({traced} traced)" * (traced != run["samples"]) + worst
+        )
     return ", ".join(parts)
 
 

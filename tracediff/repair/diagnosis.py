@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +20,7 @@ from tracediff.repair.plan import Plan
 from tracediff.runners.ort import OrtTrace
 
 _LEAST_SAMPLES = 2
+_EFFORT = 2.5  # a repair rests on the whole ranking, and a report on its head
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,13 @@ def diagnose(analysis: Analysis, plan: Plan, samples: list[int], is_thorough: bo
             paired = paired.with_rescaled(paired.setup.rescaled | (paired.setup.cuts & equalized))
         assert paired.float_model
         stats = measure_samples(paired, samples[:1])
-        affordable = thresholds.INJECTED_WORK // estimate_work(analysis.float_model, stats)
+        affordable = _EFFORT * thresholds.INJECTED_WORK // estimate_work(analysis.float_model, stats)
         count = np.clip(affordable, _LEAST_SAMPLES, thresholds.MOST_INJECTED_SAMPLES)
         if others := samples[:: math.ceil(len(samples) / count)][1:]:
             stats += measure_samples(paired, others)
         least_share = thresholds.NEGLIGIBLE_SHARE if is_thorough else thresholds.SECOND_FAULT_SHARE
-        with closing(Examination(paired, paired.float_model, stats, least_share)) as found:
-            proof = found.prove(found.prepare_trials())
+        found = Examination(paired, paired.float_model, stats, least_share, _EFFORT)
+        proof = found.prove(found.prepare_trials())
     paired.release()
     first = analysis.setup
     owners = {name: layer for layer in first.pairs for node in first.nodes(layer) for name in node.outputs}

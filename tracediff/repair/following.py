@@ -26,9 +26,9 @@ def follow_search(
         told_at = time.monotonic()
         progress.tell(f"{opening} {_describe(states[-1])}{ending}.")
 
-    def look_at_clock(task: str, done: int, total: int) -> None:
+    def look_at_clock(task: str, done: int, total: int | None) -> None:
         """All long work announces its progress, so this is called often."""
-        if done < total and time.monotonic() > deadline:
+        if done != total and time.monotonic() > deadline:
             raise _OutOfTimeError
         if time.monotonic() > told_at + _LONGEST_SILENCE_S:
             tell(f"{task}. Best so far:")

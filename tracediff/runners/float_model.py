@@ -1,6 +1,7 @@
 """The one way to run parts of the float model: alone, fed from outside at every layer, or with errors added."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from onnx import numpy_helper
@@ -11,9 +12,9 @@ from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.session import Run, Session
 from tracediff.runners.tflite.float_graph import TfliteModel
 from tracediff.support.arrays import Tensors
+from tracediff.support.spool import Kept
 
-# An injection runs the model in this many parts, so that those before the error need not run again.
-_STAGES = 6
+_FEW_WEIGHTS = 4_000_000
 
 
 class FloatModel:
@@ -29,12 +30,17 @@ class FloatModel:
 
     def compile_part(self, outputs: Sequence[str], like: Tensors, weights: Tensors | None = None) -> Run:
         """Compile the nodes that compute `outputs` from tensors `like` these, with some `weights` replaced."""
-        part = extract_part(self.model, outputs, {name: values.dtype for name, values in like.items()})
-        if weights:
+        is_fed = not isinstance(self.model, TfliteModel)  # each edit of a model would copy stored weights
+        fed = weights if weights and is_fed else {}
+        part = extract_part(
+            self.model, outputs, {name: values.dtype for name, values in (like | fed).items()}
+        )
+        if weights and not is_fed:
             nodes = [node for node in part.proto.graph.node if node.output[0] not in weights]
             stored = [numpy_helper.from_array(values, name) for name, values in weights.items()]
             part = rebuild_model(part, nodes, outputs, weights=stored)
-        return self.compile(part, "none")
+        run = self.compile(part, "none")
+        return lambda given: run(given | fed)
 
     def run_part(self, outputs: Sequence[str], fed: Tensors) -> Tensors:
         return self.compile_part(outputs, fed)(fed)
@@ -46,37 +52,49 @@ class FloatModel:
 
 
 class Injector:
-    """Runs the float model with errors added at some `points`. It may be split into stages at the `cuts`."""
+    """Runs the float model with errors added at some `points`, in `stages` that end at the tensors given."""
 
-    def __init__(self, model: FloatModel, points: Types, outputs: Iterable[str], cuts: Types) -> None:
+    def __init__(
+        self, model: FloatModel, stages: Sequence[Types], points: Collection[str], outputs: Iterable[str]
+    ) -> None:
         topology, needed = model.topology, set(outputs)
-        types = {name: dtype for name, dtype in {**cuts, **points}.items() if name in topology.producers}
-        stage_of = {
-            name: topology.index(topology.producers[name]) * _STAGES // len(topology.nodes) if cuts else 0
-            for name in [*types, *(name for name in outputs if name in topology.producers)]
-        }
-        self._no_errors = {error_name(name): np.zeros((), types[name]) for name in points if name in types}
-        self._stages: list[tuple[Run, Types]] = []
-        for stage in reversed(range(_STAGES)):
-            if ends := [name for name, own in stage_of.items() if own == stage and name in needed]:
-                earlier = {name: dtype for name, dtype in types.items() if stage_of[name] < stage}
+        self._inputs, self._stages = topology.inputs, list[_Stage]()
+        stages = [{n: dtype for n, dtype in stage.items() if n in topology.producers} for stage in stages]
+        earlier = {name: dtype for stage in stages for name, dtype in stage.items()}
+        ends = [name for name in outputs if name in topology.producers and name not in earlier]
+        for stage in reversed(stages):
+            earlier = {name: dtype for name, dtype in earlier.items() if name not in stage}
+            if ends := [*ends, *filter(needed.__contains__, stage)]:
                 part = extract_part(model.model, ends, earlier)
-                held = {name: types[name] for name in points if stage_of.get(name) == stage}
-                self._stages.insert(0, (model.compile(add_error_inputs(part, held, ends)), held))
+                held = {name: stage[name] for name in points if name in stage}
+                self._stages.insert(0, _Stage(model, part, held))
                 needed.update(part.topology.inputs)
-        self._inputs = topology.inputs
+            ends = []
 
     def run_exact(self, feed: Tensors) -> Tensors:
-        return self._run_from(0, feed | self._no_errors)
+        return self._run_from(0, feed, {})
 
-    def run_with_errors(self, exact: Tensors, errors: Tensors) -> Tensors:
+    def run_with_errors(self, exact: Tensors, errors: Mapping[str, Kept]) -> Tensors:
         """Repeat the `exact` run from the first of the `errors` onward."""
-        inputs = {name: np.asarray(exact[name] + errors[name]) for name in self._inputs if name in errors}
-        changed = (n for n, (_, held) in enumerate(self._stages) if inputs or errors.keys() & held.keys())
-        added = {error_name(name): error for name, error in errors.items()}
-        return self._run_from(next(changed, len(self._stages)), exact | inputs | added)
+        inputs = {name: np.asarray(exact[name] + errors[name]()) for name in self._inputs if name in errors}
+        changed = (n for n, stage in enumerate(self._stages) if inputs or errors.keys() & stage.points.keys())
+        return self._run_from(next(changed, len(self._stages)), exact | inputs, errors)
 
-    def _run_from(self, first: int, values: Tensors) -> Tensors:
-        for run, _ in self._stages[first:]:
-            values = values | run(values)
+    def _run_from(self, first: int, values: Tensors, errors: Mapping[str, Kept]) -> Tensors:
+        for stage in self._stages[first:]:
+            values = values | stage.run(values, errors)
         return values
+
+
+class _Stage:
+    def __init__(self, model: FloatModel, part: Model, points: Types) -> None:
+        self.points = points
+        self._zeros = {error_name(name): np.zeros((), dtype) for name, dtype in points.items()}
+        self._run = self._run_plain = model.compile(add_error_inputs(part, points, part.topology.outputs))
+        # Adding zeros keeps operators from fusing. A second session is worth it where the weights are few.
+        if points and sum(math.prod(tensor.dims) for tensor in part.stored.values()) < _FEW_WEIGHTS:
+            self._run_plain = model.compile(part)
+
+    def run(self, values: Tensors, errors: Mapping[str, Kept]) -> Tensors:
+        added = {error_name(name): errors[name]() for name in self.points if name in errors}
+        return self._run(values | self._zeros | added) if added else self._run_plain(values | self._zeros)

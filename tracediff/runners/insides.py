@@ -13,6 +13,7 @@ from tracediff.graph.branches import find_branching, follow_route
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors
 from tracediff.numerics.levels import QuantParams
+from tracediff.runners.live import LiveTrace
 from tracediff.runners.loops import LoopBody, list_loops, name_inner
 from tracediff.runners.ort import OrtTrace
 from tracediff.runners.routes import find_routes
@@ -42,6 +43,8 @@ def include_insides(trace: Trace) -> Trace:
 class _WholeTrace(Trace):
     """A tensor is empty in a sample that does not compute it. One of a loop's body has the iterations first."""
 
+    reruns_for_each_chunk = True
+
     def __init__(self, outer: OrtTrace) -> None:
         self._outer, self._parts, takers = outer, list[_Part](), defaultdict(list)
         for sample, route in enumerate(find_routes(outer)):
@@ -67,7 +70,7 @@ class _WholeTrace(Trace):
 
     def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
         known = set(self._outer.names)
-        read_outer = self._outer.reader([n for n in names if n in known], [n for n in among if n in known])
+        read_outer = LiveTrace.reader(self._outer, *([n for n in of if n in known] for of in (names, among)))
         inner = [name for name in names if name not in known]
         read_part = cache(lambda place: _make_reader(self._parts[place], inner))
 

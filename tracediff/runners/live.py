@@ -24,6 +24,7 @@ CHECKED_SAMPLES = 3
 
 
 class LiveTrace(Trace):
+    reruns_for_each_chunk = True
     follows_reference = True  # False for a runner whose `specs` are already those of the samples
 
     def __init__(
@@ -57,7 +58,7 @@ class LiveTrace(Trace):
 
         def read(sample: int) -> Tensors:
             feed = self.feed(sample)
-            return {name: _plain(value) for name, value in feed.items()} | run(feed)
+            return plain_feed(feed) | run(feed)
 
         return read
 
@@ -95,6 +96,10 @@ def _agreement_db(untouched: object, traced: object) -> float:
     if not (isinstance(untouched, np.ndarray) and isinstance(traced, np.ndarray) and is_numeric(untouched)):
         return SNR_LIMIT_DB
     return snr_between(untouched, traced) if untouched.shape == traced.shape else -SNR_LIMIT_DB
+
+
+def plain_feed(feed: Tensors) -> Tensors:
+    return {name: _plain(value) for name, value in feed.items()}
 
 
 def _plain(value: Array) -> Array:

@@ -1,7 +1,8 @@
 """An ONNX model running in onnxruntime, as a Trace."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,23 @@ from tracediff.errors import collect_warnings
 from tracediff.graph.fixed_noise import is_random
 from tracediff.graph.model import Model, bodies, file_sha256
 from tracediff.graph.quantized import QuantizedGraph
-from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion
+from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion, size_name
 from tracediff.graph.shapes import estimate_sizes, infer_types
 from tracediff.graph.topology import Node
 from tracediff.inputs.samples import Inputs
-from tracediff.runners.live import LiveTrace
+from tracediff.runners.live import LiveTrace, plain_feed
 from tracediff.runners.options import RunOptions
 from tracediff.runners.ort_fusion import TracedModel, trace_after_fusion
+from tracediff.runners.pieces import Pieces
 from tracediff.runners.placement import record_placement, warn_of_refused_options
 from tracediff.runners.providers import CPU, describe_provider
 from tracediff.runners.saturation import describe_cpu
 from tracediff.runners.session import VERSION, Run, Session, needs_rounding
 from tracediff.support.arrays import Array, Tensors
-from tracediff.traces.trace import TraceInfo
+from tracediff.support.memory import find_chunk_budget
+from tracediff.traces.trace import ReadSample, TraceInfo
+
+_BYTES_OF_A_GUESS = 32  # that one guessed value may turn out to take, with its copies
 
 
 class OrtTrace(LiveTrace):
@@ -45,6 +50,9 @@ class OrtTrace(LiveTrace):
             runtime["noise"] = "fixed"
         # A device compiles for long, so the session that tells where the nodes run is kept for its first use.
         self._untouched = None if runtime["provider"] == CPU else Session(model, options, is_plain=True)
+        # A device may compile a piece otherwise than the whole.
+        self.is_thread_safe = runtime["provider"] == CPU
+        self.reruns_for_each_chunk = not self.is_thread_safe
         with collect_warnings() as warnings:
             if self._untouched:
                 runtime |= record_placement(model, options, self._untouched)
@@ -83,7 +91,7 @@ class OrtTrace(LiveTrace):
         wanted = [*self.model.topology.outputs, *names]
         fetched = [traced.names[name] for name in wanted]
         others = {traced.names[name] for name in among}.difference(fetched, self.model.topology.inputs)
-        unfused = prevent_fusion(traced.model, self._filter_plain(others))
+        unfused = prevent_fusion(traced.model, _filter_plain(self.model, traced, others))
         session = Session(expose_tensors(unfused, fetched), self.options)
 
         def run(feed: Tensors) -> Tensors:
@@ -92,21 +100,57 @@ class OrtTrace(LiveTrace):
 
         return run
 
-    def _filter_plain(self, names: set[str]) -> list[str]:
-        """Keep those of the traced model's `names` that surely hold float32 values or 8-bit codes."""
-        if not names:
-            return []
-        traced, types = self._traced, infer_types(self.model, {})
-        plain = {name for name, params in traced.quantizations.items() if params.dtype in ("int8", "uint8")}
-        plain |= {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
-        return [actual for name, actual in traced.names.items() if actual in names and name in plain]
+    def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
+        if self.reruns_for_each_chunk or set(names).issuperset(among):
+            return super().reader(names, among)
+        traced, topology = self._traced, self.model.topology
+        outputs = topology.outputs if among[-1] in names else ()
+        wanted = {name: traced.names[name] for name in [*names, *outputs] if name not in topology.inputs}
+        read_piece = self._pieces.reader(list(wanted.values()), {traced.names[name] for name in among})
+
+        def read(sample: int) -> Tensors:
+            values = read_piece(sample, feed := self.feed(sample))
+            return plain_feed(feed) | {
+                name: traced.restored(name, values[own]) for name, own in wanted.items()
+            }
+
+        return read
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        return Pieces(self._traced.model, self.options, partial(_filter_plain, self.model, self._traced))
 
     def weights(self, node: Node) -> list[Array]:
         return [stored.values for stored in QuantizedGraph(self.model).stored_operands(node)]
 
     def sizes(self) -> dict[str, int]:
-        shapes = {name: value.shape for name, value in self.feed(0).items() if isinstance(value, np.ndarray)}
-        return estimate_sizes(self.model, shapes)
+        return self._sizes
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """Guessed sizes miss attention scores, which are by far the largest. So where it matters, a run tells."""
+        feed = self.feed(0)
+        shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
+        sizes, guessed = estimate_sizes(self.model, shapes)
+        total = sum(sizes.get(name, 0) for name in self.names)
+        if total * _BYTES_OF_A_GUESS < find_chunk_budget(self.options.max_memory, self.reruns_for_each_chunk):
+            return sizes
+        traced = self._traced.names
+        unknown = _filter_plain(self.model, self._traced, {traced[name] for name in guessed & traced.keys()})
+        if not unknown:
+            return sizes
+        found = Session(prevent_fusion(self._traced.model, unknown), self.options).run(feed)
+        return sizes | {n: int(found[size_name(own)]) for n, own in traced.items() if size_name(own) in found}
+
+
+def _filter_plain(model: Model, traced: TracedModel, names: Collection[str]) -> list[str]:
+    """Keep those of the traced model's `names` that surely hold float32 values or 8-bit codes."""
+    if not names:
+        return []
+    types = infer_types(model, {})
+    plain = {name for name, params in traced.quantizations.items() if params.dtype in ("int8", "uint8")}
+    plain |= {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
+    return [actual for name, actual in traced.names.items() if actual in names and name in plain]
 
 
 def _untraced(model: Model, traced: TracedModel, is_on_cpu: bool) -> dict[str, str]:

@@ -18,6 +18,7 @@ from tracediff.graph.float16 import round_results, uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONTRIB, DEQUANTIZE, QUANTIZE
 from tracediff.graph.rewrite import rebuild_model
+from tracediff.runners.arena import share_arena
 from tracediff.runners.options import RunOptions
 from tracediff.runners.providers import CPU, attach_provider, ort, provider_name
 from tracediff.support.arrays import Tensors
@@ -87,6 +88,10 @@ class Session:
                 results[name] = results[name].astype(np.int8)
         return results
 
+    def is_converted(self, output: str) -> bool:
+        """Whether `run` gives this output in another type than the model's."""
+        return output in self._narrow
+
     def list_placed(self) -> list[PlacedNode] | None:
         """Where each node runs, for a provider other than the CPU. None if this onnxruntime does not tell."""
         if not hasattr(self._session, "get_provider_graph_assignment_info"):
@@ -142,6 +147,8 @@ def create_session(
         settings.optimized_model_filepath = os.fsencode(save_to)
         settings.add_session_config_entry("session.disable_prepacking", "1")
     provider = provider_name(options)
+    if provider == CPU and not options.provider_options:
+        share_arena(settings)
     if provider != CPU:
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:

@@ -2,8 +2,10 @@
 
 import re
 import sys
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ import psutil
 from tracediff.errors import TracediffError
 from tracediff.support.arguments import make_argument_error
 
-_SHARE_OF_FREE = 0.5
+_SHARE_OF_FREE = _CHUNKS_SHARE = 0.5
+_LARGEST_USEFUL_CHUNK = 1 << 29  # bytes; a larger one is no faster
 _SURELY_FITS = 1 << 28  # bytes
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _UNITS = "kmgt"
@@ -49,21 +52,38 @@ def check_fits_memory(size: int, label: object) -> None:
         )
 
 
+def find_budget(max_memory: int | None) -> int:
+    """The bytes that all tensors may take together."""
+    return max_memory or int(measure_free_memory() * _SHARE_OF_FREE)
+
+
+def find_chunk_budget(max_memory: int | None, is_rerun: bool) -> int:
+    """The rest is for runtimes' own buffers. Where each chunk `is_rerun` from the inputs, fewer are better."""
+    budget = int(find_budget(max_memory) * _CHUNKS_SHARE)
+    return budget if is_rerun else min(budget, _LARGEST_USEFUL_CHUNK)
+
+
 def split_into_chunks(
-    names: Sequence[str], sizes: Mapping[str, int], copies: int, max_memory: int | None
+    sizes: Mapping[str, int], most: float, sources: Mapping[str, Sequence[str]]
 ) -> list[list[str]]:
-    """Split `names` into runs that fit in memory, with `copies` of each tensor of `sizes` float32 elements."""
-    budget = max_memory or measure_free_memory() * _SHARE_OF_FREE
-    chunks: list[list[str]] = [[]]
-    used = 0
-    for name in names:
-        cost = 4 * copies * sizes.get(name, 0)
-        if chunks[-1] and used + cost > budget:
-            chunks.append([])
-            used = 0
-        chunks[-1].append(name)
-        used += cost
-    return chunks
+    """Split tensors, in graph order, into runs of at `most` so many values. Each ends where little is handed on.
+
+    `sources` are the tensors that each is computed from.
+    """
+    names = list(sizes)
+    last_read = {source: place for place, name in enumerate(names) for source in sources.get(name, ())}
+    changes = [0] * len(names)
+    for place, name in enumerate(names):
+        changes[place] += sizes[name]
+        changes[max(place, last_read.get(name, place))] -= sizes[name]
+    handed_on, totals = list(accumulate(changes)), [0, *accumulate(sizes.values())]
+    chunks, start = [], 0
+    while (end := max(start + 1, bisect_right(totals, totals[start] + most) - 1)) < len(names):
+        shortest = min(end, bisect_right(totals, totals[start] + most / 3))
+        end = min(range(end, max(start, shortest - 1), -1), key=lambda after: handed_on[after - 1])
+        chunks.append(names[start:end])
+        start = end
+    return [*chunks, names[start:]]
 
 
 def measure_free_memory() -> int:

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Called with the task, the steps done and the steps in all.
-listener: ContextVar[Callable[[str, int, int], None]] = ContextVar("listener", default=lambda *_: None)
+# Called with the task, the steps done and the steps in all, if that is known.
+listener: ContextVar[Callable[[str, int, int | None], None]] = ContextVar("listener", default=lambda *_: None)
 # Called with a line that is worth keeping, also in a log.
 reader: ContextVar[Callable[[str], None]] = ContextVar("reader", default=lambda _: None)
 
@@ -16,8 +16,11 @@ def tell(line: str) -> None:
     reader.get()(line)
 
 
+def announce(task: str, done: int, total: int | None = None) -> None:
+    listener.get()(task, done, total)
+
+
 def track(steps: Sequence[T], task: str) -> Iterator[T]:
-    announce = listener.get()
     for done, step in enumerate(steps):
         announce(task, done, len(steps))
         yield step

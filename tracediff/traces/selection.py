@@ -10,6 +10,7 @@ from tracediff.traces.trace import ReadDeployed, ReadSample, Trace
 class Selection(Trace):
     def __init__(self, whole: Trace, samples: Sequence[int], graph: Topology | None) -> None:
         self._whole, self._chosen = whole, samples
+        self.reruns_for_each_chunk = whole.reruns_for_each_chunk
         names = [name for name in whole.names if graph is None or name in graph.activations]
         labels = [whole.samples[sample] for sample in samples]
         super().__init__(names, labels, replace(whole.info, topology=graph, branchings=()))

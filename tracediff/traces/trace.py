@@ -15,12 +15,14 @@ from tracediff.graph.topology import Node, Route, Topology
 from tracediff.numerics.levels import QuantParams
 from tracediff.support.arguments import check_type
 from tracediff.support.arrays import Array, Tensors
-from tracediff.support.memory import split_into_chunks
+from tracediff.support.memory import find_chunk_budget, split_into_chunks
 from tracediff.support.progress import track
 
 if TYPE_CHECKING:  # `show` starts without onnx
     from tracediff.graph.model import Model
     from tracediff.graph.quantized import ReadStored
+
+_BYTES_OF_A_VALUE = 8  # in float32, with working room
 
 ReadSample = Callable[[int], Tensors]
 # From a sample's index and its traced tensors to its outputs as deployed; empty where tracing changed nothing.
@@ -108,6 +110,8 @@ class Trace(ABC):
 
     onnx_model: "Model | None" = None  # the model that is running, if it is at hand
     read_stored: "ReadStored | None" = None  # from a model that is at hand, but is not ONNX
+    reruns_for_each_chunk = False  # the whole model, so that chunks multiply the work
+    is_thread_safe = False  # whether one reader may read several samples at once
 
     def __init__(self, names: Sequence[str], samples: Sequence[str], info: TraceInfo) -> None:
         self.names, self.samples, self.info = list(names), list(samples), info
@@ -131,6 +135,7 @@ class Trace(ABC):
         """Make a function that reads at least `names` for a sample. This may be slow.
 
         If they are one chunk `among` more tensors, they get the values that reading all at once would give.
+        A running model gives its outputs with the last chunk, at least.
         """
 
     @abstractmethod
@@ -141,7 +146,10 @@ class Trace(ABC):
         self, names: Sequence[str], max_memory: int | None, task: str, samples: Sequence[int] = ()
     ) -> Iterator[tuple[int, list[str], Tensors]]:
         """Yield a sample's index, a chunk of `names` that fits in memory, and at least that chunk's values."""
-        for chunk in split_into_chunks(names, self.sizes(), 2, max_memory):  # the runtime holds a copy too
+        most = find_chunk_budget(max_memory, self.reruns_for_each_chunk) / _BYTES_OF_A_VALUE
+        known, topology, cuts = self.sizes(), self.info.topology, set(names)
+        sources = {name: topology.upstream([name], cuts)[1] for name in names} if topology else {}
+        for chunk in split_into_chunks({name: known.get(name, 0) for name in names}, most, sources):
             read = self.reader(chunk, names)
             for sample in track(samples or range(len(self.samples)), task):
                 yield sample, chunk, (values := read(sample))

@@ -82,7 +82,7 @@ def _write_tensors(
             held = [name for name in chunk if _is_storable(values[name])]
             files = pool.map(writer.write, [index] * len(held), held, [values[name] for name in held])
             samples[index].tensors.update(zip(held, files, strict=True))
-            for name, value in read_deployed(index, values).items() if chunk[0] == names[0] else ():
+            for name, value in read_deployed(index, values).items() if chunk[-1] == names[-1] else ():
                 if name in writer.stems and _is_storable(value):
                     samples[index].untouched_outputs[name] = writer.write(index, name, value, "untouched/")
     return samples

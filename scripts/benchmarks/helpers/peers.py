@@ -26,6 +26,22 @@ def floor(inputs: str, *models: str) -> None:
             session.run(None, feed)
 
 
+def read_image(path: Path) -> np.ndarray:
+    from PIL import Image
+
+    mean, std = np.float32([123.675, 116.28, 103.53]), np.float32([58.395, 57.12, 57.375])
+    return np.ascontiguousarray(((np.float32(Image.open(path)) - mean) / std).transpose(2, 0, 1)[None])
+
+
+def floor_on_images(inputs: str, *models: str) -> None:
+    import onnxruntime
+
+    for model in models:
+        session = onnxruntime.InferenceSession(model)
+        for path in sorted(Path(inputs).iterdir()):
+            session.run(None, {session.get_inputs()[0].name: read_image(path)})
+
+
 def bare_dump(inputs: str, path: str) -> None:
     """Inference and the disk, and nothing else."""
     import onnx
@@ -62,26 +78,7 @@ def qdq_loss_debug(inputs: str, float_model: str, candidate: str) -> None:
     qdq_errors(_feeds(inputs), float_model, candidate)
 
 
-def polygraphy(inputs: str, float_model: str, candidate: str) -> None:
-    """Mark all, save one model's results, then compare the other's with them."""
-    import subprocess
-
-    from polygraphy.json import save_json
-
-    with tempfile.TemporaryDirectory() as scratch:
-        save_json(_feeds(inputs), f"{scratch}/inputs.json")
-        program = str(Path(sys.executable).with_name("polygraphy"))
-        shared = ["--onnxrt", "--onnx-outputs", "mark", "all", "--load-inputs", f"{scratch}/inputs.json"]
-        subprocess.run(
-            [program, "run", float_model, *shared, "--save-outputs", f"{scratch}/float"], check=True
-        )
-        # Its status is 1 whenever a tensor differs.
-        subprocess.run(
-            [program, "run", candidate, *shared, "--load-outputs", f"{scratch}/float"], check=False
-        )
-
-
-def chain(layers: str, float_path: str, qdq_path: str) -> None:
+def chain(layers: str, side: str, float_path: str, qdq_path: str) -> None:
     """Write a model of any depth. Its weights are rotations, so that the signal neither fades nor grows."""
     import onnx
     from onnx import helper, numpy_helper
@@ -101,12 +98,13 @@ def chain(layers: str, float_path: str, qdq_path: str) -> None:
                 nodes.append(helper.make_node("DequantizeLinear", [f"q{i}", "s", "z"], [read := f"d{i}"]))
         nodes.append(helper.make_node("Neg", [read], ["y"]))
         ends = [
-            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (1, 32, 28, 28))] for name in "xy"
+            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (1, 32, int(side), int(side)))]
+            for name in "xy"
         ]
         graph = helper.make_graph(nodes, "chain", *ends, weights)
         onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)]), path)
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (floor, bare_dump, qdq_loss_debug, polygraphy, chain)}
+    jobs = {job.__name__: job for job in (floor, floor_on_images, bare_dump, qdq_loss_debug, chain)}
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import compress
 
 import numpy as np
 
@@ -13,14 +14,16 @@ from tracediff.graph.ops import LINEAR_OPS, float_op
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import Levels, find_levels
 from tracediff.numerics.masks import find_masked
-from tracediff.numerics.metrics import channel_rows, energy, snr_between
+from tracediff.numerics.metrics import by_channel, channel_rows, energy, snr_between
 from tracediff.runners.float_model import FloatModel
 from tracediff.runners.saturation import can_saturate
 from tracediff.support.arrays import Array, Tensors, subsample
 
+_MOST_VALUES, _SAMPLED_VALUES, _LEAST_POSITIONS = 1 << 20, 1 << 18, 256
+
 
 class LayerError:
-    """Arrays have one row per channel, and hold all of `samples` without their padding."""
+    """Arrays have one row per channel, and hold all of `samples` without their padding. Of a huge tensor, a part."""
 
     def __init__(
         self, paired: PairedTraces, model: FloatModel, tensor: str, samples: list[LayerValues]
@@ -44,8 +47,12 @@ class LayerError:
         self._is_left_to_cpu = info.is_left_to_cpu([n for n in own if float_op(n.op) in LINEAR_OPS] or own)
         self.can_saturate = has_integers and can_saturate(info.runtime, self._is_left_to_cpu)
         self.rank = samples[0].reference.ndim
-        real = [np.broadcast_to(True if v.real is None else v.real, v.reference.shape) for v in samples]
-        self.columns = self._join(real)[0]  # the positions that are not padding
+        self._chosen = [_choose_positions(values, self.axis) for values in samples]
+        channels = [by_channel(values.reference, self.axis).shape[1] for values in samples]
+        self._is_alike = [count == channels[0] for count in channels]
+        self.columns = np.concatenate(
+            list(compress(self._chosen, self._is_alike))
+        )  # the positions in the rows
         self.raw_replayed = self.rows(
             [values.replayed for values in samples if values.replayed is not None], False
         )
@@ -59,13 +66,9 @@ class LayerError:
 
     def rows(self, arrays: list[Array], is_cleaned: bool = True) -> Array:
         """Lay out one array for each sample. Cleaning zeroes the masks, and where float itself is not finite."""
-        rows = self._join(arrays).astype(np.float64)
-        rows = rows if self.columns.all() else rows[:, self.columns]
+        parts = compress(zip(arrays, self._chosen, strict=True), self._is_alike)
+        rows = np.concatenate([_take_rows(*part, self.axis) for part in parts], 1, dtype=np.float64)
         return np.where(self._usable, rows, 0) if is_cleaned else rows
-
-    def _join(self, arrays: list[Array]) -> Array:
-        rows = [channel_rows(array, self.axis) for array in arrays]
-        return np.concatenate([part for part in rows if len(part) == len(rows[0])], 1)
 
     @cached_property
     def snr_db(self) -> float:
@@ -215,3 +218,42 @@ class LayerError:
         margin = (self.levels.step or 0) / 2
         inside = (self.candidate > self.levels.low + margin) & (self.candidate < self.levels.high - margin)
         return inside & (self.replayed != 0) & ~self.dead[:, np.newaxis]
+
+
+def _choose_positions(values: LayerValues, axis: int) -> Array:
+    """Mark those that are no padding. Of a huge tensor take a seeded sample, and any that hold much of the error."""
+    before, channels, after = by_channel(values.reference, axis).shape
+    chosen = np.ones(before * after, bool)
+    if values.real is not None and channels:
+        chosen = (
+            np.broadcast_to(values.real, values.reference.shape)
+            .take([0], axis if values.reference.ndim > axis else -1)
+            .ravel()
+        )
+    count = max(_LEAST_POSITIONS, _SAMPLED_VALUES // max(1, channels))
+    if values.reference.size <= _MOST_VALUES or chosen.sum() <= count or values.replayed is None:
+        return chosen
+    both = by_channel(values.unscaled, axis), by_channel(values.replayed, axis)
+    errors = np.concatenate(
+        [
+            np.square(np.subtract(*(cube[start : start + count] for cube in both), dtype=np.float32))
+            .sum(axis=1)
+            .ravel()
+            for start in range(0, before, count)
+        ]
+    )
+    errors = np.where(chosen, np.nan_to_num(errors, nan=np.inf), 0)
+    sampled = np.zeros_like(chosen)
+    sampled[np.random.default_rng(0).choice(np.flatnonzero(chosen), count, replace=False)] = True
+    worst = np.argsort(errors)[-count // 2 :]
+    if errors[worst].sum(dtype=float) > errors.sum(dtype=float) / 2:
+        sampled[worst] = chosen[worst]
+    return sampled
+
+
+def _take_rows(array: Array, chosen: Array, axis: int) -> Array:
+    if chosen.all():
+        return channel_rows(array, axis)
+    cube = by_channel(array, axis)
+    before, after = np.divmod(np.flatnonzero(chosen), cube.shape[2])
+    return cube[before, :, after].T

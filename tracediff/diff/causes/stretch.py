@@ -13,11 +13,18 @@ from tracediff.support.arrays import Array, subsample
 
 _MAGNIFIERS = {"Log", "Sqrt", "Reciprocal"}
 _MOST_OUTLIER_CHANNELS = 0.05
+_MOST_PROBABILITIES = 1 << 20
 
 
 def describe_stretch(layer: LayerError, tensor: str, values: Array, step: float) -> str:
     """`values` are those of `tensor`, the layer's result or its input, on the worst sample. Empty if nothing did."""
     topology, real = layer.model.topology, layer.samples[0].real
+    if topology.op(topology.origin(tensor, MOVES)) == "Softmax" and real is None:
+        values = (
+            subsample(values, _MOST_PROBABILITIES)[np.newaxis]
+            if values.size > _MOST_PROBABILITIES
+            else values
+        )
     sizes = np.abs(np.where(find_signal(values), values, 0))
     peak, vanishing = sizes.max(initial=0), (sizes < step / 2) & (sizes > 0)
     real_peak = (sizes * real).max() if real is not None and real.shape[:-1] == sizes.shape[:-1] else peak

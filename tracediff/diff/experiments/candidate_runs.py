@@ -1,5 +1,6 @@
 """Run the candidate again with a change, such as some layers in float, and score it as the first run was scored."""
 
+import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -28,11 +29,14 @@ from tracediff.runners.ort import OrtTrace
 from tracediff.runners.session import Run, Session
 from tracediff.runners.table import run_model
 from tracediff.sources import find_recorded_inputs
-from tracediff.support.arrays import Array, Tensors
+from tracediff.support.arrays import Tensors
 
 # onnxruntime quantizes float weights that it finds between Q/DQ. That would undo the setting that is simulated.
 _REQUANTIZING = ("WeightBiasQuantization",)
 _MOST_KEPT_BYTES = 1 << 30  # of the reference's results; for further samples it runs again each time
+
+
+_MOST_EMBEDDED_WEIGHTS = 1 << 24  # values; each edit of a model copies those that are not in a file
 
 
 class SampleRun(NamedTuple):
@@ -66,7 +70,6 @@ class CandidateRuns:
         runtime, given = paired.sides.candidate.info.runtime, paired.sides.options
         is_live = isinstance(paired.sides.candidate, LiveTrace)
         self._options = given if is_live else plain_options(given, runtime.get("opt_level", "all"))
-        self._layers: dict[str, CandidateLayer] = {}
         self._expected: dict[int, tuple[Tensors, Tensors, Padding]] = {}
         self._room = min(given.max_memory // 2, _MOST_KEPT_BYTES) if given.max_memory else _MOST_KEPT_BYTES
         self.judged = [name for name in self._setup.judge.tensors if name in self._setup.types]
@@ -76,7 +79,7 @@ class CandidateRuns:
         """As if the quantizer had been told to leave these layers' nodes out."""
         return self._run(*self.splice(layers, self.judged))
 
-    def run_with_weights(self, steps: Mapping[str, Array], layers: Collection[str]) -> Score:
+    def run_with_weights(self, steps: Mapping[str, QuantParams], layers: Collection[str]) -> Score:
         """Round the float weights of these layers to other `steps`, or not at all. Activations stay quantized."""
         dynamic = [
             n
@@ -85,11 +88,17 @@ class CandidateRuns:
             for n in self._setup.nodes(name)
             if n.op in LINEAR_OPS
         ]
-        rounded = simulate_quantization(self.converted, steps, dynamic)
-        return self._run(
-            *Splice(rounded, self.model, self.joints, self.add_inseparable(layers), ()).build(self.judged),
-            _REQUANTIZING,
-        )
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            float_model, model, file = self.converted, self.model, None
+            count = sum(
+                math.prod(float_model.stored[name].dims) for name in steps.keys() & float_model.stored
+            )
+            if count > _MOST_EMBEDDED_WEIGHTS and Path(scratch).anchor == model.weights_folder.anchor:
+                file = Path(scratch, "rounded.data").resolve()
+                float_model, model = share_weights_folder(float_model, model, file.parent)
+            rounded = simulate_quantization(float_model, steps, dynamic, file)
+            splice = Splice(rounded, model, self.joints, self.add_inseparable(layers), ())
+            return self._run(*splice.build(self.judged), _REQUANTIZING)
 
     def run_with_params(self, changed: Mapping[str, QuantParams]) -> Score:
         """Quantize some paired tensors with other scales, zero points or types."""
@@ -104,9 +113,7 @@ class CandidateRuns:
         )
 
     def read_layer(self, tensor: str) -> CandidateLayer:
-        if tensor not in self._layers:
-            self._layers[tensor] = CandidateLayer(self._paired, self.float_model, self.model, tensor)
-        return self._layers[tensor]
+        return CandidateLayer(self._paired, self.float_model, self.model, tensor)
 
     def trace_in_float(self, layers: Collection[str]) -> Sides:
         """The sides of a second comparison, in which these layers are mended."""
@@ -164,11 +171,13 @@ class CandidateRuns:
             if sample in self._expected:
                 yield self._expected[sample]
                 continue
-            run = run or self._reference.compile(
-                extract_part(self._reference.model, [*self.judged, *self.watched], {})
-            )
-            feed = sides.reference.feed(sample)
-            yield run(feed), sides.candidate.feed(sample), find_padding(feed)
+            feed, kept = sides.reference.feed(sample), self._paired.expected.get(sample, {})
+            if kept.keys() >= set(wanted := [*self.judged, *self.watched]):
+                expected = {name: kept[name]() for name in wanted}
+            else:
+                run = run or self._reference.compile(extract_part(self._reference.model, wanted, {}))
+                expected = run(feed)
+            yield expected, sides.candidate.feed(sample), find_padding(feed)
 
     def _compile(self, model: Model, disabled: Collection[str]) -> Run:
         if self._options.runtime == "onnxruntime":

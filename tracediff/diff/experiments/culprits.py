@@ -137,7 +137,11 @@ def _shrink(chosen: list[Group], trial: Trial, trials: Trials) -> tuple[list[Gro
         options: list[list[Group]] = [[]] if len(chosen) > 1 else []
         if len(group.layers) > 1 and group.cause.severity is not Severity.FAULT:
             options.append([replace(group, layers=group.layers[:1])])
-        for fewer in (chosen[:at] + option + chosen[at + 1 :] for option in options):
+        for option in options:
+            let_go = set(group.layers).difference(*(kept.layers for kept in option))
+            if noise(trial.after.snr_db) + trials.find_least_noise(let_go) > noise(least):
+                continue
+            fewer = chosen[:at] + option + chosen[at + 1 :]
             after = (smaller := _try_groups(fewer, trials)).after
             if after.snr_db >= least and after.agrees >= trial.after.agrees:
                 chosen, trial = fewer, smaller

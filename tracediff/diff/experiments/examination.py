@@ -37,26 +37,32 @@ class Look(NamedTuple):
 
 class Examination:
     def __init__(
-        self, paired: PairedTraces, model: FloatModel, stats: ComparisonStats, least_share: float
+        self,
+        paired: PairedTraces,
+        model: FloatModel,
+        stats: ComparisonStats,
+        least_share: float,
+        effort: float = 1,
     ) -> None:
-        """Stretches with under `least_share` of the error are not split."""
+        """Stretches with under `least_share` of the error are not split. `effort` multiplies the rations."""
         self._paired, self._model, self._stats = paired, model, stats
-        self._work = work = estimate_work(model.model, stats)
+        self._work = work = int(estimate_work(model.model, stats) / effort) or 1
         self.samples = choose_samples(
             stats, thresholds.INJECTED_WORK // work, thresholds.MOST_INJECTED_SAMPLES
         )
         self._injection, self.impacts = Injection(paired, model, stats, self.samples), Impacts()
         if self._injection.layers and stats.score.snrs:
-            runs = np.clip(thresholds.SPLITTING_WORK // work // len(self.samples), *thresholds.SPLITTING_RUNS)
+            runs = np.clip(
+                effort * thresholds.SPLITTING_WORK // work // len(self.samples), *thresholds.SPLITTING_RUNS
+            )
             self.impacts = measure_impacts(self._injection, paired.setup, stats, int(runs), least_share)
+        if paired.setup.chunks[1:]:
+            self._injection.release()
         self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)
         self._looks: list[Look] = []
         sizes = (math.prod(stats.layers[n].shape) for n in paired.setup.judge.tensors if n in stats.layers)
         self.is_chance = max(sizes, default=0) * len(stats.by_sample) < thresholds.LEAST_JUDGED_VALUES
-
-    def close(self) -> None:
-        self._injection.close()
 
     def prepare_trials(self) -> Trials:
         paired, sides = self._paired, self._paired.sides
@@ -69,7 +75,9 @@ class Examination:
                 runs = CandidateRuns(paired, self._model, sides.candidate_model, samples)
             elif isinstance(sides.candidate, TfliteTrace):
                 runs = LayerwiseRuns(paired, self._model, sides.candidate, self._stats, samples)
-        return Trials(paired, self._stats, self._injection, runs)
+        if paired.setup.chunks[1:]:
+            paired.release()
+        return Trials(paired, self._stats, self._injection, runs, self.impacts.blames, self._work)
 
     def prove(self, trials: Trials) -> Proof:
         candidate, stats = self._paired.sides.candidate_model, self._stats
@@ -85,18 +93,24 @@ class Examination:
         """Compare once more with the trial's layers in float, since wild values hide the faults that follow them."""
         if not (isinstance(trials.runs, CandidateRuns) and trial.is_verified and self._has_wild_values()):
             return []
+        # A second look costs as much as the first. For a large model, it is spared where the known errors will do.
+        known = sum(blame for name, blame in self.impacts.blames.items() if name not in trial.tensors)
+        is_explained = known >= thresholds.CULPRITS_SHARE * min(1.0, noise(trial.after.snr_db))
+        if self._work > thresholds.SECOND_LOOK_WORK and is_explained and self._is_finite():
+            left = min(1.0, noise(trial.after.snr_db))
+            return [replace(group, share=min(1.0, group.blame / left)) for group in self.groups]
         self._paired.release()
         try:
             with collect_warnings():  # they would speak of a model that the user never gave
-                paired = prepare(trials.runs.trace_in_float(trial.tensors), self._paired.setup.judge.choices)
+                setup = self._paired.setup
+                paired = prepare(trials.runs.trace_in_float(trial.tensors), setup.judge.choices, like=setup)
                 stats = measure_samples(paired, self.samples)
                 found = Examination(paired, self._model, stats, thresholds.SECOND_FAULT_SHARE)
         except TracediffError:
             return []
-        found.close()
         self._looks.append(Look(found.impacts, found.diagnoses.found | found.diagnoses.as_coarse))
-        known = (group for group in found.groups if self._stats.layers.keys() >= set(group.layers))
-        return [replace(group, look=len(self._looks)) for group in known]
+        shared = (group for group in found.groups if self._stats.layers.keys() >= set(group.layers))
+        return [replace(group, look=len(self._looks)) for group in shared]
 
     def _admit(self, groups: list[Group]) -> None:
         """For groups that only a later look showed, take the figures and causes of that look."""
@@ -112,7 +126,10 @@ class Examination:
     def _has_wild_values(self) -> bool:
         setup, layers = self._paired.setup, self._stats.layers
         lowest = min(inherited_snr_db(setup, self._stats, name) for name in layers)
-        return lowest < thresholds.WILD_INPUT_DB or any(layer.inherits_nan for layer in layers.values())
+        return lowest < thresholds.WILD_INPUT_DB or not self._is_finite()
+
+    def _is_finite(self) -> bool:
+        return not any(layer.inherits_nan for layer in self._stats.layers.values())
 
 
 def estimate_work(model: Model, stats: ComparisonStats) -> int:
@@ -123,6 +140,8 @@ def estimate_work(model: Model, stats: ComparisonStats) -> int:
 
 def choose_samples(stats: ComparisonStats, count: int = 1, most: int = 1) -> list[int]:
     """Choose the worst sample, then others spread evenly from worst to best."""
-    ordered = sorted(stats.by_sample, key=lambda sample: stats.by_sample[sample].snr_db) or [0]
+    ordered = sorted(
+        stats.by_sample.keys() - stats.untraced, key=lambda n: (stats.by_sample[n].snr_db, n)
+    ) or [0]
     indices = np.linspace(0, len(ordered), int(np.clip(count, 1, most)), endpoint=False).astype(int)
     return [ordered[index] for index in dict.fromkeys(indices)]

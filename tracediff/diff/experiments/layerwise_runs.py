@@ -60,12 +60,13 @@ class LayerwiseRuns:
         whole = self._setup.add_inseparable(layers, self._setup.rescaled)
         return self._run(_Change({name: self._compile_float(name) for name in whole}))
 
-    def run_with_weights(self, steps: Mapping[str, Array], layers: Collection[str]) -> Score:
+    def run_with_weights(self, steps: Mapping[str, QuantParams], layers: Collection[str]) -> Score:
         """Round the float weights of these layers to other `steps`, or not at all. Activations stay quantized."""
         if any(map(self.quantization.is_dynamic, layers)):
             raise TracediffError("LiteRT rounds these layers' inputs inside its kernels.")
-        originals = {name: np.asarray(self._model.model.constant(name)) for name in steps}
-        weights = {name: np.rint(originals[name] / step) * step for name, step in steps.items()}
+        weights = {
+            name: own.round(np.asarray(self._model.model.constant(name))) for name, own in steps.items()
+        }
         whole = self._setup.add_inseparable(layers, self._setup.rescaled)
         runs = {name: self._compile_layer(name, weights) for name in whole}
         return self._run(_Change(runs, (), self.quantization.find_adjustable(whole)))

@@ -16,7 +16,6 @@ from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS, TABLE_OPS
 from tracediff.graph.requantize import params_for_range
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import noise
-from tracediff.support.arrays import Array
 from tracediff.support.progress import track
 
 _TRIED_OPS = 3
@@ -66,7 +65,7 @@ def measure_activations_share(scope: Scope) -> float | None:
     weighted = quantization.weighted
     if not (weighted and (scope.find_adjustable() or any(map(quantization.is_dynamic, weighted)))):
         return None
-    trial = scope.trials.try_run("", (), methodcaller("run_with_weights", {}, weighted))
+    trial = scope.trials.try_run("", (), methodcaller("run_with_weights", {}, weighted), is_rough=True)
     return min(1.0, noise(trial.after.snr_db - trial.before.snr_db)) if trial else None
 
 
@@ -86,8 +85,9 @@ def _leave_operators_in_float(scope: Scope) -> Iterator[Trial]:
     if linear and others and others not in choices.values():
         choices[f"all but {first_few(linear)}"] = others
     for what, layers in choices.items():
-        trial = scope.trials.try_in_float(layers)
-        yield replace(trial, action=f"Leave {what} unquantized ({pluralize(len(trial.nodes), 'node')})")
+        if scope.trials.is_promising(layers):
+            trial = scope.trials.try_in_float(layers)
+            yield replace(trial, action=f"Leave {what} unquantized ({pluralize(len(trial.nodes), 'node')})")
 
 
 def _widen_activations(scope: Scope) -> Iterator[Trial | None]:
@@ -98,7 +98,7 @@ def _widen_activations(scope: Scope) -> Iterator[Trial | None]:
     }
     if changed:
         action = f"Use 16 bits for {scope.describe(changed, 'all activations')}"
-        yield scope.trials.try_run(action, changed, methodcaller("run_with_params", changed))
+        yield scope.trials.try_setting(action, changed, methodcaller("run_with_params", changed))
 
 
 def _calibrate_again(scope: Scope) -> Iterator[Trial | None]:
@@ -117,7 +117,7 @@ def _calibrate_again(scope: Scope) -> Iterator[Trial | None]:
         action = f"Calibrate {scope.describe(changed, 'the model')} on these inputs, with {method}"
         if len(ranges) == 1:
             action += " ({:.3g} to {:.3g})".format(*next(iter(ranges.values())))
-        yield scope.trials.try_run(action, changed, methodcaller("run_with_params", changed))
+        yield scope.trials.try_setting(action, changed, methodcaller("run_with_params", changed))
 
 
 def _are_symmetric(all_params: Iterable[QuantParams]) -> bool:
@@ -125,17 +125,21 @@ def _are_symmetric(all_params: Iterable[QuantParams]) -> bool:
     return bool(signed) and all(abs(low + high) < 0.02 * high for low, high in signed)
 
 
-def _give_weights_more_scales(scope: Scope) -> Iterator[Trial | None]:
-    weights = [(name, held) for name, held in _list_weights(scope) if held.has_one_scale]
-    reach = min(_FULL_REACH, max((held.reach for _, held in weights), default=0))  # 64 for 7 bits
-    steps = {held.name: _find_steps(held, reach, is_per_channel=True) for _, held in weights}
-    yield _try_weights(scope, "Quantize {} per channel", steps, {name for name, _ in weights})
-
-
-def _give_weights_more_bits(scope: Scope) -> Iterator[Trial | None]:
-    weights = [(n, held) for n, held in _list_weights(scope) if held.params and held.params.dtype[-1] in "24"]
-    steps = {held.name: _find_steps(held, _FULL_REACH, not held.has_one_scale) for _, held in weights}
-    yield _try_weights(scope, "Give {} 8 bits", steps, {name for name, _ in weights})
+def _change_weights(scope: Scope) -> Iterator[Trial | None]:
+    """Both remedies come from one reading, and hold only one layer's weights at a time."""
+    finer, wider, reach = dict[str, QuantParams](), dict[str, QuantParams](), 0.0
+    layers: tuple[set[str], set[str]] = set(), set()
+    for name, held in _list_weights(scope):
+        if held.has_one_scale:
+            finer[held.name], reach = _find_steps(held, is_per_channel=True), max(reach, held.reach)
+            layers[0].add(name)
+        if held.params and held.params.dtype[-1] in "24":
+            wider[held.name] = _find_steps(held, not held.has_one_scale)
+            layers[1].add(name)
+    gain = _FULL_REACH / min(_FULL_REACH, reach or 1)  # 7 bits stay 7 bits
+    finer = {name: replace(params, scale=params.scale * gain) for name, params in finer.items()}
+    yield _try_weights(scope, "Quantize {} per channel", finer, layers[0])
+    yield _try_weights(scope, "Give {} 8 bits", wider, layers[1])
 
 
 def _list_weights(scope: Scope) -> Iterator[tuple[str, StoredWeights]]:
@@ -147,24 +151,27 @@ def _list_weights(scope: Scope) -> Iterator[tuple[str, StoredWeights]]:
             yield from ((name, held) for held in weights if held.reach and held.original.ndim > 1)
 
 
-def _try_weights(scope: Scope, action: str, steps: dict[str, Array], layers: set[str]) -> Trial | None:
+def _try_weights(scope: Scope, action: str, steps: dict[str, QuantParams], layers: set[str]) -> Trial | None:
     if not steps:
         return None
     what = f"the weights of {scope.describe(layers, '')}" if scope.culprits else "the weights"
     run = methodcaller("run_with_weights", steps, layers)
-    return scope.trials.try_run(action.format(what), layers, run)
+    return scope.trials.try_setting(action.format(what), layers, run)
 
 
-def _find_steps(held: StoredWeights, reach: float, is_per_channel: bool) -> Array:
-    """Find the steps at which the largest weight of each block, channel or tensor gets the code `reach`."""
-    sizes, params = np.abs(held.original), held.params
-    if params and params.block_size and sizes.ndim == 2:
-        peaks = np.maximum.reduceat(sizes, np.arange(0, len(sizes), params.block_size))
-        peaks = peaks.repeat(params.block_size, axis=0)[: len(sizes)]
+def _find_steps(held: StoredWeights, is_per_channel: bool) -> QuantParams:
+    """Find the 8-bit steps at which the largest weight of each block, channel or tensor gets the last code."""
+    sizes = np.abs(held.original)
+    block_size = held.params.block_size if held.params and sizes.ndim == 2 else 0
+    axis = 0 if block_size else held.axis % sizes.ndim
+    if block_size:
+        peaks = np.array(
+            [sizes[start : start + block_size].max(0) for start in range(0, len(sizes), block_size)]
+        )
     else:
-        axes = [axis for axis in range(sizes.ndim) if not is_per_channel or axis != held.axis % sizes.ndim]
-        peaks = sizes.max(tuple(axes), keepdims=True)
-    return np.where(peaks > 0, peaks / reach, 1).astype(held.original.dtype)
+        peaks = sizes.max(tuple(other for other in range(sizes.ndim) if not is_per_channel or other != axis))
+    steps = np.asarray(np.where(peaks > 0, peaks / _FULL_REACH, 1), np.float32)
+    return QuantParams(steps, np.zeros((), np.float32), "int8", axis, block_size)
 
 
 # Each remedy, with the causes for which it is tried on culprits.
@@ -172,6 +179,5 @@ _REMEDIES: tuple[tuple[Callable[[Scope], Iterator[Trial | None]], set[str]], ...
     (_leave_operators_in_float, set()),
     (_widen_activations, {"coarse", "rounding"}),
     (_calibrate_again, {"coarse", "rounding", "clipping"}),
-    (_give_weights_more_scales, {"weights"}),
-    (_give_weights_more_bits, {"weights"}),
+    (_change_weights, {"weights"}),
 )

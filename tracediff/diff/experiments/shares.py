@@ -13,7 +13,7 @@ from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.setup import ComparisonSetup
 from tracediff.judging.score import Score, pool
 from tracediff.numerics.metrics import SNR_LIMIT_DB, noise, snr_db
-from tracediff.support.progress import track
+from tracediff.support.progress import announce, track
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,11 @@ def measure_impacts(
         second = min(thresholds.SECOND_FAULT_SHARE * worst_alone, noise(thresholds.WRECKING_IMPACT_DB))
         floor = max(floor, second)
     stretches.add([name for name in injection.layers if name not in suspects])
-    for _ in track(range(most_runs // 2), "Splitting stretches"):
-        if not stretches.split_worst(floor):
+    for step in range(thresholds.SPLITTING_RUNS[1] // 2):
+        announce("Splitting stretches", step)
+        # Beyond the ration, only a stretch that could hide a culprit is split.
+        least = floor if step < most_runs // 2 else max(floor, thresholds.DOMINANT_SHARE * min(1.0, together))
+        if not stretches.split_worst(least):
             break
     for _ in range(thresholds.LEADING_LAYERS):
         stretches.single_out_leader()

@@ -1,7 +1,7 @@
 """Answer "what if these layers were in float?": by a run where the candidate can be run, or else by a prediction."""
 
 import textwrap
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tracediff import thresholds
@@ -15,6 +15,7 @@ from tracediff.errors import TracediffError
 from tracediff.graph.topology import Node
 from tracediff.judging.score import Score, pool
 from tracediff.runners.live import LiveTrace
+from tracediff.support.progress import announce
 
 Runs = CandidateRuns | LayerwiseRuns
 
@@ -40,8 +41,21 @@ class Trial:
 
 class Trials:
     def __init__(
-        self, paired: PairedTraces, stats: ComparisonStats, injection: Injection, runs: Runs | None
+        self,
+        paired: PairedTraces,
+        stats: ComparisonStats,
+        injection: Injection,
+        runs: Runs | None,
+        blames: Mapping[str, float],
+        work: int,
     ) -> None:
+        """`work` is that of one sample. Where runs are costly, those that promise nothing are spared."""
+        samples = runs.samples if runs else []
+        is_costly = work * len(samples) > thresholds.SCREENED_WORK
+        self._few, self._blames = (
+            samples[1::4] if is_costly and samples[3:] else [],
+            blames if is_costly else {},
+        )
         self._setup, self._stats, self._injection = paired.setup, stats, injection
         self.runs, self._done = runs, dict[frozenset[str], Trial]()
         self._obstacle = ""
@@ -60,21 +74,45 @@ class Trials:
         """The layers that would overflow float16, if an earlier overflow did not hide them."""
         return [name for name, layer in self._stats.layers.items() if layer.exceeds_float16]
 
+    def find_least_noise(self, layers: Collection[str]) -> float:
+        """What these layers surely add to the outputs, going by their injections."""
+        sound = (name for name in layers if find_own_part(self._setup, self._stats, name) == 1)
+        return sum(self._blames.get(name, 0) for name in sound) / 2
+
     def try_in_float(self, layers: Collection[str]) -> Trial:
         if (key := frozenset(layers)) not in self._done:
             self._done[key] = self._splice(key) or self._predict(key)
         return self._done[key]
 
-    def try_run(self, action: str, tensors: Collection[str], run: Callable[[Runs], Score]) -> Trial | None:
+    def try_setting(
+        self, action: str, tensors: Collection[str], run: Callable[[Runs], Score]
+    ) -> Trial | None:
+        """A change that gains nothing on a few samples is run no further."""
+        trial = self.try_run(action, tensors, run, is_rough=True)
+        is_promising = self._few and trial and trial.gain_db >= thresholds.TIED_DB / 2
+        return self.try_run(action, tensors, run) if is_promising else trial
+
+    def is_promising(self, layers: Collection[str]) -> bool:
+        trial = self.try_run("", layers, lambda runs: runs.run_in_float(layers), True) if self._few else None
+        return trial is None or trial.gain_db >= thresholds.TIED_DB / 2
+
+    def try_run(
+        self, action: str, tensors: Collection[str], run: Callable[[Runs], Score], is_rough: bool = False
+    ) -> Trial | None:
         """None if the candidate cannot be run with this change."""
+        if self.runs is None:
+            return None
+        everyone = self.runs.samples
+        self.runs.samples = samples = (is_rough and self._few) or everyone
+        announce("Trying changes", len(self._done))
         try:
-            after = self.runs and run(self.runs)
+            after = run(self.runs)
         except TracediffError as error:
             self._obstacle = textwrap.shorten(f"the changed model failed ({error})", 200, placeholder=" ...)")
             return None
-        if not (self.runs and after):
-            return None
-        before = self._observed(self.runs.samples)
+        finally:
+            self.runs.samples = everyone
+        before = self._observed(samples)
         # A change can make two lengths agree, and so add a figure that the first run has nothing to set against.
         after = replace(
             after,
@@ -88,7 +126,7 @@ class Trials:
             before,
             after,
             True,
-            len(self.runs.samples),
+            len(samples),
         )
 
     def _splice(self, layers: frozenset[str]) -> Trial | None:

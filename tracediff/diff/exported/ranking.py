@@ -121,7 +121,7 @@ class _Mender:
                     )
         types = {name: values.dtype for held in self._corrections.values() for name, values in held.items()}
         self.layers = set(types)
-        self._injector = Injector(model, types, self._judge.tensors, {})
+        self._injector = Injector(model, [types], types, self._judge.tensors)
         judged = {name: setup.pairs[name].reference_tensor for name in setup.judged_tensors}
         read = paired.sides.reference.reader(list(judged.values()))
         self._samples = {}
@@ -135,7 +135,7 @@ class _Mender:
             scores = []
             for sample, (plain, wanted, padding) in self._samples.items():
                 changes = {
-                    name: values for name, values in self._corrections[sample].items() if name in layers
+                    name: values.view for name, values in self._corrections[sample].items() if name in layers
                 }
                 got = self._injector.run_with_errors(plain, changes)
                 alike = {
