@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import CLASSIFIER, ROOT
+from support import CLASSIFIER
 
 import tracediff
 from tracediff.support.other_formats import FORMATS
@@ -114,7 +114,5 @@ def test_an_onnx_model_is_read_whatever_its_name(cli, name):
     assert cli("compare", shutil.copy(FLOAT, name), name, "--random", 1, "--fast").status == 0
 
 
-def test_the_pages_that_the_advice_names_exist():
-    pages = {page for known in FORMATS for page in re.findall(r"docs/\S+\.md", known.advice)}
-    assert len(pages) > 5
-    assert [page for page in pages if not (ROOT / page).is_file()] == []
+def test_the_advice_names_no_page_since_a_wheel_has_none():
+    assert [known.what for known in FORMATS if ".md" in known.advice] == []

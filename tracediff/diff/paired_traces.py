@@ -16,10 +16,12 @@ from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import QuantParams
 from tracediff.pairing.pairs import Pair
 from tracediff.runners.float_model import FloatModel
+from tracediff.runners.ort import OrtTrace
 from tracediff.support.arrays import Array, Tensors, is_numeric
 from tracediff.support.memory import split_into_chunks
 from tracediff.support.spool import Kept, Spool
 from tracediff.support.threads import count_threads, map_in_threads
+from tracediff.traces.trace import ReadDeployed, Trace
 
 _LEAST_SHARED = 20_000  # values in a layer; for fewer, threads only wait for each other
 
@@ -32,7 +34,10 @@ class PairedTraces:
     def __init__(self, sides: Sides, setup: ComparisonSetup) -> None:
         self.sides, self.setup = sides, setup
         self.float_model = FloatModel(sides.float_model, sides.options) if sides.float_model else None
-        self.deployed_readers = sides.reference.deployed_reader(), sides.candidate.deployed_reader()
+        trusted: ReadDeployed = (
+            (lambda *_: {}) if _is_unharmed(sides.reference) else sides.reference.deployed_reader()
+        )
+        self.deployed_readers = trusted, sides.candidate.deployed_reader()
         self.spool = Spool(sides.spare_bytes)  # for what is kept of the chunks
         self.expected: dict[int, dict[str, Kept]] = {}  # the reference's judged tensors, by sample
         self._cache = _Cache()
@@ -141,6 +146,14 @@ class PairedTraces:
             if name in wanted:
                 wanted.update(setup.rescaled.intersection(setup.sources[name]))
         return setup.in_graph_order(wanted)
+
+
+def _is_unharmed(trace: Trace) -> bool:
+    """Tracing a float32 model on the CPU only changes the order of its sums."""
+    is_on_cpu = isinstance(trace, OrtTrace) and not trace.info.device
+    return is_on_cpu and not (
+        trace.info.rounds_float16 or (trace.info.topology and trace.info.topology.is_quantized)
+    )
 
 
 @dataclass

@@ -13,13 +13,13 @@ class Format:
     start: bytes | None = None  # a pattern for its first bytes
 
 
-def _dump(how: str, page: str = "generic") -> str:
-    return f"{how}, and compare the float ONNX model with that dump (docs/toolchains/{page}.md)"
+def _dump(how: str) -> str:
+    return f"{how}, and compare the float ONNX model with that dump"
 
 
 _FROM_TORCH = (
     "Build the module in Python and export it with torch.onnx.export. To check that export, give the module itself "
-    "to tracediff.compare (docs/pytorch.md)"
+    "to tracediff.compare"
 )
 _FROM_TENSORFLOW = "Convert it with `python -m tf2onnx.convert`, and give the ONNX file"
 _BY_OUTPUTS = (
@@ -89,31 +89,28 @@ FORMATS = (
         "a Caffe model",
         r"\.(caffemodel|prototxt)",
         "`tracediff check --for dpu` reads one that DECENT quantized. To compare, convert the float model to ONNX, and "
-        "give the quantizer's dump as the candidate (docs/toolchains/xilinx.md)",
+        "give the quantizer's dump as the candidate",
     ),
     Format("a Darknet model", r"\.weights", "Convert it to ONNX, and give that file"),
     Format(
         "a compiled Rockchip RKNN model",
         r"\.rknn",
-        _dump("Write a snapshot with rknn.accuracy_analysis", "rknn"),
+        _dump("Write a snapshot with rknn.accuracy_analysis"),
         b"RKNN",
     ),
     Format(
         "a TensorRT engine",
         r"\.(engine|plan|trt)",
-        _dump(
-            "Run `polygraphy run model.onnx --trt --trt-outputs mark all --save-outputs out.json`",
-            "polygraphy",
-        ),
+        _dump("Run `polygraphy run model.onnx --trt --trt-outputs mark all --save-outputs out.json`"),
         b"[fp]trt",
     ),
     Format(
         "a Qualcomm DLC model",
         r"\.dlc",
-        _dump("Run it with `snpe-net-run --debug` or `qnn-net-run --debug`", "qualcomm"),
+        _dump("Run it with `snpe-net-run --debug` or `qnn-net-run --debug`"),
     ),
-    Format("a compiled Xilinx model", r"\.xmodel", _dump("Run it in VART with XLNX_ENABLE_DUMP=1", "xilinx")),
-    Format("a Kneron model", r"\.(nef|bie)", _dump("Quantize with `analysis(..., mode=3)`", "kneron")),
+    Format("a compiled Xilinx model", r"\.xmodel", _dump("Run it in VART with XLNX_ENABLE_DUMP=1")),
+    Format("a Kneron model", r"\.(nef|bie)", _dump("Quantize with `analysis(..., mode=3)`")),
     Format(
         "a Hailo model",
         r"\.(hef|har)",
@@ -123,12 +120,19 @@ FORMATS = (
     Format(
         "a Sophgo model",
         r"\.(bmodel|cvimodel)",
-        _dump("Run `model_deploy --compare_all --debug`", "tpu-mlir"),
+        _dump("Run `model_deploy --compare_all --debug`"),
     ),
     Format(
-        "an ncnn model", r"\.(param|ncnn\.bin)", _dump("Extract its blobs in Python", "ncnn"), rb"7767517\s"
+        "an ncnn model",
+        r"\.(param|ncnn\.bin)",
+        _dump("Extract every blob in Python with light mode off, save them by name with np.savez"),
+        rb"7767517\s",
     ),
-    Format("an MNN model", r"\.mnn", _dump("Save its tensors with runSessionWithCallBackInfo", "mnn")),
+    Format(
+        "an MNN model",
+        r"\.mnn",
+        _dump("Copy each operator's result in runSessionWithCallBackInfo, save them by name with np.savez"),
+    ),
     Format("a compiled model for an NPU", r"\.(om|kmodel|axmodel|hbm|nb|dla)", _dump(_BY_OUTPUTS)),
 )
 

@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import methodcaller
 
 import numpy as np
 
 from tracediff.diff.causes.candidate_layer import StoredWeights
-from tracediff.diff.experiments.ranges import PERCENTILE, gather_ranges
+from tracediff.diff.experiments.ranges import PERCENTILE, Ranges, gather_ranges
 from tracediff.diff.experiments.trials import Runs, Trial, Trials
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.errors import first_few, pluralize
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS, TABLE_OPS
 from tracediff.graph.requantize import params_for_range
+from tracediff.judging.score import Score
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import noise
 from tracediff.support.progress import track
@@ -110,14 +112,25 @@ def _calibrate_again(scope: Scope) -> Iterator[Trial | None]:
     if not dtypes:
         return
     is_symmetric = _are_symmetric(scope.runs.quantization.find_adjustable(setup.pairs).values())
-    extremes, percentiles = gather_ranges(scope.paired, list(dtypes), scope.runs.samples)
-    methods = [("min-max", extremes), (f"the {PERCENTILE} percentile", percentiles)]
-    for method, ranges in methods[: 1 if percentiles == extremes else 2]:
-        changed = {name: params_for_range(*ends, dtypes[name], is_symmetric) for name, ends in ranges.items()}
-        action = f"Calibrate {scope.describe(changed, 'the model')} on these inputs, with {method}"
-        if len(ranges) == 1:
-            action += " ({:.3g} to {:.3g})".format(*next(iter(ranges.values())))
-        yield scope.trials.try_setting(action, changed, methodcaller("run_with_params", changed))
+    gathered: dict[int, tuple[Ranges, Ranges]] = {}  # by the number of samples
+
+    def run(place: int, runs: Runs) -> Score:
+        if len(runs.samples) not in gathered:
+            gathered[len(runs.samples)] = gather_ranges(scope.paired, list(dtypes), runs.samples)
+        ranges = gathered[len(runs.samples)][place]
+        return runs.run_with_params(
+            {n: params_for_range(*ends, dtypes[n], is_symmetric) for n, ends in ranges.items()}
+        )
+
+    for place, method in enumerate(["min-max", f"the {PERCENTILE} percentile"]):
+        if place and all(extremes == percentiles for extremes, percentiles in gathered.values()):
+            return
+        action = f"Calibrate {scope.describe(dtypes, 'the model')} on these inputs, with {method}"
+        trial = scope.trials.try_setting(action, dtypes, partial(run, place))
+        if trial and len(dtypes) == 1:
+            ((low, high),) = gathered[trial.sample_count][place].values()
+            trial = replace(trial, action=f"{action} ({low:.3g} to {high:.3g})")
+        yield trial
 
 
 def _are_symmetric(all_params: Iterable[QuantParams]) -> bool:
