@@ -27,7 +27,7 @@ _narrow = partial(
     Method,
     "7-bit weights",
     causes=("kernel",),
-    stage=0,
+    stage=1,
     price_db=1.0,
     settings={"per_channel": True, "reduce_range": True},
 )
