@@ -95,7 +95,8 @@ def test_a_norm_that_overflows_float16_gets_float32(case):
     norm = """
     net (float[6,64] x) => (float[6,64] y) {
         [project] a = MatMul (x, w)
-        [square] s = Mul (a, a)
+        [square] p = Mul (a, a)
+        [widen] s = Cast <to = 1> (p)
         [mean] m = ReduceMean <axes = [1]> (s)
         [root] r = Sqrt (m)
         [divide] n = Div (a, r)
@@ -112,7 +113,7 @@ def test_a_norm_that_overflows_float16_gets_float32(case):
     assert naive_snr(expected, before) < 1 and naive_snr(expected, after) > 50
     assert not {"a", "y"} & {*result.report["moved_to_float"]}
 
-    assert "remove_cascaded_cast_nodes" in result.prose
+    assert "OnnxModel(model).convert_float_to_float16" in result.prose
     case.cli(
         "compare",
         case.float,

@@ -61,9 +61,10 @@ def _names(nodes: Iterable[Node]) -> list[str]:
 
 def _onnxruntime(decision: QuantizerSettings) -> dict[str, Any]:
     nodes = _names(dict.fromkeys([*decision.float_nodes, *decision.fused_nodes]))
+    if decision.tool == "convert_float_to_float16":  # it would leave a rounding before a listed Cast
+        return {"node_block_list": _names(node for node in decision.float_nodes if node.op != "Cast")}
     if decision.tool != "quantize_static":
-        key = "node_block_list" if decision.tool == "convert_float_to_float16" else "nodes_to_exclude"
-        return {key: nodes, **decision.weight_settings}
+        return {"nodes_to_exclude": nodes, **decision.weight_settings}
     overrides: dict[str, dict[str, object]]
     overrides = {name: {"rmin": low, "rmax": high} for name, (low, high) in decision.ranges.items()}
     for name, dtype in decision.wide_tensors.items():
@@ -134,8 +135,8 @@ def export(decision: QuantizerSettings, toolchain: str) -> tuple[dict[str, Any],
         gaps.append(f"It has no setting for {first_few(lost, 8)}; only the repaired model has that.")
     if is_ort and decision.tool == "convert_float_to_float16" and decision.float_nodes[1:]:
         gaps.append(
-            "convert_float_to_float16 still rounds to float16 between two listed nodes, which can overflow again. "
-            "Call OnnxModel(model).remove_cascaded_cast_nodes() on its result."
+            "The function convert_float_to_float16 still rounds between two listed nodes, which can overflow again. "
+            "Use the method OnnxModel(model).convert_float_to_float16, which does not."
         )
     nodes = decision.moved_nodes if toolchain == "vitis" else decision.float_nodes
     if toolchain in ("onnxruntime", "vitis") and (unnamed := [node for node in nodes if not node.name]):

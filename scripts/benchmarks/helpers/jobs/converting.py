@@ -39,9 +39,11 @@ def convert_to_float16(reference: Path, target: Path, **overrides: Any) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    model = OnnxModel(convert_float_to_float16(onnx.load(reference), **overrides))
-    if overrides.get("node_block_list"):
-        model.remove_cascaded_cast_nodes()  # As the export's note asks.
+    if overrides.get("node_block_list"):  # As an export's note asks.
+        model = OnnxModel(onnx.load(reference))
+        model.convert_float_to_float16(keep_io_types=False, **overrides)
+    else:
+        model = OnnxModel(convert_float_to_float16(onnx.load(reference), **overrides))
     model.save_model_to_file(str(target))  # This sorts the nodes: the converter appends its Casts at the end.
 
 
