@@ -125,7 +125,7 @@ FORMATS = (
     Format(
         "an ncnn model",
         r"\.(param|ncnn\.bin)",
-        _dump("Extract every blob in Python with light mode off, save them by name with np.savez"),
+        _dump("Extract all its blobs in Python with light mode off, save them by name with np.savez"),
         rb"7767517\s",
     ),
     Format(
