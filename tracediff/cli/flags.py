@@ -120,7 +120,7 @@ class RunFlags:
     custom_ops: Annotated[list[str] | None, _run(metavar="LIB", help="A library of custom operators.")] = None
     max_memory: Annotated[
         str | None,
-        _run(metavar="SIZE", help="For one sample's tensors, as 2GB. Default: half of what is free."),
+        _run(metavar="SIZE", help="A limit, as 2GB, apart from weights. Default: half of what is free."),
     ] = None
 
     def sources(self) -> list[Path]:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.paired_traces import PairedTraces, SampleChunk
+from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
+from tracediff.diff.sample_chunk import SampleChunk
 from tracediff.graph.ops import QUANTIZERS
 from tracediff.numerics.levels import Levels, find_levels
 from tracediff.numerics.metrics import energy

@@ -9,8 +9,9 @@ import numpy as np
 
 from tracediff import thresholds
 from tracediff.diff.cpu_run import SplitScore
-from tracediff.diff.paired_traces import PairedTraces, SampleChunk
+from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
+from tracediff.diff.sample_chunk import SampleChunk
 from tracediff.judging.judge import Judge
 from tracediff.judging.score import Score, pool
 from tracediff.numerics.layout import align_to_shape
@@ -162,8 +163,7 @@ def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats
     judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
     first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
     split = None
-    if paired.float_model and len(paired.expected) < thresholds.MOST_TRIED_SAMPLES:
-        paired.expected[chunk.sample] = {name: paired.spool.keep(values) for name, values in first.items()}
+    paired.keep_expected(chunk.sample, first)
     if paired.cpu_run:
         on_cpu = paired.cpu_run.read(chunk.sample, first)
         split = SplitScore(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tracediff.diff.paired_traces import SampleChunk
 from tracediff.diff.result import LayerValues
+from tracediff.diff.sample_chunk import SampleChunk
 from tracediff.numerics.masks import find_new_non_finite, find_still_masked, may_hold_mask
 from tracediff.numerics.metrics import energy
 from tracediff.support.arrays import Array

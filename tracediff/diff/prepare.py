@@ -8,8 +8,9 @@ from tracediff.diff.calibration import count_symptoms
 from tracediff.diff.input_mismatch import find_raw_inputs
 from tracediff.diff.measure import measure_chunk
 from tracediff.diff.own_error import keep_own_errors
-from tracediff.diff.paired_traces import PairedTraces, SampleChunk
+from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.rescaling import find_rescaled, look_for_gains
+from tracediff.diff.sample_chunk import SampleChunk
 from tracediff.diff.setup import ComparisonSetup, Sides
 from tracediff.dumps.doubts import BY_VALUE
 from tracediff.errors import TracediffError, first_few, pluralize

@@ -55,9 +55,8 @@ class Replay:
         """Run the layers in one session. If one fails, as on an index out of range, run each half by itself."""
         if layers not in self._split:
             try:
-                if layers not in self._runs:
-                    self._runs[layers] = self._model.compile_layers(layers, self._types)
-                return self._runs[layers](fed)
+                run = self._runs.get(layers) or self._model.compile_layers(layers, self._types)
+                return self._runs.setdefault(layers, run)(fed)
             except TracediffError as error:
                 if len(layers) == 1:
                     failures[layers[0]] = str(error)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.diff.paired_traces import PairedTraces, SampleChunk
+from tracediff.diff.paired_traces import PairedTraces
+from tracediff.diff.sample_chunk import SampleChunk
 from tracediff.diff.setup import ComparisonSetup
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.gains import remove_gain

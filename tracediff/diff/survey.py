@@ -65,9 +65,9 @@ def survey_samples(paired: PairedTraces, most_traced: int | None) -> Survey | No
     chunks = map_in_threads(paired.read_judged(), samples, threads)
     for _, chunk in zip(track(samples, "Judging"), chunks, strict=True):
         found = measure_outputs(paired, chunk)
+        paired.expected.clear()  # few of these samples will be tried
         scores |= found.by_sample
         stats += replace(found, by_sample={})
-    paired.expected.clear()
     ordered = sorted(scores, key=lambda sample: (scores[sample].snr_db, sample))
     limit = min(thresholds.POOR_DB, _find_usual_db(scores) - thresholds.FAILING_SAMPLE_DB)
     failures = [sample for sample in ordered if scores[sample].snr_db < limit]

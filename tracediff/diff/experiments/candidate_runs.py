@@ -173,7 +173,7 @@ class CandidateRuns:
                 continue
             feed, kept = sides.reference.feed(sample), self._paired.expected.get(sample, {})
             if kept.keys() >= set(wanted := [*self.judged, *self.watched]):
-                expected = {name: kept[name]() for name in wanted}
+                expected = {name: kept[name] for name in wanted}
             else:
                 run = run or self._reference.compile(extract_part(self._reference.model, wanted, {}))
                 expected = run(feed)

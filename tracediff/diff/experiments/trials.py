@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 
 from tracediff import thresholds
 from tracediff.diff.experiments.candidate_runs import CandidateRuns
@@ -58,7 +59,7 @@ class Trials:
         )
         self._setup, self._stats, self._injection = paired.setup, stats, injection
         self.runs, self._done = runs, dict[frozenset[str], Trial]()
-        self._obstacle = ""
+        self._obstacle, self._count = "", count()
         if runs and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces(runs):
             self.runs, self._obstacle = None, "it was run elsewhere, and this CPU computes it differently"
 
@@ -102,9 +103,9 @@ class Trials:
         """None if the candidate cannot be run with this change."""
         if self.runs is None:
             return None
+        announce("Trying changes", next(self._count))
         everyone = self.runs.samples
         self.runs.samples = samples = (is_rough and self._few) or everyone
-        announce("Trying changes", len(self._done))
         try:
             after = run(self.runs)
         except TracediffError as error:
