@@ -17,6 +17,7 @@ from tracediff.graph.model import load_model, sort_nodes
 from tracediff.graph.qoperator import join_operators, split_operators
 from tracediff.inputs.samples import find_inputs
 from tracediff.repair import following, run, search
+from tracediff.repair.build import finish_model
 from tracediff.repair.evaluate import evaluate
 from tracediff.repair.moves import TO_FLOAT, to_float
 from tracediff.repair.plan import Change, Plan
@@ -180,7 +181,7 @@ def test_little_memory_gives_the_same_repair_and_keeps_few_samples(case):
     assert len(analysis.runs._expected) == 2  # of 3 KB each, in half of the memory
 
 
-def test_a_slight_gain_is_not_bought_with_a_far_larger_file(case):
+def analyse_lookup(case):
     lookup = """
     net (int64[6] x) => (float[6,64] y) {
         [table] e = Gather (words, x)
@@ -193,7 +194,22 @@ def test_a_slight_gain_is_not_bought_with_a_far_larger_file(case):
     write_model(case.float, lookup, 17, words=words, w1=w1 * w1 * w1, w2=w2 * w2 * w2)
     samples = [{"x": x} for x in random.integers(0, 2000, (16, 6))]
     models = load_model(case.float), load_model(quantized(case.float, case.folder / "int8.onnx", samples))
-    analysis, _ = analyse(*models, find_inputs(samples), RepairOptions())
+    return analyse(*models, find_inputs(samples), RepairOptions())[0], samples
+
+
+def test_a_table_is_not_dequantized_whole_once_its_quantizer_is_gone(case):
+    analysis, samples = analyse_lookup(case)
+    plan = Plan({q: None for q in analysis.quantizers if analysis.float_name(q.source) == "e"})
+    onnx.save(finish_model(analysis, plan).proto, case.fixed)
+    assert load_model(case.fixed).topology.op("e") == "DequantizeLinear"
+    assert np.array_equal(
+        plain_outputs(case.folder / "int8.onnx", samples), plain_outputs(case.fixed, samples)
+    )
+    onnx.checker.check_model(case.fixed, full_check=True)
+
+
+def test_a_slight_gain_is_not_bought_with_a_far_larger_file(case):
+    analysis, _ = analyse_lookup(case)
     change = Change((TO_FLOAT,), ("e",), to_float(analysis, Plan(), ["e", "a"]))
     for target, is_kept in ((None, False), (90, True)):
         finder = search.Search(analysis, search.Goal(target, 3, True, False))

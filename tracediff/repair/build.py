@@ -9,9 +9,10 @@ import onnx
 from onnx import helper
 
 from tracediff.graph.model import Model, external_tensors, location
-from tracediff.graph.ops import CONTRIB, CONVERSIONS
+from tracediff.graph.ops import CONTRIB, CONVERSIONS, DEQUANTIZE, QUANTIZE
 from tracediff.graph.qoperator import join_operators
-from tracediff.graph.rewrite import rename_tensors
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.rewrite import extract_part, rebuild_model, rename_tensors
 from tracediff.graph.splice import Joint, Splice, float_name
 from tracediff.repair.analysis import Analysis
 from tracediff.repair.editing import edit_model
@@ -35,6 +36,8 @@ def build_model(
         float_model = install_kernels(runs.converted, kernels.values())
         model, outputs = Splice(float_model, model, joints, layers, unrounded).build(exposed)
         model = _tidy(model, analysis)
+    if None in plan.params.values():
+        model = _look_up_codes(model)
     model = join_operators(model, analysis.given)
     if model is not analysis.model:
         _restore_header(model.proto, analysis.model)
@@ -51,6 +54,26 @@ def _find_joints(analysis: Analysis, plan: Plan, edited: Model) -> dict[str, Joi
             real = analysis.topology.origin(joint.tensor, CONVERSIONS)
             joints[name] = Joint(real, analysis.real_type, joint.float_type)
     return joints
+
+
+def _look_up_codes(model: Model) -> Model:
+    """With no quantizer after a Gather, a runtime would dequantize its whole table in each run. So gather first."""
+    topology, nodes, is_changed = model.topology, list[onnx.NodeProto](), False
+    for node, proto in zip(topology.nodes, model.proto.graph.node, strict=True):
+        table = topology.producers.get(node.inputs[0]) if node.op == "Gather" else None
+        is_stored = table and table.op == DEQUANTIZE and table.inputs[0] in model.stored
+        params = QuantizedGraph(model).params(table) if table and is_stored else None
+        is_plain = params and params.scale.size == 1 and params.dtype in ("int8", "uint8")
+        if not (table and is_plain) or any(n.op == QUANTIZE for n in topology.consumers(node.outputs[0])):
+            nodes.append(proto)
+            continue
+        codes, is_changed = f"{node.outputs[0]}_gathered_codes", True
+        gather = rename_tensors(proto, {node.inputs[0]: table.inputs[0]}, {node.outputs[0]: codes})
+        nodes += [gather, helper.make_node(DEQUANTIZE, [codes, *table.inputs[1:]], node.outputs)]
+    if not is_changed:
+        return model
+    whole = rebuild_model(model, nodes, topology.outputs)
+    return extract_part(whole, topology.outputs, {})
 
 
 def _tidy(spliced: Model, analysis: Analysis) -> Model:
