@@ -132,7 +132,10 @@ def export(decision: QuantizerSettings, toolchain: str) -> tuple[dict[str, Any],
     """The settings with a note on their basis, and what they cannot say."""
     gaps, is_ort = [], toolchain == "onnxruntime"
     if lost := [repr(name) for name, in_ort in decision.remedies.items() if not (in_ort and is_ort)]:
-        gaps.append(f"It has no setting for {first_few(lost, 8)}; only the repaired model has that.")
+        gaps.append(
+            f"It has no setting for {first_few(lost, 8)}; only the repaired model has that. "
+            "Steps build on each other, so more can be lost than that step gained."
+        )
     if is_ort and decision.tool == "convert_float_to_float16" and decision.float_nodes[1:]:
         gaps.append(
             "The function convert_float_to_float16 still rounds between two listed nodes, which can overflow again. "
