@@ -49,6 +49,9 @@ class Entry:
     refusal: str | None = None  # why it must be paired with nothing
     if_unpaired: WarningRecord | None = None
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # matching looks entries up all the time, and hashing every field is slow
+
     tensor: str | None = None  # by the user's map
     mapped: frozenset[str] = frozenset()  # the columns that the map filled in: the user's word, not a guess
     guessed: frozenset[str] = frozenset()  # those that --write-map guessed, and the user has not confirmed

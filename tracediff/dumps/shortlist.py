@@ -1,7 +1,6 @@
 """Find the few samples that are most like a given one, without comparing it with each in full."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -26,5 +25,11 @@ class Shortlist(Generic[Key]):
         length: int = LENGTH,
     ) -> list[Key]:
         likeness = self._sketches @ target.sketch if target and self._keys else np.zeros(len(self._keys))
-        ranked = dict.fromkeys(map(self._keys.__getitem__, np.argsort(-likeness, kind="stable").tolist()))
-        return list(islice(filter(is_open, ranked), length))
+        found: dict[Key, None] = {}
+        for key in filter(
+            is_open, map(self._keys.__getitem__, np.argsort(-likeness, kind="stable").tolist())
+        ):
+            found[key] = None
+            if len(found) == length:
+                break
+        return list(found)
