@@ -22,6 +22,7 @@ from tracediff.repair.evaluate import evaluate
 from tracediff.repair.moves import TO_FLOAT, to_float
 from tracediff.repair.plan import Change, Plan
 from tracediff.repair.run import RepairOptions, analyse
+from tracediff.repair.weights import narrow_weights
 from tracediff.runners.options import RunOptions
 
 PERCEPTRON = """
@@ -277,3 +278,11 @@ def test_a_large_model_that_the_cheap_changes_mend_is_never_diagnosed(case, monk
     monkeypatch.setattr(search, "diagnose", None)
     case.fix(case.quantized(ranges={"r": (0, 1)}, reduce_range=False))
     assert case.snr(case.fixed) > 30
+
+
+@pytest.mark.parametrize(("features", "is_offered"), [(["AVX2"], True), (["AVX2", "AVX512VNNI"], False)])
+def test_7_bit_weights_are_offered_only_where_the_cpu_saturates(case, features, is_offered):
+    models = load_model(case.float), load_model(case.quantized(reduce_range=False))
+    analysis, _ = analyse(*models, find_inputs(case.given), RepairOptions())
+    analysis.paired.sides.candidate.info.runtime["cpu"] = {"features": features}
+    assert any(narrow_weights(analysis, Plan(), node, 0) for node in analysis.counterparts) == is_offered

@@ -26,7 +26,7 @@ from tracediff.repair.observing import Observations, Probe, observe
 from tracediff.repair.quantizers import Group, Quantizer, find_nodes_around, find_quantizers, group_quantizers
 from tracediff.runners.options import plain_options
 from tracediff.runners.ort import OrtTrace
-from tracediff.runners.saturation import SEVEN_BIT_REACH
+from tracediff.runners.saturation import SEVEN_BIT_REACH, can_saturate
 
 
 class LayerParts(NamedTuple):
@@ -82,6 +82,11 @@ class Analysis:
         """The type of the values that the quantizers round."""
         scales = (self.model.constant(q.writer.inputs[1]) for q in self.quantizers)
         return next((scale.dtype for scale in scales if scale is not None), np.dtype(np.float32))
+
+    @property
+    def may_saturate(self) -> bool:
+        """Whatever the provider, since it may use this CPU. Elsewhere 7-bit weights only gain by luck."""
+        return can_saturate(self.paired.sides.candidate.info.runtime, is_left_to_cpu=True)
 
     def is_equalized(self, tensor: str) -> bool:
         return tensor in self._gains

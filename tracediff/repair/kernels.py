@@ -35,7 +35,7 @@ def scale_channels(analysis: Analysis, plan: Plan, layer: str, least_db: float) 
 
 
 def narrow_kernel(analysis: Analysis, plan: Plan, layer: str, least_db: float) -> Plan:
-    kernel = _make_dynamic(analysis, plan, layer)
+    kernel = _make_dynamic(analysis, plan, layer) if analysis.may_saturate else None
     if not kernel or kernel.weights.codes.dtype != np.int8 or _find_reach(kernel.weights.codes):
         return Plan()
     return Plan(kernels={layer: _requantize(kernel, kernel.weights.values, SEVEN_BIT_REACH)})

@@ -217,6 +217,8 @@ class Search:
             key = (change.name, change.tensors, base.plan.in_float - self.state.plan.in_float)
             if best and best.result.merit_db >= _AMPLE_DB:
                 break
+            if best and self._is_good(best) and any(method.needs_float for method in change.methods):
+                continue
             if key in self._failed and base.result.gain_db(self._failed[key]) < _STALE_DB:
                 continue
             is_affordable = len({*base.plan.moved, *change.plan.moved}) <= self._goal.movable
@@ -270,9 +272,9 @@ class Search:
     def _may_move(self) -> bool:
         return self._goal.allows_float and not self._is_good()
 
-    def _is_good(self) -> bool:
+    def _is_good(self, state: State | None = None) -> bool:
         """Without a target, a good model gives up nothing for more accuracy."""
-        return self._goal.target_snr_db is None and self.state.result.score.is_surely_sound
+        return self._goal.target_snr_db is None and (state or self.state).result.score.is_surely_sound
 
 
 def _gain_db(state: State, base: State) -> float:

@@ -78,7 +78,7 @@ def narrow_weights(analysis: Analysis, plan: Plan, node: Node, least_db: float) 
     if counterpart.axis is None or graph.is_depthwise(node, counterpart.stored[WEIGHTS].values):
         return Plan()
     now = plan.operand(analysis, node, WEIGHTS)
-    if int8_reach(now) <= SEVEN_BIT_REACH:
+    if int8_reach(now) <= SEVEN_BIT_REACH or not analysis.may_saturate:
         return Plan()
     new = requantize(
         analysis, plan, (node, WEIGHTS), plan.exact(analysis, node).get(WEIGHTS, now.values), True
