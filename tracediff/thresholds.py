@@ -52,12 +52,12 @@ SMALL_SLICE = 0.05  # of the largest slice's RMS: one 8-bit scale leaves such a 
 SIGMOID_FLAT = 4.0  # beyond this, an error in a Sigmoid's input barely reaches its result
 NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error, and more than a victim feels
 
-# Experiments. Work is counted in values, of which a run of ResNet-50 has 24 million.
+# Experiments. Work is counted in values, of which a run of ResNet-50 has 20 million.
 # For one injection; with few outputs, one sample is chance.
 INJECTED_WORK = 50_000_000
 MOST_INJECTED_SAMPLES = 8
 # For all injections, and their least and most number.
-SPLITTING_WORK = 1_400_000_000
+SPLITTING_WORK = 1_200_000_000
 SPLITTING_RUNS = (6, 160)
 TRIED_WORK, MOST_TRIED_SAMPLES = 400_000_000, 32  # for one run of a changed candidate
 SCREENED_WORK = 150_000_000  # beyond it, a setting is tried on a quarter of the samples first

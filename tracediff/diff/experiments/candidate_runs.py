@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from tracediff import thresholds
 from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.experiments.quantized_layers import QuantizedLayers
 from tracediff.diff.paired_traces import PairedTraces
@@ -192,4 +193,10 @@ class CandidateRuns:
             return run_model(path, self._inputs, self._options)
 
     def _run(self, model: Model, outputs: dict[str, str], disabled: Collection[str] = ()) -> Score:
-        return pool(run.score for run in self.run_samples(model, outputs, self.samples, disabled))
+        score = pool(run.score for run in self.run_samples(model, outputs, self.samples, disabled))
+        if score.snr_db < thresholds.FLOAT_NOISE_DB or not self._paired.expected:
+            return score
+        # All that is left is that the reference was traced, and this run is not.
+        self._paired.expected.clear()
+        self._expected.clear()
+        return self._run(model, outputs, disabled)

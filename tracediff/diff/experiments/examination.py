@@ -23,6 +23,7 @@ from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.prepare import prepare
 from tracediff.errors import TracediffError, collect_warnings
 from tracediff.graph.model import Model
+from tracediff.graph.ops import TABLE_OPS
 from tracediff.numerics.metrics import noise
 from tracediff.runners.float_model import FloatModel
 from tracediff.runners.tflite.trace import TfliteTrace
@@ -96,7 +97,8 @@ class Examination:
         # A second look costs as much as the first. For a large model, it is spared where the known errors will do.
         known = sum(blame for name, blame in self.impacts.blames.items() if name not in trial.tensors)
         is_explained = known >= thresholds.CULPRITS_SHARE * min(1.0, noise(trial.after.snr_db))
-        if self._work > thresholds.SECOND_LOOK_WORK and is_explained and self._is_finite():
+        work = self._work + _count_weights(self._model.model) // 5  # every session packs them again
+        if work > thresholds.SECOND_LOOK_WORK and is_explained and self._is_finite():
             left = min(1.0, noise(trial.after.snr_db))
             return [replace(group, share=min(1.0, group.blame / left)) for group in self.groups]
         self._paired.release()
@@ -134,8 +136,13 @@ class Examination:
 
 def estimate_work(model: Model, stats: ComparisonStats) -> int:
     """The cost of one run, in values. Experiments are rationed by it and not by time, so that results repeat."""
-    weights = sum(math.prod(tensor.dims) for tensor in model.stored.values())
-    return max(1, sum(math.prod(layer.shape) for layer in stats.layers.values()) + weights // 4)
+    return max(1, sum(math.prod(layer.shape) for layer in stats.layers.values()) + _count_weights(model) // 8)
+
+
+def _count_weights(model: Model) -> int:
+    """A run reads only a few rows of a table."""
+    read = {name for node in model.topology.nodes if node.op not in TABLE_OPS for name in node.inputs}
+    return sum(math.prod(model.stored[name].dims) for name in read & model.stored.keys())
 
 
 def choose_samples(stats: ComparisonStats, count: int = 1, most: int = 1) -> list[int]:
