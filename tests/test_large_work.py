@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import CLASSIFIER, feeds, leader, naive_snr, plain_outputs, write_model
 
 import tracediff
+from tracediff import thresholds
 from tracediff.cli import console
 from tracediff.diff.experiments.ranges import _find_tail
 from tracediff.inputs import files
@@ -111,6 +112,14 @@ def test_a_cause_is_named_in_a_tensor_too_large_to_examine_whole(tmp_path, rando
         for name, body in (("f.onnx", SOUND), ("q.onnx", clipped))
     ]
     assert leader(tracediff.compare(*paths, {"x": x})) == ("localized", "b", "clipping")
+
+
+def test_rationed_experiments_keep_the_culprit_and_the_remedy(monkeypatch):
+    whole = tracediff.compare(*BROKEN_CLASSIFIER, feeds(CLASSIFIER, 8))
+    for ration in ("INJECTED_WORK", "SPLITTING_WORK", "SCREENED_WORK", "SECOND_LOOK_WORK"):
+        monkeypatch.setattr(thresholds, ration, 1)
+    rationed = tracediff.compare(*BROKEN_CLASSIFIER, feeds(CLASSIFIER, 8))
+    assert (leader(rationed), rationed.remedies) == (leader(whole), whole.remedies)
 
 
 @given(

@@ -57,9 +57,9 @@ NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error
 INJECTED_WORK = 50_000_000
 MOST_INJECTED_SAMPLES = 8
 # For all injections, and their least and most number.
-SPLITTING_WORK = 1_200_000_000
+SPLITTING_WORK = 1_000_000_000
 SPLITTING_RUNS = (6, 160)
-TRIED_WORK, MOST_TRIED_SAMPLES = 400_000_000, 32  # for one run of a changed candidate
+TRIED_WORK, MOST_TRIED_SAMPLES = 250_000_000, 32  # for one run of a changed candidate
 SCREENED_WORK = 150_000_000  # beyond it, a setting is tried on a quarter of the samples first
 SECOND_LOOK_WORK = 35_000_000  # of one sample; beyond it, the first look's errors will do if they suffice
 MOST_SEEDS, MOST_GROUPED_LAYERS = 24, 64  # layers that may start a group, and that are examined as members

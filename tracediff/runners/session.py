@@ -139,7 +139,7 @@ def create_session(
     level = f"ORT_{_LEVELS[options.opt_level]}"
     settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     # Idle threads would otherwise spin, and take the cores from numpy and from the other sessions.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     settings.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", os.fsencode(model.weights_folder)
     )

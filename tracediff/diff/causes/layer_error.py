@@ -19,7 +19,7 @@ from tracediff.runners.float_model import FloatModel
 from tracediff.runners.saturation import can_saturate
 from tracediff.support.arrays import Array, Tensors, subsample
 
-_MOST_VALUES, _SAMPLED_VALUES, _LEAST_POSITIONS = 1 << 20, 1 << 18, 256
+_MOST_VALUES, _SAMPLED_VALUES, _LEAST_POSITIONS = 1 << 19, 1 << 18, 256
 
 
 class LayerError:

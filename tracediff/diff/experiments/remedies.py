@@ -87,7 +87,7 @@ def _leave_operators_in_float(scope: Scope) -> Iterator[Trial]:
     if linear and others and others not in choices.values():
         choices[f"all but {first_few(linear)}"] = others
     for what, layers in choices.items():
-        if scope.trials.is_promising(layers):
+        if scope.trials.is_promising(methodcaller("run_in_float", layers)):
             trial = scope.trials.try_in_float(layers)
             yield replace(trial, action=f"Leave {what} unquantized ({pluralize(len(trial.nodes), 'node')})")
 
@@ -118,9 +118,8 @@ def _calibrate_again(scope: Scope) -> Iterator[Trial | None]:
         if len(runs.samples) not in gathered:
             gathered[len(runs.samples)] = gather_ranges(scope.paired, list(dtypes), runs.samples)
         ranges = gathered[len(runs.samples)][place]
-        return runs.run_with_params(
-            {n: params_for_range(*ends, dtypes[n], is_symmetric) for n, ends in ranges.items()}
-        )
+        changed = {n: params_for_range(*ends, dtypes[n], is_symmetric) for n, ends in ranges.items()}
+        return runs.run_with_params(changed)
 
     for place, method in enumerate(["min-max", f"the {PERCENTILE} percentile"]):
         if place and all(extremes == percentiles for extremes, percentiles in gathered.values()):

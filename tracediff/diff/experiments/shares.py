@@ -64,7 +64,7 @@ def measure_impacts(
         least = floor if step < most_runs // 2 else max(floor, thresholds.DOMINANT_SHARE * min(1.0, together))
         if not stretches.split_worst(least):
             break
-    for _ in range(min(thresholds.LEADING_LAYERS, most_runs // 2)):
+    for _ in range(thresholds.LEADING_LAYERS):
         stretches.single_out_leader()
     return Impacts(stretches.snrs, stretches.settle_blames(floor), together, min(1.0, together / damage))
 

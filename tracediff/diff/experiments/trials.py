@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 
+import numpy as np
+
 from tracediff import thresholds
 from tracediff.diff.experiments.candidate_runs import CandidateRuns
 from tracediff.diff.experiments.injection import Injection
@@ -88,14 +90,15 @@ class Trials:
     def try_setting(
         self, action: str, tensors: Collection[str], run: Callable[[Runs], Score]
     ) -> Trial | None:
-        """A change that gains nothing on a few samples is run no further."""
-        trial = self.try_run(action, tensors, run, is_rough=True)
-        is_promising = self._few and trial and trial.gain_db >= thresholds.TIED_DB / 2
-        return self.try_run(action, tensors, run) if is_promising else trial
+        return self.try_run(action, tensors, run) if self.is_promising(run) else None
 
-    def is_promising(self, layers: Collection[str]) -> bool:
-        trial = self.try_run("", layers, lambda runs: runs.run_in_float(layers), True) if self._few else None
-        return trial is None or trial.gain_db >= thresholds.TIED_DB / 2
+    def is_promising(self, run: Callable[[Runs], Score]) -> bool:
+        """Whether a change gains enough on a few samples to be run on all. It must not lag far behind the best."""
+        trial = self.try_run("", (), run, is_rough=True) if self._few else None
+        best = max((done.gain_db for done in self._done.values()), default=0)
+        return trial is None or trial.gain_db >= np.clip(
+            best / 3, thresholds.TIED_DB, thresholds.NOTABLE_LOSS_DB
+        )
 
     def try_run(
         self, action: str, tensors: Collection[str], run: Callable[[Runs], Score], is_rough: bool = False
