@@ -272,6 +272,7 @@ def test_file_names_are_short_and_safe_on_any_system(tmp_path):
     assert all(len(name) < 60 and name[:4].isdigit() and name.isascii() for name in files)
 
 
+@pytest.mark.slow
 def test_a_chain_of_5000_nodes(tmp_path):
     steps = [f"t{place + 1} = Neg(t{place})" for place in range(5000)]
     steps[2500] = "t2501 = Mul(t2500, k)"

@@ -64,6 +64,11 @@ def test_every_report_of_a_branching_model_can_be_made(merged, tmp_path, cli):
     assert "then/a" in cli("show", tmp_path / "r.json").out
 
 
+def test_the_advised_remedy_of_a_branch_is_given_once(merged):
+    printed = " ".join(str(tracediff.compare(*merged, FLAGGED)).split())
+    assert printed.count("(for 1 of 4 samples)") == 1 and "Other remedies" not in printed
+
+
 def test_an_if_inside_an_if_is_followed(tmp_path):
     graph = """g (float[28,16] x, bool cached) => (float[28,16] y) {
         y = If(cached) <else_branch = e () => (float[28,16] n) { n = Neg(x) }, then_branch = t () => (float[28,16] o) {

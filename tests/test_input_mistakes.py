@@ -69,6 +69,7 @@ def test_a_mistake_is_named_from_the_first_layer_when_the_input_was_not_dumped(f
     assert_named(tracediff.compare(folder / "float.onnx", candidate, feeds(folder, 1)), words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", [CLASSIFIER, SEGMENTER])
 def test_another_crop_is_told_from_another_picture(folder, tmp_path):
     first, second = pixels(folder)
@@ -79,6 +80,7 @@ def test_another_crop_is_told_from_another_picture(folder, tmp_path):
         assert_named(tracediff.compare(folder / "float.onnx", candidate, feeds(folder, 1)), [name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "cause"), [(0.2, "clipping"), (40, "coarse")])
 @pytest.mark.parametrize("folder", [CLASSIFIER, SEGMENTER])
 def test_input_quantization_is_never_called_a_mistake(folder, factor, cause, tmp_path):

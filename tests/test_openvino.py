@@ -170,6 +170,7 @@ def test_importing_openvino_never_loads_its_telemetry(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @needs_vendor_samples
 def test_tensors_with_batchnorm_folded_in_are_not_blamed():
     folder = VENDOR_SAMPLES / "mobilenet"

@@ -40,7 +40,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("folder", [CLASSIFIER, SEGMENTER], ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", [CLASSIFIER, pytest.param(SEGMENTER, marks=pytest.mark.slow)], ids=lambda folder: folder.name
+)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_pairs_and_reports_the_untouched_outputs(folder, form, tmp_path):
     reference, candidate, samples = folder / "float.onnx", tmp_path / "q.onnx", feeds(folder, 4)

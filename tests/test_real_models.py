@@ -50,6 +50,7 @@ def test_pretrained_models_pair_and_report_the_untouched_outputs(name, form, tmp
     assert name != "resnet50" or report.verdict.status in ("ok", "diffuse")
 
 
+@pytest.mark.slow
 @needs_vendor_samples
 @pytest.mark.parametrize("name", ["ort_u8s8.onnx", "nncf_qdq.onnx"])
 def test_a_real_mobilenet_pairs_and_reports_the_untouched_outputs(name, tmp_path):

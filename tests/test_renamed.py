@@ -191,6 +191,7 @@ def test_real_dumps_with_useless_names(model, dump, feed, tensor, cause):
     assert report.verdict.culprits == [tensor]
 
 
+@pytest.mark.slow
 @needs_vendor_samples
 def test_mnns_fused_layers_are_not_taken_for_their_first_nodes():
     report = tracediff.compare(REAL / "models/cls.onnx", REAL / "mnn/cls_q.npz", REAL / "models/cls.npy")

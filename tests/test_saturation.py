@@ -76,6 +76,7 @@ def test_saturation_is_found_in_operators_that_are_integer_even_unfused(tmp_path
     assert (leading_case(report) == ("kernel", "saturation")) == happens
 
 
+@pytest.mark.slow
 @needs_vendor_samples
 def test_saturation_in_a_real_mobilenet():
     folder = VENDOR_SAMPLES / "mobilenet"

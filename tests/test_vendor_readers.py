@@ -521,6 +521,7 @@ def test_real_rknn_cosines_agree_with_rknns_own_and_the_logits_are_paired():
     assert logits.snr_db == pytest.approx(naive_snr(golden, simulated), abs=0.05)
 
 
+@pytest.mark.slow
 @needs_vendor_samples
 def test_real_quark_dump_blames_no_rescaled_tensor():
     folder = VENDOR_SAMPLES / "mobilenet"

@@ -86,6 +86,7 @@ def test_wrong_weights_in_a_dumps_first_layer_are_still_blamed(tmp_path):
     assert (report.verdict.status, report.rows[0].tensor.startswith("/stem/")) == ("localized", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0.3, 2])
 def test_a_float_model_from_another_checkpoint(size):
     report = tracediff.compare(with_noise(size), INT8, feeds(CLASSIFIER, 2))

@@ -74,9 +74,18 @@ def _report(found: Examined, way: _Way, pooled: ComparisonStats) -> Report:
         found.snapshots,
         found.warnings,
     )
-    scope = f" (for {samples})" if count < total else ""
+    return _limit_remedies(report, f" (for {samples})") if count < total else report
+
+
+def _limit_remedies(report: Report, scope: str) -> Report:
+    """In the verdict too, or the remedy that it advises would be listed again as another."""
+    verdict, advice = report.verdict, report.verdict.answers.get("advice", [])
+    for action in {remedy.action for remedy in report.remedies}:
+        advice = [line.replace(action, action + scope) for line in advice]
     return replace(
-        report, remedies=[replace(remedy, action=remedy.action + scope) for remedy in report.remedies]
+        report,
+        verdict=verdict.rewrite({"advice": advice}),
+        remedies=[replace(remedy, action=remedy.action + scope) for remedy in report.remedies],
     )
 
 

@@ -59,9 +59,11 @@ class Verdict:
         summary = " ".join(" ".join(lines) for question, lines in merged.items() if question != "evidence")
         return replace(self, summary=summary, answers=merged)
 
+    def rewrite(self, answers: Answers) -> "Verdict":
+        return replace(self, answers={}).add({**self.answers, **answers})
+
     def open_with(self, words: str) -> "Verdict":
-        loss = " ".join([words, *self.answers["loss"]])
-        return replace(self, answers={}).add({**self.answers, "loss": loss})
+        return self.rewrite({"loss": " ".join([words, *self.answers["loss"]])})
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def render(result: RepairResult, output: Path, width: int) -> RenderableType:
 
 
 def shortfall(result: RepairResult) -> str:
-    found = f"The best model found reads {result.after.snr_db:.1f} dB"
+    found = f"The best model found has an SNR of {result.after.snr_db:.1f} dB"
     return f"{found}, and --target-snr asks for {result.target_snr_db:g} dB. {_suggest_next_step(result)}"
 
 
@@ -38,8 +38,8 @@ def _suggest_next_step(result: RepairResult) -> str:
         return "More time may find more."
     if option := result.beyond_budget:
         return (
-            f"With --max-float {option.max_float_percent}, a model that was tried read {option.search_snr_db:.1f} dB "
-            "on the search samples."
+            f"With --max-float {option.max_float_percent}, a model that was tried reached "
+            f"{option.search_snr_db:.1f} dB on the search samples."
         )
     moved = len({*result.moved_to_8_bits, *result.moved_to_16_bits, *result.moved_to_float})
     return (
@@ -56,7 +56,7 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
         sentences.append(f"The search was stopped by {_STOPS[result.stopped_by]}.")
     if result.steps:
         label = ("UNPROVEN: ", "bold yellow")
-        sentences.append(f"From {before.snr_db:.1f} to {_describe_snr(after)} on {samples}.")
+        sentences.append(f"The SNR went from {before.snr_db:.1f} to {_describe_snr(after)} on {samples}.")
         if before.agreement and after.agreement:
             sentences.append(f"Now {_describe_agreement(after)}; before, {before.agreement.figure}.")
         if result.is_confirmed:
@@ -72,7 +72,7 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
         elif result.stopped_by:
             reason = "and no remedy was found by then"
         sentences.append(
-            f"The model reads {_describe_snr(before)} on {samples}, {reason}. Wrote it as it is to {output}."
+            f"Its SNR is {_describe_snr(before)} on {samples}, {reason}. Wrote it as it is to {output}."
         )
     if result.target_snr_db is None and after.snr_db < SURELY_OK_DB:
         harm = (
