@@ -1,5 +1,7 @@
 """The `tracediff` program: its commands, and how it ends."""
 
+import atexit
+import gc
 import sys
 import warnings
 from typing import Annotated
@@ -39,6 +41,7 @@ def _program(
 
 def run_app() -> None:
     """Run a command. Bad input ends in one message and status 2."""
+    atexit.register(gc.freeze)  # or the interpreter searches all its objects for cycles before it ends
     with guard_streams(), warnings.catch_warnings(action="ignore"):  # libraries' warnings are for programmers
         try:
             with explain_system_errors():

@@ -14,7 +14,7 @@ K = TypeVar("K")
 
 SNR_LIMIT_DB = 200.0
 
-_BLOCK = 1 << 16  # elements: a few float32 blocks stay in cache, and their sums stay precise
+_BLOCK = 1 << 17  # elements: a few float32 blocks stay in cache, and their sums stay precise
 _SAFE_ENERGY = (1e-22, 1e36)  # mean and total squares within which float32 neither under- nor overflows
 _LARGEST = 1e150  # squares of float64 values beyond this would overflow
 
