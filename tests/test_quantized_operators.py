@@ -128,6 +128,27 @@ def test_fused_embeddings_and_attention_lose_by_their_weights(tmp_path):
     assert {row.tensor: row.cause for row in report.rows[:2]} == {"e": "weights", "y": "weights"}
 
 
+@pytest.mark.parametrize(
+    ("scale", "outlier", "cause"),
+    [(0.25, "weights", "weights"), (0.25, "x", "coarse"), (2.0, "", "operator")],
+)
+def test_a_fusion_is_blamed_only_for_what_quantization_does_not_explain(scale, outlier, cause, tmp_path):
+    spelled = """g (float[1,16,16] x) => (float[1,16,16] y) {
+        q = MatMul(x, a) k = MatMul(x, b) v = MatMul(x, c) t = Transpose<perm = [0, 2, 1]>(k)
+        s = MatMul(q, t) m = Mul(s, quarter) p = Softmax(m) y = MatMul(p, v) }"""
+    fused = f"""g (float[1,16,16] x) => (float[1,16,16] y) {{
+        y = com.microsoft.Attention<num_heads = 1, scale = {scale}>(x, w, zeros) }}"""
+    random = np.random.default_rng(0)
+    x, w = np.float32(random.standard_normal((1, 16, 16))), np.float32(random.standard_normal((16, 48)) / 4)
+    x[..., 0], w[0] = 200 * (outlier == "x"), 20 * (outlier == "weights")
+    parts = dict(zip("abc", np.hsplit(w, 3), strict=True))
+    reference = write(tmp_path / "f.onnx", spelled, quarter=np.float32(0.25), **parts)
+    joined = onnx.load(write(tmp_path / "j.onnx", fused, w=w, zeros=np.zeros(48, np.float32)))
+    options = {"reduce_range": True, "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT}}
+    quantize_dynamic(joined, tmp_path / "q.onnx", **options)
+    assert leader(tracediff.compare(reference, tmp_path / "q.onnx", {"x": x})) == ("localized", "y", cause)
+
+
 @needs_new_runtime
 @pytest.mark.parametrize("block_size", [0, 16])
 def test_quantized_experts_lose_by_their_weights(block_size, tmp_path):

@@ -32,6 +32,7 @@ _WITH_BIAS = LINEAR_OPS - {"MatMul"}
 # The constants of these are no weights.
 _UNWEIGHTED = MOVES | {"Add", "Sub", "Mul", "Div", "Pow", "Where", "Min", "Max", "Concat", "Expand"}
 _COMPARED_VALUES, _MOST_EXAMINED_VALUES = 100_000, 2_000_000
+_MOST_JOINED = 3
 
 
 @dataclass(frozen=True)
@@ -114,24 +115,18 @@ class LayerWeights(ABC):
     def weights(self) -> list[StoredWeights]:
         """Pair each of the float layer's weights with the stored ones of its shape that are most like it."""
         options = [
-            (
-                _find_likeness(original, values),
-                node,
-                name,
-                number,
-                values,
-            )
+            (_find_likeness(original, values), node, name, (number, part), values)
             for node, name, original in self._list_float_weights()
             for number, (twin, held) in enumerate(self._stored)
             if original.ndim > 1 or float_op(twin.op) == node.op
-            for values in self._orient(node, twin, held.values)
-            if values.shape == original.shape
+            for whole in self._orient(node, twin, held.values)
+            for part, values in enumerate(_split_like(original, whole))
         ]
-        found, taken = dict[str, StoredWeights](), set[int]()
-        for _, node, name, number, values in sorted(options, key=lambda option: -option[0]):
-            if name not in found and number not in taken:
-                taken.add(number)
-                found[name] = self._pair_weights(node, name, values, self._stored[number][1])
+        found, taken = dict[str, StoredWeights](), set[tuple[int, int]]()
+        for _, node, name, place, values in sorted(options, key=lambda option: -option[0]):
+            if name not in found and place not in taken:
+                taken.add(place)
+                found[name] = self._pair_weights(node, name, values, self._stored[place[0]][1])
         return list(found.values())
 
     def _orient(self, node: Node, twin: Node, values: Array) -> list[Array]:
@@ -276,6 +271,16 @@ def _find_dynamic_steps(values: Array, axes: tuple[int, ...] | None) -> Array:
     """256 levels between the extremes."""
     span = values.max(axes, keepdims=True, initial=0) - values.min(axes, keepdims=True, initial=0)
     return np.where(span > 0, span / 255, 1).astype(values.dtype)
+
+
+def _split_like(original: Array, stored: Array) -> list[Array]:
+    """Fusion joins matrices side by side, as Attention does with those of its query, key and value."""
+    if stored.shape == original.shape:
+        return [stored]
+    if not (stored.ndim == original.ndim == 2 and len(stored) == len(original)):
+        return []
+    count, rest = divmod(stored.shape[1], original.shape[1])
+    return [] if rest or not 1 < count <= _MOST_JOINED else np.hsplit(stored, count)
 
 
 def _find_likeness(original: Array, stored: Array) -> float:

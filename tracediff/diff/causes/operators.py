@@ -14,6 +14,8 @@ from onnx import helper
 
 from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.causes.layer_error import LayerError
+from tracediff.diff.causes.rounding import find_dynamic_rounding
+from tracediff.diff.causes.weights import find_rounded_weights
 from tracediff.errors import first_few
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS, MOVES, float_op
@@ -60,11 +62,13 @@ def _confirm(layer: LayerError, describe: Callable[[CandidateLayer], str | None]
 
 
 def confirm_difference(layer: LayerError, describe: Callable[[], str | None]) -> str | None:
-    """A difference counts if quantization does not explain the error, at the layer's end or inside it."""
+    """A difference counts unless the error is the weights', or rounding's at the layer's ends or inside it."""
     clipping, rounding, rest = layer.energies
     is_unexplained = rest > clipping + rounding if layer.levels.is_declared else rest + clipping > rounding
     found = is_unexplained and describe()
-    return found if found and not layer.is_rounded_inside else None
+    if not found or layer.is_rounded_inside or find_rounded_weights(layer) or find_dynamic_rounding(layer):
+        return None
+    return found
 
 
 def _list_computing(model: Model, nodes: list[Node]) -> list[Node]:

@@ -5,6 +5,7 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.diff.causes.stretch import describe_stretch
+from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.metrics import energy, snr_db
 from tracediff.support.arrays import Array, is_numeric
 
@@ -118,6 +119,8 @@ def find_near_rounding(layer: LayerError) -> str | None:
 def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | None:
     """Dynamic quantization rounds what a layer reads, as it runs."""
     given = [name for name, v in layer.samples[0].inputs.items() if is_numeric(v) and v.dtype.kind == "f"]
+    multiplied = {node.inputs[0] for node in layer.nodes if node.op in LINEAR_OPS}
+    given = [name for name in given if name in multiplied] or given  # a mask or a residual is not rounded
     if len(given) != 1 or layer.stored is None:
         return None
     feeds, (name,) = [values.inputs for values in layer.samples], given

@@ -87,7 +87,7 @@ class CandidateRuns:
             for name in layers
             if self.quantization.is_dynamic(name)
             for n in self._setup.nodes(name)
-            if n.op in LINEAR_OPS
+            if n.op in LINEAR_OPS and self._setup.topology.has_weights(n)
         ]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             float_model, model, file = self.converted, self.model, None
