@@ -146,7 +146,31 @@ def test_a_fusion_is_blamed_only_for_what_quantization_does_not_explain(scale, o
     joined = onnx.load(write(tmp_path / "j.onnx", fused, w=w, zeros=np.zeros(48, np.float32)))
     options = {"reduce_range": True, "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT}}
     quantize_dynamic(joined, tmp_path / "q.onnx", **options)
-    assert leader(tracediff.compare(reference, tmp_path / "q.onnx", {"x": x})) == ("localized", "y", cause)
+    report = tracediff.compare(reference, tmp_path / "q.onnx", {"x": x})
+    assert leader(report) == ("localized", "y", cause)
+    in_float = next(remedy for remedy in report.remedies if remedy.action.startswith("Keep"))
+    assert in_float.action == "Keep 3 nodes in float"  # those with weights
+
+
+def test_dynamic_rounding_is_found_behind_a_fused_activation(tmp_path):
+    graph = "g (float[40,40] x) => (float[40,48] y) {{ {} }}"
+    x, w = NOISE["x"].copy(), np.sign(W)
+    x[:, 0], w[0] = 200, 0
+    stored = {"w": w, "b": np.zeros(40, np.float32)}
+    reference = write(
+        tmp_path / "f.onnx", graph.format("s = Add(x, b) h = Gelu(s) y = MatMul(h, w)"), **stored
+    )
+    fused = onnx.load(
+        write(
+            tmp_path / "j.onnx", graph.format("g = com.microsoft.BiasGelu(x, b) y = MatMul(g, w)"), **stored
+        )
+    )
+    options = {"reduce_range": True, "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT}}
+    quantize_dynamic(fused, tmp_path / "q.onnx", **options)
+    report = tracediff.compare(reference, tmp_path / "q.onnx", {"x": x})
+    assert (
+        leader(report) == ("localized", "y", "coarse") and "quantized at run time" in report.rows[0].evidence
+    )
 
 
 @needs_new_runtime

@@ -25,7 +25,7 @@ def describe_loss(score: Score) -> str:
     if score.snr_db >= SNR_LIMIT_DB and not (score.agreement and score.agreement.lost):
         return "The outputs are identical"
     reading = (
-        f"has an SNR of {'only ' * (score.snr_db < thresholds.OK_DB)}{score.snr_db:.1f} dB"
+        f"has an SNR of {'only ' * (score.snr_db < thresholds.OK_DB)}{score.snr_db:z.1f} dB"
         if score.snr_db > -SNR_LIMIT_DB
         else "holds values where the reference is zero"
         if score.is_finite
@@ -79,15 +79,17 @@ def describe_split(split: SplitScore, score: Score, device: str, source: str, is
 def _describe_figure(score: Score) -> str:
     if not score.is_finite:
         return "gives NaN or infinity"
-    return "is exact" if score.snr_db >= thresholds.FLOAT_NOISE_DB else f"has an SNR of {score.snr_db:.1f} dB"
+    return (
+        "is exact" if score.snr_db >= thresholds.FLOAT_NOISE_DB else f"has an SNR of {score.snr_db:z.1f} dB"
+    )
 
 
 def describe_change(trial: Trial) -> str:
     """As in "89% of labels are kept instead of 39%, and the SNR is 24.1 dB instead of 1.2 dB"."""
     before, after = trial.before, trial.after
-    was = f"{before.snr_db:.1f} dB" if before.is_finite else "NaN"
+    was = f"{before.snr_db:z.1f} dB" if before.is_finite else "NaN"
     text = (
-        f"the SNR is {after.snr_db:.1f} dB instead of {was}"
+        f"the SNR is {after.snr_db:z.1f} dB instead of {was}"
         if after.is_finite
         else "the outputs still hold NaN"
     )

@@ -103,9 +103,14 @@ class LayerWeights(ABC):
     @abstractmethod
     def count_quantizers(self) -> int: ...
 
+    @property
     @abstractmethod
-    def find_dynamic_steps(self, values: Array) -> Array | None:
-        """The steps to which the layer would round this input as it runs. None if it does no such thing."""
+    def is_dynamic(self) -> bool:
+        """Whether the layer rounds its input as it runs."""
+
+    @abstractmethod
+    def find_dynamic_steps(self, values: Array) -> Array:
+        """The steps to which it would round this input."""
 
     @cached_property
     def _has_folded_gain(self) -> bool:
@@ -219,9 +224,12 @@ class CandidateLayer(LayerWeights):
     def count_quantizers(self) -> int:
         return _count(self.nodes, QUANTIZE)
 
-    def find_dynamic_steps(self, values: Array) -> Array | None:
-        is_dynamic = any(node.op in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul") for node in self.nodes)
-        return _find_dynamic_steps(values, None) if is_dynamic else None
+    @property
+    def is_dynamic(self) -> bool:
+        return any(node.op in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul") for node in self.nodes)
+
+    def find_dynamic_steps(self, values: Array) -> Array:
+        return _find_dynamic_steps(values, None)
 
 
 class ConvertedLayer(LayerWeights):
@@ -246,17 +254,25 @@ class ConvertedLayer(LayerWeights):
     def count_quantizers(self) -> int:
         return sum(node.outputs[0] in self._coded for node in self.nodes)
 
-    def find_dynamic_steps(self, values: Array) -> Array | None:
+    @cached_property
+    def _dynamic_weights(self) -> list[Array]:
+        return [
+            held.values
+            for node, held in self._stored
+            if node.op in LINEAR_OPS and held.params and node.outputs[0] not in self._coded
+        ]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self._dynamic_weights)
+
+    def find_dynamic_steps(self, values: Array) -> Array:
         """TFLite gives a step to each row of a matrix, and to each image. XNNPACK takes a 1x1 Conv for a matrix."""
-        for node, held in self._stored:
-            if node.op in LINEAR_OPS and held.params and node.outputs[0] not in self._coded:
-                if self._is_xnnpack and held.values.shape[2:] == (1, 1) and values.ndim == 4:
-                    return _find_dynamic_steps(
-                        values, (-1 if self.float_model.topology.is_channels_last else 1,)
-                    )
-                has_rows = held.values.ndim == 2 and values.shape[-1] in held.values.shape
-                return _find_dynamic_steps(values, (-1,) if has_rows else tuple(range(1, values.ndim)))
-        return None
+        weights = self._dynamic_weights[0]
+        if self._is_xnnpack and weights.shape[2:] == (1, 1) and values.ndim == 4:
+            return _find_dynamic_steps(values, (-1 if self.float_model.topology.is_channels_last else 1,))
+        has_rows = weights.ndim == 2 and values.shape[-1] in weights.shape
+        return _find_dynamic_steps(values, (-1,) if has_rows else tuple(range(1, values.ndim)))
 
 
 def read_layer_weights(paired: PairedTraces, float_model: Model, tensor: str) -> LayerWeights | None:

@@ -5,7 +5,6 @@ import numpy as np
 from tracediff import thresholds
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.diff.causes.stretch import describe_stretch
-from tracediff.graph.ops import LINEAR_OPS
 from tracediff.numerics.metrics import energy, snr_db
 from tracediff.support.arrays import Array, is_numeric
 
@@ -118,15 +117,13 @@ def find_near_rounding(layer: LayerError) -> str | None:
 
 def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | None:
     """Dynamic quantization rounds what a layer reads, as it runs."""
-    given = [name for name, v in layer.samples[0].inputs.items() if is_numeric(v) and v.dtype.kind == "f"]
-    multiplied = {node.inputs[0] for node in layer.nodes if node.op in LINEAR_OPS}
-    given = [name for name in given if name in multiplied] or given  # a mask or a residual is not rounded
-    if len(given) != 1 or layer.stored is None:
+    if layer.stored is None or not layer.stored.is_dynamic or not (name := _find_multiplied(layer)):
         return None
-    feeds, (name,) = [values.inputs for values in layer.samples], given
-    steps = [found for feed in feeds if (found := layer.stored.find_dynamic_steps(feed[name])) is not None]
-    if not steps:
-        return None
+    feeds = [values.inputs for values in layer.samples]
+    if name not in feeds[0]:  # the candidate fused what comes before it
+        run = layer.model.compile_part([name], feeds[0])
+        feeds = [feed | run(feed) for feed in feeds]
+    steps = [layer.stored.find_dynamic_steps(feed[name]) for feed in feeds]
     step = _rms(steps[0])
     real, first = layer.samples[0].real, feeds[0][name]
     typical = _rms(
@@ -137,15 +134,30 @@ def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | N
     if if_coarse and typical >= thresholds.LEAST_DYNAMIC_STEPS * step and layer.snr_db >= thresholds.POOR_DB:
         return None
     rounded = [feed | {name: np.rint(feed[name] / own) * own} for feed, own in zip(feeds, steps, strict=True)]
-    share, beside = layer.explained_by(layer.replay_with(rounded)), ""
+    predicted = layer.replay_with(rounded)
+    share, beside = layer.explained_by(predicted), ""
     if share < thresholds.CONFIRMED_SHARE and not if_coarse and layer.weights:
         share, beside = layer.explained_by(layer.replay_with(rounded, layer.weights)), "with its weights "
-    if share < thresholds.CONFIRMED_SHARE:
+    if share >= thresholds.CONFIRMED_SHARE:
+        effect = f"{beside}explains {share:.0%} of this layer's error"
+    elif not if_coarse and energy(layer.error) <= 2 * energy(predicted - layer.replayed):
+        effect = (
+            "gives an error of about this size"  # after a gain, as in smoothing, other values are rounded
+        )
+    else:
         return None
     return (
         f"Its input is quantized at run time, with a step of {step:.3g} for values of typical size {typical:.3g}, "
-        f"which {beside}explains {share:.0%} of this layer's error. {describe_stretch(layer, name, first, step)}"
+        f"which {effect}. {describe_stretch(layer, name, first, step)}"
     ).strip()
+
+
+def _find_multiplied(layer: LayerError) -> str | None:
+    """Find the one tensor that the layer's weights multiply. A mask or a residual beside it is not rounded."""
+    inputs, topology = layer.samples[0].inputs, layer.model.topology
+    names = {topology.operands(node)[0] for node in layer.nodes if topology.has_weights(node)}
+    names = names or {name for name, v in inputs.items() if is_numeric(v) and v.dtype.kind == "f"}
+    return names.pop() if len(names) == 1 else None
 
 
 def _rounding_snr_db(layer: LayerError) -> float | None:

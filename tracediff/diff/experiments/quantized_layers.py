@@ -107,9 +107,16 @@ class QuantizedLayers:
             for node in self._setup.computing_nodes(name):
                 # quantize_dynamic turns each Gemm into a MatMul before it reads the list.
                 is_renamed = node.op == "Gemm" and node.name and self.is_dynamic(name)
-                if node.op in (_EXCLUDABLE if name in self._rounding else _WEIGHTED):
+                if node.op in _EXCLUDABLE if name in self._rounding else self._has_weights(node):
                     nodes[replace(node, name=f"{node.name}_MatMul") if is_renamed else node] = None
         return list(nodes)
+
+    def _has_weights(self, node: Node) -> bool:
+        """In a fused layer, there are also Gathers that read shapes, and MatMuls of two activations."""
+        topology = self._setup.topology
+        if node.op == "Gather":
+            return node.inputs[0] not in topology.operands(node)
+        return topology.has_weights(node) if node.op in LINEAR_OPS else node.op in _WEIGHTED
 
     def _passes_codes(self, tensor: str) -> bool:
         return bool(self._ops[tensor]) and self._ops[tensor] <= PASS_CODES and tensor not in self.weighted

@@ -8,6 +8,7 @@ from operator import methodcaller
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.diff.causes.candidate_layer import StoredWeights
 from tracediff.diff.experiments.ranges import PERCENTILE, Ranges, gather_ranges
 from tracediff.diff.experiments.trials import Runs, Trial, Trials
@@ -68,7 +69,9 @@ def measure_activations_share(scope: Scope) -> float | None:
     if not (weighted and (scope.find_adjustable() or any(map(quantization.is_dynamic, weighted)))):
         return None
     trial = scope.trials.try_run("", (), methodcaller("run_with_weights", {}, weighted), is_rough=True)
-    return min(1.0, noise(trial.after.snr_db - trial.before.snr_db)) if trial else None
+    if trial is None or (gain := trial.after.snr_db - trial.before.snr_db) < -thresholds.TIED_DB:
+        return None  # the weights held more than their rounding, such as a gain that smooths outliers
+    return min(1.0, noise(gain))
 
 
 def _leave_operators_in_float(scope: Scope) -> Iterator[Trial]:
