@@ -259,3 +259,17 @@ def test_a_model_saved_with_channels_last_kernels_gets_the_same_culprit(tmp_path
     }
     report = tracediff.compare(CLASSIFIER / "float.onnx", candidate, feeds(CLASSIFIER, 1))
     assert leader(report) == ("localized", "/block3/depthwise/act/Clip_output_0", "clipping")
+
+
+def test_a_scale_per_channel_is_not_advised_where_conv_integer_would_ignore_it(tmp_path):
+    graph = "g (float[1,40,5,8] x) => (float[1,48,5,8] y) { y = Conv(x, w) }"
+    w = np.sign(W.T)[..., None, None] * np.float32([300] + [1] * 47).reshape(-1, 1, 1, 1)
+    quantize_dynamic(
+        reference := write(tmp_path / "f.onnx", graph, w=w),
+        tmp_path / "q.onnx",
+        per_channel=True,
+        weight_type=QuantType.QUInt8,
+    )
+    report = tracediff.compare(reference, tmp_path / "q.onnx", {"x": NOISE["x"].reshape(1, 40, 5, 8)})
+    assert leader(report) == ("localized", "y", "weights")
+    assert [remedy.action for remedy in report.remedies] == ["Keep the node y in float"]

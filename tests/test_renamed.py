@@ -7,12 +7,15 @@ import numpy as np
 import onnx
 import pytest
 from graph_pairs import W, X, compare_graphs
+from hypothesis import given
+from hypothesis import strategies as st
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from support import (
     CLASSIFIER,
     VENDOR_SAMPLES,
     feeds,
     leader,
+    naive_snr,
     needs_vendor_samples,
     warning_codes,
     write_model,
@@ -22,6 +25,7 @@ import tracediff
 from scripts.benchmarks.helpers.faults import numbered
 from scripts.vendor_dumps import Layer, layers_of, write_anonymous
 from tracediff.dumps.value_sample import ValueSample
+from tracediff.numerics.layout import find_transpose
 
 FLOAT, FEED = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1)
 CLIPPED = "/block3/depthwise/act/Clip_output_0"
@@ -206,3 +210,37 @@ def test_a_mask_of_booleans_among_renamed_tensors_is_paired(tmp_path):
         "n = Neg(x) mask = Less(x, n) p = Where(mask, n, x) q = Sinh(p) r = Cosh(p) s = Div(q, r) y = MatMul(s, w)",
     )
     assert report.verdict.status == "ok" and pairs_of(report)["b"] == "s"
+
+
+def test_only_the_culprit_is_in_float_in_the_proof_of_a_transposed_model(tmp_path):
+    chain = "a = MatMul(x, u) b = Tanh(a) c = MatMul(b, v) d = Tanh(c) y = MatMul(d, w)"
+    turned = """t = Transpose(x) a = MatMul(crushed, t) b = Tanh(a) c = MatMul(rounded, b) d = Tanh(c)
+        back = Transpose(d) y = MatMul(back, w)"""
+    crushed, rounded = np.rint(W["u"].T * 2) / 2, np.rint(W["v"].T * 256) / 256
+    report = compare_graphs(tmp_path, chain, turned, crushed=crushed, rounded=rounded)
+    x, (u, v, w) = np.concatenate([feed["x"] for feed in X]), W.values()
+    expected, mended = (np.tanh(np.tanh(x @ u) @ middle) @ w for middle in (v, rounded.T))
+    (remedy,) = report.remedies
+    assert (report.verdict.culprits, remedy.verified) == (["a"], True)
+    assert remedy.snr_db == pytest.approx(naive_snr(expected, mended), abs=0.1)
+
+
+def test_a_run_that_would_have_every_layer_in_float_is_no_proof(tmp_path):
+    middle = " ".join(f"t{n + 1} = MatMul(t{n}, v)" for n in range(6))
+    plain = f"t0 = MatMul(x, u) {middle} y = Neg(t6)"
+    wrapped = f"e = Unsqueeze(x, first) t0 = MatMul(e, crushed) {middle} s = Squeeze(t6, first) y = Neg(s)"
+    report = compare_graphs(tmp_path, plain, wrapped, crushed=np.rint(W["u"] * 2) / 2, first=np.array([0]))
+    assert (report.verdict.culprits, report.remedies[0].verified) == (["t0"], False)
+    assert "in other shapes" in report.verdict.summary
+
+
+@given(
+    st.lists(st.integers(1, 3), min_size=1, max_size=5).flatmap(
+        lambda s: st.tuples(st.just(s), st.permutations(range(len(s))))
+    )
+)
+def test_the_transpose_that_is_found_gives_the_stored_values(drawn):
+    shape, order = map(tuple, drawn)
+    values = np.arange(np.prod(shape)).reshape(shape)
+    stored = values.transpose(order)
+    np.testing.assert_array_equal(values.transpose(find_transpose(shape, stored.shape, order)), stored)

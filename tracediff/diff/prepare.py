@@ -21,7 +21,7 @@ from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import make_judge
 from tracediff.judging.kinds import Choice
 from tracediff.judging.metrics import find_small_slices
-from tracediff.numerics.layout import find_axis_order, without_ones
+from tracediff.numerics.layout import find_axis_order, find_transpose, without_ones
 from tracediff.pairing.pairs import pair_tensors
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.support.arrays import Array, Tensors, is_numeric
@@ -122,7 +122,7 @@ def _find_unpadded(paired: PairedTraces) -> ComparisonSetup:
 def _examine_chunk(chunk: SampleChunk, outputs: Tensors) -> ComparisonSetup:
     """Add to the set-up what the first sample shows of these tensors, and to `outputs` the reference's."""
     setup, topology = chunk.setup, chunk.setup.topology
-    orders, small, types, reshaped = {}, {}, {}, set()
+    orders, transposes, small, types, reshaped = {}, {}, {}, {}, set()
     for name in chunk.tensors:
         stored, order = chunk.read_stored(name), setup.pairs[name].order
         if not all(map(is_numeric, stored)):
@@ -136,6 +136,8 @@ def _examine_chunk(chunk: SampleChunk, outputs: Tensors) -> ComparisonSetup:
             orders[name] = order
         if reference.shape != stored[1].shape or order is not None:
             reshaped.add(name)
+            if transpose := find_transpose(reference.shape, stored[1].shape, order):
+                transposes[name] = transpose
         if slices := find_small_slices(topology, name, reference):
             small[name] = slices
         if name in topology.outputs:
@@ -144,6 +146,7 @@ def _examine_chunk(chunk: SampleChunk, outputs: Tensors) -> ComparisonSetup:
         setup,
         orders=setup.orders | orders,
         reshaped=setup.reshaped | reshaped,
+        transposes=setup.transposes | transposes,
         types=setup.types | types,
         small_slices=setup.small_slices | small,
     )

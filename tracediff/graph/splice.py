@@ -29,6 +29,7 @@ class Joint:
     stored_type: np.dtype  # in the candidate
     float_type: np.dtype
     gain: Array | None = None  # by which the candidate multiplies each channel
+    transpose: tuple[int, ...] | None = None  # from the float model's order of axes to the candidate's
 
 
 def share_weights_folder(first: Model, second: Model, *others: Path) -> tuple[Model, Model]:
@@ -156,7 +157,8 @@ class Splice:
         if tensor in self._unrounded and members[0] not in self._graph.activation_params:
             held = members[0]
         read = self._cast(held, f"{held}::tracediff_read", given, joint.float_type)
-        return read if joint.gain is None else self._multiply(read, 1 / joint.gain, joint.float_type)
+        read = read if joint.gain is None else self._multiply(read, 1 / joint.gain, joint.float_type)
+        return self._transpose(read, np.argsort(joint.transpose).tolist()) if joint.transpose else read
 
     def _read_exposed(self, tensor: str) -> str:
         outputs = [name for name in self._list_members(tensor) if name in self._candidate.topology.outputs]
@@ -171,6 +173,8 @@ class Splice:
         source = float_name(tensor) if tensor in self._layers else first
         real = self._find_real_type(tensor)
         given = self._joints[tensor].float_type if tensor in self._layers else real
+        if tensor in self._layers and (order := self._joints[tensor].transpose):
+            source = self._transpose(source, list(order))
         if tensor in self._layers and (gain := self._joints[tensor].gain) is not None:
             source = self._multiply(source, gain, given)
         if tensor in self._layers and first in topology.producers:
@@ -198,6 +202,11 @@ class Splice:
             self._nodes[result] = helper.make_node(
                 "Cast", [source], [result], to=helper.np_dtype_to_tensor_dtype(wanted)
             )
+        return result
+
+    def _transpose(self, source: str, order: list[int]) -> str:
+        result = f"{source}::tracediff_transposed"
+        self._nodes[result] = helper.make_node("Transpose", [source], [result], perm=order)
         return result
 
     def _multiply(self, source: str, gain: Array, dtype: np.dtype) -> str:

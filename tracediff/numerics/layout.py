@@ -34,6 +34,16 @@ def list_axis_orders(shape: Shape, stored: Shape) -> list[Order]:
     return [tuple(next(order) if axis in long else axis for axis in range(len(shape))) for order in fitting]
 
 
+def find_transpose(shape: Shape, stored: Shape, order: Order | None) -> Order | None:
+    """Find the one Transpose that takes `shape` to `stored`, with its long axes in this `order`."""
+    order = order or tuple(range(len(shape)))
+    if len(order) != len(shape) or sorted(shape) != sorted(stored):
+        return None
+    ones, long = (iter([a for a in order if (shape[a] == 1) == is_one]) for is_one in (True, False))
+    found = tuple(next(ones if size == 1 else long) for size in stored)
+    return found if tuple(shape[axis] for axis in found) == stored else None
+
+
 def is_regrouping(first: Shape, second: Shape) -> bool:
     """Whether one shape comes from the other by only merging axes, as a Flatten does."""
     fewer, more = sorted(({1, *accumulate(shape, mul)} for shape in (first, second)), key=len)

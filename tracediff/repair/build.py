@@ -52,7 +52,7 @@ def _find_joints(analysis: Analysis, plan: Plan, edited: Model) -> dict[str, Joi
         joints[name] = replace(joint, gain=gains.get(codes))
         if joint.tensor not in edited.topology.activations:  # its quantizer was taken out
             real = analysis.topology.origin(joint.tensor, CONVERSIONS)
-            joints[name] = Joint(real, analysis.real_type, joint.float_type)
+            joints[name] = replace(joint, tensor=real, stored_type=analysis.real_type)
     return joints
 
 

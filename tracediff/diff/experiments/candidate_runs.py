@@ -67,6 +67,7 @@ class CandidateRuns:
         self.float_model, self.model = share_weights_folder(model.model, candidate)
         if apart := paired.setup.reshaped & paired.setup.judged_tensors:
             raise TracediffError(f"The candidate holds {min(apart)} in another shape.")
+        self._regrouped = paired.setup.reshaped.difference(paired.setup.transposes)
         self.quantization = QuantizedLayers(paired.setup, self.model)
         runtime, given = paired.sides.candidate.info.runtime, paired.sides.options
         is_live = isinstance(paired.sides.candidate, LiveTrace)
@@ -78,10 +79,12 @@ class CandidateRuns:
 
     def run_in_float(self, layers: Collection[str]) -> Score:
         """As if the quantizer had been told to leave these layers' nodes out."""
+        self._check_separable(layers)
         return self._run(*self.splice(layers, self.judged))
 
     def run_with_weights(self, steps: Mapping[str, QuantParams], layers: Collection[str]) -> Score:
         """Round the float weights of these layers to other `steps`, or not at all. Activations stay quantized."""
+        self._check_separable(layers)
         dynamic = [
             n
             for name in layers
@@ -131,7 +134,7 @@ class CandidateRuns:
         return self.quantization.find_unrounded(layers) | (self._setup.rescaled & layers)
 
     def add_inseparable(self, layers: Collection[str]) -> set[str]:
-        return self._setup.add_inseparable(layers, self._setup.rescaled | self._setup.reshaped)
+        return self._setup.add_inseparable(layers, self._setup.rescaled | self._regrouped)
 
     def run_samples(
         self, model: Model, outputs: Mapping[str, str], samples: Sequence[int], disabled: Collection[str] = ()
@@ -152,10 +155,18 @@ class CandidateRuns:
     def joints(self) -> dict[str, Joint]:
         setup = self._setup
         return {
-            name: Joint(setup.pairs[name].candidate_tensor, *types)
+            name: Joint(setup.pairs[name].candidate_tensor, *types, transpose=setup.transposes.get(name))
             for name, types in setup.types.items()
-            if name in setup.cuts and name in setup.pairs and name not in setup.reshaped
+            if name in setup.cuts and name in setup.pairs and name not in self._regrouped
         }
+
+    def _check_separable(self, layers: Collection[str]) -> None:
+        """A run with much more in float than was asked for would prove any layer guilty."""
+        setup = self._setup
+        added = setup.add_inseparable(layers, self._regrouped).difference(layers)
+        count = sum(setup.topology.has_weights(node) for name in added for node in setup.nodes(name))
+        if count > max(thresholds.LONGEST_LAYER, len(layers)):
+            raise TracediffError("the candidate holds the tensors around these layers in other shapes")
 
     def _keep_expected(self, samples: Sequence[int]) -> None:
         missing = [sample for sample in samples if sample not in self._expected] if self._room > 0 else []

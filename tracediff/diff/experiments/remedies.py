@@ -145,7 +145,8 @@ def _change_weights(scope: Scope) -> Iterator[Trial | None]:
     finer, wider, reach = dict[str, QuantParams](), dict[str, QuantParams](), 0.0
     layers: tuple[set[str], set[str]] = set(), set()
     for name, held in _list_weights(scope):
-        if held.has_one_scale:
+        # onnxruntime's ConvInteger has one scale, whatever its quantizer is told.
+        if held.has_one_scale and all(node.op != "ConvInteger" for node in scope.runs.read_layer(name).nodes):
             finer[held.name], reach = _find_steps(held, is_per_channel=True), max(reach, held.reach)
             layers[0].add(name)
         if held.params and held.params.dtype[-1] in "24":
