@@ -12,6 +12,7 @@ from report_support import compared, faulty_chain, made_report, printed, write_c
 from support import CLASSIFIER, feeds, write_model
 
 import tracediff
+from tracediff.diff.blocks import share_by_block
 from tracediff.diff.result import Output
 from tracediff.diff.roles import assign_roles
 from tracediff.render.csv_json import to_csv
@@ -105,3 +106,11 @@ def test_the_helper_tensors_of_dynamic_quantization_are_only_in_the_json(tmp_pat
     report = tracediff.compare(reference, tmp_path / "q.onnx", {"x": weights["w"][:4]})
     assert "x_scale" in {entry.tensor for entry in report.unmatched}
     assert "Left out" not in printed(report)
+
+
+@pytest.mark.parametrize("prefix", ["", "/bert", "/wav2vec2", "/t5/gpt2"])
+def test_blocks_are_found_whatever_the_model_is_called(prefix):
+    names = [
+        f"{prefix}/layer.{n}/{part}/MatMul_output_0" for n in range(3) for part in ("q", "k", "fc1", "fc2")
+    ]
+    assert share_by_block(names, {names[5]: 1.0}) == {f"{prefix}/layer.{n}": n == 1 for n in range(3)}

@@ -81,6 +81,7 @@ MOST_ITERATIONS = 512  # that are traced, of one sample; and that are compared, 
 MOST = 0.7  # of a layer's error, for a cause that is seen directly
 NEARLY_ALL = 0.9  # for a cause that is fitted, since a fit explains some error by chance
 CONFIRMED_SHARE = 0.5  # for a cause that a run of the changed layer confirms
+PARTLY = 1 / 3  # if the weights explain this much, a fused or replaced operator is not blamed
 HEALTHY_STEPS = 0.7  # RMS error; rounding gives 0.29 steps, and the rounding of weights about as much again
 FEW_LEVELS = 40  # of 256: such a tensor wastes nearly three bits
 SLIVER = 1 / 16  # of the declared levels: four bits are wasted

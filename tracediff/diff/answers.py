@@ -235,7 +235,8 @@ def spread(case: Case) -> Answers:
     setup, ranking = case.setup, case.ranking
     why = "No one fault was found: the errors of many layers add up."
     if ranking.activations_share is not None:
-        why += f" Activations cause {ranking.activations_share:.0%} of the error, and weights the rest."
+        share = ranking.activations_share
+        why += f" Activations cause {share:.0%} of the error, and weights {1 - share:.0%}."
     rough = "" if ranking.impacts.adds_up else "The layers' errors interact, so these shares are rough."
     return {
         "loss": _describe_loss(case),

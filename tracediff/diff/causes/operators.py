@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tracediff import thresholds
 from tracediff.diff.causes.candidate_layer import CandidateLayer
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.diff.causes.rounding import find_dynamic_rounding
-from tracediff.diff.causes.weights import find_rounded_weights
 from tracediff.errors import first_few
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS, MOVES, float_op
@@ -27,6 +27,7 @@ _INVISIBLE = CONVERSIONS | {"Cast", "Identity", "Dropout", "Constant", "DynamicQ
 _FOLDABLE = {"Add", "Sub", "Mul", "Div", "BatchNormalization"}  # into a neighbour's weights
 _NEUTRAL_LISTS = {"pads": 0, "output_padding": 0, "strides": 1, "dilations": 1}
 _DERIVED = {"kernel_shape", "transA", "transB", "consumed_inputs", "stash_type", "allowzero"}
+_LISTED_NODES = 4
 _LARGEST_CONSTANT = 8  # elements; a larger one is a bias or a weight
 _CONSTANT_TOLERANCE = 0.01  # bfloat16 rounds by less
 
@@ -66,9 +67,10 @@ def confirm_difference(layer: LayerError, describe: Callable[[], str | None]) ->
     clipping, rounding, rest = layer.energies
     is_unexplained = rest > clipping + rounding if layer.levels.is_declared else rest + clipping > rounding
     found = is_unexplained and describe()
-    if not found or layer.is_rounded_inside or find_rounded_weights(layer) or find_dynamic_rounding(layer):
+    if not found or layer.is_rounded_inside or find_dynamic_rounding(layer):
         return None
-    return found
+    by_weights = layer.explained_by(layer.replay_with(weights=layer.weights)) if layer.weights else 0
+    return found if by_weights < thresholds.PARTLY else None
 
 
 def _list_computing(model: Model, nodes: list[Node]) -> list[Node]:
@@ -169,10 +171,18 @@ def _describe_other_operators(own: CandidateLayer, surely: bool) -> str | None:
     if not changed or (surely and is_plain):
         return None
     old, new = (
-        first_few((_describe_node(model, node) for node in nodes), 4)
+        _describe_nodes(model, nodes, changed)
         for model, nodes in ((own.float_model, first), (own.model, second))
     )
-    return f"the candidate computes {new if second else 'nothing'} where the reference has {old}"
+    return f"the candidate computes {new} where the reference has {old}"
+
+
+def _describe_nodes(model: Model, nodes: list[Node], changed: set[str]) -> str:
+    """Of many, name those that differ."""
+    if len(nodes) > _LISTED_NODES:
+        differing = [node for node in nodes if float_op(node.op) in changed - MOVES]
+        nodes = list({node.op: node for node in differing}.values()) or nodes
+    return first_few((_describe_node(model, node) for node in nodes), _LISTED_NODES) if nodes else "nothing"
 
 
 def _describe_node(model: Model, node: Node) -> str:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from tracediff import thresholds
 from tracediff.diff.causes import (
     clipping,
     kernel,
@@ -142,6 +143,7 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (patterns.find_dead_channels, DEAD),
     (rounding.find_near_rounding, ROUNDING),
     (rounding.find_repeated_rounding, ROUNDING),
+    (partial(weights.find_rounded_weights, least=thresholds.PARTLY), WRONG_WEIGHTS),
     (operators.find_possible_difference, _POSSIBLY_OPERATOR),
     (tflite_operators.find_possible_difference, _POSSIBLY_OPERATOR),
     (

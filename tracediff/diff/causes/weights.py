@@ -32,8 +32,8 @@ def find_other_weights(layer: LayerError) -> str | None:
     return f"The stored {held.name} {state}, which explains {share:.0%} of this layer's error."
 
 
-def find_rounded_weights(layer: LayerError) -> str | None:
-    if not layer.weights or (share := _explain_by_weights(layer, layer.weights)) < thresholds.CONFIRMED_SHARE:
+def find_rounded_weights(layer: LayerError, least: float = thresholds.CONFIRMED_SHARE) -> str | None:
+    if not layer.weights or (share := _explain_by_weights(layer, layer.weights)) < least:
         return None
     worst = min(layer.weights, key=lambda held: held.snr_db)
     return (
