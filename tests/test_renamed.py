@@ -42,6 +42,20 @@ def test_a_fault_is_found_when_every_name_is_a_number(tmp_path, random):
     assert leader(report) == ("localized", CLIPPED, "clipping")
 
 
+def test_a_broken_layer_is_known_by_its_weights_before_a_split_operator(tmp_path):
+    dead = W["u"] * (np.arange(16) % 2 > 0)
+    report = compare_graphs(
+        tmp_path,
+        "a = MatMul(x, u) b = Add(a, bias) c = Softmax(b) y = MatMul(c, v)",
+        "k = MatMul(x, dead) l = Add(k, other) e = Exp(l) s = ReduceSum(e, last) m = Div(e, s) y = MatMul(m, v)",
+        dead=dead,
+        bias=W["w"][0],
+        other=W["w"][1] * 10,  # so that the next layer confirms nothing
+        last=np.array([1]),
+    )
+    assert pairs_of(report)["a"] == "k"
+
+
 def test_siblings_in_another_order_are_told_apart_by_their_weights(tmp_path):
     report = compare_graphs(
         tmp_path,

@@ -44,6 +44,8 @@ class StructureMatcher:
         for group in self._candidate.members:
             partner, read_as = forward.get(group), backward.get(group, [])
             how = "weights" if self._candidate.topology.producers.get(group) in self._twins else "structure"
+            if partner and how == "weights" and not read_as and self._is_read_alike(group, partner):
+                read_as = [partner]  # a split operator further on stopped the way back
             if partner and group in self._named:
                 named, how = self._named[group]
                 if partner not in match.sure or how == "name" or match.sure[partner][0][0] not in self._named:
@@ -59,6 +61,11 @@ class StructureMatcher:
             key: how for key, how in match.hints.items() if key[0] not in held and key[1] not in match.sure
         }
         return match
+
+    def _is_read_alike(self, group: str, partner: str) -> bool:
+        """Then nothing was fused into the value, or inserted after it."""
+        ours, theirs = self._candidate.consumers(group), self._reference.consumers(partner)
+        return sorted(float_op(node.op) for node in ours) == sorted(float_op(node.op) for node in theirs)
 
     def _match_ends(self) -> dict[str, str]:
         """Pair the inputs that no name pairs by their position, and likewise a sole output."""
