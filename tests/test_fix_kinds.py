@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import QuantFormat, quantize_dynamic
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from quantizing import quantized
 from repairing import NETWORK, Case, network_weights
@@ -276,7 +276,8 @@ def test_tidl_gets_the_end_of_each_fused_group_and_a_warning_of_too_many_subgrap
 def test_a_large_model_that_the_cheap_changes_mend_is_never_diagnosed(case, monkeypatch):
     monkeypatch.setattr(run, "_LARGE_VALUES", 0)
     monkeypatch.setattr(search, "diagnose", None)
-    case.fix(case.quantized(ranges={"r": (0, 1)}, reduce_range=False))
+    unsigned = {"reduce_range": False, "weight_type": QuantType.QUInt8}  # which saturate on no CPU
+    case.fix(case.quantized(ranges={"r": (0, 1)}, **unsigned))
     assert case.snr(case.fixed) > 30
 
 
