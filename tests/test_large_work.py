@@ -54,6 +54,15 @@ def test_a_sound_model_stays_sound_when_only_some_samples_are_traced(models, ran
     assert "All 40 samples were judged, and 5 of them traced" in printed
 
 
+@pytest.mark.parametrize(("diagnose", "opening"), [(None, "Tried:"), (8, "Tried on 8 samples:")])
+def test_a_remedy_says_if_it_was_tried_on_only_some_samples(diagnose, opening):
+    report = tracediff.compare(
+        *BROKEN_CLASSIFIER, CLASSIFIER / "images", preprocessing="imagenet", diagnose=diagnose
+    )
+    assert opening in report.verdict.summary
+    assert opening in report.layers.advice.iloc[0]
+
+
 @pytest.mark.parametrize("count", [0, -1, 2.5, "all"])
 def test_a_wrong_number_to_diagnose_is_refused(models, random, count):
     with pytest.raises(tracediff.TracediffError, match="diagnose"):

@@ -174,7 +174,7 @@ def localized(case: Case, proof: Trial) -> Answers:
     found = {mark: ranking.diagnoses[names[0]] for mark, names in zip(marks, groups, strict=True)}
     by_advice = defaultdict[str, str](str)
     for mark, names in zip(marks, groups, strict=True):
-        by_advice[advise(ranking, names[0]) or ""] += mark
+        by_advice[advise(ranking, names[0], len(case.labels)) or ""] += mark
     rest = (
         " So something else is wrong too: mend this first, and compare again."
         if not ranking.proof.is_proven
@@ -282,7 +282,7 @@ def _describe_difference(case: Case) -> str:
 
 
 def _describe_remedies(case: Case) -> list[str]:
-    best = [describe_remedy(trial) for trial in case.ranking.remedies[:1]]
+    best = [describe_remedy(trial, len(case.labels)) for trial in case.ranking.remedies[:1]]
     if case.ranking.can_run:
         return best or ["None of the usual quantizer settings that were tried gains a decibel."]
     return [*best, _UNTRIED]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tracediff import thresholds
 from tracediff.diff.evidence import Evidence
@@ -152,10 +153,11 @@ def _left_out(judge: Judge, stats: ComparisonStats) -> list[Unmatched]:
 def _list_rows(evidence: Evidence, candidate: TraceInfo) -> Iterator[Layer]:
     """A body's tensors come last, with no share of the outputs' error: that is their loop's."""
     modules = evidence.export.modules if evidence.export else {}
+    build = partial(_row, candidate=candidate, sample_count=len(evidence.labels))
     for name in evidence.ranking.order:
-        yield replace(_row(name, evidence, candidate), module=", ".join(modules.get(name, ())) or None)
+        yield replace(build(name, evidence), module=", ".join(modules.get(name, ())) or None)
     for loop in evidence.loops:
-        for row in (_row(name, loop, candidate) for name in loop.ranking.order):
+        for row in (build(name, loop) for name in loop.ranking.order):
             words = " ".join(filter(None, [row.evidence, loop.describe_course(row.tensor)]))
             label = _label(row.tensor, loop, evidence)
             yield replace(row, tensor=label, evidence=words, impact_snr_db=None, share=None)
@@ -175,7 +177,7 @@ def _label(tensor: str, loop: LoopEvidence, evidence: Evidence) -> str:
     return name_inner(tensor, loop.node, is_taken)
 
 
-def _row(name: str, evidence: Evidence | LoopEvidence, candidate: TraceInfo) -> Layer:
+def _row(name: str, evidence: Evidence | LoopEvidence, candidate: TraceInfo, sample_count: int) -> Layer:
     setup, stats, ranking = evidence.setup, evidence.stats, evidence.ranking
     layer, pair, found = stats.layers[name], setup.pairs[name], ranking.diagnoses.get(name)
     sums = stats.outputs[name].sums if name in stats.outputs else layer.accumulated
@@ -200,7 +202,7 @@ def _row(name: str, evidence: Evidence | LoopEvidence, candidate: TraceInfo) -> 
         impact_snr_db=ranking.impacts.snrs.get(name),
         cause=found.cause.code if found else None,
         evidence=found.evidence if found else None,
-        advice=advise(ranking, name),
+        advice=advise(ranking, name, sample_count),
         candidate_tensor=alias.name if alias else pair.candidate_tensor,
         matched_by=pair.matched_by,
         share=ranking.shares.get(name, 0.0) if ranking.method == "blame" else None,

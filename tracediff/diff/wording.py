@@ -108,7 +108,7 @@ def describe_proof(trial: Trial, culprits: Collection[str], sample_count: int) -
     what = "that layer" if len(culprits) == 1 else "those layers"
     if set(trial.tensors) - set(culprits):
         what += f" and {'its' if len(culprits) == 1 else 'their'} neighbours"
-    samples = "" if trial.sample_count == sample_count else f" on {pluralize(trial.sample_count, 'sample')}"
+    samples = _describe_subset(trial, sample_count)
     opening = (
         f"Checked by a run{samples}" if trial.is_verified else f"This is a prediction{samples}, and no run"
     )
@@ -116,11 +116,17 @@ def describe_proof(trial: Trial, culprits: Collection[str], sample_count: int) -
     return f"{opening}: with {what} in float, {describe_change(trial)}.{why}"
 
 
-def describe_remedy(trial: Trial) -> str:
-    return f"{trial.action}. {'Tried' if trial.is_verified else 'Predicted'}: {describe_change(trial)}."
+def describe_remedy(trial: Trial, sample_count: int) -> str:
+    opening = ("Tried" if trial.is_verified else "Predicted") + _describe_subset(trial, sample_count)
+    return f"{trial.action}. {opening}: {describe_change(trial)}."
 
 
-def advise(ranking: Ranking, tensor: str) -> str | None:
+def _describe_subset(trial: Trial, sample_count: int) -> str:
+    """Figures from fewer samples differ from the verdict's own."""
+    return "" if trial.sample_count == sample_count else f" on {pluralize(trial.sample_count, 'sample')}"
+
+
+def advise(ranking: Ranking, tensor: str, sample_count: int) -> str | None:
     """A quantizer's setting is advised as it was tried, or else marked as untried."""
     if (found := ranking.diagnoses.get(tensor)) is None or not found.cause.is_setting:
         return found.cause.advice if found else None
@@ -132,7 +138,7 @@ def advise(ranking: Ranking, tensor: str) -> str | None:
     settings = [trial for trial in tried if trial is not proof]
     least = min(thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB)
     if settings and settings[0].after.snr_db >= least:
-        return describe_remedy(settings[0])
+        return describe_remedy(settings[0], sample_count)
     return proof.action + (": no other setting that was tried comes close." if settings else ".")
 
 
