@@ -23,8 +23,9 @@ def follow_remedies(job: PreparedJob, remedies: list[dict]) -> None:
             continue
         with tempfile.TemporaryDirectory() as scratch:
             job.quantize(model := Path(scratch) / "again.onnx", **settings)
-            reached = tracediff.compare(job.reference, model, job.inputs, fast=True).verdict.snr_db
-            figures = f"printed {remedy['snr_db']:.1f} dB, reached {reached or 0:.1f} dB"
+            verdict = tracediff.compare(job.reference, model, job.inputs, fast=True).verdict
+            reached = f'"{verdict.summary}"' if verdict.snr_db is None else f"{verdict.snr_db:.1f} dB"
+            figures = f"printed {remedy['snr_db']:.1f} dB, reached {reached}"
             print(f"    {remedy['action']}: {figures}; fresh: {job.score(model).text}", flush=True)
 
 
