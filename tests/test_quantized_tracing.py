@@ -122,3 +122,22 @@ def test_expose_takes_globs_and_never_overwrites_the_model(cli, tmp_path):
     assert names == ["logits", "/stem/conv/Conv_output_0", "/stem/act/Clip_output_0"]
     result = cli("expose", out, "-o", out)
     assert (result.status, "never changed" in result.prose) == (2, True)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("模型", str), ("caf\udce9", bytes)], ids=["utf-8", "latin-1"])
+def test_the_runtime_is_given_paths_as_text_unless_they_are_not_utf8(tmp_path, monkeypatch, name, kind):
+    """On Windows it takes no bytes."""
+    given = []
+
+    class Recording(ort.SessionOptions):
+        def __setattr__(self, key, value):
+            given.extend([type(value)] if key == "optimized_model_filepath" else [])
+            super().__setattr__(key, value)
+
+    (tmp_path / name).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / name))
+    monkeypatch.setattr(ort, "SessionOptions", Recording)
+    model, samples = CLASSIFIER / "int8.onnx", feeds(CLASSIFIER, 1)
+    trace = tracediff.dump(model, samples, tmp_path / "t")
+    assert set(given) == {kind}
+    np.testing.assert_array_equal(trace.read(trace.outputs[0]).ravel(), plain_outputs(model, samples)[0])

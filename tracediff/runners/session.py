@@ -21,6 +21,7 @@ from tracediff.graph.rewrite import rebuild_model
 from tracediff.runners.arena import share_arena
 from tracediff.runners.options import RunOptions
 from tracediff.runners.providers import CPU, attach_provider, ort, provider_name
+from tracediff.support.arguments import PathLike
 from tracediff.support.arrays import Tensors
 from tracediff.support.silence import STDERR, STDOUT, silence
 
@@ -141,10 +142,10 @@ def create_session(
     # Idle threads would otherwise spin, and take the cores from numpy and from the other sessions.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     settings.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", os.fsencode(model.weights_folder)
+        "session.model_external_initializers_file_folder_path", _encode_path(model.weights_folder)
     )
     if save_to:
-        settings.optimized_model_filepath = os.fsencode(save_to)
+        settings.optimized_model_filepath = _encode_path(save_to)
         settings.add_session_config_entry("session.disable_prepacking", "1")
     provider = provider_name(options)
     if provider == CPU and not options.provider_options:
@@ -153,7 +154,7 @@ def create_session(
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
         for library in options.custom_ops:
-            settings.register_custom_ops_library(os.fsencode(library))
+            settings.register_custom_ops_library(_encode_path(library))
         with nullcontext() if provider == CPU else silence(STDOUT):  # compilers print into the report
             session = ort.InferenceSession(
                 model.proto.SerializeToString(),
@@ -183,6 +184,14 @@ def optimize_model(model: Model, options: RunOptions, scratch: Path) -> Model:
     """The graph that onnxruntime makes of `model`."""
     create_session(model, options, scratch / "optimized.onnx")
     return replace(model, proto=onnx.load_model_from_string((scratch / "optimized.onnx").read_bytes()))
+
+
+def _encode_path(path: PathLike) -> str | bytes:
+    """Give a path as text, which onnxruntime needs on Windows; or as bytes, if a POSIX name is not UTF-8."""
+    try:
+        return os.fspath(path).encode().decode()
+    except UnicodeEncodeError:
+        return os.fsencode(path)
 
 
 def _narrow_type(description: str) -> int | None:
