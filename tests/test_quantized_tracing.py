@@ -140,4 +140,4 @@ def test_the_runtime_is_given_paths_as_text_unless_they_are_not_utf8(tmp_path, m
     model, samples = CLASSIFIER / "int8.onnx", feeds(CLASSIFIER, 1)
     trace = tracediff.dump(model, samples, tmp_path / "t")
     assert set(given) == {kind}
-    np.testing.assert_array_equal(trace.read(trace.outputs[0]).ravel(), plain_outputs(model, samples)[0])
+    np.testing.assert_array_equal(trace.read("logits").ravel(), plain_outputs(model, samples)[0])
