@@ -180,16 +180,17 @@ def test_a_model_that_meets_the_target_is_written_unchanged(case):
     assert onnx.load(case.fixed) == onnx.load(model)
 
 
-def test_a_gain_that_the_held_out_samples_deny_is_called_so(case):
+def test_a_model_that_the_held_out_samples_find_worse_is_not_left(case):
     model = case.quantized()
     for number in range(0, 16, 2):  # the search samples are faint, so a narrow range suits them alone
         np.save(case.folder / f"inputs/{number}.npy", case.given[number]["x"] / 50)
     result = case.fix(model, "--max-float", 0)
-    assert result.out.startswith("UNCONFIRMED") and "Keep the old model" in result.prose
-    assert result.report["after"]["snr_db"] == pytest.approx(case.snr(case.fixed), abs=1)
+    assert (result.status, result.report["steps"], onnx.load(case.fixed)) == (1, [], onnx.load(model))
+    assert result.report["rejected_snr_db"] < result.report["before"]["snr_db"] - 10
+    assert result.out.startswith("UNCHANGED") and "Shuffle them" in result.prose
 
 
-def test_the_held_out_samples_decide_nothing(case):
+def test_the_held_out_samples_choose_no_step(case):
     model, written = case.quantized(ranges={"r": (0, 1)}), []
     for factor in (1, 30):
         for number in range(1, 16, 2):
@@ -354,13 +355,23 @@ def test_the_json_has_these_fields(case):
     parts = report, report["after"], report["after"]["gauges"][0], report["steps"][0]
     assert [" ".join(part) for part in parts] == [
         "schema target_snr_db missed_target search_samples held_out_samples layer_count movable_layer_count "
-        "moved_to_16_bits moved_to_float before after steps warnings moved_to_8_bits is_confirmed stopped_by "
-        "beyond_budget",
+        "moved_to_16_bits moved_to_float before after steps warnings moved_to_8_bits is_confirmed rejected_snr_db "
+        "stopped_by beyond_budget",
         "snr_db search_snr_db layer_count_outside_int8 file_bytes latency_ms gauges agreement agreement_range "
         "snr_range_db fused_quantizer_count",
         "tensor description snr_db",
         "remedy tensors cause search_snr_db held_out_snr_db needs_float",
     ]
+
+
+def test_the_encodings_beside_a_model_are_repaired_as_its_quantizers(case):
+    narrow = {"bitwidth": 8, "dtype": "int", "is_symmetric": "False", "offset": 0, "scale": 1 / 255}
+    document = {"version": "0.6.1", "activation_encodings": {"r": [narrow]}, "param_encodings": {}}
+    (case.folder / "aimet.encodings").write_text(json.dumps(document))
+    (model := case.folder / "aimet.onnx").write_bytes(case.float.read_bytes())
+    result = case.fix(model, "--max-float", 0)
+    assert result.report["before"]["snr_db"] < 10 < 35 < case.snr(case.fixed) < 60
+    assert case.fix(model, "--encodings", "none").report["steps"] == []
 
 
 def test_every_session_gets_the_custom_operators(case, monkeypatch):

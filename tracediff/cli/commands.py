@@ -248,20 +248,24 @@ def fix(
     json: Annotated[
         Path | None, Option(metavar="FILE", help="The steps and figures.", rich_help_panel="Report files")
     ] = None,
+    encodings: EncodingsFlag = None,
 ) -> None:
     """Repair a quantized model, and prove the repair on held-out samples."""
     from tracediff.graph.expose import save_model
     from tracediff.graph.mapped_weights import load_mapped
     from tracediff.judging.kinds import parse_choices
     from tracediff.render.csv_json import to_json, write_text
-    from tracediff.render.repair import render, shortfall
+    from tracediff.render.repair import describe_failure, render
     from tracediff.repair.run import RepairOptions, repair
+    from tracediff.runners.encoded import load_encoded
 
     goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge), time_limit)
     samples = inputs.required()
-    check_outputs([output, json, *exports.paths()], [float_model, quantized, *run.sources()], samples)
+    check_outputs(
+        [output, json, *exports.paths()], [float_model, quantized, encodings, *run.sources()], samples
+    )
     with showing_work():
-        models = load_mapped(float_model), load_mapped(quantized)
+        models = load_mapped(float_model), load_encoded(quantized, encodings)
         outcome = repair(*models, samples, goal, lambda best: save_model(best, output))
         for record in outcome.warnings:
             warn(record.code, record.message)
@@ -271,8 +275,8 @@ def fix(
     exports.write(outcome.decision)
     if outcome.stopped_by == "interrupt":
         raise KeyboardInterrupt
-    if outcome.missed_target:
-        complain("failed", "red", shortfall(outcome))
+    if failure := describe_failure(outcome):
+        complain("failed", "red", failure)
         raise Exit(1)
 
 

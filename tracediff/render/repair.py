@@ -28,12 +28,17 @@ def render(result: RepairResult, output: Path, width: int) -> RenderableType:
     )
 
 
-def shortfall(result: RepairResult) -> str:
+def describe_failure(result: RepairResult) -> str | None:
+    """Say why the exit status is 1, if it is."""
+    if not result.missed_target:
+        return f"The repair was rejected. {_suggest_next_step(result)}" if result.has_backfired else None
     found = f"The best model found has an SNR of {result.after.snr_db:.1f} dB"
     return f"{found}, and --target-snr asks for {result.target_snr_db:g} dB. {_suggest_next_step(result)}"
 
 
 def _suggest_next_step(result: RepairResult) -> str:
+    if result.has_backfired:
+        return "The search samples, every second one, are unlike the others. Shuffle them, or give more."
     if result.stopped_by:
         return "More time may find more."
     if option := result.beyond_budget:
@@ -69,6 +74,8 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
         label, reason = ("UNCHANGED: ", "bold"), "and no remedy gave a sure gain"
         if result.target_snr_db is not None and not result.missed_target:
             reason = "which meets the target"
+        elif result.rejected_snr_db is not None:
+            reason = f"and the search's best model was worse on them ({result.rejected_snr_db:.1f} dB)"
         elif result.stopped_by:
             reason = "and no remedy was found by then"
         sentences.append(

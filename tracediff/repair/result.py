@@ -7,7 +7,7 @@ from tracediff.errors import WarningRecord
 from tracediff.export.toolchains import QuantizerSettings
 from tracediff.graph.model import Model
 from tracediff.judging.agreement import Agreement
-from tracediff.repair.evaluate import Range
+from tracediff.repair.evaluate import SLIP_DB, Range
 from tracediff.repair.plan import Change, Method
 from tracediff.support.schema import pick_fields
 
@@ -86,6 +86,7 @@ class RepairResult:
     after: Figures
     steps: list[Step]
     is_confirmed: bool  # the held-out samples show a gain beyond chance
+    rejected_snr_db: float | None  # of the search's model, where the held-out samples found it worse
     stopped_by: str | None  # "time limit" or "interrupt"
     moved_to_8_bits: list[str]
     moved_to_16_bits: list[str]
@@ -99,6 +100,11 @@ class RepairResult:
     def missed_target(self) -> bool:
         return self.target_snr_db is not None and self.after.snr_db < self.target_snr_db
 
+    @property
+    def has_backfired(self) -> bool:
+        """Whether the search's model was worse by more than chance, so that the samples misled it."""
+        return self.rejected_snr_db is not None and self.rejected_snr_db < self.before.snr_db - SLIP_DB
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
         step_fields = ("remedy", "tensors", "cause", "search_snr_db", "held_out_snr_db", "needs_float")
@@ -110,6 +116,6 @@ class RepairResult:
             "after": self.after.to_dict(),
             "steps": [pick_fields(step, *step_fields) for step in self.steps],
             "warnings": [asdict(record) for record in self.warnings],
-            **pick_fields(self, "moved_to_8_bits", "is_confirmed", "stopped_by"),
+            **pick_fields(self, "moved_to_8_bits", "is_confirmed", "rejected_snr_db", "stopped_by"),
             "beyond_budget": self.beyond_budget and asdict(self.beyond_budget),
         }

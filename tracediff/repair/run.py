@@ -71,16 +71,20 @@ def repair(
     is_hurried = bool(wanted.time_limit_s) or _is_large(analysis)
     search = Search(analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0, is_hurried))
     states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(analysis, plan)))
-    plan = states[-1].plan
-    keep(model := finish_model(analysis, plan))  # the last one may have been interrupted
+    keep(model := finish_model(analysis, states[-1].plan))  # the last one may have been interrupted
 
-    # Only now are the held-out samples run, so they have decided nothing.
+    # Only now are the held-out samples run. They choose no step, and can only reject them all.
     measured = dict.fromkeys([states[0], states[-1]] if stopped_by else states) if held_out else ()
     if held_out:
         progress.tell(f"Measuring on {pluralize(len(held_out), 'held-out sample')}.")
     results = {state: evaluate(analysis, state.plan, held_out) for state in measured}
     before, after = (results.get(state, state.result) for state in (states[0], states[-1]))
-    changes, beyond = [state.change for state in states if state.change], search.beyond_budget
+    rejected = None
+    if after.gain_db(before) < 0 or after.is_worse_than(before):
+        rejected, states, after = after, states[:1], before
+        keep(model := finish_model(analysis, Plan()))
+    plan, beyond = states[-1].plan, None if rejected else search.beyond_budget
+    changes = [state.change for state in states if state.change]
     is_confirmed = after.beats(before, 0) and after.snr_db > before.snr_db - SLIP_DB
     return RepairResult(
         target_snr_db=wanted.target_snr_db,
@@ -96,6 +100,7 @@ def repair(
             if state.change
         ],
         is_confirmed=bool(held_out and changes and is_confirmed),
+        rejected_snr_db=rejected.snr_db if rejected else None,
         stopped_by=stopped_by,
         moved_to_8_bits=analysis.labels(plan.moved_to("8 bits")),
         moved_to_16_bits=analysis.labels(plan.moved_to("16 bits")),

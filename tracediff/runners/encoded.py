@@ -37,6 +37,12 @@ def choose_encodings(model: Path, given: Path | None) -> Path | None:
     return given
 
 
+def load_encoded(path: Path, encodings: Path | None) -> Model:
+    """Load an ONNX model, with the `encodings` that the user named or that lie beside it."""
+    model = load_mapped(path)
+    return apply_encodings(model, found) if (found := choose_encodings(path, encodings)) else model
+
+
 def run_encoded(path: Path, encodings: Path | None, inputs: Inputs, options: RunOptions) -> LiveTrace:
     """Run any model, with the `encodings` that the user named or that lie beside it."""
     with collect_warnings() as warnings:
