@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import write_model
+from support import CLASSIFIER, write_model
 
 import tracediff
 
@@ -60,6 +60,40 @@ def test_ctrl_c_during_start_up_gives_no_traceback(module):
         main()"""
     result = subprocess.run([sys.executable, "-c", code, *COMPARE.split()], capture_output=True)
     assert (result.returncode, result.stderr) == (128 + signal.SIGINT, b"")
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        (f"compare {CLASSIFIER}/float.onnx {CLASSIFIER}/int8.onnx --random 1", "optimized.onnx"),
+        ("expose m.onnx -o scratch/copy.onnx", ".copy.onnx.partial"),
+    ],
+    ids=["compare", "expose"],
+)
+def test_a_stopped_command_leaves_no_copy_of_the_model(command, file, name):
+    """The signal comes as `file` is opened, and again as the first file is removed, as from `timeout`."""
+    code = f"""if True:
+        import signal, sys, time
+        time.monotonic = lambda: 0.0
+        signal.signal(signal.{name}, signal.SIG_DFL)
+        moments = [("open", {file!r}), ("os.remove", "")]
+        def stop(event, args):
+            if moments and event == moments[0][0] and moments[0][1] in str(args[0]):
+                moments.pop(0)
+                signal.raise_signal(signal.{name})
+        sys.addaudithook(stop)
+        from tracediff.cli.main import main
+        main()"""
+    Path("scratch").mkdir()
+    result = subprocess.run(
+        [sys.executable, "-c", code, *command.split()],
+        capture_output=True,
+        env=os.environ | {"TMPDIR": str(Path("scratch").absolute())},
+    )
+    left = [path for path in Path("scratch").rglob("*") if "onnx" in path.name or path.is_dir()]
+    assert (result.returncode, result.stderr, left) == (128 + getattr(signal, name), b"", [])
 
 
 @posix_only

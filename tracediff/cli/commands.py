@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from tracediff.cli.console import complain, print_result, print_warnings, say, showing_work, table_width
 from tracediff.cli.flags import InputFlags, RunFlags, VendorFlags, choice
+from tracediff.cli.interrupts import raise_on_interrupt
 from tracediff.cli.outputs import check_outputs
 from tracediff.cli.report_flags import ExportFlags, FileFlags, TableFlags, TextFileFlags
 from tracediff.errors import TracediffError, pluralize, warn
@@ -291,4 +292,5 @@ def show(
     check_outputs(files.paths(), [report])
     saved = load_report(report)
     table.print(saved)
+    raise_on_interrupt()
     files.write(saved)

@@ -1,33 +1,52 @@
-"""What Ctrl-C does: exit at once during start-up, and raise KeyboardInterrupt once there is work to undo."""
+"""What Ctrl-C, SIGTERM and a closed terminal do: exit at once during start-up, and clean up once work has begun."""
 
+import math
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
+_ECHO_S = 0.5  # `timeout` sends its signal twice, and the second must not interrupt the cleaning up
 
-@dataclass(frozen=True)
-class _Exit:
-    status: int
 
-    def __call__(self, *_: object) -> None:
-        os._exit(self.status)
+@dataclass
+class _Handler:
+    has_work: bool = False
+    status: int | None = None
+    last_time: float = -math.inf
+
+    def __call__(self, number: int, _: object) -> None:
+        self.status = 128 + number
+        if not self.has_work:
+            os._exit(self.status)  # the import machinery might print an exception, and swallow it
+        if (now := time.monotonic()) - self.last_time > _ECHO_S:
+            self.last_time = now
+            raise KeyboardInterrupt
 
 
 @contextmanager
-def exit_on_interrupt(status: int) -> Iterator[None]:
-    """Exit without an exception, which the import machinery might print and swallow."""
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
-        with suppress(ValueError):  # only the main thread has signals
-            signal.signal(signal.SIGINT, _Exit(status))
+def exit_on_interrupt() -> Iterator[None]:
+    """End the program on a signal to stop, with the status that a shell would give it."""
+    handler, earlier = _Handler(), {}
+    for number in _SIGNALS:
+        # A background job ignores Ctrl-C, and nohup a closed terminal.
+        if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+            with suppress(ValueError):  # only the main thread has signals
+                earlier[number] = signal.signal(number, handler)
     try:
         yield
     finally:
-        raise_on_interrupt()
+        for number, action in earlier.items():
+            signal.signal(number, action)
+        if handler.status:
+            raise SystemExit(handler.status)
 
 
 def raise_on_interrupt() -> None:
-    """From here on, Ctrl-C raises KeyboardInterrupt, so that unfinished files are removed."""
-    if isinstance(signal.getsignal(signal.SIGINT), _Exit):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    """From here on, these signals raise KeyboardInterrupt, so that unfinished files are removed."""
+    for handler in map(signal.getsignal, _SIGNALS):
+        if isinstance(handler, _Handler):
+            handler.has_work = True

@@ -7,7 +7,7 @@ def main() -> None:
     try:
         from tracediff.cli.interrupts import exit_on_interrupt
 
-        with exit_on_interrupt(INTERRUPTED):
+        with exit_on_interrupt():
             from tracediff.cli.app import run_app
 
             run_app()
