@@ -45,7 +45,8 @@ def run_app() -> None:
     with guard_streams(), warnings.catch_warnings(action="ignore"):  # libraries' warnings are for programmers
         try:
             with explain_system_errors():
-                app(prog_name="tracediff")
+                # Left to find the arguments itself, typer would expand a glob of tensors to files on Windows.
+                app(sys.argv[1:], prog_name="tracediff")
         except TracediffError as error:
             complain("error", "red", str(error))
             sys.exit(2)

@@ -1,5 +1,6 @@
 """Results go to stdout; progress, warnings and errors to stderr."""
 
+import errno
 import os
 import sys
 import time
@@ -16,15 +17,16 @@ from tracediff.errors import WarningRecord, collect_warnings
 from tracediff.render.text import printable
 from tracediff.support import progress
 
+_CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # Windows gives the second
 _LOGGED_EVERY_S = 10
 _PIPED_WIDTH = 100_000  # a table in a file or a pipe has room for every name
 
 
 class _GuardedStream:
-    """Drops its text after one of `errors`, as when `| head` has left. The command still has files to write."""
+    """Drops its text once a reader such as `| head` has left. The command still has files to write."""
 
-    def __init__(self, stream: TextIO, errors: type[OSError]) -> None:
-        self._stream, self._errors = stream, errors
+    def __init__(self, stream: TextIO, hides_all_errors: bool) -> None:
+        self._stream, self._hides_all_errors = stream, hides_all_errors
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -33,7 +35,9 @@ class _GuardedStream:
         try:
             self._stream.write(text)
             self._stream.flush()
-        except self._errors:
+        except OSError as error:
+            if not (self._hides_all_errors or error.errno in _CLOSED_PIPE):
+                raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
         return len(text)
 
@@ -47,8 +51,8 @@ def guard_streams() -> Iterator[None]:
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
         with (
-            redirect_stdout(cast(TextIO, _GuardedStream(stdout, BrokenPipeError))),
-            redirect_stderr(cast(TextIO, _GuardedStream(stderr, OSError))),
+            redirect_stdout(cast(TextIO, _GuardedStream(stdout, hides_all_errors=False))),
+            redirect_stderr(cast(TextIO, _GuardedStream(stderr, hides_all_errors=True))),
         ):
             yield
 

@@ -35,10 +35,11 @@ def check_outputs(
 
 
 def _check_writable(path: Path) -> None:
-    from tracediff.support.atomic_write import refuse_special_file
+    from tracediff.support.atomic_write import check_replaceable
 
-    refuse_special_file(path)
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    check_replaceable(path)
+    parents = path.absolute().parents  # on Windows, even the drive may be missing
+    folder = next((parent for parent in parents if parent.exists()), Path(path.anchor))
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         found = "it is a folder" if path.is_dir() else f"{folder} is not a writable folder"
         raise TracediffError(f"Cannot write {path}: {found}. Choose another file.")

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -27,6 +28,7 @@ _LISTED = ", ".join(MAP_COLUMNS)
 _TYPES = (*ANY_TYPE, "uint32", "uint64", "bool")
 _LAYOUTS = {"NCHW": "NCHW", "CHW": "NCHW", "NHWC": "NHWC", "HWC": "NHWC"}
 _FORMULA = re.compile(r"'*[-=+@].")  # a spreadsheet would run such a cell, unless a quote comes first
+_SPELLED = re.compile(r"<U\+((?:10|[0-9A-F])?[0-9A-F]{4})>")
 
 
 def file_label(folder: DumpFolder, file: TensorFile) -> str:
@@ -38,10 +40,37 @@ def write_map(path: Path, rows: Iterable[Row]) -> None:
     writer = csv.DictWriter(text, MAP_COLUMNS)
     writer.writeheader()
     for row in rows:
-        formulas = [column for column, cell in row.items() if isinstance(cell, str) and _FORMULA.match(cell)]
-        writer.writerow(row | {column: f"'{row[column]}" for column in formulas})
+        writer.writerow(
+            row | {column: _escape(cell) for column, cell in row.items() if isinstance(cell, str)}
+        )
+    content = text.getvalue().encode()
+    if path.is_file() and (earlier := path.read_bytes()) not in (content, b""):
+        _keep_earlier(path, earlier)
     with write_atomically(path) as partial:
-        partial.write_bytes(text.getvalue().encode("utf-8", "replace"))
+        partial.write_bytes(content)
+
+
+def _keep_earlier(path: Path, content: bytes) -> None:
+    """Copy a map that is about to be replaced, since it may hold the user's corrections."""
+    kept = path.with_stem(f"{path.stem}.earlier-{zlib.crc32(content):08x}")
+    with write_atomically(kept) as partial:
+        partial.touch(path.stat().st_mode)
+        partial.write_bytes(content)
+    warn(
+        "earlier-map",
+        f"{path.name} held another map, which is kept as {kept.name}. To use a map, give --map.",
+    )
+
+
+def _escape(cell: str) -> str:
+    """Make a name harmless to a spreadsheet and a terminal. Backslashes cannot serve, as they separate folders."""
+    cell = "".join(c if c.isprintable() else f"<U+{ord(c):04X}>" for c in cell)
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def _unescape(cell: str) -> str:
+    cell = cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    return _SPELLED.sub(lambda match: chr(int(match[1], 16)), cell)
 
 
 def read_map(path: Path) -> list[Row]:
@@ -92,8 +121,7 @@ def _parse_rows(path: Path, header: list[str], lines: Mapping[int, list[str]], s
 
 
 def _parse_cell(column: str, cell: str, separator: str) -> Any:
-    if cell.startswith("'") and _FORMULA.match(cell):
-        cell = cell[1:]
+    cell = _unescape(cell)
     if column in ("scale", "zero_point") and separator != ",":
         cell = cell.replace(",", ".")
     parse, wanted = _PARSERS[column]

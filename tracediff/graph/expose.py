@@ -3,6 +3,7 @@
 import copy
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,11 +11,13 @@ from pathlib import Path
 import onnx
 
 from tracediff.errors import TracediffError, first_few, warn
-from tracediff.graph.model import Model, external_tensors, location
+from tracediff.graph.model import Model, external_tensors, file_sha256, location
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import list_traceable, list_unfused_tensors
 from tracediff.graph.shapes import infer_types
 from tracediff.support.atomic_write import write_atomically
+
+_DIGEST_LENGTH = 12
 
 
 def select_names(
@@ -45,22 +48,35 @@ def save_exposed(model: Model, include: Sequence[str], exclude: Sequence[str], t
 
 
 def save_model(model: Model, target: Path) -> None:
-    """Write `model` as it is, sharing its external weights wherever a runtime would find them."""
+    """Write `model` as it is, sharing its external weights wherever a runtime would find them.
+
+    Copied weights are named after their content, so they never replace those of an earlier model. They are moved
+    into place only once all is written, and the model last.
+    """
     if target.exists() and any(target.samefile(file) for file in [model.path, *model.weight_files]):
         raise TracediffError(
             f"{target} is part of the model itself, which is never changed. Choose another -o."
         )
     proto = copy.deepcopy(model.proto) if model.weight_files else model.proto
-    with write_atomically(target) as partial:
+    with write_atomically(target) as partial, ExitStack() as copies:
         home = partial.parent
         # A runtime reads weights only from within the model's folder.
         moved = {file: file for file in model.weight_files if file.is_relative_to(home)}
-        for number, file in enumerate(sorted(set(model.weight_files) - moved.keys())):
-            moved[file] = home / f"{target.name}.{number}.data"
-            with write_atomically(moved[file]) as duplicate:
-                shutil.copyfile(file, duplicate)
+        for file in sorted(set(model.weight_files) - moved.keys()):
+            digest = file_sha256(file)
+            duplicate = home / f"{target.name}.{digest[:_DIGEST_LENGTH]}.data"
+            is_there = duplicate in moved.values() or (
+                duplicate.is_file() and file_sha256(duplicate) == digest
+            )
+            if not is_there:
+                unfinished = copies.enter_context(write_atomically(duplicate))
+                unfinished.touch(
+                    target.stat().st_mode if target.exists() else 0o666
+                )  # as private as the model
+                shutil.copyfile(file, unfinished)
+            moved[file] = duplicate
             advice = "To share them instead, write beside the model."
-            warn("weights-copied", f"Copied the weights to {moved[file].name}. {advice}")
+            warn("weights-copied", f"Copied the weights to {duplicate.name}. {advice}")
         for entry in map(location, external_tensors(proto.graph)):
             entry.value = moved[model.weights_folder / entry.value].relative_to(home).as_posix()
         partial.write_bytes(proto.SerializeToString())

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,18 +12,26 @@ from typing import IO
 import psutil
 
 from tracediff.errors import TracediffError
+from tracediff.support.paths import IS_WINDOWS, windows_allows
 
 
 @contextmanager
 def write_atomically(target: Path, commit: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
-    """Give a hidden path to write to. If the block succeeds, `commit` moves it to `target`."""
-    refuse_special_file(target)
+    """Give a hidden path to write to. If the block succeeds, `commit` moves it to `target`.
+
+    A file that is replaced hands on its permissions.
+    """
+    check_replaceable(target)
     target = target.resolve()
     partial = target.with_name(f".{target.name}.partial-{os.getpid()}")
     with _explain_failure(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target)
         try:
+            if target.is_file():
+                partial.touch(0o600)
+                with suppress(OSError):  # some file systems have no modes
+                    shutil.copymode(target, partial)
             yield partial
             commit(partial, target)
         finally:
@@ -32,6 +41,7 @@ def write_atomically(target: Path, commit: Callable[[Path, Path], object] = Path
 @contextmanager
 def lock_output(target: Path) -> Iterator[None]:
     """Keep other threads and processes from writing `target`. The system frees a killed process's lock."""
+    check_replaceable(target)
     resolved = target.resolve()
     lock = resolved.with_name(f".{resolved.name}.lock")
     with _explain_failure(resolved):
@@ -51,12 +61,18 @@ def lock_output(target: Path) -> Iterator[None]:
                 lock.unlink()
 
 
-def refuse_special_file(target: Path) -> None:
-    """Refuse a device, a pipe or a socket, which renaming a file into its place would destroy."""
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise TracediffError(
-            f"Cannot write {target}: it is a device, a pipe or a socket. Name a regular file."
-        )
+def check_replaceable(target: Path) -> None:
+    """Refuse a name that no file can have, and what renaming a file into its place would wrongly destroy."""
+    names = (path.name for path in (target, *target.parents) if path.name not in ("", ".."))
+    if IS_WINDOWS and (forbidden := [name for name in names if not windows_allows(name)]):
+        problem = f"Windows does not allow the name {forbidden[0]!r}. Choose another"
+    elif target.exists() and not (target.is_file() or target.is_dir()):
+        problem = "it is a device, a pipe or a socket. Name a regular file"
+    elif target.is_file() and not target.stat().st_mode & stat.S_IWUSR:
+        problem = "it is read-only. Choose another file"
+    else:
+        return
+    raise TracediffError(f"Cannot write {target}: {problem}.")
 
 
 def _try_lock(file: IO[bytes], path: Path) -> bool:

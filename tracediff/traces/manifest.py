@@ -166,9 +166,12 @@ def _format_json(value: object) -> str:
 
 
 def _make_relative(model: Path | None, folder: Path) -> str | None:
-    if model is None or model.drive != folder.drive:
+    if model is None:
         return None
-    return Path(os.path.relpath(model.parent.resolve() / model.name, folder.resolve())).as_posix()
+    try:
+        return Path(os.path.relpath(model.parent.resolve() / model.name, folder.resolve())).as_posix()
+    except ValueError:  # they are on different drives
+        return None
 
 
 def _find_model(folder: Path, model: _ModelEntry) -> Path:

@@ -12,7 +12,7 @@ from tracediff.traces.manifest import MANIFEST, is_trace, read_manifest
 def check_target(folder: Path, force: bool, files_read: Iterable[Path] = ()) -> None:
     """Refuse a folder that a trace cannot be renamed into, or whose contents must not be replaced."""
     resolved = folder.resolve()
-    if resolved == Path.cwd() or resolved.is_mount():  # as a Docker volume is
+    if resolved == Path.cwd() or os.path.ismount(resolved):  # as a Docker volume is
         found = "the current folder" if resolved == Path.cwd() else "a mount point"
         raise TracediffError(
             f"-o {folder} is {found}, and a trace needs a folder of its own. Name one inside it, such as "

@@ -22,6 +22,7 @@ from tracediff.errors import (
 from tracediff.support.arrays import is_numeric
 from tracediff.support.atomic_write import lock_output, write_atomically
 from tracediff.support.memory import size_text
+from tracediff.support.paths import IS_WINDOWS, windows_allows
 from tracediff.traces.folder import SEQUENCE, SavedTrace, checksum, type_name
 from tracediff.traces.manifest import StoredFile, StoredSample, write_manifest
 from tracediff.traces.target import check_target, move_into_place
@@ -116,14 +117,8 @@ class _TensorWriter:
     def _use_inspector_names(self, names: list[str]) -> None:
         """TI's inspector looks for the tensor's name with "/" as "_"."""
         plain = {name: name.replace("/", "_") for name in names}
-        uses = Counter(stem.casefold() for stem in plain.values())
-        unfit = [
-            name
-            for name, stem in plain.items()
-            if uses[stem.casefold()] > 1
-            or len(f"{stem}.bin".encode()) > _LONGEST_FILE_NAME
-            or re.search(r"[\x00-\x1f\\]", stem)
-        ]
+        uses = Counter(stem.upper() for stem in [*plain.values(), *self.stems.values()])
+        unfit = [name for name, stem in plain.items() if uses[stem.upper()] > 1 or not _can_name_file(stem)]
         self.stems |= {name: stem for name, stem in plain.items() if name not in unfit}
         if unfit:
             message = f"TI's inspector will not find {pluralize(len(unfit), 'tensor')}: {first_few(unfit)}."
@@ -160,6 +155,12 @@ def _fits_float32(value: Any) -> bool:
 def _convert_strings(value: Any) -> Any:
     """Make the runtime's strings a unicode array. As objects, only a pickle could store them."""
     return np.asarray(value.astype(str) if value.dtype.kind == "O" else value, order="C")
+
+
+def _can_name_file(stem: str) -> bool:
+    """Whether every system allows this name. A colon passes where it can: many exporters put one in every name."""
+    name = f"{stem if IS_WINDOWS else stem.replace(':', '_')}.bin"
+    return windows_allows(name) and len(name.encode()) <= _LONGEST_FILE_NAME
 
 
 def _to_file_name(name: str) -> str:
