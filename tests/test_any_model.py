@@ -11,9 +11,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
+from support import plain_outputs, write_model
 
 import tracediff
-from scripts.benchmarks.onnx_node_tests import SAME, UNSUPPORTED, outcome
+from scripts.benchmarks.onnx_node_tests import NO_NUMBERS, SAME, UNSUPPORTED, all_cases, outcome
 from tracediff.runners.session import ort
 
 X = np.random.default_rng(0).uniform(0.5, 2, (2, 8)).astype(np.float32)
@@ -289,9 +291,69 @@ def test_a_sample_of_onnxs_own_operator_tests(tmp_path):
     from onnx.backend.test.case import node
 
     # Importing a module registers its cases; all of them would take half a minute.
-    for module in ("topk", "split", "lstm", "nonzero", "sequenceinsert", "unique"):
+    for module in ("topk", "split", "lstm", "nonzero", "sequenceinsert", "unique", "affinegrid"):
         import_module(f"{node.__name__}.{module}")
-    cases = random.Random(0).sample(node._NodeTestCases, 30)
-    results = [outcome(case, tmp_path) for case in cases]
-    assert set(results) <= {SAME, UNSUPPORTED}
+    hard = ("test_affine_grid_2d_expanded", "test_lstm_defaults", "test_sequence_insert_at_back")
+    cases = {case.name: case for case in node._NodeTestCases}
+    assert [outcome(cases[name], tmp_path) for name in hard] == [SAME] * 3
+    results = [outcome(case, tmp_path) for case in random.Random(0).sample(list(cases.values()), 30)]
+    assert set(results) <= {SAME, NO_NUMBERS, UNSUPPORTED}
     assert results.count(SAME) > 20
+
+
+@pytest.mark.slow
+def test_all_of_onnxs_own_operator_tests(tmp_path):
+    results = {case.name: outcome(case, tmp_path) for case in all_cases()}
+    assert {name: said for name, said in results.items() if said not in (SAME, NO_NUMBERS, UNSUPPORTED)} == {}
+    assert list(results.values()).count(SAME) > 1500
+
+
+def test_a_model_without_numbers_is_refused_for_that_reason(tmp_path):
+    model = write_model(tmp_path / "m.onnx", "g (string[1] s) => (string[1] t) { t = StringConcat(s, s) }")
+    with pytest.raises(tracediff.TracediffError, match="No paired tensor holds numbers"):
+        tracediff.compare(model, model, {"s": np.array(["a"], object)})
+
+
+def test_a_first_layer_whose_shape_depends_on_the_data_is_blamed_like_any_other(tmp_path, random):
+    graph = """g (float[1,32,4] boxes, float[1,1,32] scores, float[32,8] rows) => (float[N,3] y) {
+        kept = NonMaxSuppression(boxes, scores, most, half, half) places = Gather<axis=1>(kept, two)
+        chosen = Gather(rows, places) y = MatMul(chosen, w) }"""
+    stored = {"most": [20], "half": np.float32([0.5]), "two": 2}
+    w = random.standard_normal((8, 3), np.float32)
+    models = [write_model(tmp_path / f"{n}.onnx", graph, w=w * n, **stored) for n in (1, 3)]
+    corners = random.random((1, 32, 2), np.float32) * 500
+    feed = {
+        "boxes": np.concatenate([corners, corners + 40], -1),
+        "scores": random.random((1, 1, 32), np.float32),
+        "rows": random.standard_normal((32, 8), np.float32),
+    }
+    assert list(tracediff.compare(*models, feed).verdict.culprits) == ["y"]
+
+
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_node_that_leaves_out_its_first_output_goes_through_every_command(
+    cli, tmp_path, monkeypatch, random, op, gates
+):
+    monkeypatch.chdir(tmp_path)
+    graph = f"""g (float[5,1,8] x) => (float[1,1,8] y) {{
+        [first] a = MatMul(x, m) [cell] "", h = {op}<hidden_size=8>(a, w, r) [last] y = MatMul(h, m2) }}"""
+    shapes = {"m": (8, 8), "m2": (8, 8), "w": (1, 8 * gates, 8), "r": (1, 8 * gates, 8)}
+    stored = {name: random.standard_normal(shape, np.float32) / 3 for name, shape in shapes.items()}
+    write_model("f.onnx", graph, **stored)
+    write_model("wrong.onnx", graph, **stored | {"r": -stored["r"]})
+    quantize_dynamic("f.onnx", "q.onnx")
+    np.save("x.npy", samples := random.standard_normal((16, 5, 1, 8), np.float32))
+
+    trace = tracediff.dump("f.onnx", "x.npy", "t")
+    np.testing.assert_allclose(trace.read("y").ravel(), plain_outputs("f.onnx", [{"x": samples[0]}])[0], 1e-5)
+    assert list(tracediff.compare(trace, "wrong.onnx").verdict.culprits) == ["h"]
+    for command in (
+        "compare f.onnx wrong.onnx -i x.npy --html r.html --bundle b.zip",
+        "compare t q.onnx",
+        "check q.onnx",
+        "inspect q.onnx -i x.npy",
+        "expose q.onnx -o exposed.onnx",
+        "fix f.onnx q.onnx -i x.npy --target-snr 44 --max-float 100 -o fixed.onnx",
+    ):
+        result = cli(*command.split())
+        assert result.status == 0, f"{command}: {result.prose}"

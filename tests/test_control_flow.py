@@ -202,3 +202,17 @@ def test_a_functions_tensors_are_named_after_each_call(tmp_path):
     assert leader(report) == ("localized", "y/bent", "operator")
     oracle = naive_snr(*(plain_outputs(model, feeds)[0] for model in models))
     assert report.outputs[0].snr_db == pytest.approx(oracle, abs=0.01)
+
+
+def test_an_if_stays_closed_where_the_runtime_refuses_the_model_without_it(tmp_path):
+    """At opset 13, no Identity can hand on a branch's sequence."""
+    graph = """g (float[2] x, bool c) => (float[2] y) {
+        rows = If(c) <then_branch = t () => (seq(float[2]) one) { a = Neg(x) one = SequenceConstruct(a) },
+                      else_branch = e () => (seq(float[2]) other) { other = SequenceConstruct(x) }>
+        y = ConcatFromSequence<axis=0>(rows) }"""
+    model, feed = write_model(tmp_path / "m.onnx", graph, 13), {"x": np.float32([1, 2]), "c": np.array(True)}
+    trace = tracediff.dump(model, feed, tmp_path / "t")
+    assert trace.read("y").tolist() == [-1, -2]
+    assert (
+        warning_codes(trace.info) == warning_codes(tracediff.compare(model, model, feed)) == {"untraced-body"}
+    )

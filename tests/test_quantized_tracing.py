@@ -7,7 +7,15 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
-from support import CLASSIFIER, SEGMENTER, VENDOR_SAMPLES, feeds, needs_vendor_samples, plain_outputs
+from support import (
+    CLASSIFIER,
+    SEGMENTER,
+    VENDOR_SAMPLES,
+    feeds,
+    needs_vendor_samples,
+    plain_outputs,
+    write_model,
+)
 
 import tracediff
 from tracediff import RunOptions
@@ -141,3 +149,32 @@ def test_the_runtime_is_given_paths_as_text_unless_they_are_not_utf8(tmp_path, m
     trace = tracediff.dump(model, samples, tmp_path / "t")
     assert set(given) == {kind}
     np.testing.assert_array_equal(trace.read("logits").ravel(), plain_outputs(model, samples)[0])
+
+
+def test_a_float16_body_keeps_its_tensors_and_its_integer_kernels(tmp_path, request, random):
+    graph = """g (float[4,8] x) => (float16[4,8] y) {
+        q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) w = DequantizeLinear(codes, step, zero)
+        m = MatMul(d, w) q2 = QuantizeLinear(m, step, zero) d2 = DequantizeLinear(q2, step, zero)
+        half = Cast<to=10>(d2) a = Tanh(half) b = Exp(a) y = Mul(b, a) }"""
+    codes, feed = random.integers(-9, 9, (8, 8), np.int8), {"x": random.standard_normal((4, 8), np.float32)}
+    model = write_model(tmp_path / "m.onnx", graph, step=np.float32(0.05), zero=np.int8(0), codes=codes)
+    kernels = request.getfixturevalue("kernels")
+    plain_outputs(model, [feed])
+    trace = tracediff.dump(model, feed, tmp_path / "t")
+    assert integer_kernels(kernels[1]) == integer_kernels(kernels[0]) == {"QLinearMatMul": 1}
+    a = np.float16(np.tanh(np.float32(np.float16(trace.read("q2") * np.float32(0.05)))))
+    b = np.float16(np.exp(np.float32(a)))
+    for name, expected in {"a": a, "b": b, "y": a * b}.items():
+        np.testing.assert_array_equal(trace.read(name), expected, strict=True)
+
+
+def test_scales_per_channel_are_traced_at_an_opset_that_has_no_axis(tmp_path, random):
+    """The runtime moves the Transpose into the weights, and saves their DequantizeLinear with an axis."""
+    graph = """g (float[4,4] x) => (float[4,4] y) { w = DequantizeLinear(codes, steps, zeros)
+        t = Transpose<perm=[1,0]>(x) sum = Add(t, w) y = Transpose<perm=[1,0]>(sum) }"""
+    codes, steps = random.integers(-99, 99, (4, 4), np.int8), np.float32([1, 2, 4, 8])
+    model = write_model(tmp_path / "m.onnx", graph, 11, codes=codes, steps=steps, zeros=np.zeros(4, np.int8))
+    x = random.standard_normal((4, 4), np.float32)
+    np.testing.assert_allclose(
+        tracediff.dump(model, {"x": x}, tmp_path / "t").read("y"), x + (codes * steps).T
+    )

@@ -1,6 +1,7 @@
-"""Run ONNX's own operator tests through `dump`.
+"""Run ONNX's own operator tests through `dump` and `compare`.
 
-Wherever plain onnxruntime gives a test's expected outputs, the trace must hold what onnxruntime gave.
+Wherever plain onnxruntime gives a test's expected outputs, the trace must hold what onnxruntime gave, and
+`compare` must find no difference between that trace and the model.
 Usage: python -m scripts.benchmarks.onnx_node_tests [PART_OF_A_NAME]
 """
 
@@ -16,11 +17,14 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
+from onnx.reference import ReferenceEvaluator
 
 import tracediff
+from tracediff.numerics.metrics import SNR_LIMIT_DB
 from tracediff.runners.session import ort
 
 SAME, UNSUPPORTED = "same in the trace", "not passed by plain onnxruntime"
+NO_NUMBERS = "same in the trace, but with no numbers to compare"
 
 
 def all_cases() -> list[TestCase]:
@@ -30,7 +34,7 @@ def all_cases() -> list[TestCase]:
 
 
 def outcome(case: TestCase, folder: Path, file_format: str = "npy") -> str:
-    """SAME, UNSUPPORTED, or what went wrong."""
+    """SAME, NO_NUMBERS, UNSUPPORTED, or what went wrong."""
     model = case.model
     # A new onnx stamps models with an IR version that the runtime may not know yet.
     model.ir_version = min(model.ir_version, 13)
@@ -47,13 +51,25 @@ def outcome(case: TestCase, folder: Path, file_format: str = "npy") -> str:
         trace = tracediff.dump(
             folder / "model.onnx", [feed], folder / "trace", format=file_format, force=True
         )
-        for output, result in zip(model.graph.output, results, strict=True):
-            is_listed = result is None and output.name in trace.info.untraced
-            if not (is_listed or _agree(trace.read(output.name), result, case.rtol, case.atol)):
-                return f"{output.name} differs"
+        # A trace rounds every float16 result, as ONNX's evaluator does and onnxruntime's CPU does not.
+        if not _holds(trace, case, results) and not (
+            trace.info.rounds_float16 and _holds(trace, case, ReferenceEvaluator(model).run(None, feed))
+        ):
+            return "the trace holds other outputs"
+        report = tracediff.compare(trace, folder / "model.onnx")
+        if report.verdict.culprits or (report.layers.snr_db < SNR_LIMIT_DB).any():
+            return f"compare finds a difference: {report.verdict.status}"
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        return NO_NUMBERS if "No paired tensor holds numbers" in str(error) else f"{error!r}"
     return SAME
+
+
+def _holds(trace: tracediff.Trace, case: TestCase, results: list[Any]) -> bool:
+    return all(
+        (result is None and output.name in trace.info.untraced)
+        or _agree(trace.read(output.name), result, case.rtol, case.atol)
+        for output, result in zip(case.model.graph.output, results, strict=True)
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -83,7 +99,7 @@ def main() -> None:
         for case in all_cases():
             if "".join(sys.argv[1:]) in case.name:
                 result = outcome(case, Path(scratch))
-                if result not in (SAME, UNSUPPORTED):
+                if result not in (SAME, NO_NUMBERS, UNSUPPORTED):
                     print(f"{case.name}: {result}", flush=True)
                     result = "FAILED"
                 counts[result] += 1

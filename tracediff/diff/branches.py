@@ -12,7 +12,7 @@ from tracediff.diff.run import CompareOptions, Examined, compare_traces, examine
 from tracediff.diff.setup import Sides
 from tracediff.diff.verdict import decide
 from tracediff.diff.wording import describe_loss
-from tracediff.errors import WarningRecord, first_few, merge_warnings, pluralize
+from tracediff.errors import WarningRecord, collect_warnings, first_few, merge_warnings, pluralize
 from tracediff.graph.branches import follow_route
 from tracediff.graph.topology import Route
 from tracediff.numerics.metrics import noise
@@ -37,7 +37,9 @@ class _Way:
 
 
 def compare_routes(sides: Sides, options: CompareOptions, earlier: Sequence[WarningRecord] = ()) -> Report:
-    takers = _group_samples(sides)
+    with collect_warnings() as closed:
+        takers = _group_samples(sides)
+    earlier = [*earlier, *closed]
     if not takers:
         return compare_traces(sides, options, earlier)
     parts = [_select(sides, way, samples) for way, samples in takers.items()]

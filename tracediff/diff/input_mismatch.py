@@ -10,6 +10,7 @@ from tracediff.diff.measure import ComparisonStats
 from tracediff.diff.other_resize import find_other_resize
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.setup import ComparisonSetup
+from tracediff.graph.data_dependence import find_data_dependent
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.inputs.images import picture_in
 from tracediff.numerics.metrics import snr_between
@@ -53,10 +54,10 @@ def find_raw_inputs(paired: PairedTraces) -> list[str]:
 
 
 def find_first_layer(setup: ComparisonSetup, source: str) -> str | None:
-    """Find the first paired layer with weights that follows from the input `source`."""
-    reached = {source}
+    """Find the first paired layer with weights that follows from the input `source`, in a fixed shape."""
+    reached, (data_shaped, _) = {source}, find_data_dependent(setup.topology)
     for name in setup.pairs:
-        if reached.intersection(setup.sources[name]):
+        if reached.intersection(setup.sources[name]) and name not in data_shaped:
             if any(node.op in LINEAR_OPS for node in setup.nodes(name)):
                 return name
             reached.add(name)

@@ -96,6 +96,10 @@ def _check_paired(tensors: Sequence[str], setup: ComparisonSetup) -> None:
 
 
 def _check_comparable(stats: ComparisonStats) -> None:
+    if not (stats.layers or stats.misshapen):
+        raise TracediffError(
+            "No paired tensor holds numbers, and text, sequences and maps are not measured. Read them with dump."
+        )
     if not stats.layers:
         found = first_few(f"{name} is {shapes}" for name, shapes in stats.misshapen.items())
         raise TracediffError(

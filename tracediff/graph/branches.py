@@ -45,7 +45,7 @@ def take_branch(model: Model, node: Node, taken: Branch, is_first: bool) -> Mode
         inner.name = prefix + inner.name
     results = [
         helper.make_node("Identity", [value.name], [name])
-        for value, name in zip(branch.output, node.outputs, strict=False)
+        for value, name in zip(branch.output, graph.node[place].output, strict=False)
     ]
     nodes = [*graph.node[:place], *branch.node, *results, *graph.node[place + 1 :]]
     graph.ClearField("node")

@@ -111,10 +111,8 @@ class Splice:
             f for f in self._float_model.proto.functions if (f.domain, f.name) not in functions
         )
         whole.proto.ir_version = max(4, whole.proto.ir_version)
-        needed = {node.outputs for node in whole.topology.upstream(wanted, ())[0]}
-        return rebuild_model(
-            whole, [n for n in whole.proto.graph.node if tuple(n.output) in needed], wanted
-        ), outputs
+        needed, _ = whole.topology.upstream(wanted, ())
+        return rebuild_model(whole, map(whole.node_proto, needed), wanted), outputs
 
     def _copy_layers(self) -> None:
         model = self._float_model

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, RANDOM_OPS, is_integer_op
 
@@ -29,8 +30,13 @@ class Node:
     name: str
     op: str
     inputs: tuple[str, ...]  # by position, "" where omitted; then the outer tensors that its bodies read
-    outputs: tuple[str, ...]
+    outputs: tuple[str, ...]  # from the first that is not omitted
     axis: int | None = None
+
+    def __post_init__(self) -> None:
+        # A node is known by its first output, which an LSTM may leave out.
+        named = tuple(dropwhile(lambda name: not name, self.outputs))
+        object.__setattr__(self, "outputs", named or self.outputs)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ reads it.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from tracediff.dumps.reference import DumpReference
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Topology
@@ -20,6 +18,7 @@ from tracediff.pairing.by_weights import match_weights
 from tracediff.pairing.traced import Partner, TracedGroups
 from tracediff.pairing.unmatched import HELPER, Unmatched
 from tracediff.runners.options import RunOptions
+from tracediff.support.arrays import is_numeric
 from tracediff.traces.trace import Doubt, Trace
 
 
@@ -99,7 +98,8 @@ def _needs_values(reference: TracedGroups, candidate: TracedGroups, match: Graph
             return True
     if any(reference.of[name] not in match.sure for name in reference.topology.outputs):
         return not candidate.real <= held
-    shapes = [[np.shape(v) for v in side.trace.feed(0).values()] for side in (reference, candidate)]
+    feeds = (side.trace.feed(0) for side in (reference, candidate))
+    shapes = [[values.shape for values in feed.values() if is_numeric(values)] for feed in feeds]
     return sorted(shapes[0]) != sorted(shapes[1])
 
 

@@ -10,20 +10,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from onnx import TensorProto
 
 from tracediff.errors import TracediffError
+from tracediff.graph.float16 import round_results
+from tracediff.graph.inline import walk_nodes
 from tracediff.graph.model import Model, sort_nodes
-from tracediff.graph.ops import ACTIVATIONS, QUANTIZE
+from tracediff.graph.ops import ACTIVATIONS, CONTRIB, DEQUANTIZE, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
-from tracediff.graph.rewrite import expose_tensors, list_unfused_tensors
+from tracediff.graph.rewrite import expose_tensors, list_unfused_tensors, rebuild_model
+from tracediff.graph.shapes import find_element_types
 from tracediff.graph.topology import Node, Topology
 from tracediff.numerics.levels import QuantParams
 from tracediff.runners.options import RunOptions
-from tracediff.runners.session import optimize_model
+from tracediff.runners.session import needs_rounding, optimize_model
 from tracediff.support.arrays import Array
 
 _LARGEST_SAVED_WEIGHTS = 1 << 30  # bytes; the fused graph is written to disk, with any weights it changed
 _UNSIGNED_SHIFT = 128
+_AXIS_OPSET = 13  # from which Q/DQ have that attribute
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,9 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     signed = {name for name, params in declared.items() if params.dtype == "int8"}
     # Level "all" only adds changes of layout, which lose names. It is applied after the exposure.
     level = "basic" if options.opt_level == "basic" else "extended"
-    before = _number_nodes(expose_tensors(model, []))
+    before = _number_nodes(
+        _keep_float16(model) if needs_rounding(model, options) else expose_tensors(model, [])
+    )
     after = _fuse(before, replace(options, opt_level=level))
     if level == "extended" and signed:
         # The basic pass may push a Transpose through a node, so names are traced back to its result.
@@ -77,13 +84,26 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     unsigned = {name for name in found if name in signed and found[name].dtype == "uint8"}
     for name in unsigned:
         found[name] = replace(found[name], zero_point=found[name].zero_point - _UNSIGNED_SHIFT, dtype="int8")
-    return TracedModel(after, names, found, frozenset(unsigned))
+    fused = rebuild_model(after, after.proto.graph.node, model.topology.outputs)
+    return TracedModel(fused, names, found, frozenset(unsigned))
+
+
+def _keep_float16(model: Model) -> Model:
+    """Round and expose the float16 tensors, which the CPU would turn into float32 ones of other names."""
+    types, kept = find_element_types(model), (TensorProto.FLOAT16, TensorProto.INT64)  # in no integer kernel
+    names = [name for name in list_unfused_tensors(model.topology) if types.get(name) in kept]
+    return expose_tensors(round_results(model), names)
 
 
 def _fuse(model: Model, options: RunOptions) -> Model:
     with tempfile.TemporaryDirectory() as scratch:
         result = optimize_model(model, options, Path(scratch))
     sort_nodes(result.proto.graph)
+    if result.opset < _AXIS_OPSET:
+        # The runtime may give Q/DQ an axis even so, and would then refuse its own file. Its own Q/DQ take one.
+        for node in walk_nodes(result.proto.graph.node):
+            if node.op_type in (QUANTIZE, DEQUANTIZE) and node.attribute and not node.domain:
+                node.domain = CONTRIB
     return result
 
 

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tracediff.errors import TracediffError, warn
 from tracediff.graph.branches import find_branching, follow_route, take_branch
 from tracediff.graph.model import Model
 from tracediff.graph.rewrite import extract_part
-from tracediff.graph.topology import Branch, Route
+from tracediff.graph.topology import Branch, Node, Route
+from tracediff.runners.options import plain_options
 from tracediff.runners.ort import OrtTrace
-from tracediff.runners.session import Session
+from tracediff.runners.session import Session, create_session
 from tracediff.traces.selection import Selection
 from tracediff.traces.trace import Trace
 
@@ -32,8 +34,26 @@ def select_route(trace: Trace, route: Route, samples: Sequence[int]) -> Trace:
 
 
 def _decide(trace: OrtTrace, model: Model, samples: Sequence[int], route: Route) -> dict[int, Route]:
-    if (node := find_branching(model)) is None:
-        return dict.fromkeys(samples, route)
+    """Open each If in turn. One stays closed if the runtime refuses the model without it."""
+    problem = None
+    if node := find_branching(model):
+        try:
+            return _open(trace, model, node, samples, route)
+        except TracediffError as error:
+            problem = (
+                f"The branches of the If that gives {node.outputs[0]} were not traced. Without it, {error}"
+            )
+    if route or problem:
+        # Such as before opset 14, where no Identity can hand on a branch's sequence.
+        create_session(model, plain_options(trace.options, "none"))
+    if problem:
+        warn("untraced-body", problem)
+    return dict.fromkeys(samples, route)
+
+
+def _open(
+    trace: OrtTrace, model: Model, node: Node, samples: Sequence[int], route: Route
+) -> dict[int, Route]:
     condition, takers, found = node.inputs[0], defaultdict(list), dict[int, Route]()
     run = Session(extract_part(model, [condition], {}), trace.options).run
     for sample in samples:

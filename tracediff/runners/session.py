@@ -59,7 +59,14 @@ class Session:
         if needs_rounding(model, options) and not is_plain:
             model = round_results(model)
         self._outputs = {value.name: value.name for value in model.proto.graph.output}
-        self._session = create_session(model, options, None, disabled)
+        try:
+            self._session = create_session(model, options, None, disabled)
+        except TracediffError as error:
+            if is_plain or "ShapeInferenceError" not in str(error):
+                raise
+            # Optimizing a rewritten model can reveal a shape that the checks refuse, though the kernels take it.
+            options = replace(options, opt_level="none")
+            self._session = create_session(model, options, None, disabled)
         self._inputs = {value.name: value.name for value in self._session.get_inputs()}
         self._narrow = {
             value.name: kind
