@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import inspect
+import os
 import re
 import shlex
 import subprocess
@@ -97,3 +98,14 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tmp_path, monk
             if line.startswith("tracediff "):
                 result = cli(*shlex.split(line, comments=True)[1:])
                 assert result.status == 0, f"{line}\n{result.err}"
+
+
+@pytest.mark.downloads
+def test_the_oldest_typer_that_is_allowed_asks_for_a_missing_argument(tmp_path):
+    oldest = re.search(r'"typer>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+    install = ["install", "--quiet", "--no-compile", "--target", tmp_path, f"typer=={oldest}"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, "-m", "tracediff", "compare"]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, "Missing argument" in result.stderr) == (2, True)

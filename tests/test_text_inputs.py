@@ -1,12 +1,14 @@
 """Lines of text become a language model's inputs."""
 
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import naive_snr, plain_outputs, write_model
+from support import ROOT, naive_snr, plain_outputs, write_model
 
 import tracediff
 from tracediff import Preprocessing, TracediffError
@@ -14,22 +16,29 @@ from tracediff.errors import collect_warnings
 from tracediff.graph.model import InputSpec
 from tracediff.inputs.samples import find_inputs
 
-tokenizers = pytest.importorskip("tokenizers")
+pytest.importorskip("tokenizers")
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "good", "bad", "café"]
+PADDING = {"strategy": {"Fixed": 16}, "direction": "Left", "pad_id": 6, "pad_type_id": 0, "pad_token": "café"}
 ENCODER = "g (int64[1,{0}] input_ids, int64[1,{0}] attention_mask) => (float[1,{0}] y) {{ {1} }}"
 BODY = "kept = Mul(input_ids, attention_mask) y = Cast<to = 1>(kept)"
 
 
+def save_tokenizer(**settings):
+    """Write the file directly, since versions 0 and 1 of the library build it differently."""
+    parts = {
+        "model": {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(WORDS)}, "unk_token": "[UNK]"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "sep": ["[SEP]", 2], "cls": ["[CLS]", 1]},
+    }
+    Path("tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], **parts, **settings}))
+
+
 @pytest.fixture(autouse=True)
-def tokenizer(tmp_path, monkeypatch):
+def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    made = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "[UNK]"))
-    made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    made.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
-    made.save("tokenizer.json")
+    save_tokenizer()
     Path("a.txt").write_bytes("\ufeffgood café\r\n \r\nbad bad good what\r\n".encode())
-    return made
 
 
 def fed(given="a.txt", **shapes):
@@ -46,9 +55,8 @@ def rows(feed):
     return {name: value[0].tolist() if value.ndim == 2 else value.shape for name, value in feed.items()}
 
 
-def test_every_input_of_a_decoder_is_filled_and_nothing_is_padded(tokenizer):
-    tokenizer.enable_padding(length=16)  # as the files of some published models ask
-    tokenizer.save("tokenizer.json")
+def test_every_input_of_a_decoder_is_filled_and_nothing_is_padded():
+    save_tokenizer(padding=PADDING)  # as the files of some published models ask
     names = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "position_ids"), (None, None))
     caches = {"past_key_values.0.key": (None, 2, None, 4), "past_1": (2, None, 2, None, 4)}
     (first, second), warnings = fed(**names, **caches, use_cache_branch=(1,))
@@ -82,6 +90,13 @@ def test_the_tokenizers_config_gives_the_limit_and_the_padding():
     assert (rows(feeds[0]), warnings) == ({"x": [1, 4, 2]}, ["truncated-text"])
     feeds, _ = fed(input_ids=(1, 6), position_ids=(1, 6))
     assert list(rows(feeds[0]).values()) == [[5, 5, 1, 4, 6, 2], [0, 0, 0, 1, 2, 3]]
+
+
+def test_the_tokenizers_own_file_gives_the_limit_and_the_padding():
+    truncation = {"max_length": 5, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    save_tokenizer(padding=PADDING, truncation=truncation)
+    assert [rows(feed)["x"] for feed in fed(x=(1, None))[0]] == [[1, 4, 6, 2], [1, 5, 5, 4, 2]]
+    assert [rows(feed)["x"] for feed in fed(x=(1, 6))[0]] == [[6, 6, 1, 4, 6, 2], [1, 5, 5, 4, 0, 2]]
 
 
 def test_a_cache_of_fixed_size_is_masked_out():
@@ -163,7 +178,12 @@ def test_real_models_are_compared_from_text_as_transformers_would_feed_them(cli,
     assert json.loads(Path("r.json").read_text())["outputs"][0]["snr_db"] == pytest.approx(oracle, abs=0.01)
 
 
-def test_a_tokenizers_package_with_another_api_is_refused(monkeypatch):
-    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
-    with pytest.raises(TracediffError, match="tokenizers<1"):
-        fed(input_ids=(1, None))
+@pytest.mark.downloads
+@pytest.mark.parametrize("version", ["==0.20.0", ">=1,<2"])
+def test_the_oldest_and_the_newest_library_pass_these_tests(version, tmp_path):
+    install = ["install", "--quiet", "--no-deps", "--target", tmp_path / "site", f"tokenizers{version}"]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "runs", __file__]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, "passed" in result.stdout) == (0, True), result.stdout

@@ -1,5 +1,6 @@
 """Turn lines of text into a language model's inputs."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,9 +37,8 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         self.path = path / "tokenizer.json" if path.is_dir() else path
         self.config_path = self.path.with_name("tokenizer_config.json")
-        self._tokenizer, config = _load_tokenizer(self.path), _load_config(self.config_path)
-        padding, truncation = self._tokenizer.padding or {}, self._tokenizer.truncation or {}
-        self._tokenizer.no_padding()
+        self._tokenizer, padding, truncation = _load_tokenizer(self.path)
+        config = _load_config(self.config_path)
         limits = (truncation.get("max_length"), config.get("model_max_length"))
         self._limit = next(
             (limit for limit in limits if isinstance(limit, int) and 0 < limit < _NO_LIMIT), None
@@ -46,20 +46,35 @@ class Tokenizer:
         tokens = [token for token in (config.get("pad_token"), *_PAD_TOKENS) if isinstance(token, str)]
         pad_ids = (padding.get("pad_id"), *map(self._tokenizer.token_to_id, tokens), 0)
         self._pad_id = next(number for number in pad_ids if number is not None)
-        self._side = "left" if padding.get("direction", config.get("padding_side")) == "left" else "right"
+        self._pads_left = str(padding.get("direction", config.get("padding_side"))).lower() == "left"
 
-    def encode(self, text: str, length: int | None) -> Any:
-        """Tokenize `text`. With a `length`, pad or cut it to that."""
-        self._tokenizer.no_truncation()
+    def encode(self, text: str, length: int | None) -> dict[str, Array]:
+        """Tokenize `text` into its ids, mask and types. With a `length`, pad or cut them to that."""
         encoding, limit = self._tokenizer.encode(text), length or self._limit
         if limit and len(encoding) > limit:
             whose = "the model's length" if length else "the tokenizer's limit"
             warn("truncated-text", f"Longer lines of text were cut to {limit} tokens, which is {whose}.")
-            self._tokenizer.enable_truncation(limit)  # which keeps the closing special tokens
-            encoding = self._tokenizer.encode(text)
-            encoding.truncate(limit)
-        if length:
-            encoding.pad(length, direction=self._side, pad_id=self._pad_id)
+            encoding = self._encode_cut(text, limit)
+        spare = max((length or 0) - len(encoding), 0)
+        rows = {"ids": encoding.ids, "mask": encoding.attention_mask, "types": encoding.type_ids}
+        return {
+            role: np.pad(
+                np.array(row[:limit], np.int64),
+                (spare, 0) if self._pads_left else (0, spare),
+                constant_values=self._pad_id if role == "ids" else 0,
+            )
+            for role, row in rows.items()
+        }
+
+    def _encode_cut(self, text: str, limit: int) -> Any:
+        """Cut as the library does, which keeps the closing special tokens."""
+        import tokenizers
+
+        if hasattr(tokenizers, "Truncation"):  # from version 1
+            return self._tokenizer.encode(text, truncation=tokenizers.Truncation(limit))
+        self._tokenizer.enable_truncation(limit)
+        encoding = self._tokenizer.encode(text)
+        self._tokenizer.no_truncation()
         return encoding
 
 
@@ -90,20 +105,15 @@ class Line:
                 "Give any other input a file, with -i NAME=PATH."
             )
         try:
-            encoding = self.tokenizer.encode(self.text, self.fix_length(specs).length)
+            rows = self.tokenizer.encode(self.text, self.fix_length(specs).length)
         except Exception as error:  # the library has no class of its own
             raise TracediffError(f"Cannot tokenize {where}: {error}. Check --tokenizer.") from error
-        mask = np.array(encoding.attention_mask)
+        mask = rows["mask"]
         if not mask.any():
             raise TracediffError(f"The tokenizer finds no token in {where}. Remove that line.")
         caches = {spec.name: _make_cache(spec) for spec, role in roles.items() if role == "cache"}
         past = next((cache.shape[-2] for cache in caches.values() if cache.ndim > 2), 0)
-        rows = {
-            "ids": np.array(encoding.ids),
-            "types": np.array(encoding.type_ids),
-            "positions": (np.arange(len(mask)) - mask.argmax()).clip(0),
-            "flag": np.array(0),
-        }
+        rows |= {"positions": (np.arange(len(mask)) - mask.argmax()).clip(0), "flag": np.array(0)}
         return caches | {
             spec.name: _fill(spec, _widen_mask(mask, spec, past) if role == "mask" else rows[role])
             for spec, role in roles.items()
@@ -127,24 +137,25 @@ def read_lines(path: Path, tokenizer: Tokenizer) -> list[Line]:
     return lines
 
 
-def _load_tokenizer(path: Path) -> Any:
+def _load_tokenizer(path: Path) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Load a tokenizer that neither pads nor cuts, and the padding and truncation that its file states."""
     try:
         import tokenizers
     except ImportError as error:
         raise TracediffError(
             f"--tokenizer needs the tokenizers package, which could not be imported ({error}). "
-            "Install the extra: pip install '.[text]' in tracediff's folder, or pip install 'tokenizers<1'."
+            "Install the extra: pip install '.[text]' in tracediff's folder, or pip install tokenizers."
         ) from error
-    if not tokenizers.__version__.startswith("0."):
-        raise TracediffError(
-            f"--tokenizer needs tokenizers 0.x, but found {tokenizers.__version__}. Run pip install 'tokenizers<1'."
-        )
     advice = "Give the model's tokenizer.json, which AutoTokenizer's save_pretrained() writes. Nothing is downloaded."
     if not path.is_file():
         raise TracediffError(f"The tokenizer {path} does not exist. {advice}")
     refuse_lfs_pointer(path)
     try:
-        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        stated = json.loads(path.read_text(encoding="utf-8-sig"))
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(stated | {"padding": None, "truncation": None}))
+        # Version 1 encodes only once compiled. transformers still brings 0.x.
+        compiled = loaded.compile() if hasattr(loaded, "compile") else loaded
+        return compiled, dict(stated.get("padding") or {}), dict(stated.get("truncation") or {})
     except Exception as error:  # the library has no class of its own
         raise TracediffError(f"{path} is not a tokenizer ({str(error)[:200]}). {advice}") from error
 
