@@ -69,7 +69,7 @@ def as_ranges_only():
     return encodings
 
 
-def as_version_2_1():
+def as_version_2_1(has_zero_points=False):
     encodings = copy_of("lpbq-2.0.0") | {"version": "2.1.0"}
     for entry in (entry for entry in encodings["encodings"] if "per_block_int_scale" in entry):
         channels = np.array(entry.pop("per_channel_float_scale"))
@@ -79,6 +79,12 @@ def as_version_2_1():
             "x_scale": channels.ravel().tolist(),
             "axis": axis,
         }
+        if has_zero_points:
+            zeros = np.arange(channels.size).reshape(channels.shape)
+            entry["y_scale"] |= {
+                "x": (entry["y_scale"]["x"] + zeros).tolist(),
+                "x_zero_point": zeros.ravel().tolist(),
+            }
     return encodings
 
 
@@ -89,6 +95,7 @@ def as_version_2_1():
         (as_version_0_4(-1), "w8a8-0.6.1"),
         (as_ranges_only(), "w8a8-0.6.1"),
         (as_version_2_1(), "lpbq-2.0.0"),
+        (as_version_2_1(has_zero_points=True), "lpbq-2.0.0"),
     ],
 )
 def test_versions_that_aimet_onnx_does_not_write_read_like_their_twins(encodings, twin, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.errors import TracediffError, first_few
+from tracediff.numerics.levels import QuantParams
 from tracediff.support.arrays import Array
 from tracediff.support.schema import load_json
 
@@ -106,8 +107,11 @@ def _read_version_2(entry: dict[str, Any]) -> Encoding:
     if "per_block_int_scale" in entry:
         scale = np.multiply(entry["per_block_int_scale"], entry["per_channel_float_scale"], dtype=float)
     elif isinstance(nested := entry["y_scale"], dict):  # a scale for each block, itself quantized per channel
-        steps, axis = np.array(nested["x"], float), nested.get("axis", -1)
-        scale = (steps.swapaxes(axis, -1) * np.array(nested["x_scale"], float)).swapaxes(axis, -1)
+        step, zero = (
+            np.array(value, float) for value in (nested["x_scale"], nested.get("x_zero_point") or 0)
+        )
+        params = QuantParams(step, zero, "int32", nested.get("axis", -1), nested.get("block_size") or 0)
+        scale = params.dequantize(np.array(nested["x"], float)).astype(float)
     else:
         scale = np.array(nested, float)
     zero_point = np.array(entry.get("y_zero_point") or 0, float)
