@@ -121,7 +121,8 @@ OPERATOR = Cause(  # its meaning is the difference that was found, and its advic
 )
 SATURATION = KERNEL.narrow(
     "saturation",
-    "Quantize again with reduce_range=True, or with uint8 weights (NNCF: overflow_fix=ENABLE).",
+    "Quantize again with 7-bit or uint8 weights. In onnxruntime: reduce_range=True. In NNCF: "
+    "advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE).",
     meaning="integer sums overflow in the runtime's fast kernels (saturation)",
 )
 DEVICE_KERNEL = KERNEL.narrow(
