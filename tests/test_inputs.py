@@ -1,6 +1,8 @@
 import base64
 import io
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -142,6 +144,48 @@ def test_an_image_takes_the_inputs_layout_type_and_colours(image):
     np.testing.assert_array_equal(feed["x"], PIXELS[None], strict=True)
     (feed,) = fed(image, picture(1, 1, 4, 6), preset="raw")
     np.testing.assert_allclose(feed["x"][0, 0], PIXELS @ [0.299, 0.587, 0.114], atol=0.51)
+
+
+def fed_pixels(path):
+    with collect_warnings() as warnings:
+        (feed,) = fed(path, [InputSpec("x", np.dtype(np.uint8), (4, 6, 3))])
+    return feed["x"].tolist(), [warning.code for warning in warnings]
+
+
+@pytest.mark.parametrize(("mode", "ink"), [("RGBA", 0), ("LA", 0), ("RGBA", 255)])
+def test_a_drawing_on_a_transparent_ground_stays_visible(tmp_path, mode, ink):
+    alpha = PIXELS[..., :1]
+    drawing = Image.fromarray(np.dstack([np.full_like(PIXELS, ink), alpha]))
+    drawing.convert(mode).save(tmp_path / "a.png")
+    expected = (alpha if ink else 255 - alpha).repeat(3, -1)
+    assert fed_pixels(tmp_path / "a.png") == (expected.tolist(), ["transparent-image"])
+
+
+@pytest.mark.parametrize(("alpha", "warnings"), [(255, []), (9, ["transparent-image"])])
+def test_a_picture_with_transparency_keeps_its_colours(tmp_path, alpha, warnings):
+    Image.fromarray(np.dstack([PIXELS, np.full((4, 6), alpha, np.uint8)])).save(tmp_path / "a.png")
+    assert fed_pixels(tmp_path / "a.png") == (PIXELS.tolist(), warnings)
+
+
+def save_in_16_bits(path, values):
+    """Pillow writes no such colour."""
+
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    rows = [row.astype(">u2").tobytes() for row in values]
+    header = b"IHDR" + struct.pack(">II5B", 6, 4, 16, 2, 0, 0, 0)
+    chunks = [header, b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows)), b"IEND"]
+    png, ppm = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)), b"P6 6 4 65535\n" + b"".join(rows)
+    path.write_bytes(png if path.suffix == ".png" else ppm)
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.ppm"])
+def test_16_bit_colour_is_read_unless_it_holds_only_12_bits(tmp_path, name):
+    assert fed_pixels(save_in_16_bits(tmp_path / name, np.int32(PIXELS) * 257)) == (PIXELS.tolist(), [])
+    with pytest.raises(TracediffError, match="12-bit camera"):
+        fed_pixels(save_in_16_bits(tmp_path / name, np.int32(PIXELS) * 16))
 
 
 def test_an_image_is_stretched_cropped_or_letterboxed(image):

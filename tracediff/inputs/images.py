@@ -1,5 +1,6 @@
 """Turn an image into a model's input."""
 
+import re
 import warnings
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
@@ -17,6 +18,7 @@ from tracediff.support.schema import pick_fields
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 Channels = tuple[float, ...]
 
@@ -31,6 +33,7 @@ PRESETS: dict[str, tuple[Channels, Channels]] = {
 }
 _BGR_PRESETS = ("caffe",)
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+_TOP_OF_14_BITS = 64  # in the highest 8 of 16
 
 
 @dataclass(frozen=True)
@@ -165,13 +168,46 @@ def _open_image(path: Path, mode: str) -> "Image":
                 # A phone's JPEG holds a preview.
                 if file.format != "MPO" and getattr(file, "n_frames", 1) > 1:
                     warn("unread-frames", f"Only the first frame of {path.name} was read.")
-                return ImageOps.exif_transpose(file).convert(mode)
+                is_deep = _has_deep_colour(file)  # which loading forgets
+                image = _remove_alpha(ImageOps.exif_transpose(file)).convert(mode)
+                if is_deep and np.asarray(image).max() < _TOP_OF_14_BITS:
+                    raise ValueError(
+                        "it has 16 bits a channel, and leaves the highest unused, as a 12-bit camera does"
+                    )
+                return image
     except Image.DecompressionBombError as error:
         raise TracediffError(f"The image {path} is too large: {error} Scale it down.") from error
     except (OSError, ValueError, SyntaxError, TypeError) as error:
         raise TracediffError(
             f"Cannot read the image {path}: {error}. Give an 8-bit image or a .npy."
         ) from error
+
+
+def _has_deep_colour(file: "ImageFile") -> bool:
+    """Whether the file has 16 bits a channel, of which Pillow keeps the highest 8."""
+    return any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in file.tile)
+
+
+def _remove_alpha(image: "Image") -> "Image":
+    """Drop transparency, as Pillow and OpenCV do. A drawing that lies in it alone is put on a ground."""
+    from PIL import Image
+
+    if not image.has_transparency_data:
+        return image
+    pixels = np.asarray(image := image.convert("RGBA"))
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    if alpha.min() == 255:
+        return image
+    if (colours != colours[0, 0]).any():
+        warn(
+            "transparent-image",
+            "Transparency was dropped, as in Pillow and OpenCV, so colours that it hid were fed. "
+            "If your pipeline puts pictures on a ground, save them that way.",
+        )
+        return image
+    ground = "white" if colours[0, 0].mean() < 128 else "black"
+    warn("transparent-image", f"Drawings in one colour on a transparent ground were put on {ground}.")
+    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
 
 
 def load_image(path: Path, spec: InputSpec, preprocessing: Preprocessing) -> Array:
