@@ -106,6 +106,32 @@ def test_a_list_feeds_several_inputs(text):
     assert [numbers("l.txt", (X, Y), name) for name in "xy"] == [[0, 2], [1, 3]]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y,x\n1.npy,0.npy",
+        '\ufeffPairs\r\n"Y";"label";"X"\r\n;;\r\n1.npy;cat;0.npy',
+        "# y x\n1.npy 0.npy",
+        ",y,x\n7,1.npy,0.npy",
+        "y\tx\n7\t1.npy\t0.npy",
+        "y,x\n# the first\n1.npy,0.npy,cat",
+        "other,x\n1.npy,0.npy",
+    ],
+)
+def test_a_lists_header_says_which_input_a_column_feeds(text):
+    save("0.npy", "1.npy")
+    Path("l.csv").write_bytes(text.encode())
+    assert [numbers("l.csv", (X, Y), name) for name in "xy"] == [[0], [1]]
+    assert bool(load("l.csv", (X, Y))[2]) == ("other" in text or "Pairs" in text)
+
+
+def test_a_header_that_names_no_input_feeds_them_in_order_and_says_so():
+    save("0.npy", "1.npy")
+    Path("l.csv").write_text("b,a\n0.npy,1.npy")
+    assert [numbers("l.csv", (X, Y), name) for name in "xy"] == [[0], [1]]
+    assert "'b' names no input, so it went by its place to x" in load("l.csv", (X, Y))[2]
+
+
 def test_a_lists_doubtful_readings_are_warned_of():
     save("data/0.npy", "0.npy", "data/mask.npy")
     Path("data/l.txt").write_text("0.npy mask.npy")
@@ -173,6 +199,42 @@ def test_an_open_batch_takes_a_stack_whole_unless_the_other_side_needs_it_split(
     for sides in (("open.onnx", "one.onnx"), ("one.onnx", "open.onnx"), ("open.onnx", trace)):
         report = tracediff.compare(*sides, "s.npy")
         assert (report.run["samples"], report.outputs[0].snr_db) == (3, 200)
+
+
+@pytest.mark.parametrize(("rows", "samples", "last"), [(8, 8, "s.npy#7"), (641, 65, "s.npy#640")])
+def test_a_batch_that_exceeds_the_memory_is_split_and_keeps_every_row(random, rows, samples, last):
+    np.save("s.npy", x := random.standard_normal((rows, 2), np.float32))
+    write_model("open.onnx", "g (float[N,2] x) => (float[N,2] y) { y = Neg(x) }")
+    trace = tracediff.dump("open.onnx", "s.npy", "t", options=tracediff.RunOptions(max_memory=rows * 32))
+    assert (len(trace.samples), trace.samples[-1]) == (samples, last)
+    assert warning_codes(trace.info) == {"split-batch"}
+    np.testing.assert_array_equal(np.concatenate([trace.read("y", n) for n in range(samples)]), -x)
+    report = tracediff.compare(trace, "open.onnx", "s.npy")
+    assert (report.run["samples"], report.outputs[0].snr_db) == (samples, 200)
+
+
+@pytest.mark.parametrize(
+    ("body", "samples", "code"),
+    [
+        ("Neg(x)", 3, "split-batch"),
+        ("Softmax<axis=0>(x)", 1, "whole-batch"),
+        ("ReduceMax<axes=[0]>(x)", 1, "whole-batch"),
+    ],
+)
+def test_a_batch_is_split_only_if_its_rows_are_independent(body, samples, code):
+    np.save("s.npy", STACK)
+    write_model("m.onnx", f"g (float[N,2] x) => (float[M,2] y) {{ y = {body} }}", 13)
+    report = tracediff.compare("m.onnx", "m.onnx", "s.npy", options=tracediff.RunOptions(max_memory=100))
+    assert (report.run["samples"], code in warning_codes(report)) == (samples, True)
+
+
+def test_fix_holds_out_rows_of_an_open_batch(cli, random):
+    np.save("s.npy", random.standard_normal((32, 2), np.float32))
+    head, w = "g (float[N,2] x) => (float[N,2] y)", np.float32([[1, 2], [3, 4]])
+    write_model("f.onnx", f"{head} {{ y = MatMul(x, w) }}", w=w)
+    body = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = MatMul(d, w)"
+    write_model("q.onnx", f"{head} {{ {body} }}", w=w, s=np.float32(0.005), z=np.uint8(128))
+    assert "on 16 held-out samples" in cli("fix", "f.onnx", "q.onnx", "-i", "s.npy", "-o", "new.onnx").prose
 
 
 def test_fix_holds_out_rows_of_a_stack(cli):
@@ -244,7 +306,7 @@ def test_an_images_further_frames_are_named_and_pillow_stays_quiet():
     picture.save("a.png", transparency=b"\x80\x40")
     picture.save("b.tif", save_all=True, append_images=[picture])
     said = load(["a.png", "b.tif"], (spec("x", 1, 2, 2, 3, dtype=np.uint8),))[2]
-    assert said == "Only the first frame of b.tif was read."
+    assert said.endswith("were put on white. Only the first frame of b.tif was read.")
 
 
 def test_values_that_overflow_the_inputs_type_are_warned_of():

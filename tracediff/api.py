@@ -21,7 +21,6 @@ from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import Given, Inputs, find_inputs
 from tracediff.judging.kinds import parse_choices
 from tracediff.runners.arena import releasing_arena
-from tracediff.runners.encoded import run_encoded
 from tracediff.runners.insides import include_insides
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import find_native_runner
@@ -31,6 +30,7 @@ from tracediff.sources import (
     find_recorded_inputs,
     is_model,
     load_traced_model,
+    open_model,
     open_source,
 )
 from tracediff.support.arguments import PathLike, check_type, to_list, to_path
@@ -73,7 +73,7 @@ def dump(
     check_type("force", force, int | np.bool_ | None, "True or False")
     samples = _find_inputs(inputs, preprocessing)
     check_target(folder, force, samples.paths)
-    trace = run_encoded(to_model_path("model", model, UNTIL_EXIT), _to_encodings(encodings), samples, options)
+    trace = open_model(to_model_path("model", model, UNTIL_EXIT), _to_encodings(encodings), samples, options)
     whole = include_insides(trace)
     names = select_names(
         whole.names, include, exclude, kept=[spec.name for spec in trace.specs] + trace.outputs

@@ -14,14 +14,16 @@ from tracediff.dumps.reference import DumpReference
 from tracediff.dumps.traces import MatchedDump, RawDump
 from tracediff.eager.recording import Recording
 from tracediff.eager.trace import HookedTrace, is_same_model
-from tracediff.errors import TracediffError, first_few, warn
+from tracediff.errors import TracediffError, collect_warnings, first_few, merge_warnings, warn
 from tracediff.graph.encoded_model import load_quantized
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
 from tracediff.inputs.images import Preprocessing
 from tracediff.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
 from tracediff.pairing.dumped_model import open_with_model
+from tracediff.runners.batches import split_batches
 from tracediff.runners.encoded import NO_ENCODINGS, restore_encodings, run_encoded
+from tracediff.runners.live import LiveTrace
 from tracediff.runners.options import RunOptions
 from tracediff.runners.table import Runner, choose_runner, find_native_runner
 from tracediff.support.arguments import PathLike
@@ -61,6 +63,16 @@ def open_source(source: Source, options: OpenOptions) -> Trace:
             dumps[0], _run_for_dumps(load_model(options.model), dumps, inputs, options), with_graph=True
         )
     write_requested_map(trace := RawDump(dumps[0]))
+    return trace
+
+
+def open_model(path: Path, encodings: Path | None, inputs: Inputs, run: RunOptions) -> LiveTrace:
+    """Open one model, as a trace that carries all its warnings."""
+    with collect_warnings() as warnings:
+        (trace,) = _run_within_memory(
+            {0: path}, inputs, OpenOptions(run=run, encodings=encodings), False
+        ).values()
+    trace.info = replace(trace.info, warnings=merge_warnings(trace.info.warnings, warnings))
     return trace
 
 
@@ -187,7 +199,7 @@ def _open_all_but_dumps(
     if models:
         inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
         inputs = _with_reference(inputs, traces[0]) if 0 in traces else inputs
-        traces |= _run_models(models, inputs, options, is_comparison=len(sources) > 1)
+        traces |= _run_within_memory(models, inputs, options, is_comparison=len(sources) > 1)
     return dict(sorted(traces.items())), dict(sorted(dumps.items())), inputs
 
 
@@ -230,10 +242,26 @@ def _inputs_from_dumps(models: list[Path], dumps: list[Dump], options: OpenOptio
     )
 
 
+def _run_within_memory(
+    models: dict[int, Path], inputs: Inputs, options: OpenOptions, is_comparison: bool
+) -> dict[int, LiveTrace]:
+    """Run the models; and again on smaller samples, if a batch is too large."""
+    run = partial(_run_models, options=options, is_comparison=is_comparison)
+    traces, first = run(models, inputs), min(models)
+    whole = replace(traces[first].inputs, preprocessing=inputs.preprocessing)
+    split = split_batches(
+        whole,
+        [trace.given_specs for trace in traces.values()],
+        lambda rows: run({first: models[first]}, rows)[first],
+        options.run.max_memory,
+    )
+    return traces if split is whole else run(models, split)
+
+
 def _run_models(
     models: dict[int, Path], inputs: Inputs, options: OpenOptions, is_comparison: bool
-) -> dict[int, Trace]:
-    traces: dict[int, Trace] = {}
+) -> dict[int, LiveTrace]:
+    traces: dict[int, LiveTrace] = {}
     runners = {side: find_native_runner(path) or choose_runner(options.run) for side, path in models.items()}
     for side, path in models.items():
         preprocessing = (side and options.candidate_preprocessing) or inputs.preprocessing

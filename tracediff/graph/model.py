@@ -31,6 +31,10 @@ class InputSpec:
     dtype: np.dtype | None  # None for a sequence or a map
     shape: tuple[int | None, ...] | None  # None where a size, or the rank, is open
 
+    @property
+    def has_open_batch(self) -> bool:
+        return self.shape is None or self.shape[:1] == (None,)
+
     def __str__(self) -> str:
         shape = "any shape" if self.shape is None else shape_text(self.shape)
         return f"'{self.name}' ({self.dtype or 'not a tensor'}, {shape})"

@@ -3,6 +3,8 @@
 import csv
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from tracediff.errors import TracediffError, first_few, warn
@@ -10,22 +12,37 @@ from tracediff.inputs.files import SAMPLE_SUFFIXES, is_test_data_set
 
 LIST_SUFFIXES = {".txt", ".lst", ".list", ".csv", ".tsv"}
 
-# A line's files: under None if it has one, or else by the input's name or position.
-Entry = dict[str | int | None, Path]
+
+@dataclass(frozen=True)
+class Column:
+    """One of several files on a line."""
+
+    number: int  # among those files, from 1
+    title: str  # in the header, if there is one
+
+    def names(self, name: str) -> bool:
+        return self.title.casefold() == name.casefold()
+
+
+# A line's files: under None if it has one, or else by the input's name or the column.
+Entry = dict[str | Column | None, Path]
 
 _NAMED = re.compile(r"(\S+):=(.*?)(?=\s+\S+:=|$)")  # Qualcomm's
 _LONGEST_LINE = 100_000
 
 
 def read_list(path: Path) -> list[Entry]:
-    """Labels beside the paths, comments and empty lines are ignored. A title or a header gets a warning."""
-    entries, headers = list[Entry](), list[str]()
+    """Labels beside the paths, comments and empty lines are ignored. Lines above that title no column get a warning."""
+    entries, above = list[Entry](), list[str]()
+    header = ""  # the last line above the paths, even if it is a comment, as numpy writes it
     text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
     for number, line in enumerate((line.strip()[:_LONGEST_LINE] for line in text.split("\n")), 1):
         is_comment = line.startswith(("#", "%")) and not _locate(line, path)
-        if is_comment or not line.strip(',;"\t '):
+        if not line.strip(',;"\t '):
             continue
-        if entry := _parse_line(line, path):
+        if is_comment:
+            header = header if entries or above else line
+        elif entry := _parse_line(line, path, header.lstrip("#% ")):
             entries.append(entry)
         elif entries or any(map(_has_sample_suffix, re.split(r"[\s,;\"']+", line))):
             raise TracediffError(
@@ -33,30 +50,41 @@ def read_list(path: Path) -> list[Entry]:
                 "full, or relative to the list's folder or the current one."
             )
         else:
-            headers.append(repr(line[:60]))
+            above.append(header := line)
     if not entries:
-        found = f"it starts with {headers[0]}" if headers else "it is empty"
+        found = f"it starts with {above[0][:60]!r}" if above else "it is empty"
         raise TracediffError(
             f"{path} lists no sample files: {found}. A list is UTF-8 text with a "
             "path on each line. For lines of text, add --tokenizer."
         )
-    if headers:
-        warn("unread-lines", f"Not read in {path.name}, as they name no file: {first_few(headers, 3)}.")
+    has_titles = any(isinstance(key, Column) and key.title for key in entries[0])
+    if unread := [repr(line[:60]) for line in (above[:-1] if has_titles else above)]:
+        warn("unread-lines", f"Not read in {path.name}, as they name no file: {first_few(unread, 3)}.")
     return entries
 
 
-def _parse_line(line: str, source: Path) -> Entry | None:
+def _parse_line(line: str, source: Path, header: str) -> Entry | None:
     """Try each way to split the line, and take the first under which all its paths exist."""
     if named := _NAMED.findall(line):
         found = {name: path for name, text in named if (path := _locate(text, source))}
         return found if len(found) == len(named) else None
-    cells = (next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in ",;\t ")
-    for fields in ([line], *cells, line.rsplit(maxsplit=1)):
-        texts = [text for text in fields if _has_sample_suffix(text) or "test_data_set" in text]
-        paths = [path for text in texts if (path := _locate(text, source))]
-        if paths and len(paths) == len(texts):
-            return {None: paths[0]} if len(paths) == 1 else dict(enumerate(paths))
+    for cells, titles in zip(_split_every_way(line), _split_every_way(header), strict=True):
+        places = [n for n, text in enumerate(cells) if _has_sample_suffix(text) or "test_data_set" in text]
+        paths = [path for place in places if (path := _locate(cells[place], source))]
+        if paths and len(paths) == len(places):
+            if len(titles) >= len(cells):
+                titles = [titles[place] for place in places]
+            elif len(titles) != len(paths):  # or else only the labels or the rows' numbers lack a title
+                titles = [""] * len(paths)
+            columns = (Column(number, title.strip("\"' ")) for number, title in enumerate(titles, 1))
+            return {None: paths[0]} if len(paths) == 1 else dict(zip(columns, paths, strict=True))
     return None
+
+
+def _split_every_way(line: str) -> Iterator[list[str]]:
+    yield [line]
+    yield from (next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in ",;\t ")
+    yield line.rsplit(maxsplit=1)
 
 
 def _has_sample_suffix(text: str) -> bool:

@@ -25,11 +25,11 @@ from tracediff.inputs.files import (
 from tracediff.inputs.fit import fit_layout, fit_to_input
 from tracediff.inputs.folders import list_samples
 from tracediff.inputs.images import IMAGE_SUFFIXES, Preprocessing, unit_warnings
-from tracediff.inputs.list_file import LIST_SUFFIXES, read_list
+from tracediff.inputs.list_file import LIST_SUFFIXES, Column, read_list
 from tracediff.inputs.polygraphy_json import load_iterations
 from tracediff.inputs.recent import RecentSamples
 from tracediff.inputs.seeds import Seed
-from tracediff.inputs.stacks import Row, count_rows
+from tracediff.inputs.stacks import Row, count_rows, divide_batch
 from tracediff.inputs.text import TEXT_SUFFIXES, Line, Tokenizer, read_lines
 from tracediff.support.arguments import PathLike, check_type, to_path
 from tracediff.support.arrays import Shape, Tensors
@@ -41,7 +41,7 @@ Given = PathLike | Mapping[str, Any] | Iterable[PathLike | Mapping[str, Any]]
 
 NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 4."
 
-# One sample. The key is an input's name or position, or None for all the other inputs. A part is a path,
+# One sample. The key is an input's name or a Column, or None for all the other inputs. A part is a path,
 # a Seed, a Row or a Line; or a value, under a name; or a function that gives a feed, under None.
 Parts = Mapping[Any, Any]
 
@@ -90,14 +90,12 @@ class Inputs:
         load_stack = lru_cache(len(specs))(partial(load_arrays, mapped=True))
         labels, samples, is_changed = list[str](), list[Parts](), False
         for number, (label, parts) in enumerate(zip(self.labels, self.samples, strict=True)):
-            takers = {key: _find_takers(key, parts, specs) for key in parts}
             lines = {
-                key: part.fix_length(takers[key]) for key, part in parts.items() if isinstance(part, Line)
+                key: part.fix_length(_find_takers(key, parts, specs))
+                for key, part in parts.items()
+                if isinstance(part, Line)
             }
-            files = {
-                key: part for key, part in parts.items() if takers[key] and _has_suffix(part, ARRAY_SUFFIXES)
-            }
-            shapes = {key: read_shapes(path, takers[key]) for key, path in files.items()}
+            shapes = _read_array_shapes(parts, specs)
             count = count_rows(
                 {spec: shape for found in shapes.values() for spec, shape in found.items()},
                 label,
@@ -108,7 +106,7 @@ class Inputs:
                 labels.append(label)
                 samples.append({**parts, **lines})
                 continue
-            stacks = {key: path for key, path in files.items() if count_rows(shapes[key], label, count)}
+            stacks = {key: parts[key] for key in shapes if count_rows(shapes[key], label, count)}
             rows = self._choose_rows(number, stacks, count)
             labels += [f"{label}#{row}" if len(rows) > 1 else label for row in rows]
             samples += [
@@ -116,6 +114,23 @@ class Inputs:
                 for row in rows
             ]
         return replace(self, labels=labels, samples=samples) if is_changed else self
+
+    def split_batches(self, specs: Sequence[InputSpec]) -> "Inputs":
+        """Split each batch that a model of open batch size takes whole from .npy or .npz files."""
+        load_stack = lru_cache(len(specs))(partial(load_arrays, mapped=True))
+        labels, samples = list[str](), list[Parts]()
+        for label, parts in zip(self.labels, self.samples, strict=True):
+            shapes = _read_array_shapes(parts, specs)
+            count, runs = divide_batch({s: shape for own in shapes.values() for s, shape in own.items()})
+            for rows in runs:
+                labels.append(
+                    f"{label}#{rows.start}" + (f"-{rows.stop - 1}" if rows.stop > rows.start + 1 else "")
+                )
+                samples.append({**parts} | {key: Row(parts[key], rows, count, load_stack) for key in shapes})
+            if not runs:
+                labels.append(label)
+                samples.append(parts)
+        return replace(self, labels=labels, samples=samples)
 
     def _choose_rows(self, number: int, stacks: Parts, count: int) -> Sequence[int]:
         """A stack for one input, beside a folder for another, gives each of that folder's samples one row."""
@@ -136,8 +151,17 @@ class Inputs:
         for key, part in parts.items():
             if takers := _find_takers(key, parts, specs):
                 values |= self._load(part, takers, is_named=key is not None)
-            elif isinstance(key, int):
-                warn("unread-files", f"The model has no input for the files in column {key + 1} of the list.")
+                if isinstance(key, Column) and key.title and not key.names(takers[0].name):
+                    warn(
+                        "inputs-by-position",
+                        f"The list's column {key.title!r} names no input, so it went by its place to "
+                        f"{takers[0].name}. To choose, title each column with its input's name.",
+                    )
+            elif isinstance(key, Column):
+                warn(
+                    "unread-files",
+                    f"The model has no input for the files in column {key.number} of the list.",
+                )
             else:
                 values |= self._load(part, [], is_named=False) if key is None else {key: part}
         if values.keys() != {spec.name for spec in specs}:
@@ -166,12 +190,23 @@ class Inputs:
         return {specs[0].name: fit_layout(next(iter(feed.values())), specs[0])}
 
 
-def _find_takers(key: str | int | None, parts: Parts, specs: Sequence[InputSpec]) -> list[InputSpec]:
+def _find_takers(key: str | Column | None, parts: Parts, specs: Sequence[InputSpec]) -> list[InputSpec]:
     """The inputs that a sample's part under `key` feeds."""
     unnamed = [spec for spec in specs if spec.name not in parts]
-    if isinstance(key, int):
-        return unnamed[key : key + 1]
+    if isinstance(key, Column):  # by its title, or else the remaining columns and inputs in order
+        columns = [column for column in parts if isinstance(column, Column)]
+        takers = {column: spec for column in columns for spec in unnamed if column.names(spec.name)}
+        others = [spec for spec in unnamed if spec not in takers.values()]
+        takers |= zip([column for column in columns if column not in takers], others, strict=False)
+        return [takers[key]] if key in takers else []
     return unnamed if key is None else [spec for spec in specs if spec.name == key]
+
+
+def _read_array_shapes(parts: Parts, specs: Sequence[InputSpec]) -> dict[Any, dict[InputSpec, Shape]]:
+    """Read the shapes in those of a sample's parts that are .npy or .npz files."""
+    files = {key: part for key, part in parts.items() if _has_suffix(part, ARRAY_SUFFIXES)}
+    takers = {key: _find_takers(key, parts, specs) for key in files}
+    return {key: read_shapes(path, takers[key]) for key, path in files.items() if takers[key]}
 
 
 def _has_suffix(part: object, suffixes: set[str]) -> bool:

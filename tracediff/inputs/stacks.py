@@ -1,5 +1,6 @@
 """A .npy or .npz file that holds several samples along its first axis."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,17 @@ from tracediff.inputs.fit import fits_input, is_stack
 from tracediff.support.arrays import Shape, Tensors
 from tracediff.support.limits import MOST_SAMPLES
 
+# Small rows, as of a table, stay together in runs: each by itself would be slow, and tell little.
+_VALUES_IN_A_RUN = 1024
+_FEWEST_RUNS = 64
+
 
 @dataclass(frozen=True)
 class Row:
-    """One sample of a stack."""
+    """One sample of a stack; or, for a model of open batch size, a run of its rows."""
 
     path: Path
-    index: int
+    index: int | slice
     count: int
     load_stack: Callable[[Path, tuple[InputSpec, ...]], Tensors]  # cached, and shared among the rows
 
@@ -48,3 +53,14 @@ def count_rows(shapes: Mapping[InputSpec, Shape], label: str, expected: int | No
             f"{label} holds {count:,} samples. Give at least one, and at most {MOST_SAMPLES:,}."
         )
     return count
+
+
+def divide_batch(shapes: Mapping[InputSpec, Shape]) -> tuple[int, list[slice]]:
+    """Count the rows of a batch in arrays of these shapes, and divide them into samples. No batch gives none."""
+    batched = [shape for spec, shape in shapes.items() if spec.has_open_batch and is_stack(shape, spec)]
+    count = max((shape[0] for shape in batched), default=0)
+    if count < 2:
+        return count, []
+    row_size = max(sum(math.prod(shape[1:]) for shape in batched), 1)
+    step = max(min(count // _FEWEST_RUNS, _VALUES_IN_A_RUN // row_size), math.ceil(count / MOST_SAMPLES))
+    return count, [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -22,10 +23,11 @@ from tracediff.repair.features import find_features
 from tracediff.repair.following import follow_search
 from tracediff.repair.plan import Plan
 from tracediff.repair.result import Figures, MetricFigure, Option, RepairResult, Step
-from tracediff.repair.samples import drop_copies, split_samples
+from tracediff.repair.samples import ENOUGH_SAMPLES, drop_copies, split_samples
 from tracediff.repair.search import Goal, Search, State
 from tracediff.repair.settings import settings_from_plan
 from tracediff.repair.suitability import check_pairs, require_comparable, require_twins
+from tracediff.runners.batches import split_batches
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.ort import OrtTrace
 from tracediff.support import progress
@@ -117,10 +119,16 @@ def analyse(
 ) -> tuple[Analysis, list[int]]:
     """Pair the models as `compare` does, and say which samples are held out."""
     require_twins(float_model, candidate)
-    inputs = drop_copies(inputs.adapt(candidate.inputs).adapt(float_model.inputs), float_model.inputs)
-    searched, held_out = split_samples(len(inputs))
     options, model = wanted.options, split_operators(candidate)
-    reference = OrtTrace(float_model, inputs, plain_options(options, options.opt_level))
+    open_float = partial(OrtTrace, float_model, options=plain_options(options, options.opt_level))
+    inputs, sides = (
+        inputs.adapt(candidate.inputs).adapt(float_model.inputs),
+        [float_model.inputs, candidate.inputs],
+    )
+    inputs = split_batches(inputs, sides, open_float, options.max_memory, ENOUGH_SAMPLES)
+    inputs = drop_copies(inputs, float_model.inputs)
+    searched, held_out = split_samples(len(inputs))
+    reference = open_float(inputs)
     paired = prepare(
         Sides(reference, OrtTrace(model, inputs, options), float_model, model, options), wanted.judge
     )

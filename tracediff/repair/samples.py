@@ -11,7 +11,7 @@ from tracediff.graph.model import InputSpec
 from tracediff.inputs.samples import Inputs
 from tracediff.support.arrays import Tensors, is_numeric
 
-_ENOUGH_SAMPLES = 16
+ENOUGH_SAMPLES = 16
 _MOST_SEARCH_SAMPLES = 32
 
 
@@ -30,10 +30,10 @@ def drop_copies(inputs: Inputs, specs: Sequence[InputSpec]) -> Inputs:
 
 
 def split_samples(count: int) -> tuple[list[int], list[int]]:
-    if count < _ENOUGH_SAMPLES:
+    if count < ENOUGH_SAMPLES:
         unproven = "none can be held out, so nothing is proven"
         problem = unproven if count < 2 else "the figures may be off by several dB"
-        warn("few-samples", f"Too few samples: with {count}, {problem}. Give {_ENOUGH_SAMPLES} or more.")
+        warn("few-samples", f"Too few samples: with {count}, {problem}. Give {ENOUGH_SAMPLES} or more.")
     searched = range(0, count, 2 * math.ceil(count / 2 / _MOST_SEARCH_SAMPLES))
     return list(searched), [sample for sample in range(count) if sample not in searched]
 

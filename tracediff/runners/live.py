@@ -32,7 +32,8 @@ class LiveTrace(Trace):
     ) -> None:
         with collect_warnings() as renamed:
             self._converted = follow_reference(specs, inputs.reference if self.follows_reference else ())
-        self.specs, self.inputs = specs, inputs.adapt([own.given for own in self._converted])
+        self.given_specs = [own.given for own in self._converted]  # as the samples hold them
+        self.specs, self.inputs = specs, inputs.adapt(self.given_specs)
         self.outputs = list(info.topology.outputs if info.topology else ())
         preprocessing = record_preprocessing(inputs.preprocessing)
         with collect_warnings() as found:
@@ -49,7 +50,7 @@ class LiveTrace(Trace):
         """Make a run that returns the model's outputs and `names`; with None, the untouched model's run."""
 
     def feed(self, sample: int) -> Tensors:
-        values = self.inputs.feed(sample, [own.given for own in self._converted])
+        values = self.inputs.feed(sample, self.given_specs)
         return {own.name: own.convert(values[own.given.name]) for own in self._converted}
 
     def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
@@ -75,7 +76,7 @@ class LiveTrace(Trace):
             both = (
                 (self.real(name, value), self.real(name, traced[name])) for name, value in outputs.items()
             )
-            worst = min([worst, *starmap(_agreement_db, both)])
+            worst = min([worst, *starmap(measure_agreement, both)])
             self._record_observer_effect(worst)
             return outputs if worst < thresholds.FLOAT_NOISE_DB else {}
 
@@ -92,7 +93,7 @@ class LiveTrace(Trace):
         self.info = replace(self.info, observer_snr_db=snr_db, warnings=tuple(warnings))
 
 
-def _agreement_db(untouched: object, traced: object) -> float:
+def measure_agreement(untouched: object, traced: object) -> float:
     if not (isinstance(untouched, np.ndarray) and isinstance(traced, np.ndarray) and is_numeric(untouched)):
         return SNR_LIMIT_DB
     return snr_between(untouched, traced) if untouched.shape == traced.shape else -SNR_LIMIT_DB
