@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
+from quantizing import quantized
 from support import (
     CLASSIFIER,
     SEGMENTER,
@@ -118,6 +119,41 @@ def test_an_exposed_model_is_valid_and_gives_the_traces_values(cli, tmp_path, na
     assert len(values.keys() & trace.names) > 30
     for tensor in values.keys() & trace.names:
         np.testing.assert_array_equal(values[tensor], trace.read(tensor))
+
+
+@pytest.mark.parametrize("sample", [CLASSIFIER, SEGMENTER], ids=lambda path: path.name)
+def test_an_exposed_qoperator_model_is_valid_and_declares_what_it_gives(cli, tmp_path, sample):
+    options = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
+    model = quantized(sample / "float.onnx", tmp_path / "q.onnx", feeds(sample, 1), **options)
+    assert cli("expose", model, "-o", tmp_path / "out.onnx").err == ""
+    onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+    values = ort.InferenceSession(tmp_path / "out.onnx").run(None, feeds(sample, 1)[0])
+    for output, value in zip(onnx.load(tmp_path / "out.onnx").graph.output, values, strict=True):
+        kind = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        assert output.type == onnx.helper.make_tensor_type_proto(kind, value.shape)
+
+
+def test_behind_a_computed_reshape_the_rank_is_declared(cli, tmp_path):
+    graph = """g (float[N,3] x) => (float[N,3] y) {
+        shape = Shape(x) r = Reshape(x, shape) total = ReduceSum<keepdims=0>(r) y = Mul(r, total) }"""
+    assert cli("expose", write_model(tmp_path / "m.onnx", graph, 11), "-o", tmp_path / "out.onnx").err == ""
+    onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+    outputs = onnx.load(tmp_path / "out.onnx").graph.output
+    ranks = {output.name: len(output.type.tensor_type.shape.dim) for output in outputs}
+    assert ranks == {"y": 2, "shape": 1, "r": 2, "total": 0}
+
+
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_behind_a_vendors_operator_the_stored_rank_is_declared_or_its_lack_is_named(cli, tmp_path, is_stated):
+    stated = "<float[9,9] a>" if is_stated else ""
+    graph = f"g (float[2,3] x) => (float[2,3] y) {stated} {{ a = vendor.Own(x) y = Neg(a) }}"
+    model = onnx.load(write_model(tmp_path / "m.onnx", graph))
+    model.opset_import.add(domain="vendor", version=1)
+    onnx.save(model, tmp_path / "m.onnx")
+    result = cli("expose", tmp_path / "m.onnx", "-o", tmp_path / "out.onnx")
+    assert (result.status, "unknown-rank" in result.err) == (0, not is_stated)
+    if is_stated:
+        onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
 
 
 def test_expose_takes_globs_and_never_overwrites_the_model(cli, tmp_path):

@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime.quantization import QuantFormat, QuantType
+from quantizing import quantized
 from report_support import broken_sample, faulty_chain
 from support import CLASSIFIER, SEGMENTER, VENDOR_SAMPLES, naive_snr, needs_vendor_samples, ort, write_model
 
@@ -71,6 +73,27 @@ def test_a_bundle_reproduces_its_layers_error_with_plain_onnxruntime(bundled, sa
     np.testing.assert_array_equal(run_plainly(folder, "candidate.onnx"), observed)
     culprit = json.loads((folder / "report.json").read_bytes())["layers"][0]
     assert naive_snr(expected, observed) == pytest.approx(culprit["own_snr_db"], abs=0.01)
+
+
+@pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator])
+def test_the_reproducers_declare_the_type_and_shape_of_every_tensor(bundled, tmp_path, form):
+    graph = "g (float[4,16] x) => (float[4,16] y) { a = Gemm(x, w, bias) b = Relu(a) y = Neg(b) }"
+    x, w = np.float32(np.random.default_rng(0).normal(size=(2, 16, 16)))
+    np.save(tmp_path / "x.npy", x[:4])
+    reference, other = (
+        write_model(tmp_path / f"{name}.onnx", graph, w=weights, bias=w[0])
+        for name, weights in {"float": w, "other": w.round()}.items()
+    )
+    options = {"quant_format": form, "activation_type": QuantType.QUInt8}
+    candidate = quantized(other, tmp_path / "int8.onnx", [{"x": x[:4]}], **options)
+    _, folder = bundled(reference, candidate, "-i", tmp_path / "x.npy")
+    for name in ("model.onnx", "candidate.onnx"):
+        model = onnx.load(folder / "reproducer" / name)
+        onnx.checker.check_model(model, full_check=True)
+        inner = {name for node in model.graph.node for name in node.output} - {model.graph.output[0].name}
+        declared = {value.name: value.type.tensor_type for value in model.graph.value_info}
+        assert declared.keys() == inner != set()
+        assert all(kind.elem_type and kind.shape.dim[-1].dim_value == 16 for kind in declared.values())
 
 
 def test_the_script_needs_neither_onnx_nor_tracediff(bundled, tmp_path):

@@ -17,6 +17,7 @@ from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import extract_part
 from tracediff.numerics.metrics import snr_between
+from tracediff.runners.inference import infer_all_types
 from tracediff.runners.options import RunOptions
 from tracediff.runners.session import Session
 from tracediff.runners.tflite.float_graph import TfliteModel
@@ -171,7 +172,15 @@ def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> onnx.Mod
             message.CopyFrom(part.embedded(message))
         for field in {"doc_string", "metadata_props"}.intersection(message.DESCRIPTOR.fields_by_name):
             message.ClearField(field)
+    _declare_inner_tensors(replace(part, proto=proto))
     return proto
+
+
+def _declare_inner_tensors(model: Model) -> None:
+    """Fill in `value_info`, without which compilers such as TIDL refuse a model."""
+    types, topology = infer_all_types(model), model.topology
+    inner = (name for node in topology.nodes for name in node.outputs if name not in topology.outputs)
+    model.proto.graph.value_info.extend(helper.make_value_info(n, types[n]) for n in inner if n in types)
 
 
 def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:

@@ -76,9 +76,11 @@ def expose(
     """Write a copy of a model with its tensors as outputs, to run on a board."""
     from tracediff.graph.expose import save_exposed
     from tracediff.graph.model import load_model
+    from tracediff.runners.inference import infer_all_types
 
     with showing_work():
-        count = save_exposed(load_model(model), include or (), exclude or (), output)
+        source = load_model(model)
+        count = save_exposed(source, infer_all_types(source), include or (), exclude or (), output)
     say(f"Wrote {output} with {pluralize(count, 'output')}.")
 
 

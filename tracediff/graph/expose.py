@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -14,8 +14,10 @@ from tracediff.errors import TracediffError, first_few, warn
 from tracediff.graph.model import Model, external_tensors, file_sha256, location
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import list_traceable, list_unfused_tensors
-from tracediff.graph.shapes import infer_types
+from tracediff.graph.shapes import is_complete
 from tracediff.support.atomic_write import write_atomically
+
+Types = Mapping[str, onnx.TypeProto]
 
 _DIGEST_LENGTH = 12
 
@@ -35,12 +37,14 @@ def select_names(
     return [n for n in names if n in kept or (matches(n, include or ["*"]) and not matches(n, exclude))]
 
 
-def save_exposed(model: Model, include: Sequence[str], exclude: Sequence[str], target: Path) -> int:
+def save_exposed(
+    model: Model, types: Types, include: Sequence[str], exclude: Sequence[str], target: Path
+) -> int:
     """Save `model` with the chosen tensors as outputs, and count its outputs."""
     topology = model.topology
     names = list_unfused_tensors(topology) if topology.is_quantized else list_traceable(model)
     names = select_names([name for name in names if name not in topology.inputs], include, exclude)
-    save_model(replace(model, proto=_add_outputs(model, names)), target)
+    save_model(replace(model, proto=_add_outputs(model, names, types)), target)
     if any(params.dtype == "int8" for params in QuantizedGraph(model).activation_params.values()):
         advice = "Check the outputs against the original's."
         warn("observer-effect", f"Exposing int8 tensors can change which kernels run. {advice}")
@@ -82,21 +86,26 @@ def save_model(model: Model, target: Path) -> None:
         partial.write_bytes(proto.SerializeToString())
 
 
-def _add_outputs(model: Model, tensors: Sequence[str]) -> onnx.ModelProto:
+def _add_outputs(model: Model, tensors: Sequence[str], types: Types) -> onnx.ModelProto:
     """Copy the model with more outputs. Other tools want their types, so those are given where known."""
     proto = copy.deepcopy(model.proto)
-    graph, types = proto.graph, infer_types(model, {})
-    # Inference stops at a contrib operator. A stored shape may be stale, but a wrong type would not have run.
-    kinds = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
-    for name, params in QuantizedGraph(model).activation_params.items():
-        kinds[name] = getattr(onnx.TensorProto, params.dtype.upper(), 0)
-    added = [name for name in dict.fromkeys(tensors) if name not in model.topology.outputs]
-    for name in added:
-        output = graph.output.add(name=name)
-        if name in types:
-            output.type.CopyFrom(types[name])
-        elif kinds.get(name):
-            output.type.tensor_type.elem_type = kinds[name]
+    graph, codes = proto.graph, QuantizedGraph(model).activation_params
+    stated = {value.name: value.type.tensor_type for value in model.proto.graph.value_info}
+    for name in (name for name in dict.fromkeys(tensors) if name not in model.topology.outputs):
+        kind = graph.output.add(name=name, type=types.get(name)).type
+        if is_complete(kind):
+            continue
+        # Inference stops at a vendor's operator. Stored sizes may be stale, but a wrong type would not have run.
+        stored = stated.get(name, onnx.TypeProto.Tensor())
+        element = (
+            getattr(onnx.TensorProto, codes[name].dtype.upper(), 0) if name in codes else stored.elem_type
+        )
+        if element := kind.tensor_type.elem_type or element:
+            shape = [None] * len(stored.shape.dim) if stored.HasField("shape") else None
+            kind.CopyFrom(onnx.helper.make_tensor_type_proto(element, shape))
+    if unknown := [output.name for output in graph.output if not is_complete(output.type)]:
+        advice = "Runtimes take the model, but onnx.checker does not. To leave them out, give --exclude."
+        warn("unknown-rank", f"The rank of {first_few(unknown, 3)} could not be found. {advice}")
     outputs = {output.name for output in graph.output}
     others = [value for value in model.proto.graph.value_info if value.name not in outputs]
     graph.ClearField("value_info")

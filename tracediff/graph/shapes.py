@@ -41,6 +41,13 @@ def infer_types(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, on
     return {value.name: value.type for value in [*graph.input, *graph.value_info]}
 
 
+def is_complete(kind: onnx.TypeProto) -> bool:
+    """Whether `onnx.checker` takes this as an output's type: a tensor needs its element type and its rank."""
+    if kind.HasField("tensor_type"):
+        return bool(kind.tensor_type.elem_type) and kind.tensor_type.HasField("shape")
+    return kind.WhichOneof("value") is not None
+
+
 def static_shape(kind: onnx.TypeProto) -> Shape | None:
     dims = kind.tensor_type.shape.dim
     if kind.tensor_type.HasField("shape") and all(dim.HasField("dim_value") for dim in dims):
