@@ -34,15 +34,23 @@ class Joint:
 
 def share_weights_folder(first: Model, second: Model, *others: Path) -> tuple[Model, Model]:
     """Make both models' external weights relative to one folder, as a session needs. It holds the `others` too."""
-    folder, moved = Path(os.path.commonpath([first.weights_folder, second.weights_folder, *others])), []
+    # No folder holds two of Windows' drives, so the weights on another are embedded.
+    folders, drive = (
+        [first.weights_folder, second.weights_folder, *others],
+        first.weights_folder.drive.lower(),
+    )
+    folder, moved = Path(os.path.commonpath([path for path in folders if path.drive.lower() == drive])), []
     for model in (first, second):
         proto = (
             copy.deepcopy(model.proto)
             if model.weight_files and model.weights_folder != folder
             else model.proto
         )
-        for entry in map(location, external_tensors(proto.graph)) if proto is not model.proto else ():
-            entry.value = (model.weights_folder / entry.value).relative_to(folder).as_posix()
+        for tensor in external_tensors(proto.graph) if proto is not model.proto else ():
+            if (file := model.weights_folder / location(tensor).value).is_relative_to(folder):
+                location(tensor).value = file.relative_to(folder).as_posix()
+            else:
+                tensor.CopyFrom(model.embedded(tensor))
         moved.append(Model(proto, model.path, folder))
     return moved[0], moved[1]
 
