@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from report_support import AWKWARD_NAMES, faulty_chain, made_report
 from support import write_model
 
 from tracediff.diff.result import COLUMNS
+from tracediff.dumps.map_csv import read_map, write_map
 from tracediff.errors import TracediffError, WarningRecord
 from tracediff.render.csv_json import load_report, to_csv, to_json
 from tracediff.render.markdown import to_markdown
@@ -67,6 +69,30 @@ def test_a_name_stays_text_in_rendered_markdown(name):
     text = [html.unescape(re.sub(r"<[^>]*>", "", line)) for line in page.splitlines()]
     assert text.count(printable(name)) == 2  # a cell in each table
     assert f"Accuracy breaks at {printable(name)}." in text
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["@octo", "@org/team", "#12", "org/repo#12", "GH-12", "!12", "a_@b_", "`@b`", "<@b>", "www.example.com"],
+)
+def test_a_name_neither_mentions_nor_links_in_a_ticket(name):
+    report = made_report([name, "b"], warnings=[WarningRecord("code", f"At {name}, and ({name}).")])
+    report.rows[1] = replace(report.rows[1], role="victim", inherits_from=name)
+    page = MARKDOWN.render(to_markdown(report))
+    assert not re.search(r"@\w|[#!]\d|GH-|www", re.sub(r"<code>.*?</code>", "", page))
+    text = html.unescape(re.sub(r"<[^>]*>", "", page))
+    assert (f"At {name}, and ({name})." in text, "victim of #1" in text) == (True, True)
+
+
+def test_no_csv_file_holds_a_control_character(tmp_path):
+    name = "a\x1b[2J\x00\x07\r\x9b\u202eb"
+    rows = [{"file": f"{name}\udce9.bin", "tensor": f"={name}\n"}]
+    write_map(tmp_path / "map.csv", rows)
+    assert read_map(tmp_path / "map.csv") == rows
+    report = to_csv(made_report([name])).removeprefix("\ufeff")
+    assert r"a\x1b[2J\x00" in report
+    for text in (report, (tmp_path / "map.csv").read_bytes().decode()):
+        assert text.replace("\r\n", "").isprintable()
 
 
 def test_markdown_stays_short_for_a_large_model():

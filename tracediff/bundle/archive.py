@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnx import numpy_helper
 
+from tracediff.bundle.anonymous import hide_samples
 from tracediff.bundle.on_device import describe_on_device, widen_until_repeated
 from tracediff.bundle.reproducer import (
     NotIncluded,
@@ -56,7 +57,7 @@ class Bundle:
 
 
 def write_bundle(path: Path, report: Report) -> Bundle:
-    bundle = Bundle()
+    bundle, report = Bundle(), hide_samples(report)
     bundle.add("report.md", to_markdown(report), "the summary, to paste into a ticket")
     bundle.add("report.html", to_html(report), "plots, and pictures in which your worst sample may show")
     bundle.add("report.json", to_json(report.to_dict()), "every layer's name, shape and figures")

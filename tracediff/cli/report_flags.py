@@ -58,10 +58,11 @@ class TextFileFlags:
         from tracediff.render.markdown import to_markdown
         from tracediff.render.privacy import remove_folders
 
+        report = remove_folders(report)
         if self.csv:
             write_text(self.csv, to_csv(report))
         if self.markdown:
-            write_text(self.markdown, to_markdown(remove_folders(report)))
+            write_text(self.markdown, to_markdown(report))
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def build_report(
         (_remedy(listed), listed.nodes) if listed else None,
         {name: pair.candidate_tensor for name, pair in setup.pairs.items()},
         DeviceRun(sides.options, sides.candidate.feed(ranking.samples[0])) if is_on_provider else None,
+        (sides.reference.samples, sides.candidate.samples),
     )
     return Report(
         decision.verdict,

@@ -7,13 +7,14 @@ import numpy as np
 from tracediff.errors import first_few, warn
 from tracediff.preprocessing.same_input import is_same_feed
 from tracediff.support.arrays import Array, is_numeric
+from tracediff.support.paths import name_folder
 from tracediff.traces.trace import Trace, TraceInfo
 
 
 def describe(info: TraceInfo) -> dict[str, Any]:
     """Only file names: reports are sent to other people, and folders name the user."""
     return {
-        "name": info.path.resolve().name if info.path.is_dir() else info.path.name,
+        "name": name_folder(info.path) if info.path.is_dir() else info.path.name,
         "kind": info.kind,
         "model": info.model_path and info.model_path.name,
         "sha256": info.model_sha256,

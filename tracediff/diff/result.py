@@ -237,6 +237,7 @@ class ReportData:
     float_list: tuple[Remedy, list[Node]] | None
     candidate_tensors: dict[str, str]  # as the candidate's model names them; a row names a dump's file
     device_run: DeviceRun | None
+    labels: tuple[Sequence[str], Sequence[str]]  # of each side's samples, which a bundle leaves out
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from tracediff.errors import WarningRecord, first_few, pluralize, warn
 from tracediff.graph.model import Model
 from tracediff.inputs.folders import natural_order
 from tracediff.support.arrays import Array, Shape, shape_text
+from tracediff.support.paths import name_folder
 
 Key = tuple[str, str]
 
@@ -130,13 +131,13 @@ def group_into_samples(kind: str, folder: DumpFolder, entries: Iterable[Entry], 
         groups.setdefault(entry.sample, {}).setdefault(entry.key, entry)
     everything = {key: entry for group in groups.values() for key, entry in group.items()}
     if len(everything) == sum(map(len, groups.values())):
-        return Dump(kind, folder, {folder.path.resolve().name: everything}, {}, is_ordered)
+        return Dump(kind, folder, {name_folder(folder.path): everything}, {}, is_ordered)
     labels = sorted(groups, key=_sort_key)
     absent = {key: label for label in labels for key in everything if key not in groups[label]}
     incomplete = {name: f"missing from sample {label}" for (_, name), label in absent.items()}
     if absent:
         message = (
-            f"Not every sample of {folder.path.name} holds every tensor, so {pluralize(len(absent), 'tensor')} "
+            f"Not every sample of {name_folder(folder.path)} holds every tensor, so {pluralize(len(absent), 'tensor')} "
             f"went unused: {first_few((f'{name} is {reason}' for name, reason in incomplete.items()), 3)}."
         )
         warn("incomplete-dump", message)

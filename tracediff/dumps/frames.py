@@ -7,6 +7,7 @@ from dataclasses import replace
 from tracediff.dumps.entries import Dump, Entry
 from tracediff.dumps.reference import DumpReference
 from tracediff.errors import first_few, pluralize, warn
+from tracediff.support.paths import name_folder
 
 WRITES_BATCHES = ("vitis", "vitis-pytorch", "decent")
 _WRITES_IDLE_ENGINES = ("vart",)
@@ -36,7 +37,7 @@ def _drop_idle_engines(dump: Dump, given: int) -> Dump:
         return dump
     warn(
         "idle-engines",
-        f"{dump.folder.path.resolve().name} has files for each of the DPU's engines, but was compared on "
+        f"{name_folder(dump.folder.path)} has files for each of the DPU's engines, but was compared on "
         f"{pluralize(given, 'sample')}. The later engines were taken to be idle, and these were read: "
         f"{first_few(kept, 3)}.",
     )

@@ -19,6 +19,7 @@ from tracediff.errors import TracediffError, WarningRecord, first_few, merge_war
 from tracediff.numerics.metrics import snr_between
 from tracediff.preprocessing.same_input import differs_beyond_rounding
 from tracediff.support.arrays import Array, shape_text
+from tracediff.support.paths import name_folder
 from tracediff.traces.trace import Alias, Doubt, ReadSample, Trace, TraceInfo
 
 
@@ -151,7 +152,7 @@ class MatchedDump(Trace):
                 yield row | {"tensor": LEFT_OUT if entry.refusal else ""}
 
     def _list_guesses(self) -> Iterator[WarningRecord]:
-        pairings, dump = self._pairings.values(), self.dump.folder.path.resolve().name
+        pairings, dump = self._pairings.values(), name_folder(self.dump.folder.path)
         if fitted := [p.tensor for p in pairings if is_fitted(p) and p.decoding.scale]:
             yield WarningRecord(
                 "fitted-scale",
@@ -169,7 +170,7 @@ class MatchedDump(Trace):
             )
 
     def _list_warnings(self) -> Iterator[WarningRecord]:
-        pairings, dump = self._pairings.values(), self.dump.folder.path.resolve().name
+        pairings, dump = self._pairings.values(), name_folder(self.dump.folder.path)
         if unscaled := [p.tensor for p in pairings if p.decoding.needs_scale and not p.decoding.scale]:
             yield WarningRecord(
                 "unknown-scale",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tracediff.errors import TracediffError, first_few, pluralize, warn
 from tracediff.inputs.files import is_test_data_set
+from tracediff.support.paths import name_folder
 
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 
@@ -30,7 +31,7 @@ def list_samples(folder: Path, suffixes: Container[str]) -> list[Path]:
             f"Expected .npy, .npz, .bin, .raw or image files, or test_data_set_N folders, in {folder}, "
             f"but found {first_few(others)}." + " For text, add --tokenizer." * has_text
         )
-    name = folder.resolve().name
+    name = name_folder(folder)
     if others:
         warn("unread-files", f"Not read in {name}, as they are not samples: {first_few(others)}.")
     # Beside a folder's own samples, a subfolder is more often their masks or an older set than a class.

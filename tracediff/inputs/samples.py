@@ -35,6 +35,7 @@ from tracediff.support.arguments import PathLike, check_type, to_path
 from tracediff.support.arrays import Shape, Tensors
 from tracediff.support.limits import MOST_SAMPLES
 from tracediff.support.memory import measure_free_memory, size_text
+from tracediff.support.paths import hide_home
 from tracediff.support.wrong_files import refuse_lfs_pointer
 
 Given = PathLike | Mapping[str, Any] | Iterable[PathLike | Mapping[str, Any]]
@@ -326,6 +327,7 @@ def _make_labels(samples: list[Parts]) -> list[str]:
     """Label each sample with its file's name, and with as many folders as it takes to tell them apart."""
     parts = (next(iter(sample.values())) for sample in samples)
     paths = [Path(f"{part.path}:{part.number}") if isinstance(part, Line) else part for part in parts]
+    paths = list(map(hide_home, paths))
     for depth in itertools.count(1):
         labels = ["/".join(path.parts[-depth:]) for path in paths]
         if len(set(labels)) == len(set(paths)):

@@ -22,6 +22,8 @@ from tracediff.diff.result import (
 )
 from tracediff.errors import TracediffError, WarningRecord
 from tracediff.pairing.unmatched import Unmatched
+from tracediff.render.privacy import remove_folders_from_prose
+from tracediff.render.text import printable
 from tracediff.support.arrays import shape_text
 from tracediff.support.atomic_write import write_atomically
 from tracediff.support.schema import SchemaError, load_json, parse_as
@@ -29,11 +31,14 @@ from tracediff.support.wrong_files import refuse_other_format
 
 # Where a spreadsheet would start a formula: at a cell's start, and wherever another locale's separator or a
 # careless import would start a new cell. Apostrophes already there count, so that the escape can be undone.
-_FORMULA_START = re.compile(r"^(?=[\s']*[-=+@])|(?<=[;\t\r\n])(?=['\"]*[-=+@])")
+_FORMULA_START = re.compile(r"^(?=[\s']*[-=+@])|(?<=[;\t\n])(?=['\"]*[-=+@])")
 
 
 def to_json(document: object) -> str:
-    return json.dumps(document, indent=1, allow_nan=False, ensure_ascii=False) + "\n"
+    """Write the report of any command, with no folder in its prose."""
+    return (
+        json.dumps(remove_folders_from_prose(document), indent=1, allow_nan=False, ensure_ascii=False) + "\n"
+    )
 
 
 def to_csv(report: Report) -> str:
@@ -58,7 +63,7 @@ def write_text(path: Path, text: str) -> None:
 def _escape_cell(value: object) -> object:
     if isinstance(value, list):
         return shape_text(tuple(value))
-    return _FORMULA_START.sub("'", value).replace("\0", r"\x00") if isinstance(value, str) else value
+    return _FORMULA_START.sub("'", printable(value, kept="\t\n")) if isinstance(value, str) else value
 
 
 def load_report(path: Path) -> Report:

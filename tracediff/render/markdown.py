@@ -12,7 +12,11 @@ from tracediff.render.text import SNR_MEANING, WORDS, printable
 _SHOWN = 5  # layers and reasons
 _MOST_WARNINGS = 12
 # An underscore inside a word is no markup, and is in nearly every name.
-_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#]")
+_MARKUP = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#]"
+# A word that a tracker would make a mention, a ticket's number or a link. Only a code span stops that.
+_IN_WORD = r"[\w./:@#!-]"
+_REFERENCE = rf"(?<!{_IN_WORD})(?={_IN_WORD}*?(?:@\w|[#!]\d|\b[Gg][Hh]-\d|://\w|\bwww\.\w)){_IN_WORD}*\w"
+_SPECIAL = re.compile(f"({_REFERENCE})|{_MARKUP}")
 _NAMES = ("tensor", "output")
 
 
@@ -26,7 +30,8 @@ def code(name: str) -> str:
 
 
 def prose(text: str) -> str:
-    return html.escape(_MARKUP.sub(r"\\\g<0>", printable(text)), quote=False)
+    escaped = _SPECIAL.sub(lambda match: f"`{match[1]}`" if match[1] else f"\\{match[0]}", printable(text))
+    return html.escape(escaped, quote=False)
 
 
 def _blocks(report: Report) -> Iterator[str]:

@@ -34,9 +34,9 @@ WORDS = (
 )
 
 
-def printable(text: str) -> str:
+def printable(text: str, kept: str = "") -> str:
     """Spell out control characters, which in a name could steer a terminal or break a row."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if c.isprintable() or c in kept else c.encode("unicode_escape").decode() for c in text)
 
 
 def decibels(value: float | None) -> str:

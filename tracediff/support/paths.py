@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 
 IS_WINDOWS = os.name == "nt"
 ANY_HOME = r"(?:/home|/Users|[A-Za-z]:[/\\]Users|/mnt/[a-z]/Users)[/\\][^/\\]+"
@@ -19,7 +19,7 @@ def windows_allows(name: str) -> bool:
     return not _FORBIDDEN_ON_WINDOWS.search(name)
 
 
-def find_home() -> PurePath | None:
+def find_home() -> Path | None:
     with suppress(RuntimeError):  # a container's user may have none
         return Path.home()
     return None
@@ -27,11 +27,14 @@ def find_home() -> PurePath | None:
 
 def hide_home(path: Path) -> Path:
     """Write "~" for the part of `path` that leads to a home folder, whose name is its user's."""
-    home = find_home()
-    for folder in (path, *path.parents):
-        whole = os.path.abspath(folder)  # noqa: PTH100 (`absolute` keeps "..")
-        if folder.name and (Path(whole) == home or re.fullmatch(ANY_HOME, whole)):
-            return "~" / path.relative_to(folder)
+    whole = os.path.abspath(path)  # noqa: PTH100 (`absolute` keeps "..")
+    own = re.escape(str(home)) if (home := find_home()) and home.name else ANY_HOME
+    match = re.fullmatch(rf"(?:{own}|{ANY_HOME})(?:[/\\](.*))?", whole, re.IGNORECASE | re.DOTALL)
+    if match and (match[1] or os.path.isdir(whole)):  # noqa: PTH112 (never raises)
+        hidden = Path("~", match[1] or "")
+        # A relative path that starts inside the folder does not name it.
+        if len(hidden.parts) <= len(path.parts) - path.parts.count(".."):
+            return hidden
     return path
 
 

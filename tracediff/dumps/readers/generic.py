@@ -10,6 +10,7 @@ from tracediff.dumps.entries import DumpFolder, Entry
 from tracediff.dumps.files import ANY_TYPE, TensorFile, holds_numbers, looks_numeric, npz_members
 from tracediff.dumps.names import add_usual_hints
 from tracediff.errors import TracediffError, first_few, warn
+from tracediff.support.paths import name_folder
 from tracediff.support.wrong_files import refuse_lfs_pointer
 from tracediff.traces.manifest import MANIFEST, is_trace
 
@@ -35,7 +36,7 @@ def warn_of_unread(folder: DumpFolder, paths: list[Path]) -> None:
     if paths:
         warn(
             "unread-files",
-            f"Not read in {folder.root.resolve().name}: {first_few(map(folder.relative, paths))}. Save a tensor "
+            f"Not read in {name_folder(folder.root)}: {first_few(map(folder.relative, paths))}. Save a tensor "
             "as .npy, .bin, or a UTF-8 .txt that holds all its numbers; or describe the file with --map.",
         )
 

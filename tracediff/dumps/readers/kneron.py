@@ -5,6 +5,7 @@ import re
 from tracediff.dumps.entries import DumpFolder, Entry
 from tracediff.dumps.files import TensorFile
 from tracediff.errors import first_few, warn
+from tracediff.support.paths import name_folder
 
 _FILE = re.compile(r"layer_(?:output|input)_(.+)_(fl|fx)\.txt")
 
@@ -23,7 +24,10 @@ def read(folder: DumpFolder) -> list[Entry]:
     quantized = {name for sample, name in layers if sample in fixed}
     if floating := {sample for sample, name in layers if name in quantized} - fixed:
         skipped = first_few(sorted(floating))
-        warn("float-run", f"Only the fixed-point run in {folder.path.name} was read, and not {skipped}.")
+        warn(
+            "float-run",
+            f"Only the fixed-point run in {name_folder(folder.path)} was read, and not {skipped}.",
+        )
     return [
         Entry(name, files["fl"], sample, codes=files.get("fx"))
         if "fl" in files

@@ -13,6 +13,7 @@ from tracediff.dumps.names import simplify_name, strip_suffixes
 from tracediff.errors import TracediffError, WarningRecord, first_few, pluralize, warn
 from tracediff.inputs.folders import natural_order
 from tracediff.support.arrays import Shape
+from tracediff.support.paths import name_folder
 
 _TAIL = r"_(?P<width>\d{5,})x(?P<height>\d{5,})(?:_float\.bin|\.y)"
 _PATTERNS = [
@@ -84,8 +85,9 @@ def read(folder: DumpFolder) -> list[Entry]:
             entries.append(entry)
     if leftovers:
         message = (
-            f"{folder.path.name} mixes the traces of several runs, in {pluralize(len(leftovers), 'file')} such as "
-            f"{leftovers[0]}. The newest that fit the model were used. Empty the folder, and trace one frame again."
+            f"{name_folder(folder.path)} mixes the traces of several runs, in {pluralize(len(leftovers), 'file')} "
+            f"such as {leftovers[0]}. The newest that fit the model were used. Empty the folder, and trace one frame "
+            "again."
         )
         warn("leftover-files", message)
     return entries
