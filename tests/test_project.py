@@ -14,7 +14,7 @@ from support import ROOT
 
 import tracediff
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A package may import only those before it.
 LAYERS = """version errors thresholds support numerics graph judging inputs preprocessing traces runners dumps eager
 pairing sources checks diff comparison inspection export repair render bundle api __init__ cli
