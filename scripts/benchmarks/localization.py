@@ -49,6 +49,7 @@ def score(float_model: Path, fault: Fault, feeds: list[Feed], with_peer: bool) -
         "first": rank == 1,
         "top three": rank <= 3,
         "right cause": cause == fault.cause,
+        "only culprit": report.verdict.culprits == [fault.tensor],
         "localized": report.verdict.status == "localized",
         "inconclusive": report.verdict.status == "inconclusive",
         "lowest SNR": in_graph_order.snr_db.idxmin() == fault.tensor,
@@ -59,15 +60,17 @@ def score(float_model: Path, fault: Fault, feeds: list[Feed], with_peer: bool) -
     cost = f"{fault.healthy_snr_db:.0f} to {fault.snr_db:.0f} dB"
     return (
         hits,
-        f"{flag} {fault.kind} at {fault.tensor} ({cost}): rank {rank}, {cause}, {report.verdict.status}",
+        f"{flag} {fault.kind} at {fault.tensor} ({cost}): rank {rank}, {cause}, {report.verdict.status}, {len(report.verdict.culprits)} blamed",
     )
 
 
-def jobs(names: list[str], seed: int, count: int) -> Iterator[tuple[str, Path, Fault, list[Feed]]]:
+def jobs(
+    names: list[str], seed: int, count: int, is_lossy: bool
+) -> Iterator[tuple[str, Path, Fault, list[Feed]]]:
     for place, name in enumerate(names):
         folder = real_models.prepare(name)
         feeds = real_models.load_feeds(folder / "inputs")[:SAMPLES]
-        for bits, form in ((8, "qdq"), (16, "qdq16")):
+        for bits, form in [(8, "qdq-lossy")] if is_lossy else [(8, "qdq"), (16, "qdq16")]:
             healthy = real_models.quantized(name, form)
             for fault in planted_faults(
                 folder / "float.onnx", healthy, feeds, 100 * seed + 2 * place + bits, count
@@ -82,10 +85,13 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=10, help="faults to try for each model and bit width")
     parser.add_argument("--no-peer", action="store_true", help="leave out qdq_loss_debug")
     parser.add_argument("--numbered", action="store_true", help="replace the candidate's names by numbers")
+    parser.add_argument("--lossy", action="store_true", help="plant them in models of 15 to 20 dB")
     arguments = parser.parse_args()
     logging.disable(logging.ERROR)  # qdq_loss_debug logs every weight that it cannot pair
     statistics: dict[str, Counter[str]] = defaultdict(Counter, {kind: Counter() for kind in KINDS})
-    for label, float_model, fault, feeds in jobs(arguments.models, arguments.seed, arguments.count):
+    for label, float_model, fault, feeds in jobs(
+        arguments.models, arguments.seed, arguments.count, arguments.lossy
+    ):
         if arguments.numbered:
             fault = replace(fault, model=numbered(fault.model, np.random.default_rng(arguments.seed)))
         hits, line = score(float_model, fault, feeds, not (arguments.no_peer or arguments.numbered))

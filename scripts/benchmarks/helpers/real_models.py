@@ -42,6 +42,7 @@ STD = np.array([58.395, 57.12, 57.375], np.float32)
 FORMS = {
     "qdq": (QuantFormat.QDQ, QuantType.QUInt8),
     "qdq-all": (QuantFormat.QDQ, QuantType.QUInt8),  # Every operator, whatever the recipe leaves out.
+    "qdq-lossy": (QuantFormat.QDQ, QuantType.QUInt8),  # Every range too wide, by the recipe's `slack`.
     "qdq16": (QuantFormat.QDQ, QuantType.QUInt16),
     "qoperator": (QuantFormat.QOperator, QuantType.QUInt8),
 }
@@ -73,6 +74,7 @@ class Recipe:
     feeds: Callable[[str, int], list[Feed]]
     op_types: tuple[str, ...] = ()  # The operators to quantize; empty for all that the quantizer supports.
     keep_float: tuple[str, ...] = ()  # Globs of node names to leave out.
+    slack: float = 1.0  # Ranges this much wider leave the output at 15 to 20 dB.
     published: str | None = None  # The repository's own quantized file.
 
 
@@ -111,8 +113,20 @@ def quantized(name: str, form: str) -> Path:
             elif form == "qdq-all":
                 quantize(folder, form, draft)
             else:
-                quantize(folder, form, draft, recipe.op_types, recipe.keep_float)
+                ranges = _widen_ranges(quantized(name, "qdq"), recipe.slack) if form == "qdq-lossy" else {}
+                quantize(folder, form, draft, recipe.op_types, recipe.keep_float, TensorQuantOverrides=ranges)
     return path
+
+
+def _widen_ranges(model: Path, factor: float) -> dict[str, list[dict]]:
+    graph = onnx.load(model).graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    ranges = {}
+    for node in (node for node in graph.node if node.op_type == "QuantizeLinear"):
+        step, zero = factor * stored[node.input[1]], int(stored[node.input[2]])
+        ends = {"rmin": np.float32(-zero * step), "rmax": np.float32((255 - zero) * step)}
+        ranges[node.input[0].removesuffix("_QuantizeLinear_Input")] = [ends]
+    return ranges
 
 
 def output_snr_db(name: str, form: str, samples: int = 4) -> float:
@@ -161,7 +175,12 @@ class FeedReader(CalibrationDataReader):
 
 
 def quantize(
-    folder: Path, form: str, target: Path, op_types: tuple[str, ...] = (), keep_float: tuple[str, ...] = ()
+    folder: Path,
+    form: str,
+    target: Path,
+    op_types: tuple[str, ...] = (),
+    keep_float: tuple[str, ...] = (),
+    **extra_options: object,
 ) -> None:
     """Quantize the folder's float.onnx, with ranges from its calibration/."""
     model = onnx.load(folder / "float.onnx")
@@ -181,6 +200,7 @@ def quantize(
         per_channel=True,
         # Full-range weights saturate on x86 without VNNI, and the loss would depend on the CPU.
         reduce_range=True,
+        extra_options=extra_options,
     )
 
 
@@ -277,8 +297,8 @@ def _export(model: "torch.nn.Module", outputs: list[str], target: Path) -> None:
 
 
 MODELS = {
-    "resnet50": Recipe("microsoft/resnet-50", _export_classifier, crop_photographs),
-    "resnet18": Recipe("microsoft/resnet-18", _export_classifier, crop_photographs),
+    "resnet50": Recipe("microsoft/resnet-50", _export_classifier, crop_photographs, slack=4.5),
+    "resnet18": Recipe("microsoft/resnet-18", _export_classifier, crop_photographs, slack=2.5),
     # With every Conv and MatMul in 8 bits, the output is at 11 dB.
     "vit": Recipe(
         "facebook/dinov2-small",
@@ -295,6 +315,7 @@ MODELS = {
         _sentence_feeds,
         op_types=("MatMul",),
         keep_float=("*/intermediate/dense/MatMul", "*/layer.?/output/dense/MatMul"),
+        slack=1.5,
         published="onnx/model_quantized.onnx",
     ),
 }
