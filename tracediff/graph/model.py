@@ -229,12 +229,14 @@ def location(tensor: onnx.TensorProto) -> onnx.StringStringEntryProto:
 def _extent(tensor: onnx.TensorProto) -> tuple[int, int]:
     """An external tensor's offset and length in bytes. Both are optional in the file."""
     where = {entry.key: int(entry.value) for entry in tensor.external_data if entry.value.isdecimal()}
-    if "length" not in where:
-        kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        packed = re.search(r"(?:int|float)([24])(?!\d)", kind.name)
-        bits = int(packed[1]) if packed else 8 * kind.itemsize
-        where["length"] = -(-math.prod(tensor.dims) * bits // 8)
-    return where.get("offset", 0), where["length"]
+    return where.get("offset", 0), where["length"] if "length" in where else count_bytes(tensor)
+
+
+def count_bytes(tensor: onnx.TensorProto) -> int:
+    """Count the bytes of a tensor's data. Types of under 8 bits are packed."""
+    kind = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    packed = re.search(r"(?:int|float)([24])(?!\d)", kind.name)
+    return -(-math.prod(tensor.dims) * (int(packed[1]) if packed else 8 * kind.itemsize) // 8)
 
 
 def _resolve_weights(graph: onnx.GraphProto, path: Path) -> Path:

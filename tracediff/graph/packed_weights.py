@@ -38,8 +38,13 @@ def _unpack(packed: Array, bits: int) -> Array:
     return fields.reshape(*packed.shape[:-1], -1)
 
 
-def _read_blocks(codes: Array, scales: Array, zeros: Array | None, bits: int, block_size: int) -> Weights:
-    """Read unsigned codes, which are packed and put in blocks along the last axis. So are their zero points."""
+def _read_blocks(
+    codes: Array, scales: Array, zeros: Array | None, bits: int, block_size: int, blocks: Array | None = None
+) -> Weights:
+    """Read unsigned codes, which are packed and put in blocks along the last axis. So are their zero points.
+
+    `blocks` gives each position's block, where they are not in order.
+    """
     if 8 % bits:
         return
     codes, scales = _unpack(codes, bits), scales.reshape(*codes.shape[:-1], -1).astype(np.float32)
@@ -49,7 +54,11 @@ def _read_blocks(codes: Array, scales: Array, zeros: Array | None, bits: int, bl
         zeros = zeros.reshape(*codes.shape[:-1], -1)
         zeros = _unpack(zeros, bits)[..., : scales.shape[-1]] if zeros.dtype == np.uint8 else zeros
     params = QuantParams(scales, zeros.astype(np.float32), f"uint{bits}", -1, block_size or codes.shape[-1])
-    yield params.dequantize(codes), params
+    if blocks is None:
+        yield params.dequantize(codes), params
+    else:
+        shift = params.zero_point[..., blocks] if zeros.ndim else params.zero_point
+        yield (codes[..., : len(blocks)] - shift) * scales[..., blocks], params
 
 
 def _transpose(values: Array, params: QuantParams) -> tuple[Array, QuantParams]:
@@ -65,10 +74,10 @@ def _read_plain(positions: list[tuple[int, int, int]], model: Model, node: Node)
 
 
 def _read_n_bits(model: Model, node: Node) -> Weights:
-    given, (packed, scales, zeros) = model.attributes(node), _read_inputs(model, node, 1, 2, 3)
+    given, (packed, scales, zeros, blocks) = model.attributes(node), _read_inputs(model, node, 1, 2, 3, 4)
     if packed is not None and scales is not None:
         rows, bits = packed.reshape(given["N"], -1), given.get("bits", 4)
-        for values, params in _read_blocks(rows, scales, zeros, bits, given["block_size"]):
+        for values, params in _read_blocks(rows, scales, zeros, bits, given["block_size"], blocks):
             yield _transpose(values[:, : given["K"]], params)
 
 

@@ -16,6 +16,7 @@ from tracediff.graph.model import Model
 from tracediff.graph.ops import (
     ACTIVATIONS,
     CONVERSIONS,
+    DEQUANTIZE,
     DEQUANTIZERS,
     FAKE_QUANTIZERS,
     FIX_NEURON,
@@ -177,6 +178,18 @@ class QuantizedGraph:
     def is_depthwise(self, node: Node, weights: Array) -> bool:
         is_grouped = self.model.attributes(node).get("group", 1) != 1
         return float_op(node.op) == "Conv" and is_grouped and weights.shape[1:2] == (1,)
+
+    def rounds_blocks(self, node: Node) -> bool:
+        """Whether a layer with block-wise weights also rounds each block of its input to 8 bits."""
+        return node.op == "MatMulNBits" and self.model.attributes(node).get("accuracy_level") == 4
+
+    def find_real_type(self, tensor: str) -> np.dtype:
+        """Find whether a tensor is float32 or float16, from its stored value or the node that converts it."""
+        node, stored = self.topology.producers.get(tensor), self.model.stored
+        if node and node.op == "Cast":
+            return helper.tensor_dtype_to_np_dtype(self.model.attributes(node)["to"])
+        name = self.topology.origin(node.inputs[1] if node and node.op == DEQUANTIZE else tensor, {"Identity"})
+        return helper.tensor_dtype_to_np_dtype(stored[name].data_type if name in stored else TensorProto.FLOAT)
 
     def producer(self, tensor: str, through: Container[str] = CONVERSIONS) -> Node | None:
         """The node that computed `tensor`, looking past operators of the kinds in `through`."""

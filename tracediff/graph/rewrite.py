@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from tracediff.graph.model import Model, bodies
-from tracediff.graph.ops import ACTIVATIONS, DEQUANTIZERS, QUANTIZERS
+from tracediff.graph.ops import ACTIVATIONS, DEQUANTIZE, DEQUANTIZERS, QUANTIZE, QUANTIZERS
 from tracediff.graph.topology import Topology
 
 Types = Mapping[str, np.dtype]
@@ -106,6 +106,17 @@ def add_error_inputs(model: Model, points: Types, outputs: Collection[str]) -> M
             if name in points:
                 nodes.append(helper.make_node("Add", [computed_name(name), error_name(name)], [name]))
     return rebuild_model(model, nodes, outputs, {error_name(name): dtype for name, dtype in points.items()})
+
+
+def remove_inner_quantizers(model: Model) -> Model:
+    """Take out the Q/DQ pairs between the model's operators. Those at its inputs and outputs stay."""
+    topology, nodes = model.topology, []
+    for node, proto in zip(topology.nodes, model.proto.graph.node, strict=True):
+        writer = topology.producers.get(node.inputs[0]) if node.op == DEQUANTIZE else None
+        if writer and writer.op == QUANTIZE and writer.inputs[0] in topology.activations:
+            proto = helper.make_node("Identity", writer.inputs[:1], node.outputs)
+        nodes.append(proto)
+    return rebuild_model(model, nodes, topology.outputs)
 
 
 def list_traceable(model: Model) -> list[str]:

@@ -38,6 +38,11 @@ class Node:
         named = tuple(dropwhile(lambda name: not name, self.outputs))
         object.__setattr__(self, "outputs", named or self.outputs)
 
+    @property
+    def cache_scales(self) -> list[str]:
+        """The scales with which an attention operator quantizes its keys and values."""
+        return list(filter(None, self.inputs[12:14])) if self.op == "GroupQueryAttention" else []
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -121,7 +126,7 @@ class Topology:
 
     @cached_property
     def is_quantized(self) -> bool:
-        return any(node.op in CONVERSIONS or is_integer_op(node.op) for node in self.nodes)
+        return any(node.op in CONVERSIONS or is_integer_op(node.op) or node.cache_scales for node in self.nodes)
 
     def channel_axis(self, tensor: str) -> int:
         """1 for an NCHW convolution's tensors, a Concat's own axis, otherwise the last."""

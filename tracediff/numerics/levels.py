@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from tracediff.support.arrays import Array, Shape, subsample
@@ -26,7 +27,11 @@ class QuantParams:
     block_size: int = 0
 
     def is_same(self, other: "QuantParams") -> bool:
-        return (self.dtype, self.limits) == (other.dtype, other.limits)
+        if self.dtype != other.dtype or self.scale.size != other.scale.size:
+            return False
+        both = (self.scale, other.scale), (self.zero_point, other.zero_point)
+        is_equal = all((first.ravel() == second.ravel()).all() for first, second in both)
+        return is_equal and (self.scale.size == 1 or (self.axis, self.block_size) == (other.axis, other.block_size))
 
     def dequantize(self, codes: Array) -> Array:
         real = codes.astype(np.float32)
@@ -36,11 +41,14 @@ class QuantParams:
         return real
 
     def quantize(self, real: Array) -> Array:
-        """The codes, held as floats."""
+        """Round to the codes, which are held as floats."""
         codes = real / self.spread(self.scale, real.shape)
-        if self.code_range is None:
-            return codes
-        return np.clip(np.rint(codes) + self.spread(self.zero_point, real.shape), *self.code_range)
+        if self.code_range:
+            return np.clip(np.rint(codes) + self.spread(self.zero_point, real.shape), *self.code_range)
+        if narrow := getattr(ml_dtypes, self.dtype, None):  # float8 and its like, which saturate
+            largest = float(ml_dtypes.finfo(narrow).max)
+            return np.clip(codes, -largest, largest).astype(narrow).astype(codes.dtype)
+        return codes
 
     def round(self, real: Array) -> Array:
         return self.dequantize(self.quantize(real)).astype(real.dtype, copy=False)
@@ -57,6 +65,11 @@ class QuantParams:
     def code_range(self) -> tuple[int, int] | None:
         """The lowest and highest code. Float8 has no evenly spaced codes."""
         return code_range(self.dtype) if re.fullmatch(r"u?int\d+", self.dtype) else None
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the zero point is always the middle code."""
+        return self.code_range is not None and bool((self.zero_point == (sum(self.code_range) + 1) // 2).all())
 
     @property
     def step(self) -> float | None:

@@ -11,7 +11,7 @@ from tracediff.graph.rewrite import Types, add_error_inputs, cut_at, error_name,
 from tracediff.runners.options import RunOptions, plain_options
 from tracediff.runners.session import Run, Session
 from tracediff.runners.tflite.float_graph import TfliteModel
-from tracediff.support.arrays import Tensors
+from tracediff.support.arrays import Array, Tensors
 from tracediff.support.spool import Kept
 
 _FEW_WEIGHTS = 4_000_000
@@ -49,6 +49,16 @@ class FloatModel:
         """Compile the layers that end in `outputs`. Each reads the tensors in `cuts` from the feed."""
         run = self.compile(cut_at(self.model, cuts, outputs))
         return lambda fed: dict(zip(outputs, run(fed).values(), strict=True))
+
+
+def compute_constant(model: Model, name: str) -> Array | None:
+    """Read a constant, or compute it where nodes do, as for a reshaped bias. None for an activation."""
+    if not name or name in model.topology.activations:
+        return None
+    value = model.constant(name)
+    if value is None and name in model.topology.producers:
+        return FloatModel(model).run_part([name], {})[name]
+    return value
 
 
 class Injector:

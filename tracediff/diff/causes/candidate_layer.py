@@ -9,20 +9,19 @@ from typing import ClassVar
 import numpy as np
 
 from tracediff import thresholds
-from tracediff.checks.hazards import find_hazards
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
 from tracediff.errors import TracediffError
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, QUANTIZE, float_op
 from tracediff.graph.quantized import BIAS, QuantizedGraph, ReadStored, StoredValue
-from tracediff.graph.requantize import remove_inner_quantizers
-from tracediff.graph.rewrite import extract_part
+from tracediff.graph.rewrite import extract_part, remove_inner_quantizers
 from tracediff.graph.topology import Node, Topology
 from tracediff.numerics.gains import remove_gain
 from tracediff.numerics.layout import align_to_shape
 from tracediff.numerics.levels import QuantParams
 from tracediff.numerics.metrics import energy, measure, snr_between
+from tracediff.runners.float_model import compute_constant
 from tracediff.runners.options import plain_options
 from tracediff.runners.saturation import prevent_saturation
 from tracediff.runners.session import Session
@@ -120,7 +119,7 @@ class LayerWeights(ABC):
     def weights(self) -> list[StoredWeights]:
         """Pair each of the float layer's weights with the stored ones of its shape that are most like it."""
         options = [
-            (_find_likeness(original, values), node, name, (number, part), values)
+            (_find_likeness(original, values), node, name, (number, part), (original, values))
             for node, name, original in self._list_float_weights()
             for number, (twin, held) in enumerate(self._stored)
             if original.ndim > 1 or float_op(twin.op) == node.op
@@ -131,7 +130,7 @@ class LayerWeights(ABC):
         for _, node, name, place, values in sorted(options, key=lambda option: -option[0]):
             if name not in found and place not in taken:
                 taken.add(place)
-                found[name] = self._pair_weights(node, name, values, self._stored[place[0]][1])
+                found[name] = self._pair_weights(node, name, *values, self._stored[place[0]][1])
         return list(found.values())
 
     def _orient(self, node: Node, twin: Node, values: Array) -> list[Array]:
@@ -145,15 +144,14 @@ class LayerWeights(ABC):
         for node in (node for node in self.float_nodes if node.op not in _UNWEIGHTED):
             learns_vectors = "Norm" in node.op or node.op in ("PRelu", "MatMul")
             for name in node.inputs[: BIAS if node.op in _WITH_BIAS else None]:
-                values = self.float_model.constant(name)
+                read = compute_constant if node.op in LINEAR_OPS else Model.constant
+                values = read(self.float_model, name)
                 if values is None or values.dtype.kind != "f" or values.size < 2:
                     continue
                 if values.ndim > 1 or learns_vectors:
                     yield node, name, values
 
-    def _pair_weights(self, node: Node, name: str, values: Array, held: StoredValue) -> StoredWeights:
-        original = self.float_model.constant(name)
-        assert original is not None
+    def _pair_weights(self, node: Node, name: str, original: Array, values: Array, held: StoredValue) -> StoredWeights:
         axis = QuantizedGraph(self.float_model).output_axis(node) if original.ndim > 1 else 0
         is_rescaled = node.op in LINEAR_OPS and (
             self._has_folded_gain or any(n.op.endswith("Integer") for n in self.nodes)
@@ -205,15 +203,6 @@ class CandidateLayer(LayerWeights):
         return [result for result in aligned if result is not None]
 
     @cached_property
-    def hazards(self) -> dict[str, str]:
-        """What `check` finds in these nodes: each code with its evidence."""
-        return (
-            {finding.code: finding.evidence for finding in find_hazards(self.graph, self.nodes)}
-            if self.nodes
-            else {}
-        )
-
-    @cached_property
     def _stored(self) -> list[tuple[Node, StoredValue]]:
         computing = (n for n in self.nodes if n.op not in CONVERSIONS and self.model.topology.operands(n))
         return [(node, held) for node in computing for held in self.graph.stored_operands(node)]
@@ -226,10 +215,20 @@ class CandidateLayer(LayerWeights):
 
     @property
     def is_dynamic(self) -> bool:
-        return any(node.op in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul") for node in self.nodes)
+        is_whole = any(node.op in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul") for node in self.nodes)
+        return is_whole or bool(self.rounded_block_size)
+
+    @property
+    def rounded_block_size(self) -> int:
+        """How many of the input's values share a step, where `accuracy_level` has them rounded; or else 0."""
+        rounding = filter(self.graph.rounds_blocks, self.nodes)
+        return next((self.model.attributes(node)["block_size"] for node in rounding), 0)
 
     def find_dynamic_steps(self, values: Array) -> Array:
-        return _find_dynamic_steps(values, None)
+        if not (size := self.rounded_block_size):
+            return _find_dynamic_steps(values, None)
+        peaks = np.maximum.reduceat(np.abs(values), np.arange(0, values.shape[-1], size), -1)
+        return np.where(peaks > 0, peaks / 127, 1).astype(values.dtype).repeat(size, -1)[..., : values.shape[-1]]
 
 
 class ConvertedLayer(LayerWeights):

@@ -1,12 +1,14 @@
 """One layer's own error, laid out for the tests that name its cause."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
 
 import numpy as np
 
 from tracediff import thresholds
+from tracediff.checks.hazards import find_hazards
 from tracediff.diff.causes.candidate_layer import CandidateLayer, StoredWeights, read_layer_weights
 from tracediff.diff.paired_traces import PairedTraces
 from tracediff.diff.result import LayerValues
@@ -155,6 +157,23 @@ class LayerError:
                         return reader
                     found += [reader] * (reader not in found)
         return None
+
+    @cached_property
+    def hazards(self) -> dict[str, str]:
+        """What `check` finds in the candidate's nodes: each code with its evidence."""
+        own = self.own_nodes
+        findings = find_hazards(own.graph, own.nodes) if own and own.nodes else ()
+        return {finding.code: finding.evidence for finding in findings}
+
+    @cached_property
+    def uneven_type(self) -> tuple[str, Array] | None:
+        """The result's type and the replay rounded to it, where its levels have no one step, as in float8."""
+        if self.is_float16:
+            return "float16", self.replayed.astype(np.float16)
+        params = self._declared
+        if params is None or params.step or params.scale.size not in (1, len(self.replayed)):
+            return None
+        return params.dtype, replace(params, axis=0, block_size=0).round(self.replayed)
 
     @property
     def weights(self) -> list[StoredWeights]:

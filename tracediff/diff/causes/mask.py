@@ -16,7 +16,7 @@ def find_mask_turned_nan(layer: LayerError) -> str | None:
     held = [values.reference, *(given for given in values.inputs.values() if is_numeric(given))]
     if not broken.any() or not any(find_masked(array).any() for array in held):
         return None
-    if layer.own_nodes and (scale := layer.own_nodes.hazards.get("invalid-scale")):
+    if scale := layer.hazards.get("invalid-scale"):
         return f"An infinite mask set this tensor's range. {scale}"
     how = "a row that is all masked gives NaN" if "Softmax" in layer.ops else "zero times infinity is NaN"
     return f"The mask has become infinite, and {how}: {broken.sum():,} of {broken.size:,} values here."
@@ -27,7 +27,7 @@ def find_mask_in_range(layer: LayerError) -> str | None:
     real = layer.replayed[~masked]
     if not real.any() or layer.snr_db >= thresholds.OK_DB:
         return None
-    hazards = layer.own_nodes.hazards if layer.own_nodes else {}
+    hazards = layer.hazards
     if "invalid-scale" in hazards and masked.any():
         return f"An infinite mask set this tensor's range. {hazards['invalid-scale']}"
     # These inputs may hold no padding, although the calibration data did.

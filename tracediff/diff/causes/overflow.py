@@ -44,7 +44,7 @@ def find_undefined(layer: LayerError) -> str | None:
 def _find_reason(layer: LayerError, values: LayerValues, broken: Array) -> str:
     if reason := _find_undefined_step(layer, values):
         return reason + _find_lost_epsilon(layer)
-    if layer.own_nodes and (scale := layer.own_nodes.hazards.get("invalid-scale")):
+    if scale := layer.hazards.get("invalid-scale"):
         return scale.lower().removesuffix(".")
     if (peak := np.abs(values.reference[broken]).max()) > FLOAT16_MAX / 2:
         return f"in float they reach {peak:.4g}, and float16 ends at {FLOAT16_MAX:,.0f}"

@@ -6,7 +6,7 @@ from tracediff import thresholds
 from tracediff.diff.causes.layer_error import LayerError
 from tracediff.diff.causes.stretch import describe_stretch
 from tracediff.numerics.metrics import energy, snr_db
-from tracediff.support.arrays import Array, is_numeric
+from tracediff.support.arrays import Array, Tensors, is_numeric
 
 
 def find_negligible(layer: LayerError) -> str | None:
@@ -59,7 +59,8 @@ def describe_rounding(layer: LayerError) -> str:
     if not levels.step or layer.is_float16:
         peak = np.abs(layer.replayed).max(initial=0)
         if not layer.is_float16:
-            return f"The layer's rounding leaves an SNR of {layer.snr_db:.1f} dB."
+            kind = f" to {layer.uneven_type[0]}" if layer.uneven_type else ""
+            return f"The layer's rounding{kind} leaves an SNR of {layer.snr_db:.1f} dB."
         step, vanished = np.spacing(np.float16(peak)), np.mean((layer.candidate == 0) & (layer.replayed != 0))
         small = f", and {vanished:.0%} of the values are too small for it" if vanished >= 0.01 else ""
         return f"The values reach {peak:.5g}, where float16 has a step of {step:.3g}{small}."
@@ -73,10 +74,47 @@ def describe_rounding(layer: LayerError) -> str:
 
 
 def find_float16_rounding(layer: LayerError) -> str | None:
-    if not layer.is_float16:
+    return find_uneven_rounding(layer, most=10) if layer.is_float16 else None
+
+
+def find_uneven_rounding(layer: LayerError, most: float = 3) -> str | None:
+    """Hold the error against that of rounding the float result to its type, which it may exceed `most` times."""
+    if layer.uneven_type is None:
         return None
-    rounding = energy(layer.replayed.astype(np.float16) - layer.replayed)
-    return describe_rounding(layer) if energy(layer.error) <= 10 * rounding else None
+    rounding = energy(layer.uneven_type[1] - layer.replayed)
+    return describe_rounding(layer) if energy(layer.error) <= most * rounding else None
+
+
+def find_coarse_type(layer: LayerError) -> str | None:
+    return find_uneven_rounding(layer) if layer.snr_db < thresholds.SURELY_OK_DB else None
+
+
+def find_quantized_cache(layer: LayerError) -> str | None:
+    """Round the keys and values of the float layer as the candidate's cache does, and compare the errors."""
+    if not (own := layer.own_nodes):
+        return None
+    scales = [own.model.constant(name) for node in own.nodes for name in node.cache_scales]
+    twins = [node for node in layer.nodes if node.op == "GroupQueryAttention"]
+    if not (steps := [float(scale.mean()) for scale in scales if scale is not None]) or len(twins) != 1:
+        return None
+    cached = dict(zip(filter(None, twins[0].inputs[1:3]), steps, strict=False)) or {twins[0].inputs[0]: steps[0]}
+    feeds = _compute_inputs(layer, list(cached))
+    rounded = [feed | {name: np.rint(feed[name] / step) * step for name, step in cached.items()} for feed in feeds]
+    if energy(layer.error) > 2 * energy(layer.replay_with(rounded) - layer.replayed):
+        return None
+    return (
+        f"Its cache has a step of {max(steps):.3g} for values of typical size {_rms(feeds[0][min(cached)]):.3g}, "
+        "and rounding them so gives an error of about this size."
+    )
+
+
+def _compute_inputs(layer: LayerError, names: list[str]) -> list[Tensors]:
+    """Give each sample's inputs, with those of `names` that lie inside the layer, where the candidate fused."""
+    feeds = [values.inputs for values in layer.samples]
+    if not (inner := [name for name in names if name not in feeds[0]]):
+        return feeds
+    run = layer.model.compile_part(inner, feeds[0])
+    return [feed | run(feed) for feed in feeds]
 
 
 def find_inner_rounding(layer: LayerError) -> str | None:
@@ -119,10 +157,7 @@ def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | N
     """Dynamic quantization rounds what a layer reads, as it runs."""
     if layer.stored is None or not layer.stored.is_dynamic or not (name := _find_multiplied(layer)):
         return None
-    feeds = [values.inputs for values in layer.samples]
-    if name not in feeds[0]:  # the candidate fused what comes before it
-        run = layer.model.compile_part([name], feeds[0])
-        feeds = [feed | run(feed) for feed in feeds]
+    feeds = _compute_inputs(layer, [name])
     steps = [layer.stored.find_dynamic_steps(feed[name]) for feed in feeds]
     step = _rms(steps[0])
     real, first = layer.samples[0].real, feeds[0][name]

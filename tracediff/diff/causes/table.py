@@ -105,7 +105,9 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (rounding.find_mixed_ranges, _MIXED_RANGES),
     (rounding.find_joined_range, _MIXED_RANGES),
     (rounding.find_coarse_step, COARSE),
+    (rounding.find_coarse_type, COARSE),
     (rounding.find_plain_rounding, ROUNDING),
+    (rounding.find_uneven_rounding, ROUNDING),
     (weights.find_other_weights, OTHER_WEIGHTS),
     (weights.find_rounded_weights, WRONG_WEIGHTS),
     (weights.find_stored_bias, OFFSET),
@@ -116,6 +118,15 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
         ),
     ),
     (rounding.find_dynamic_rounding, ROUNDING),
+    (
+        rounding.find_quantized_cache,
+        COARSE.narrow(
+            "cache",
+            "Give the cache smaller scales or more bits, or keep it in float.",
+            meaning="the attention's keys and values are quantized too coarsely",
+            is_in_range=False,
+        ),
+    ),
     (
         clipping.find_shifted_range,
         OFFSET.narrow("shifted range", "Check the zero point: after a Relu, the range should start at zero."),
@@ -181,8 +192,7 @@ def diagnose(layer: LayerError) -> Diagnosis:
         cause = replace(cause, meaning=evidence, advice=cause.advice.format(ops))
         return Diagnosis(cause, f"The layer's own SNR is {layer.snr_db:.1f} dB, and {evidence}.")
     # What `check` knows of these nodes may say how they came to this.
-    known = layer.own_nodes.hazards if layer.own_nodes and cause.code in _HAZARDS else {}
-    more = [known[code] for code in _HAZARDS.get(cause.code, ()) if code in known]
+    more = [layer.hazards[code] for code in _HAZARDS.get(cause.code, ()) if code in layer.hazards]
     return Diagnosis(_fit_advice(cause, layer), " ".join([evidence, *more]))
 
 
@@ -209,6 +219,8 @@ def _fit_advice(cause: Cause, layer: LayerError) -> Cause:
             "per channel",
             f"They already have a scale per {unit}: give them more bits, or keep them in float.",
         )
+    if cause.code == "coarse" and layer.own_nodes and layer.own_nodes.rounded_block_size:
+        return replace(cause, advice="Set accuracy_level to 0, so that its input is not rounded to 8 bits.")
     if cause is SATURATION and "encodings" in layer.candidate_trace.info.runtime:
         advice = (
             "The saturation is this CPU's, and not AIMET's or an NPU's: compare again with --opt-level none."
