@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from rich.console import Console
 
 import tracediff
-from tracediff.diff.result import Layer, Output, Report, Verdict
-from tracediff.render.terminal import render
+from tracediff.diagnosis.result import Layer, Output, Report, Verdict
+from tracediff.report.terminal import render
 
 AWKWARD_NAMES = [
     "=1+1",

@@ -16,9 +16,8 @@ import tracediff
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A package may import only those before it.
-LAYERS = """version errors thresholds support numerics graph judging inputs preprocessing traces runners dumps eager
-pairing sources checks diff comparison inspection export repair render bundle api __init__ cli
-__main__""".split()  # noqa: SIM905
+LAYERS = """version base graph judging data backends pairing sources measure experiments diagnosis repair export report
+api __init__ cli __main__""".split()  # noqa: SIM905
 
 
 def test_the_public_names_are_these():

@@ -10,11 +10,11 @@ TYPE_CHECKING = (
 )
 if TYPE_CHECKING:
     from tracediff.api import compare, dump, open_trace
-    from tracediff.diff.result import Report
-    from tracediff.errors import TracediffError
-    from tracediff.inputs.images import Preprocessing
-    from tracediff.runners.options import RunOptions
-    from tracediff.traces.trace import Trace
+    from tracediff.backends.options import RunOptions
+    from tracediff.base.errors import TracediffError
+    from tracediff.data.inputs.images import Preprocessing
+    from tracediff.data.traces.trace import Trace
+    from tracediff.diagnosis.result import Report
 
 __all__ = [
     "Preprocessing",
@@ -34,4 +34,6 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'tracediff' has no attribute {name!r}")
     from importlib import import_module
 
-    return getattr(import_module("tracediff.errors" if name == "TracediffError" else "tracediff.api"), name)
+    return getattr(
+        import_module("tracediff.base.errors" if name == "TracediffError" else "tracediff.api"), name
+    )

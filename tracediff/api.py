@@ -7,23 +7,30 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracediff.comparison import run_comparison
-from tracediff.diff.result import Report
-from tracediff.diff.run import CompareOptions
-from tracediff.dumps.readers.table import is_dump_file
-from tracediff.eager.recording import is_module
-from tracediff.eager.scopes import name_failing_module
-from tracediff.errors import TracediffError, explain_system_errors
+from tracediff.backends.arena import releasing_arena
+from tracediff.backends.insides import include_insides
+from tracediff.backends.options import RunOptions
+from tracediff.backends.table import find_native_runner
+from tracediff.base.arguments import PathLike, check_type, to_list, to_path
+from tracediff.base.errors import TracediffError, explain_system_errors
+from tracediff.base.wrong_files import refuse_archive, refuse_other_format
+from tracediff.data.inputs.images import Preprocessing
+from tracediff.data.inputs.samples import Given, Inputs, find_inputs
+from tracediff.data.traces.folder import SavedTrace
+from tracediff.data.traces.manifest import is_trace
+from tracediff.data.traces.target import check_target
+from tracediff.data.traces.trace import Trace
+from tracediff.data.traces.writer import save_trace
+from tracediff.diagnosis.comparison import run_comparison
+from tracediff.diagnosis.result import Report
+from tracediff.diagnosis.run import CompareOptions
 from tracediff.graph.expose import select_names
 from tracediff.graph.in_memory import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.graph.mapped_weights import load_mapped
-from tracediff.inputs.images import Preprocessing
-from tracediff.inputs.samples import Given, Inputs, find_inputs
 from tracediff.judging.kinds import parse_choices
-from tracediff.runners.arena import releasing_arena
-from tracediff.runners.insides import include_insides
-from tracediff.runners.options import RunOptions
-from tracediff.runners.table import find_native_runner
+from tracediff.pairing.dumps.readers.table import is_dump_file
+from tracediff.pairing.eager.recording import is_module
+from tracediff.pairing.eager.scopes import name_failing_module
 from tracediff.sources import (
     OpenOptions,
     Source,
@@ -33,13 +40,6 @@ from tracediff.sources import (
     open_model,
     open_source,
 )
-from tracediff.support.arguments import PathLike, check_type, to_list, to_path
-from tracediff.support.wrong_files import refuse_archive, refuse_other_format
-from tracediff.traces.folder import SavedTrace
-from tracediff.traces.manifest import is_trace
-from tracediff.traces.target import check_target
-from tracediff.traces.trace import Trace
-from tracediff.traces.writer import save_trace
 
 if TYPE_CHECKING:
     import torch
@@ -150,7 +150,7 @@ def _record(
     comparing: ExitStack,
 ) -> tuple[Source, Inputs | None]:
     """Run a module on the inputs of its export, which `source` is or leads to."""
-    from tracediff.eager.record import record_module
+    from tracediff.pairing.eager.record import record_module
 
     source = SavedTrace(source) if isinstance(source, Path) and is_trace(source) else source
     if isinstance(source, Trace):

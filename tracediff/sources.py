@@ -6,32 +6,32 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from tracediff.dumps.entries import Dump, DumpOptions
-from tracediff.dumps.model_scales import add_model_scales
-from tracediff.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
-from tracediff.dumps.readers.table import is_dump_file, read_dump
-from tracediff.dumps.reference import DumpReference
-from tracediff.dumps.traces import MatchedDump, RawDump
-from tracediff.eager.recording import Recording
-from tracediff.eager.trace import HookedTrace, is_same_model
-from tracediff.errors import TracediffError, collect_warnings, first_few, merge_warnings, warn
+from tracediff.backends.batches import split_batches
+from tracediff.backends.encoded import NO_ENCODINGS, restore_encodings, run_encoded
+from tracediff.backends.live import LiveTrace
+from tracediff.backends.options import RunOptions
+from tracediff.backends.table import Runner, choose_runner, find_native_runner
+from tracediff.base.arguments import PathLike
+from tracediff.base.arrays import is_numeric
+from tracediff.base.errors import TracediffError, collect_warnings, first_few, merge_warnings, warn
+from tracediff.base.wrong_files import refuse_unless_onnx_like
+from tracediff.data.inputs.images import Preprocessing
+from tracediff.data.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
+from tracediff.data.traces.folder import SavedTrace
+from tracediff.data.traces.manifest import MANIFEST, is_trace
+from tracediff.data.traces.trace import Trace
 from tracediff.graph.encoded_model import load_quantized
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
-from tracediff.inputs.images import Preprocessing
-from tracediff.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
 from tracediff.pairing.dumped_model import open_with_model
-from tracediff.runners.batches import split_batches
-from tracediff.runners.encoded import NO_ENCODINGS, restore_encodings, run_encoded
-from tracediff.runners.live import LiveTrace
-from tracediff.runners.options import RunOptions
-from tracediff.runners.table import Runner, choose_runner, find_native_runner
-from tracediff.support.arguments import PathLike
-from tracediff.support.arrays import is_numeric
-from tracediff.support.wrong_files import refuse_unless_onnx_like
-from tracediff.traces.folder import SavedTrace
-from tracediff.traces.manifest import MANIFEST, is_trace
-from tracediff.traces.trace import Trace
+from tracediff.pairing.dumps.entries import Dump, DumpOptions
+from tracediff.pairing.dumps.model_scales import add_model_scales
+from tracediff.pairing.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
+from tracediff.pairing.dumps.readers.table import is_dump_file, read_dump
+from tracediff.pairing.dumps.reference import DumpReference
+from tracediff.pairing.dumps.traces import MatchedDump, RawDump
+from tracediff.pairing.eager.recording import Recording
+from tracediff.pairing.eager.trace import HookedTrace, is_same_model
 
 Source = PathLike | Trace | Recording
 _Loaded = TypeVar("_Loaded")

@@ -58,10 +58,8 @@ def score(float_model: Path, fault: Fault, feeds: list[Feed], with_peer: bool) -
     }
     flag = "ok  " if hits["first"] and hits["right cause"] else "MISS"
     cost = f"{fault.healthy_snr_db:.0f} to {fault.snr_db:.0f} dB"
-    return (
-        hits,
-        f"{flag} {fault.kind} at {fault.tensor} ({cost}): rank {rank}, {cause}, {report.verdict.status}, {len(report.verdict.culprits)} blamed",
-    )
+    verdict = f"{report.verdict.status}, {len(report.verdict.culprits)} blamed"
+    return hits, f"{flag} {fault.kind} at {fault.tensor} ({cost}): rank {rank}, {cause}, {verdict}"
 
 
 def jobs(

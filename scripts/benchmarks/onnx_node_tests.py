@@ -20,8 +20,8 @@ from onnx.backend.test.case.test_case import TestCase
 from onnx.reference import ReferenceEvaluator
 
 import tracediff
-from tracediff.numerics.metrics import SNR_LIMIT_DB
-from tracediff.runners.session import ort
+from tracediff.backends.session import ort
+from tracediff.base.metrics import SNR_LIMIT_DB
 
 SAME, UNSUPPORTED = "same in the trace", "not passed by plain onnxruntime"
 NO_NUMBERS = "same in the trace, but with no numbers to compare"

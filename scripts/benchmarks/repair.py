@@ -23,8 +23,8 @@ from scripts.benchmarks.helpers.faults import (
     snr_db,
 )
 from tracediff import Preprocessing
+from tracediff.data.inputs.samples import find_inputs
 from tracediff.graph.model import load_model
-from tracediff.inputs.samples import find_inputs
 from tracediff.repair.result import RepairResult
 from tracediff.repair.run import RepairOptions, repair
 

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from tracediff.base.errors import TracediffError, explain_system_errors
 from tracediff.cli.commands import check, compare, dump, expose, fix, inspect, show
 from tracediff.cli.console import complain, guard_streams, say
 from tracediff.cli.flags import with_flag_groups
-from tracediff.errors import TracediffError, explain_system_errors
 from tracediff.version import __version__
 
 app = typer.Typer(

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.cli.console import complain, print_result, print_warnings, say, showing_work, table_width
 from tracediff.cli.flags import InputFlags, RunFlags, VendorFlags, choice
 from tracediff.cli.interrupts import raise_on_interrupt
 from tracediff.cli.outputs import check_outputs
 from tracediff.cli.report_flags import ExportFlags, FileFlags, TableFlags, TextFileFlags
-from tracediff.errors import TracediffError, pluralize, warn
 
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
@@ -74,9 +74,9 @@ def expose(
     exclude: Exclude = None,
 ) -> None:
     """Write a copy of a model with its tensors as outputs, to run on a board."""
+    from tracediff.backends.inference import infer_all_types
     from tracediff.graph.expose import save_exposed
     from tracediff.graph.model import load_model
-    from tracediff.runners.inference import infer_all_types
 
     with showing_work():
         source = load_model(model)
@@ -129,8 +129,8 @@ def compare(
     ] = None,
 ) -> None:
     """Rank layers by blame, and say where accuracy breaks and why."""
-    from tracediff.comparison import run_comparison
-    from tracediff.diff.run import CompareOptions
+    from tracediff.diagnosis.comparison import run_comparison
+    from tracediff.diagnosis.run import CompareOptions
     from tracediff.judging.kinds import parse_choices
     from tracediff.sources import OpenOptions
 
@@ -156,7 +156,7 @@ def compare(
         report = run_comparison(reference, candidate, baseline, options, wanted)
     table.print(report, layer)
     files.write(report)
-    exports.write_tried(report)
+    exports.write_advice(report)
     snr, status = report.verdict.snr_db, report.verdict.status
     if fail_under is not None and (snr is None or snr < fail_under):
         found = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
@@ -182,9 +182,9 @@ def inspect(
 
     A model runs on the inputs. For a trace or a dump, -i names the original image.
     """
-    from tracediff.inspection.run import inspect_source
-    from tracediff.render.checks import render_inspection
-    from tracediff.render.csv_json import to_json, write_text
+    from tracediff.diagnosis.inspection.run import inspect_source
+    from tracediff.report.checks import render_inspection
+    from tracediff.report.csv_json import to_json, write_text
     from tracediff.sources import OpenOptions
 
     samples = inputs.found()
@@ -212,10 +212,10 @@ def check(
     encodings: EncodingsFlag = None,
 ) -> None:
     """Find hazards in one model. Exits with status 1 if something will surely fail."""
-    from tracediff.checks.result import ERROR
-    from tracediff.checks.run import check_file
-    from tracediff.render.checks import render_check_result
-    from tracediff.render.csv_json import to_json, write_text
+    from tracediff.diagnosis.checks.result import ERROR
+    from tracediff.diagnosis.checks.run import check_file
+    from tracediff.report.checks import render_check_result
+    from tracediff.report.csv_json import to_json, write_text
 
     target = None if target is None else choice("--for", target, ("dpu", "fp16"))
     samples = inputs.found()
@@ -254,13 +254,13 @@ def fix(
     encodings: EncodingsFlag = None,
 ) -> None:
     """Repair a quantized model, and prove the repair on held-out samples."""
+    from tracediff.backends.encoded import load_encoded
     from tracediff.graph.expose import save_model
     from tracediff.graph.mapped_weights import load_mapped
     from tracediff.judging.kinds import parse_choices
-    from tracediff.render.csv_json import to_json, write_text
-    from tracediff.render.repair import describe_failure, render
     from tracediff.repair.run import RepairOptions, repair
-    from tracediff.runners.encoded import load_encoded
+    from tracediff.report.csv_json import to_json, write_text
+    from tracediff.report.repair import describe_failure, render
 
     goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge), time_limit)
     samples = inputs.required()
@@ -275,7 +275,7 @@ def fix(
     print_result(render(outcome, output, table_width()))
     if json:
         write_text(json, to_json(outcome.to_dict()))
-    exports.write(outcome.decision)
+    exports.write_repair(outcome.settings, float_model)
     if outcome.stopped_by == "interrupt":
         raise KeyboardInterrupt
     if failure := describe_failure(outcome):
@@ -289,7 +289,7 @@ def show(
     files: TextFileFlags,
 ) -> None:
     """Show a saved report again, as a table, CSV or Markdown, without running anything."""
-    from tracediff.render.csv_json import load_report
+    from tracediff.report.csv_json import load_report
 
     check_outputs(files.paths(), [report])
     saved = load_report(report)

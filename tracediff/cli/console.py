@@ -12,10 +12,10 @@ from typing import Any, TextIO, cast
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from tracediff.base import progress
+from tracediff.base.errors import WarningRecord, collect_warnings
 from tracediff.cli.interrupts import raise_on_interrupt
-from tracediff.errors import WarningRecord, collect_warnings
-from tracediff.render.text import printable
-from tracediff.support import progress
+from tracediff.report.text import printable
 
 _CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # Windows gives the second
 _LOGGED_EVERY_S = 10

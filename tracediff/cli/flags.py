@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tracediff.errors import TracediffError
-from tracediff.support.arguments import to_path
+from tracediff.base.arguments import to_path
+from tracediff.base.errors import TracediffError
 
 if TYPE_CHECKING:
-    from tracediff.dumps.entries import DumpOptions
-    from tracediff.inputs.images import Preprocessing
-    from tracediff.inputs.samples import Inputs
-    from tracediff.runners.options import RunOptions
+    from tracediff.backends.options import RunOptions
+    from tracediff.data.inputs.images import Preprocessing
+    from tracediff.data.inputs.samples import Inputs
+    from tracediff.pairing.dumps.entries import DumpOptions
 
 _input = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
 _run = functools.partial(Option, rich_help_panel="Running a model", show_default=False)
@@ -74,7 +74,7 @@ class InputFlags:
     ] = None
 
     def preprocessing(self) -> "Preprocessing":
-        from tracediff.inputs.images import Preprocessing
+        from tracediff.data.inputs.images import Preprocessing
 
         mean, std, scale = (_parse_numbers(flag, getattr(self, flag)) for flag in ("mean", "std", "scale"))
         return Preprocessing(
@@ -91,7 +91,7 @@ class InputFlags:
         return replace(self, preprocess=preset, mean=None, std=None, scale=None).preprocessing()
 
     def found(self) -> "Inputs | None":
-        from tracediff.inputs.samples import find_inputs, random_inputs
+        from tracediff.data.inputs.samples import find_inputs, random_inputs
 
         if self.inputs and self.random:
             raise TracediffError("Found both -i and --random. Give one of them.")
@@ -100,7 +100,7 @@ class InputFlags:
         return find_inputs(self.inputs, self.preprocessing()) if self.inputs else None
 
     def required(self) -> "Inputs":
-        from tracediff.inputs.samples import NO_INPUTS
+        from tracediff.data.inputs.samples import NO_INPUTS
 
         if inputs := self.found():
             return inputs
@@ -127,9 +127,9 @@ class RunFlags:
         return list(map(Path, self.custom_ops or ()))
 
     def options(self) -> "RunOptions":
-        from tracediff.runners.options import RunOptions
-        from tracediff.runners.table import RUNNERS
-        from tracediff.support.memory import parse_size
+        from tracediff.backends.options import RunOptions
+        from tracediff.backends.table import RUNNERS
+        from tracediff.base.memory import parse_size
 
         return RunOptions(
             runtime=choice("--runtime", self.runtime, tuple(RUNNERS)),
@@ -163,7 +163,7 @@ class VendorFlags:
         return [self.map, *(self.layer_info or ())]
 
     def options(self) -> "DumpOptions":
-        from tracediff.dumps.entries import DumpOptions
+        from tracediff.pairing.dumps.entries import DumpOptions
 
         kind = self.source_kind and self.source_kind.lower()
         return DumpOptions(kind, tuple(self.layer_info or ()), self.map, self.write_map)

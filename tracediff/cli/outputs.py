@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracediff.errors import TracediffError
+from tracediff.base.errors import TracediffError
 
 if TYPE_CHECKING:
-    from tracediff.inputs.samples import Inputs
+    from tracediff.data.inputs.samples import Inputs
 
 _REPORT_SUFFIXES = (".csv", ".md", ".html", ".zip")  # no dump keeps tensors in these
 _REPORT_START = re.compile(rb'\{\s*"schema": ')
@@ -35,7 +35,7 @@ def check_outputs(
 
 
 def _check_writable(path: Path) -> None:
-    from tracediff.support.atomic_write import check_replaceable
+    from tracediff.base.atomic_write import check_replaceable
 
     check_replaceable(path)
     parents = path.absolute().parents  # on Windows, even the drive may be missing
@@ -47,10 +47,10 @@ def _check_writable(path: Path) -> None:
 
 def _list_files(source: Path) -> Iterator[Path]:
     """List what opening `source` may read: a model with its weights, a trace with its model, or a dump."""
-    from tracediff.runners.table import list_model_files
-    from tracediff.traces.folder import SavedTrace
-    from tracediff.traces.manifest import is_trace
-    from tracediff.traces.target import list_trace_files
+    from tracediff.backends.table import list_model_files
+    from tracediff.data.traces.folder import SavedTrace
+    from tracediff.data.traces.manifest import is_trace
+    from tracediff.data.traces.target import list_trace_files
 
     if is_trace(source):
         yield from (source / file for file in list_trace_files(source) or ())

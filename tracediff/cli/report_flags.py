@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 from rich.text import Text
 from typer import Option
 
+from tracediff.base.arguments import to_path
 from tracediff.cli.console import print_result, print_warnings, say, table_width
 from tracediff.cli.flags import choice, key_value
-from tracediff.errors import WarningRecord
-from tracediff.render.text import SORTS, printable
-from tracediff.support.arguments import to_path
+from tracediff.report.text import SORTS, printable
 
 if TYPE_CHECKING:
-    from tracediff.diff.result import Report
-    from tracediff.export.toolchains import QuantizerSettings
+    from tracediff.diagnosis.result import Report
+    from tracediff.experiments.settings import QuantizerSettings
 
 _table = functools.partial(Option, rich_help_panel="Terminal table")
 _file = functools.partial(Option, metavar="FILE", rich_help_panel="Report files")
@@ -32,12 +31,12 @@ class TableFlags:
         choice("--sort", self.sort, SORTS)
 
     def print(self, report: "Report", layer: str | None = None) -> None:
-        from tracediff.render.terminal import render
+        from tracediff.report.terminal import render
 
         print_warnings(report.warnings)
         print_result(render(report, table_width(), self.sort.lower(), self.top))
         if layer:
-            from tracediff.render.layer_detail import render_layer
+            from tracediff.report.layer_detail import render_layer
 
             say("")
             print_result(render_layer(report, layer, table_width()))
@@ -54,9 +53,9 @@ class TextFileFlags:
         return list(vars(self).values())
 
     def write(self, report: "Report") -> None:
-        from tracediff.render.csv_json import to_csv, write_text
-        from tracediff.render.markdown import to_markdown
-        from tracediff.render.privacy import remove_folders
+        from tracediff.report.csv_json import to_csv, write_text
+        from tracediff.report.markdown import to_markdown
+        from tracediff.report.privacy import remove_folders
 
         report = remove_folders(report)
         if self.csv:
@@ -72,15 +71,15 @@ class FileFlags(TextFileFlags):
     bundle: Annotated[Path | None, _file(help="A zip of the reports and the culprit's layer.")] = None
 
     def write(self, report: "Report") -> None:
-        from tracediff.render.csv_json import to_json, write_text
-        from tracediff.render.privacy import remove_folders
+        from tracediff.report.csv_json import to_json, write_text
+        from tracediff.report.privacy import remove_folders
 
         report = remove_folders(report, sys.argv[1:])
         super().write(report)
         if self.json:
             write_text(self.json, to_json(report.to_dict()))
         if self.html:
-            from tracediff.render.html import to_html
+            from tracediff.report.html import to_html
 
             write_text(self.html, to_html(report))
         if self.bundle:
@@ -91,8 +90,8 @@ def _write_bundle(path: Path, report: "Report") -> None:
     """Users may not be allowed to share their model, so they are told exactly what went in."""
     from rich.filesize import decimal
 
-    from tracediff.bundle.archive import write_bundle
-    from tracediff.render.table import indent
+    from tracediff.report.bundle.archive import write_bundle
+    from tracediff.report.table import indent
 
     bundle = write_bundle(path, report)
     say("")
@@ -116,7 +115,7 @@ class ExportFlags:
     def targets(self) -> list[tuple[str, Path]]:
         if not self.export:
             return []
-        from tracediff.export.toolchains import TOOLCHAINS
+        from tracediff.experiments.toolchains import TOOLCHAINS
 
         given = (key_value("--export", text) for text in self.export)
         return [
@@ -124,26 +123,18 @@ class ExportFlags:
         ]
 
     def paths(self) -> list[Path]:
-        return [path for _, path in self.targets()]
+        from tracediff.report.exports import find_named_copy
 
-    def write(self, settings: "QuantizerSettings") -> None:
-        for toolchain, path in self.targets():
-            _write_settings(path, settings, toolchain)
+        return [own for _, path in self.targets() for own in (path, find_named_copy(path))]
 
-    def write_tried(self, report: "Report") -> None:
-        from tracediff.export.from_report import settings_from_report
+    def write_repair(self, settings: "QuantizerSettings", float_model: Path) -> None:
+        from tracediff.report.exports import MEASURED_IN_REPAIR, write_settings
 
         for toolchain, path in self.targets():
-            _write_settings(path, settings_from_report(report, toolchain), toolchain)
-        listed = report.data and report.data.float_list
-        if self.export and not (listed and listed[0].verified):
-            print_warnings([WarningRecord("unverified-export", settings_from_report(report, "").basis)])
+            print_warnings(write_settings(path, toolchain, settings, MEASURED_IN_REPAIR, float_model))
 
+    def write_advice(self, report: "Report") -> None:
+        from tracediff.report.exports import write_advice
 
-def _write_settings(path: Path, settings: "QuantizerSettings", toolchain: str) -> None:
-    from tracediff.export.toolchains import export
-    from tracediff.render.csv_json import to_json, write_text
-
-    document, warnings = export(settings, toolchain)
-    write_text(path, to_json(document))
-    print_warnings(warnings)
+        for toolchain, path in self.targets():
+            print_warnings(write_advice(path, toolchain, report))

@@ -7,7 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tracediff.errors import TracediffError, first_few, pluralize, warn
+from tracediff.base.arrays import Array, Shape, shape_text
+from tracediff.base.errors import TracediffError, first_few, pluralize, warn
+from tracediff.base.levels import QuantParams, code_range
 from tracediff.graph.encodings import Encoding, read_encodings
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, load_model, sort_nodes
@@ -16,8 +18,6 @@ from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import rebuild_model, rename_tensors
 from tracediff.graph.shapes import find_element_types
 from tracediff.graph.splice import convert_opset
-from tracediff.numerics.levels import QuantParams, code_range
-from tracediff.support.arrays import Array, Shape, shape_text
 
 _AXIS_OPSET, _FULL_OPSET = 13, 21  # from which ONNX's own Q/DQ take an axis, and every type
 # The first operand of these keeps its levels, so AIMET writes no encoding for their results.

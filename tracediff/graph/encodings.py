@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.errors import TracediffError, first_few
-from tracediff.numerics.levels import QuantParams
-from tracediff.support.arrays import Array
-from tracediff.support.schema import load_json
+from tracediff.base.arrays import Array
+from tracediff.base.errors import TracediffError, first_few
+from tracediff.base.levels import QuantParams
+from tracediff.base.schema import load_json
 
 _SECTIONS = ("activation_encodings", "param_encodings", "encodings")
 _TYPE = re.compile(r"u?int([2-9]|1[0-6]|32)|b?float16|float32|float8e(4m3fn|4m3fnuz|5m2|5m2fnuz)")

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import onnx
 
-from tracediff.errors import TracediffError, first_few, warn
+from tracediff.base.atomic_write import write_atomically
+from tracediff.base.errors import TracediffError, first_few, warn
 from tracediff.graph.model import Model, external_tensors, file_sha256, location
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import list_traceable, list_unfused_tensors
 from tracediff.graph.shapes import is_complete
-from tracediff.support.atomic_write import write_atomically
 
 Types = Mapping[str, onnx.TypeProto]
 

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 import onnx
 from google.protobuf.message import EncodeError
 
-from tracediff.errors import TracediffError
+from tracediff.base.arguments import PathLike, to_path
+from tracediff.base.errors import TracediffError
 from tracediff.graph.model import external_tensors
-from tracediff.support.arguments import PathLike, to_path
 
 ModelSource = PathLike | onnx.ModelProto
 

@@ -37,15 +37,6 @@ def load_mapped(path: Path) -> Model:
     return load_model(path)
 
 
-def move_to_file(tensor: onnx.TensorProto, file: Path, folder: Path) -> onnx.TensorProto:
-    """Append the data to a `file` under the model's `folder`, and give a tensor that points there."""
-    moved = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-    with file.open("ab") as stream:
-        start = stream.tell()
-        _point_at(moved, file.relative_to(folder).as_posix(), start, start + stream.write(tensor.raw_data))
-    return moved
-
-
 def _point_at(tensor: onnx.TensorProto, location: str, start: int, end: int) -> None:
     tensor.data_location = tensor.EXTERNAL
     for key, value in (("location", location), ("offset", start), ("length", end - start)):

@@ -18,11 +18,11 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from tracediff.errors import TracediffError
+from tracediff.base.arrays import Array, shape_text
+from tracediff.base.errors import TracediffError
+from tracediff.base.wrong_files import refuse_lfs_pointer, refuse_other_format, refuse_unless_onnx_like
 from tracediff.graph.inline import inline_functions
 from tracediff.graph.topology import Node, Topology
-from tracediff.support.arrays import Array, shape_text
-from tracediff.support.wrong_files import refuse_lfs_pointer, refuse_other_format, refuse_unless_onnx_like
 
 
 @dataclass(frozen=True)

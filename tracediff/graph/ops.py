@@ -8,6 +8,11 @@ MOVES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Un
 LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # A quantizer folds these into the range of the layer before.
 ACTIVATIONS = frozenset({"Relu", "Clip"})
+# Those and the others whose weights a quantizer rounds, tables aside.
+WEIGHTED_OPS = LINEAR_OPS | {"LSTM", "GRU", "RNN", "Attention", "MoE"}
+# Hand on the values that they read, and so their scale: all of those values, or some of them.
+SAME_VALUES = MOVES | {"MaxPool"}
+SOME_VALUES = ACTIVATIONS | {"Resize", "Slice", "Split", "Gather", "Pad", "Expand", "Concat", "AveragePool"}
 RANDOM_OPS = frozenset({"RandomNormal", "RandomUniform", "Bernoulli", "Multinomial"})
 RANDOM_OPS |= {"RandomNormalLike", "RandomUniformLike"}
 # Give integers that follow from real values, and so may differ between two sides.

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from tracediff.base.arrays import Array
+from tracediff.base.levels import QuantParams
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node
-from tracediff.numerics.levels import QuantParams
-from tracediff.support.arrays import Array
 
 Weights = Iterator[tuple[Array, QuantParams]]  # real values, and how they are quantized
 

@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from onnx import TensorProto, helper
 
-from tracediff.errors import TracediffError
+from tracediff.base.arrays import Array
+from tracediff.base.errors import TracediffError
+from tracediff.base.levels import QuantParams
 from tracediff.graph.model import Model
 from tracediff.graph.ops import (
-    ACTIVATIONS,
     CONVERSIONS,
     DEQUANTIZE,
     DEQUANTIZERS,
@@ -24,14 +25,14 @@ from tracediff.graph.ops import (
     MOVES,
     QONNX_QUANTIZERS,
     QUANTIZERS,
+    SAME_VALUES,
+    SOME_VALUES,
     TENSORRT_FP8,
     WRITES_CODES,
     float_op,
 )
 from tracediff.graph.packed_weights import READERS, WEIGHT_INPUTS
 from tracediff.graph.topology import Node
-from tracediff.numerics.levels import QuantParams
-from tracediff.support.arrays import Array
 
 WEIGHTS, BIAS = 1, 2  # positions among a linear layer's operands
 
@@ -52,7 +53,7 @@ _POSITIONS = {
     "QGemm": _Positions((0, 3), 7, bias=6),
     "QLinearWhere": _Positions((1, 4), 7),
 }
-_KEEPS_SCALE = MOVES | ACTIVATIONS | {"MaxPool", "Resize", "Slice", "Split", "Gather", "Pad", "Expand"}
+_KEEPS_SCALE = SAME_VALUES | SOME_VALUES - {"Concat", "AveragePool"}  # with codes in and out
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,12 @@ class QuantizedGraph:
         node, stored = self.topology.producers.get(tensor), self.model.stored
         if node and node.op == "Cast":
             return helper.tensor_dtype_to_np_dtype(self.model.attributes(node)["to"])
-        name = self.topology.origin(node.inputs[1] if node and node.op == DEQUANTIZE else tensor, {"Identity"})
-        return helper.tensor_dtype_to_np_dtype(stored[name].data_type if name in stored else TensorProto.FLOAT)
+        name = self.topology.origin(
+            node.inputs[1] if node and node.op == DEQUANTIZE else tensor, {"Identity"}
+        )
+        return helper.tensor_dtype_to_np_dtype(
+            stored[name].data_type if name in stored else TensorProto.FLOAT
+        )
 
     def producer(self, tensor: str, through: Container[str] = CONVERSIONS) -> Node | None:
         """The node that computed `tensor`, looking past operators of the kinds in `through`."""

@@ -7,9 +7,9 @@ from contextlib import suppress
 import onnx
 from onnx import TensorProto, helper
 
+from tracediff.base.arrays import Shape
 from tracediff.graph.model import Model, bodies
 from tracediff.graph.ops import DEQUANTIZERS, QUANTIZERS, SELECTIONS, WEIGHT_ONLY_OPS, is_integer_op
-from tracediff.support.arrays import Shape
 
 _LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads small constants and only the dims of weights
 

@@ -7,22 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx.version_converter
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from tracediff.errors import TracediffError
-from tracediff.graph.model import Model, external_tensors, location, sort_nodes
+from tracediff.base.arrays import Array
+from tracediff.base.errors import TracediffError
+from tracediff.graph.builder import GraphBuilder
+from tracediff.graph.model import Model, external_tensors, location
 from tracediff.graph.ops import DEQUANTIZE, DEQUANTIZERS, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
-from tracediff.graph.rewrite import rebuild_model, rename_tensors
+from tracediff.graph.rewrite import rename_tensors
 from tracediff.graph.value_groups import ValueGroups
-from tracediff.numerics.levels import QuantParams
-from tracediff.support.arrays import Array
 
 
 @dataclass(frozen=True)
-class Joint:
+class SplicePoint:
     """How the candidate holds one of the float model's tensors."""
 
     tensor: str
@@ -32,13 +31,10 @@ class Joint:
     transpose: tuple[int, ...] | None = None  # from the float model's order of axes to the candidate's
 
 
-def share_weights_folder(first: Model, second: Model, *others: Path) -> tuple[Model, Model]:
-    """Make both models' external weights relative to one folder, as a session needs. It holds the `others` too."""
+def share_weights_folder(first: Model, second: Model) -> tuple[Model, Model]:
+    """Make both models' external weights relative to one folder, as a session needs."""
     # No folder holds two of Windows' drives, so the weights on another are embedded.
-    folders, drive = (
-        [first.weights_folder, second.weights_folder, *others],
-        first.weights_folder.drive.lower(),
-    )
+    folders, drive = [first.weights_folder, second.weights_folder], first.weights_folder.drive.lower()
     folder, moved = Path(os.path.commonpath([path for path in folders if path.drive.lower() == drive])), []
     for model in (first, second):
         proto = (
@@ -83,33 +79,23 @@ class Splice:
         self,
         float_model: Model,
         candidate: Model,
-        joints: Mapping[str, Joint],
+        points: Mapping[str, SplicePoint],
         layers: Collection[str],
         unrounded: Collection[str],
     ) -> None:
-        self._float_model, self._candidate, self._joints = float_model, candidate, joints
+        self._float_model, self._candidate, self._points = float_model, candidate, points
         self._graph, self._groups = QuantizedGraph(candidate), ValueGroups(candidate.topology)
         self._layers = {name for name in layers if name in float_model.topology.producers}
         self._unrounded = unrounded
-        # By first result; each replaces what made that tensor before.
-        self._nodes: dict[str, onnx.NodeProto] = {}
-        self._weights: list[onnx.TensorProto] = []
+        self._builder = GraphBuilder(candidate)
 
     def build(self, exposed: Collection[str]) -> tuple[Model, dict[str, str]]:
         """Make the model, and say which of its outputs holds each of the `exposed` tensors as real values."""
         self._copy_layers()
-        for name in filter({*self._layers, *self._unrounded}.__contains__, self._joints):
+        for name in filter({*self._layers, *self._unrounded}.__contains__, self._points):
             self._write(name)
         outputs = {name: self._read_exposed(name) for name in exposed}
-        made = {name: f"{name}::tracediff_replaced" for node in self._nodes.values() for name in node.output}
-        kept = [
-            rename_tensors(n, {}, made) if made.keys() & n.output else n
-            for n in self._candidate.proto.graph.node
-        ]
-        graph = onnx.GraphProto(node=[*kept, *self._nodes.values()])
-        sort_nodes(graph)
-        wanted = [*self._candidate.topology.outputs, *outputs.values()]
-        whole = rebuild_model(self._candidate, graph.node, wanted, weights=self._weights)
+        whole = self._builder.build(outputs.values())
         domains = {item.domain for item in whole.proto.opset_import}
         whole.proto.opset_import.extend(
             o for o in self._float_model.proto.opset_import if o.domain not in domains
@@ -118,28 +104,26 @@ class Splice:
         whole.proto.functions.extend(
             f for f in self._float_model.proto.functions if (f.domain, f.name) not in functions
         )
-        whole.proto.ir_version = max(4, whole.proto.ir_version)
-        needed, _ = whole.topology.upstream(wanted, ())
-        return rebuild_model(whole, map(whole.node_proto, needed), wanted), outputs
+        return whole, outputs
 
     def _copy_layers(self) -> None:
         model = self._float_model
-        nodes, sources = model.topology.upstream(self._layers, self._joints)
-        if lacking := [name for name in sources if name not in self._joints]:
+        nodes, sources = model.topology.upstream(self._layers, self._points)
+        if lacking := [name for name in sources if name not in self._points]:
             raise TracediffError(f"The candidate has no tensor that could stand for {lacking[0]}.")
         names = {name: float_name(name) for node in nodes for name in (*node.inputs, *node.outputs) if name}
         reads = names | {name: self._read(name) for name in sources}
         for node in nodes:
             proto = rename_tensors(model.node_proto(node), reads, names)
             proto.name = float_name(next(filter(None, node.outputs)))
-            self._nodes[proto.name] = proto
+            self._builder.insert(proto)
         for tensor in model.proto.graph.initializer:
             if tensor.name in names:
-                self._weights.append(copy.deepcopy(tensor))
-                self._weights[-1].name = names[tensor.name]
+                self._builder.weights.append(copy.deepcopy(tensor))
+                self._builder.weights[-1].name = names[tensor.name]
 
     def _list_members(self, tensor: str) -> list[str]:
-        first, *others = self._groups.list_members(self._joints[tensor].tensor)
+        first, *others = self._groups.list_members(self._points[tensor].tensor)
         # Codes whose scale is found at run time can be neither read nor written here.
         is_dynamic = others and self._candidate.topology.op(others[0]) == DEQUANTIZE
         return others if is_dynamic and first not in self._graph.activation_params else [first, *others]
@@ -153,18 +137,20 @@ class Splice:
         """Name a tensor that holds this value as a float layer is to read it."""
         if self._is_exact(tensor):
             return float_name(tensor)
-        joint, members, topology = self._joints[tensor], self._list_members(tensor), self._candidate.topology
-        held, given = joint.tensor, self._find_real_type(tensor)
-        if (params := self._graph.activation_params.get(held)) and joint.float_type.kind == "f":
+        point, members, topology = self._points[tensor], self._list_members(tensor), self._candidate.topology
+        held, given = point.tensor, self._find_real_type(tensor)
+        if (params := self._graph.activation_params.get(held)) and point.float_type.kind == "f":
             readers = [node.outputs[0] for node in topology.consumers(held) if node.op in DEQUANTIZERS]
             held = (
-                readers[0] if readers else self._convert(DEQUANTIZE, held, f"{held}::tracediff_real", params)
+                readers[0]
+                if readers
+                else self._builder.convert(DEQUANTIZE, held, f"{held}::tracediff_real", params)
             )
         if tensor in self._unrounded and members[0] not in self._graph.activation_params:
             held = members[0]
-        read = self._cast(held, f"{held}::tracediff_read", given, joint.float_type)
-        read = read if joint.gain is None else self._multiply(read, 1 / joint.gain, joint.float_type)
-        return self._transpose(read, np.argsort(joint.transpose).tolist()) if joint.transpose else read
+        read = self._cast(held, f"{held}::tracediff_read", given, point.float_type)
+        read = read if point.gain is None else self._multiply(read, 1 / point.gain, point.float_type)
+        return self._transpose(read, np.argsort(point.transpose).tolist()) if point.transpose else read
 
     def _read_exposed(self, tensor: str) -> str:
         outputs = [name for name in self._list_members(tensor) if name in self._candidate.topology.outputs]
@@ -178,14 +164,14 @@ class Splice:
         coded = self._graph.activation_params
         source = float_name(tensor) if tensor in self._layers else first
         real = self._find_real_type(tensor)
-        given = self._joints[tensor].float_type if tensor in self._layers else real
-        if tensor in self._layers and (order := self._joints[tensor].transpose):
+        given = self._points[tensor].float_type if tensor in self._layers else real
+        if tensor in self._layers and (order := self._points[tensor].transpose):
             source = self._transpose(source, list(order))
-        if tensor in self._layers and (gain := self._joints[tensor].gain) is not None:
+        if tensor in self._layers and (gain := self._points[tensor].gain) is not None:
             source = self._multiply(source, gain, given)
         if tensor in self._layers and first in topology.producers:
-            if first in coded and self._joints[tensor].float_type.kind == "f":
-                self._convert(QUANTIZE, source, first, coded[first])
+            if first in coded and self._points[tensor].float_type.kind == "f":
+                self._builder.convert(QUANTIZE, source, first, coded[first])
             else:
                 self._cast(source, first, given, real)
         if tensor in self._unrounded and source not in coded:
@@ -197,33 +183,17 @@ class Splice:
         for node in filter(None, map(self._candidate.topology.producers.get, self._list_members(tensor)[1:])):
             if node.inputs[1:] and (scale := self._candidate.constant(node.inputs[1])) is not None:
                 return scale.dtype
-        joint = self._joints[tensor]
-        is_coded = joint.tensor in self._graph.activation_params and joint.float_type.kind == "f"
-        return np.dtype(np.float32) if is_coded else joint.stored_type
+        point = self._points[tensor]
+        is_coded = point.tensor in self._graph.activation_params and point.float_type.kind == "f"
+        return np.dtype(np.float32) if is_coded else point.stored_type
 
     def _cast(self, source: str, result: str, given: np.dtype, wanted: np.dtype) -> str:
         if given == wanted:  # onnxruntime's optimizer can crash on a Cast that changes nothing
-            self._nodes[result] = helper.make_node("Identity", [source], [result])
-        else:
-            self._nodes[result] = helper.make_node(
-                "Cast", [source], [result], to=helper.np_dtype_to_tensor_dtype(wanted)
-            )
-        return result
+            return self._builder.add("Identity", [source], result)
+        return self._builder.add("Cast", [source], result, to=helper.np_dtype_to_tensor_dtype(wanted))
 
     def _transpose(self, source: str, order: list[int]) -> str:
-        result = f"{source}::tracediff_transposed"
-        self._nodes[result] = helper.make_node("Transpose", [source], [result], perm=order)
-        return result
+        return self._builder.add("Transpose", [source], f"{source}::tracediff_transposed", perm=order)
 
     def _multiply(self, source: str, gain: Array, dtype: np.dtype) -> str:
-        factor, result = f"{source}::tracediff_gain", f"{source}::tracediff_scaled"
-        self._weights.append(numpy_helper.from_array(gain.astype(dtype), factor))
-        self._nodes[result] = helper.make_node("Mul", [source, factor], [result])
-        return result
-
-    def _convert(self, op: str, source: str, result: str, params: QuantParams) -> str:
-        names = [f"{result}::tracediff_{part}" for part in ("scale", "zero_point")]
-        numbers = params.scale.astype(np.float32), params.zero_point.astype(params.dtype)
-        self._weights += map(numpy_helper.from_array, numbers, names)
-        self._nodes[result] = helper.make_node(op, [source, *names], [result])
-        return result
+        return self._builder.add("Mul", [source, gain.astype(dtype)], f"{source}::tracediff_scaled")

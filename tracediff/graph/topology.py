@@ -126,7 +126,9 @@ class Topology:
 
     @cached_property
     def is_quantized(self) -> bool:
-        return any(node.op in CONVERSIONS or is_integer_op(node.op) or node.cache_scales for node in self.nodes)
+        return any(
+            node.op in CONVERSIONS or is_integer_op(node.op) or node.cache_scales for node in self.nodes
+        )
 
     def channel_axis(self, tensor: str) -> int:
         """1 for an NCHW convolution's tensors, a Concat's own axis, otherwise the last."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracediff import thresholds
-from tracediff.errors import pluralize
-from tracediff.numerics.metrics import padded_sum
-from tracediff.support.arrays import Array
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array
+from tracediff.base.errors import pluralize
+from tracediff.base.metrics import padded_sum
 
 _MOST_CLASSES = 1 << 16
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff import thresholds
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array, Shape
 from tracediff.judging.agreement import Agreement, count_kept
-from tracediff.support.arrays import Array, Shape
 
 # What the columns of a packed row can hold: box, score, class, or image in the batch. The commonest come first.
 _PACKED_ROWS = ("bbbbs", "bbbbsc", "bbbbcs", "csbbbb", "ibbbbcs", "icsbbbb", "ibbbbsc", "bbbbssc")

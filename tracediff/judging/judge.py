@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tracediff.base.arrays import Array, Tensors, is_numeric
+from tracediff.base.metrics import channel_rows, energies
 from tracediff.graph.data_dependence import find_data_dependent
 from tracediff.graph.topology import Topology
 from tracediff.judging.agreement import Agreement, compare_directions, compare_labels, compare_top_classes
@@ -34,8 +36,6 @@ from tracediff.judging.metrics import (
 )
 from tracediff.judging.padding import Padding
 from tracediff.judging.score import Score
-from tracediff.numerics.metrics import channel_rows, energies
-from tracediff.support.arrays import Array, Tensors, is_numeric
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from tracediff.errors import TracediffError, first_few
+from tracediff.base.arrays import Array, Tensors, is_numeric
+from tracediff.base.errors import TracediffError, first_few
+from tracediff.base.metrics import channel_rows
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.graph.topology import Topology
 from tracediff.judging.detections import find_head_axis
-from tracediff.numerics.metrics import channel_rows
-from tracediff.support.arrays import Array, Tensors, is_numeric
 
 KINDS = CLASSES, MASK, DETECTIONS, EMBEDDING, VALUES, STATE = (
     "classes",

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracediff import thresholds
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array
+from tracediff.base.masks import find_still_masked
+from tracediff.base.metrics import channel_rows, energies
 from tracediff.graph.ops import MOVES
 from tracediff.graph.topology import Topology
 from tracediff.judging.detections import find_head_axis
 from tracediff.judging.kinds import CLASSES, DETECTIONS, MASK, SQUASHING, find_class_axis, find_label_source
-from tracediff.numerics.masks import find_still_masked
-from tracediff.numerics.metrics import channel_rows, energies
-from tracediff.support.arrays import Array
 
 _CHOOSING = {"ArgMax", "ArgMin", "TopK"}
 _COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}

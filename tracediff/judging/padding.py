@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.support.arrays import Array, Shape, Tensors, is_numeric
+from tracediff.base.arrays import Array, Shape, Tensors, is_numeric
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff import thresholds
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array
+from tracediff.base.metrics import SNR_LIMIT_DB, add_by_key, noise, snr_db
 from tracediff.judging.agreement import Agreement
 from tracediff.judging.metrics import OutputMetric
-from tracediff.numerics.metrics import SNR_LIMIT_DB, add_by_key, noise, snr_db
-from tracediff.support.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from tracediff import thresholds
+from tracediff.base import thresholds
 from tracediff.graph.ops import LINEAR_OPS, float_op
 from tracediff.graph.value_groups import ValueGroups
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tracediff.dumps.alignment import Alignment, Clues
-from tracediff.dumps.decoder import Decoder
-from tracediff.dumps.entries import Entry
-from tracediff.dumps.files import TensorFile
-from tracediff.dumps.matcher import Matcher
-from tracediff.dumps.reference import DumpReference
+from tracediff.base.arrays import is_numeric
 from tracediff.graph.value_groups import ValueGroups
 from tracediff.pairing.by_structure import GraphMatch
+from tracediff.pairing.dumps.alignment import Alignment, Clues
+from tracediff.pairing.dumps.decoder import Decoder
+from tracediff.pairing.dumps.entries import Entry
+from tracediff.pairing.dumps.files import TensorFile
+from tracediff.pairing.dumps.matcher import Matcher
+from tracediff.pairing.dumps.reference import DumpReference
 from tracediff.pairing.traced import Partner, TracedGroups
-from tracediff.support.arrays import is_numeric
 
 
 def match_values(

@@ -8,12 +8,12 @@ from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
+from tracediff.base.arrays import Array, Shape
+from tracediff.base.layout import arrange, list_axis_orders
+from tracediff.data.traces.trace import Trace
 from tracediff.graph.ops import LINEAR_OPS, float_op
 from tracediff.graph.topology import Node
-from tracediff.numerics.layout import arrange, list_axis_orders
 from tracediff.pairing.traced import TracedGroups
-from tracediff.support.arrays import Array, Shape
-from tracediff.traces.trace import Trace
 
 _SIGNS = 1024  # compared for each pair
 _LEAST_EXCESS = 5.0  # of equal signs, in standard deviations; chance reaches that once in three million

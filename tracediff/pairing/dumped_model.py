@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.dumps.entries import Dump
-from tracediff.dumps.model_scales import add_float_names
-from tracediff.dumps.open import open_matched
-from tracediff.dumps.reference import DumpReference
-from tracediff.errors import TracediffError, first_few, warn
+from tracediff.backends.options import RunOptions, plain_options
+from tracediff.backends.ort import OrtTrace
+from tracediff.base.arrays import Array, Tensors
+from tracediff.base.errors import TracediffError, first_few, warn
+from tracediff.base.levels import QuantParams
+from tracediff.data.inputs.samples import Inputs
+from tracediff.data.traces.trace import Doubt, ReadSample, Trace
 from tracediff.graph.model import file_sha256
 from tracediff.graph.topology import Node
 from tracediff.graph.value_groups import ValueGroups
-from tracediff.inputs.samples import Inputs
-from tracediff.numerics.levels import QuantParams
+from tracediff.pairing.dumps.entries import Dump
+from tracediff.pairing.dumps.model_scales import add_float_names
+from tracediff.pairing.dumps.open import open_matched
+from tracediff.pairing.dumps.reference import DumpReference
 from tracediff.pairing.pairs import pair_tensors
-from tracediff.runners.options import RunOptions, plain_options
-from tracediff.runners.ort import OrtTrace
-from tracediff.support.arrays import Array, Tensors
-from tracediff.traces.trace import Doubt, ReadSample, Trace
 
 _OFF_LEVEL = 0.05  # of a step
 

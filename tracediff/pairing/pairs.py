@@ -7,19 +7,19 @@ reads it.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracediff.dumps.reference import DumpReference
+from tracediff.backends.options import RunOptions
+from tracediff.base.arrays import is_numeric
+from tracediff.base.layout import Order
+from tracediff.data.traces.trace import Doubt, Trace
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Topology
-from tracediff.numerics.layout import Order
 from tracediff.pairing.by_name import match_names
 from tracediff.pairing.by_structure import GraphMatch, StructureMatcher
 from tracediff.pairing.by_value import match_values
 from tracediff.pairing.by_weights import match_weights
+from tracediff.pairing.dumps.reference import DumpReference
 from tracediff.pairing.traced import Partner, TracedGroups
 from tracediff.pairing.unmatched import HELPER, Unmatched
-from tracediff.runners.options import RunOptions
-from tracediff.support.arrays import is_numeric
-from tracediff.traces.trace import Doubt, Trace
 
 
 @dataclass(frozen=True)

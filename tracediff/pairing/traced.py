@@ -4,10 +4,10 @@ from collections.abc import Container
 from functools import cached_property
 from typing import NamedTuple
 
+from tracediff.base.layout import Order
+from tracediff.data.traces.trace import Doubt, Trace
 from tracediff.graph.topology import Topology
 from tracediff.graph.value_groups import ValueGroups
-from tracediff.numerics.layout import Order
-from tracediff.traces.trace import Doubt, Trace
 
 
 class Partner(NamedTuple):

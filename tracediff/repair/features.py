@@ -1,6 +1,6 @@
 """Find wider tensors to measure, where the outputs have too few values to tell a gain from luck."""
 
-from tracediff.diff.paired_traces import PairedTraces
+from tracediff.measure.paired_traces import PairedTraces
 
 _FEW_VALUES = 512  # in all search samples; more give an SNR within half a decibel
 _WIDER = 4

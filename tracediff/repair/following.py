@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
-from tracediff.errors import pluralize
-from tracediff.repair.plan import Plan
+from tracediff.base import progress
+from tracediff.base.errors import pluralize
+from tracediff.experiments.plan import Plan
 from tracediff.repair.search import Search, State
-from tracediff.support import progress
 
 _LONGEST_SILENCE_S = 30.0
 
@@ -40,7 +40,7 @@ def follow_search(
         for state in search.run():
             states.append(state)
             tell("Best so far:", f", after {state.change.name}" if state.change else "")
-            keep(state.plan)
+            keep(state.trial.plan)
     except (_OutOfTimeError, KeyboardInterrupt) as stop:
         progress.tell("Stopping, with the best model so far.")
         return states, "interrupt" if isinstance(stop, KeyboardInterrupt) else "time limit"
@@ -50,8 +50,6 @@ def follow_search(
 
 
 def _describe(state: State) -> str:
-    result = state.result
-    figure = f"{result.snr_db:.1f} dB on {pluralize(len(result.samples), 'search sample')}"
-    return figure + (
-        f" ({result.feature_db:.1f} dB before the last layer)" if result.feature_noises.size else ""
-    )
+    trial = state.trial
+    features = "" if trial.feature_db is None else f" ({trial.feature_db:.1f} dB before the last layer)"
+    return f"{trial.snr_db:.1f} dB on {pluralize(len(trial.records), 'search sample')}{features}"

@@ -3,13 +3,14 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tracediff.errors import WarningRecord
-from tracediff.export.toolchains import QuantizerSettings
+from tracediff.base.errors import WarningRecord
+from tracediff.base.schema import pick_fields
+from tracediff.experiments.experiment import SLIP_DB
+from tracediff.experiments.remedies.table import Change, Remedy
+from tracediff.experiments.settings import QuantizerSettings
 from tracediff.graph.model import Model
 from tracediff.judging.agreement import Agreement
-from tracediff.repair.evaluate import SLIP_DB, Range
-from tracediff.repair.plan import Change, Method
-from tracediff.support.schema import pick_fields
+from tracediff.repair.intervals import Interval
 
 _SCHEMA = 1
 
@@ -21,17 +22,17 @@ class Step:
     cause: str | None
     search_snr_db: float
     held_out_snr_db: float | None
-    methods: tuple[Method, ...]
+    remedies: tuple[Remedy, ...]
 
     @classmethod
     def of(cls, change: Change, search_snr_db: float, held_out_snr_db: float | None) -> "Step":
         return cls(
-            change.name, list(change.tensors), change.cause, search_snr_db, held_out_snr_db, change.methods
+            change.name, list(change.tensors), change.cause, search_snr_db, held_out_snr_db, change.remedies
         )
 
     @property
     def needs_float(self) -> bool:
-        return any(method.needs_float for method in self.methods)
+        return any(remedy.needs_float for remedy in self.remedies)
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ class Figures:
     """The accuracy and cost of one model. All but `search_snr_db` are on any held-out samples."""
 
     snr_db: float  # of the worst output metric
-    snr_range_db: Range | None
+    snr_range_db: Interval | None
     agreement: Agreement | None
-    agreement_range: Range | None
+    agreement_range: Interval | None
     metrics: list[MetricFigure]
     search_snr_db: float
     layer_count_outside_int8: int
@@ -94,7 +95,7 @@ class RepairResult:
     beyond_budget: Option | None
     warnings: list[WarningRecord]
     model: Model = field(repr=False)
-    decision: QuantizerSettings = field(repr=False)
+    settings: QuantizerSettings = field(repr=False)
 
     @property
     def missed_target(self) -> bool:

@@ -2,36 +2,40 @@
 
 import math
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from tracediff.diff.experiments.candidate_runs import CandidateRuns
-from tracediff.diff.prepare import prepare
-from tracediff.diff.setup import Sides
-from tracediff.errors import TracediffError, collect_warnings, merge_warnings, pluralize
+from tracediff.backends.batches import split_batches
+from tracediff.backends.options import RunOptions, plain_options
+from tracediff.backends.ort import OrtTrace
+from tracediff.backends.session import Session
+from tracediff.base import progress
+from tracediff.base.errors import TracediffError, WarningRecord, collect_warnings, merge_warnings, pluralize
+from tracediff.data.inputs.samples import Inputs
+from tracediff.experiments.building import finish_model
+from tracediff.experiments.candidates import OnnxCandidate, open_experiment
+from tracediff.experiments.experiment import Trial
+from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.plan import InFloat, Plan, Range
+from tracediff.experiments.settings import settings_from_plan
 from tracediff.graph.model import Model
-from tracediff.graph.qoperator import split_operators
-from tracediff.inputs.samples import Inputs
 from tracediff.judging.kinds import Choice
-from tracediff.repair.analysis import Analysis
-from tracediff.repair.build import finish_model
-from tracediff.repair.evaluate import SLIP_DB, Evaluation, evaluate, measure_latency_ms
+from tracediff.measure.prepare import prepare
+from tracediff.measure.setup import Sides
+from tracediff.repair.budget import Budget, Precision
 from tracediff.repair.features import find_features
 from tracediff.repair.following import follow_search
-from tracediff.repair.plan import Plan
+from tracediff.repair.intervals import find_agreement_range, find_snr_range
 from tracediff.repair.result import Figures, MetricFigure, Option, RepairResult, Step
 from tracediff.repair.samples import ENOUGH_SAMPLES, drop_copies, split_samples
 from tracediff.repair.search import Goal, Search, State
-from tracediff.repair.settings import settings_from_plan
 from tracediff.repair.suitability import check_pairs, require_comparable, require_twins
-from tracediff.runners.batches import split_batches
-from tracediff.runners.options import RunOptions, plain_options
-from tracediff.runners.ort import OrtTrace
-from tracediff.support import progress
 
+_TIMED_RUNS = 9
 _WORTH_OFFERING_DB = 3.0
 _LARGE_VALUES = 20_000_000  # weights and one sample's tensors; beyond this a diagnosis takes a minute
 
@@ -66,111 +70,123 @@ def repair(
     """Each better model goes to `keep` at once, so that a process that is killed leaves its best."""
     deadline = time.monotonic() + (wanted.time_limit_s or math.inf)
     with collect_warnings() as warnings:
-        analysis, held_out = analyse(float_model, candidate, inputs, wanted)
-    for record in (first := check_pairs(analysis.setup)):
+        layers, held_out = pair_models(float_model, candidate, inputs, wanted)
+    for record in (first := check_pairs(layers.setup)):
         progress.tell(record.message)
-    movable = int(len(analysis.layers.all) * wanted.max_float_percent / 100)
-    is_hurried = bool(wanted.time_limit_s) or _is_large(analysis)
-    search = Search(analysis, Goal(wanted.target_snr_db, movable, wanted.max_float_percent > 0, is_hurried))
-    states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(analysis, plan)))
-    keep(model := finish_model(analysis, states[-1].plan))  # the last one may have been interrupted
+    paired, budget, labels = layers.paired, Budget(layers, wanted.max_float_percent), layers.inputs.labels
+    watched = find_features(paired, len(layers.samples))
+    paired.release()
+    experiment = open_experiment(paired, OnnxCandidate(layers, watched), layers.samples, watched)
+    is_hurried = bool(wanted.time_limit_s) or _is_large(layers)
+    search = Search(
+        layers, experiment, budget, Goal(wanted.target_snr_db, wanted.max_float_percent > 0, is_hurried)
+    )
+    states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(layers, plan)))
+    keep(model := finish_model(layers, states[-1].plan))  # the last one may have been interrupted
 
     # Only now are the held-out samples run. They choose no step, and can only reject them all.
-    measured = dict.fromkeys([states[0], states[-1]] if stopped_by else states) if held_out else ()
-    if held_out:
-        progress.tell(f"Measuring on {pluralize(len(held_out), 'held-out sample')}.")
-    results = {state: evaluate(analysis, state.plan, held_out) for state in measured}
-    before, after = (results.get(state, state.result) for state in (states[0], states[-1]))
-    rejected = None
+    results = _measure_held_out(layers, [states[0], states[-1]] if stopped_by else states, held_out)
+    before, after = (results.get(state, state.trial) for state in (states[0], states[-1]))
+    is_confirmed, rejected = bool(held_out) and after.beats(before, 0), None
     if after.gain_db(before) < 0 or after.is_worse_than(before):
         rejected, states, after = after, states[:1], before
-        keep(model := finish_model(analysis, Plan()))
-    plan, beyond = states[-1].plan, None if rejected else search.beyond_budget
-    changes = [state.change for state in states if state.change]
-    is_confirmed = after.beats(before, 0) and after.snr_db > before.snr_db - SLIP_DB
+        keep(model := finish_model(layers, Plan()))
+    plan = states[-1].plan
+    failures = (
+        WarningRecord("not-run", f"{name!r} could not be run. {why}") for name, why in search.not_run.items()
+    )
     return RepairResult(
         target_snr_db=wanted.target_snr_db,
-        search_samples=[analysis.inputs.labels[sample] for sample in analysis.runs.samples],
-        held_out_samples=[analysis.inputs.labels[sample] for sample in held_out],
-        layer_count=len(analysis.layers.all),
-        movable_layer_count=movable,
-        before=_figures(analysis, finish_model(analysis, Plan()), states[0], before),
-        after=_figures(analysis, model, states[-1], after),
+        search_samples=[labels[sample] for sample in layers.samples],
+        held_out_samples=[labels[sample] for sample in held_out],
+        layer_count=len(budget.counted),
+        movable_layer_count=budget.movable,
+        before=_measure_figures(layers, budget, finish_model(layers, Plan()), states[0], before),
+        after=_measure_figures(layers, budget, model, states[-1], after),
         steps=[
-            Step.of(state.change, state.result.snr_db, results[state].snr_db if state in results else None)
+            Step.of(state.change, state.trial.snr_db, results[state].snr_db if state in results else None)
             for state in states
             if state.change
         ],
-        is_confirmed=bool(held_out and changes and is_confirmed),
+        is_confirmed=is_confirmed and bool(plan),
         rejected_snr_db=rejected.snr_db if rejected else None,
         stopped_by=stopped_by,
-        moved_to_8_bits=analysis.labels(plan.moved_to("8 bits")),
-        moved_to_16_bits=analysis.labels(plan.moved_to("16 bits")),
-        moved_to_float=_list_in_float(analysis, plan),
-        beyond_budget=_offer(analysis, beyond, states[-1]),
-        warnings=list(merge_warnings(first, analysis.reference.info.warnings, warnings)),
+        moved_to_8_bits=_list_moved(layers, budget, plan, "8 bits"),
+        moved_to_16_bits=_list_moved(layers, budget, plan, "16 bits"),
+        moved_to_float=_list_moved(layers, budget, plan, "float"),
+        beyond_budget=None if rejected else _offer(budget, search.beyond_budget, states[-1]),
+        warnings=list(merge_warnings(first, paired.sides.reference.info.warnings, warnings, failures)),
         model=model,
-        decision=settings_from_plan(analysis, plan, changes),
+        settings=settings_from_plan(layers, plan),
     )
 
 
-def analyse(
+def pair_models(
     float_model: Model, candidate: Model, inputs: Inputs, wanted: RepairOptions
-) -> tuple[Analysis, list[int]]:
+) -> tuple[OnnxLayers, list[int]]:
     """Pair the models as `compare` does, and say which samples are held out."""
     require_twins(float_model, candidate)
-    options, model = wanted.options, split_operators(candidate)
+    options, specs = wanted.options, [float_model.inputs, candidate.inputs]
     open_float = partial(OrtTrace, float_model, options=plain_options(options, options.opt_level))
-    inputs, sides = (
-        inputs.adapt(candidate.inputs).adapt(float_model.inputs),
-        [float_model.inputs, candidate.inputs],
+    inputs = inputs.adapt(candidate.inputs).adapt(float_model.inputs)
+    inputs = drop_copies(
+        split_batches(inputs, specs, open_float, options.max_memory, ENOUGH_SAMPLES), float_model.inputs
     )
-    inputs = split_batches(inputs, sides, open_float, options.max_memory, ENOUGH_SAMPLES)
-    inputs = drop_copies(inputs, float_model.inputs)
     searched, held_out = split_samples(len(inputs))
-    reference = open_float(inputs)
-    paired = prepare(
-        Sides(reference, OrtTrace(model, inputs, options), float_model, model, options), wanted.judge
-    )
-    require_comparable(paired, candidate)
-    assert paired.float_model
-    runs = CandidateRuns(paired, paired.float_model, model, searched, find_features(paired, len(searched)))
-    paired.release()
-    return Analysis(paired, runs, inputs, candidate), held_out
+    sides = Sides(open_float(inputs), OrtTrace(candidate, inputs, options), float_model, candidate, options)
+    require_comparable(paired := prepare(sides, wanted.judge), candidate)
+    return OnnxLayers(paired, float_model, candidate, inputs, searched), held_out
 
 
-def _is_large(analysis: Analysis) -> bool:
-    weights = sum(math.prod(tensor.dims) for tensor in analysis.float_model.stored.values())
-    return weights + sum(analysis.reference.sizes().values()) > _LARGE_VALUES
+def _measure_held_out(layers: OnnxLayers, states: list[State], samples: list[int]) -> dict[State, Trial]:
+    if not samples:
+        return {}
+    progress.tell(f"Measuring on {pluralize(len(samples), 'held-out sample')}.")
+    experiment = open_experiment(layers.paired, OnnxCandidate(layers), samples)
+    return {state: experiment.measure(state.plan) for state in states}
 
 
-def _list_in_float(analysis: Analysis, plan: Plan) -> list[str]:
-    """In a float16 model, layers without weights move too, although --max-float does not count them."""
-    moved = analysis.labels(plan.moved_to("float"))
-    return (
-        moved if analysis.topology.is_quantized else analysis.setup.in_graph_order({*moved, *plan.in_float})
-    )
+def _is_large(layers: OnnxLayers) -> bool:
+    weights = sum(math.prod(tensor.dims) for tensor in layers.float_model.stored.values())
+    return weights + sum(layers.paired.sides.reference.sizes().values()) > _LARGE_VALUES
 
 
-def _offer(analysis: Analysis, forbidden: State | None, best: State) -> Option | None:
-    if not forbidden or forbidden.result.snr_db < best.result.snr_db + _WORTH_OFFERING_DB:
+def _list_moved(layers: OnnxLayers, budget: Budget, plan: Plan, precision: Precision) -> list[str]:
+    topology, moved = layers.model.topology, budget.find_moved(plan)
+    nodes = sorted((node for node in moved if moved[node] == precision), key=topology.index)
+    names = list(dict.fromkeys(layers.label(layers.name(node.outputs[0])) for node in nodes))
+    if (
+        precision == "float" and not topology.is_quantized
+    ):  # layers without weights move too, but are not counted
+        return layers.setup.in_graph_order({*names, *plan.tensors(InFloat)})
+    return names
+
+
+def _offer(budget: Budget, forbidden: State | None, best: State) -> Option | None:
+    if not forbidden or forbidden.trial.snr_db < best.trial.snr_db + _WORTH_OFFERING_DB:
         return None
     return Option(
-        math.ceil(100 * len(forbidden.plan.moved) / len(analysis.layers.all)), forbidden.result.snr_db
+        math.ceil(100 * len(budget.find_moved(forbidden.plan)) / len(budget.counted)), forbidden.trial.snr_db
     )
 
 
-def _figures(analysis: Analysis, model: Model, state: State, result: Evaluation) -> Figures:
-    score, removed = result.score, sum(params is None for params in state.plan.params.values())
+def _measure_figures(layers: OnnxLayers, budget: Budget, model: Model, state: State, trial: Trial) -> Figures:
+    score = trial.score
     return Figures(
-        snr_db=result.snr_db,
-        snr_range_db=result.snr_range_db,
+        snr_db=trial.snr_db,
+        snr_range_db=find_snr_range(trial),
         agreement=score.agreement if score.agreement_value is not None else None,
-        agreement_range=result.agreement_range,
+        agreement_range=find_agreement_range(trial),
         metrics=[MetricFigure(metric.tensor, metric.label, snr) for metric, snr in score.snrs.items()],
-        search_snr_db=state.result.snr_db,
-        layer_count_outside_int8=len(analysis.layers.outside_int8.union(state.plan.moved)),
-        fused_quantizer_count=removed,
+        search_snr_db=state.trial.snr_db,
+        layer_count_outside_int8=len(budget.outside_int8.union(budget.find_moved(state.plan))),
+        fused_quantizer_count=sum(edit.params is None for edit in state.plan.select(Range)),
         file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
-        latency_ms=measure_latency_ms(analysis, model),
+        latency_ms=_measure_latency_ms(layers, model),
     )
+
+
+def _measure_latency_ms(layers: OnnxLayers, model: Model) -> float:
+    session = Session(model, layers.paired.sides.options, is_plain=True)
+    run = partial(session.run, layers.inputs.feed(0, model.inputs))
+    return 1000 * min(timeit.repeat(run, number=1, repeat=_TIMED_RUNS))  # other programs only ever add time

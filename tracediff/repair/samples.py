@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracediff.errors import first_few, pluralize, warn
+from tracediff.base.arrays import Tensors, is_numeric
+from tracediff.base.errors import first_few, pluralize, warn
+from tracediff.data.inputs.samples import Inputs
 from tracediff.graph.model import InputSpec
-from tracediff.inputs.samples import Inputs
-from tracediff.support.arrays import Tensors, is_numeric
 
 ENOUGH_SAMPLES = 16
 _MOST_SEARCH_SAMPLES = 32

@@ -1,26 +1,36 @@
 """Improve a model step by step, and keep only what a real run on the search samples confirms."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tracediff import thresholds
-from tracediff.diff.experiments.groups import Group
-from tracediff.errors import TracediffError
-from tracediff.repair.analysis import Analysis, LayerParts
-from tracediff.repair.diagnosis import Diagnosis, diagnose
-from tracediff.repair.evaluate import Evaluation, evaluate
-from tracediff.repair.moves import propose_batches, propose_moves, restore_operators, to_float
-from tracediff.repair.plan import Change, Method, Plan, join_changes
-from tracediff.repair.remedies import (
-    CENTRE_OUTPUTS,
+import numpy as np
+
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array
+from tracediff.base.metrics import channel_rows
+from tracediff.diagnosis.blame.groups import SuspectGroup
+from tracediff.experiments.experiment import Experiment, Trial
+from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.plan import InFloat, Plan
+from tracediff.experiments.remedies.table import (
     FUSE_CHAINS,
     FUSE_INTO_CONV,
     REMEDIES,
     WORTH_A_RUN_DB,
+    Change,
+    Remedy,
+    join_changes,
     propose,
 )
-from tracediff.repair.weights import DAMAGE_DB, centre_outputs
+from tracediff.experiments.remedies.weights import DAMAGE_DB, centre_outputs, find_last_bias
+from tracediff.repair.budget import Budget
+from tracediff.repair.hints import RepairHints, diagnose
+from tracediff.repair.intervals import find_snr_range
+from tracediff.repair.moves import propose_batches, propose_moves, restore_operators, to_float
+
+CENTRE_OUTPUTS = Remedy("correct last bias")
 
 _LEAST_GAIN_DB = 0.3
 _SUSPECTS = 3
@@ -38,7 +48,6 @@ _TARGET_MARGIN_DB = 1.0  # at most; the search samples flatter the model that wa
 @dataclass(frozen=True)
 class Goal:
     target_snr_db: float | None
-    movable: int  # layers
     allows_float: bool  # or else the model must run wherever it did
     is_hurried: bool  # a diagnosis would keep the user waiting, so all that needs none comes first
 
@@ -47,18 +56,22 @@ class Goal:
 class State:
     """A model that was run, and the change that led to it."""
 
-    plan: Plan
-    result: Evaluation
+    trial: Trial
     change: Change | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.trial.plan
 
 
 class Search:
-    def __init__(self, analysis: Analysis, goal: Goal) -> None:
-        self._analysis, self._goal = analysis, goal
-        self.state = State(Plan(), self._evaluate(Plan(), "Measuring"))
+    def __init__(self, layers: OnnxLayers, experiment: Experiment, budget: Budget, goal: Goal) -> None:
+        self._layers, self._experiment, self._budget, self._goal = layers, experiment, budget, goal
+        self.state = State(experiment.measure(Plan()))
+        self.not_run: dict[str, str] = {}  # why some changes could not be tried, by their names
         self.beyond_budget: State | None = None  # the best model that --max-float forbade
-        self._start = self.state.result
-        self._failed: dict[tuple[object, ...], Evaluation] = {}  # with the model that each was tried on
+        self._start = self.state.trial
+        self._failed: dict[tuple[object, ...], Trial] = {}  # with the model that each was tried on
 
     def run(self) -> Iterator[State]:
         """Yield each better model."""
@@ -72,17 +85,16 @@ class Search:
 
     def _list_steps(self) -> Iterator[State]:
         """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
-        analysis = self._analysis
         if is_settled := self._goal.is_hurried or not self._looks_faulty():
             yield from self._change_everywhere()
         for _ in range(_MOST_ROUNDS):
             if (start := self.state).plan and self._is_good():
                 break
             expects_moves, is_settled = is_settled and self._may_move(), True
-            found = diagnose(analysis, start.plan, start.result.worst_samples, expects_moves)
+            found = diagnose(self._layers, start.plan, start.trial.worst_samples, expects_moves)
             yield from self._mend_culprits(found, may_move=False)
             for group in found.suspects[:_SUSPECTS]:
-                if group.is_faulty or group.cause.code != "rounding":
+                if group.stands_out or group.cause.code != "rounding":
                     yield from self._choose(self._propose_remedies(self.state.plan, group, group.layers))
             yield from self._change_everywhere()
             is_current = expects_moves and self._goal.is_hurried  # enough, where another would take long
@@ -91,10 +103,25 @@ class Search:
                 if _gain_db(self.state, start) < _UNMASKING_DB:
                     yield from self._change_everywhere()
                     break
-        if self._goal.target_snr_db is not None or self.state.result.snr_db < _AMPLE_DB:
-            plan = centre_outputs(analysis, self.state.plan, self.state.result.mean_errors)
-            tensors = tuple(analysis.label(node) for node, _ in plan.operands)
-            yield from self._choose([Change((CENTRE_OUTPUTS,), tensors, plan)])
+        if self._goal.target_snr_db is not None or self.state.trial.snr_db < _AMPLE_DB:
+            plan = centre_outputs(self._layers, self.state.plan, self._measure_offsets())
+            yield from self._choose([Change((CENTRE_OUTPUTS,), tuple(edit.tensor for edit in plan), plan)])
+
+    def _measure_offsets(self) -> dict[str, Array]:
+        """Measure the mean error of each judged tensor that has a bias, by sample and channel."""
+        experiment, setup, means = self._experiment, self._layers.setup, defaultdict(list)
+        names = [
+            name for name in setup.judge.tensors if name in setup.types and find_last_bias(self._layers, name)
+        ]
+        built = experiment.candidate.apply(self.state.plan) if names else None
+        for sample in experiment.samples:
+            expected, found = (experiment.expect(sample).tensors, built.run(sample)) if built else ({}, {})
+            for name in (
+                name for name in names if expected[name].size and expected[name].shape == found[name].shape
+            ):
+                errors = channel_rows(found[name] - expected[name], setup.topology.channel_axis(name))
+                means[name].append(errors.mean(axis=1, dtype=float))
+        return {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
 
     def _change_everywhere(self) -> Iterator[State]:
         """Try each remedy on the whole model, and again while that makes others worth another try."""
@@ -102,11 +129,11 @@ class Search:
         while start is None or (_gain_db(self.state, start) >= _STALE_DB and not self._is_good()):
             start = self.state
             yield from self._choose(self._propose_for_damage())
-            for stage in sorted({method.stage for method in REMEDIES if method.stage is not None}):
-                rivals = (method for method in REMEDIES if method.stage == stage)
+            for stage in sorted({remedy.stage for remedy in REMEDIES if remedy.stage is not None}):
+                rivals = (remedy for remedy in REMEDIES if remedy.stage == stage)
                 yield from self._choose([self._propose(self.state.plan, m, m.least_db) for m in rivals])
 
-    def _move(self, found: Diagnosis) -> Iterator[State]:
+    def _move(self, found: RepairHints) -> Iterator[State]:
         """A move leaves the other layers' blame as it was, so one diagnosis serves for many."""
         if not self._may_move():
             return
@@ -116,11 +143,11 @@ class Search:
             start = self.state
             if start is not first and start.change:
                 found = found.without(start.change.tensors)
-            for options in propose_batches(self._analysis, start.plan, found, self._goal.movable):
+            for options in propose_batches(self._layers, start.plan, found, self._budget):
                 if self.state is start:
                     yield from self._choose(options)
 
-    def _mend_culprits(self, found: Diagnosis, may_move: bool) -> Iterator[State]:
+    def _mend_culprits(self, found: RepairHints, may_move: bool) -> Iterator[State]:
         """One fault hides the gain on another. So each gets its remedy with the others in float, and then all apply.
 
         Unless layers `may_move`, those that a quantizer's settings spoil keep their types.
@@ -129,16 +156,14 @@ class Search:
         cures = [found.cure & found.add_readers(found.add_readers(group.layers)) for group in found.culprits]
         cures[:1] = [cure | found.cure.difference(*cures) for cure in cures[:1]]
         for at, (group, cure) in enumerate(zip(found.culprits, cures, strict=True)):
-            others = to_float(self._analysis, plan, set[str]().union(*cures[at + 1 :]) - cure)
-            base = self._try(
-                self.state, replace(done := join_changes(chosen), plan=done.plan | replace(others, moved={}))
-            )
-            if base is None:
+            others = to_float(self._layers, plan, set[str]().union(*cures[at + 1 :]) - cure)
+            base = self._try(self.state, replace(done := join_changes(chosen), plan=done.plan | others))
+            if base.trial.not_run:
                 return
-            mild = self._find_best(base, self._propose_remedies(base.plan, group, cure), may_exceed=True)
-            is_mended = self._is_good() or (mild and mild.result.score.is_surely_sound)
+            mild = self._find_best(base, self._propose_remedies(base.plan, group, cure), others)
+            is_mended = self._is_good() or (mild and mild.trial.score.is_surely_sound)
             if self._goal.allows_float and (may_move or not _is_from_settings(group)) and not is_mended:
-                moved = self._find_best(base, self._propose_cures(base.plan, group, cure), may_exceed=True)
+                moved = self._find_best(base, self._propose_cures(base.plan, group, cure), others)
                 if moved and (not mild or _gain_db(mild, base) < _MILD_SHARE * _gain_db(moved, base)):
                     mild = moved
             if mild and mild.change:
@@ -149,9 +174,9 @@ class Search:
         elif chosen:
             yield from self._choose([join_changes(chosen)])
 
-    def _propose_remedies(self, plan: Plan, group: Group, layers: Collection[str]) -> list[Change]:
+    def _propose_remedies(self, plan: Plan, group: SuspectGroup, layers: Collection[str]) -> list[Change]:
         """Propose the remedies that keep these layers' types, first those that suit the cause."""
-        cause, parts = group.cause.code, self._analysis.parts_of(layers)
+        cause = group.cause.code
         options = [
             self._propose(plan, m, m.least_db, None, cause)
             for m in REMEDIES
@@ -161,71 +186,78 @@ class Search:
         least_db = {m: 0 if cause in m.causes else WORTH_A_RUN_DB for m in REMEDIES if m.is_local}
         local = sorted(least_db, key=least_db.__getitem__)
         options += [
-            self._propose(plan, m, least_db[m], parts, cause)
+            self._propose(plan, m, least_db[m], layers, cause)
             for m in local
             if cause in m.causes or m.mends_damage
         ]
-        if group.is_faulty and not _is_from_settings(group):
-            options.append(replace(restore_operators(self._analysis, plan, group.layers), cause=cause))
+        if group.stands_out and not _is_from_settings(group):
+            options.append(replace(restore_operators(self._layers, plan, group.layers), cause=cause))
         return options
 
-    def _propose_cures(self, plan: Plan, group: Group, cure: set[str]) -> list[Change]:
+    def _propose_cures(self, plan: Plan, group: SuspectGroup, cure: set[str]) -> list[Change]:
         """Propose moves, first with the chains in them fused, which leaves fewer layers to move."""
-        analysis, parts = self._analysis, self._analysis.parts_of(cure)
-        fused = join_changes(
-            self._propose(plan, method, 0, parts) for method in (FUSE_CHAINS, FUSE_INTO_CONV)
-        )
-        options = propose_moves(analysis, plan, group.layers, cure)
+        layers = self._layers
+        fused = join_changes(self._propose(plan, remedy, 0, cure) for remedy in (FUSE_CHAINS, FUSE_INTO_CONV))
+        options = propose_moves(layers, plan, group.layers, cure)
         if not fused.plan:
             return options
         plan |= fused.plan
-        weighted = set(analysis.runs.quantization.weighted)
         rounded = {
-            name for name in cure if any(plan.params_of(g[0]) for g in analysis.parts_of([name]).groups)
+            name
+            for name in group.layers
+            if any(scale[0].params(plan) for scale in layers.list_scales([name]))
         }
-        rest = {*(rounded & {*group.layers}), *(weighted & cure)}
-        fewer = propose_moves(analysis, plan, rounded & {*group.layers}, rest)
+        fewer = propose_moves(layers, plan, rounded & cure, (rounded | {*layers.weighted}) & cure)
         return [fused, *(join_changes([fused, change]) for change in fewer if change.plan), *options]
 
     def _propose_for_damage(self) -> list[Change]:
         """Propose repairs of badly damaged tensors, also all at once: one severe fault hides the gain on another."""
-        mending = [method for method in REMEDIES if method.mends_damage]
+        mending = [remedy for remedy in REMEDIES if remedy.mends_damage]
         found = [change for m in mending if (change := self._propose(self.state.plan, m, DAMAGE_DB)).plan]
-        return [*found, join_changes(reversed(found))] if found[1:] else found
+        return [*found, join_changes(reversed(found))] if len(found) > 1 else found
 
     def _propose(
         self,
         plan: Plan,
-        method: Method,
+        remedy: Remedy,
         least_db: float,
-        parts: LayerParts | None = None,
+        scope: Collection[str] | None = None,
         cause: str | None = None,
     ) -> Change:
-        is_barred = method.needs_float and not self._goal.allows_float
-        if is_barred or ((method.needs_float or method.caveat) and self._is_good()):
-            return Change((method,), (), Plan())
-        return propose(self._analysis, plan, method, parts or self._analysis.whole, least_db, cause)
+        is_barred = remedy.needs_float and not self._goal.allows_float
+        if is_barred or ((remedy.needs_float or remedy.caveat) and self._is_good()):
+            return Change((remedy,), (), Plan())
+        return replace(propose(self._layers, plan, remedy, scope, least_db), cause=cause)
 
     def _choose(self, options: Sequence[Change]) -> Iterable[State]:
         found = self._find_best(self.state, options)
         return [found] if found else []
 
-    def _find_best(self, base: State, options: Sequence[Change], may_exceed: bool = False) -> State | None:
-        """Run the options, of which the mildest comes first. One that `may_exceed` the budget is only noted."""
+    def _find_best(self, base: State, options: Sequence[Change], aside: Plan | None = None) -> State | None:
+        """Run the options, of which the mildest comes first.
+
+        For a culprit, `aside` holds the other culprits in float, which cost nothing. An option beyond the budget is
+        then run too, but only noted.
+        """
         best, needed_db = None, _LEAST_GAIN_DB
+        counted = Plan(edit for edit in base.plan if not (aside and aside.get(InFloat, edit.tensor) is edit))
         for change in (change for change in options if change.plan):
-            key = (change.name, change.tensors, base.plan.in_float - self.state.plan.in_float)
-            if best and best.result.merit_db >= _AMPLE_DB:
+            key = (
+                change.name,
+                change.tensors,
+                frozenset(base.plan.tensors(InFloat) - self.state.plan.tensors(InFloat)),
+            )
+            if best and best.trial.merit_db >= _AMPLE_DB:
                 break
-            if best and self._is_good(best) and any(method.needs_float for method in change.methods):
+            if best and self._is_good(best) and any(remedy.needs_float for remedy in change.remedies):
                 continue
-            if key in self._failed and base.result.gain_db(self._failed[key]) < _STALE_DB:
+            if key in self._failed and base.trial.gain_db(self._failed[key]) < _STALE_DB:
                 continue
-            is_affordable = len({*base.plan.moved, *change.plan.moved}) <= self._goal.movable
-            found = self._try(base, change) if is_affordable or may_exceed else None
+            is_affordable = len(self._budget.find_moved(counted | change.plan)) <= self._budget.movable
+            found = self._try(base, change, _LEAST_GAIN_DB) if is_affordable or aside is not None else None
             gain = self._find_net_gain_db(found, base) if found else 0.0
             if not found or gain < _LEAST_GAIN_DB:
-                self._failed[key] = base.result
+                self._failed[key] = base.trial
             elif not is_affordable:
                 self._note_beyond_budget(found)
             elif gain >= needed_db:
@@ -234,36 +266,35 @@ class Search:
 
     def _find_net_gain_db(self, found: State, base: State) -> float:
         """0 unless the gain is sure. Without a target, a step also pays for the speed and size that it costs."""
-        if not found.result.beats(base.result, _LEAST_GAIN_DB) or found.result.is_worse_than(self._start):
+        if not found.trial.beats(base.trial, _LEAST_GAIN_DB) or found.trial.is_worse_than(self._start):
             return 0.0
         if self._goal.target_snr_db is not None or not found.change:
             return _gain_db(found, base)
-        growth = found.result.weight_bytes / base.result.weight_bytes if found.change.plan.moved else 1
-        price = _DOUBLING_DB * math.log2(max(growth, 1)) + max(m.price_db for m in found.change.methods)
+        is_move = self._budget.find_moved(found.change.plan)
+        growth = (found.trial.file_bytes or 1) / (base.trial.file_bytes or 1) if is_move else 1
+        price = _DOUBLING_DB * math.log2(max(growth, 1)) + max(m.price_db for m in found.change.remedies)
         return _gain_db(found, base) - price
 
     def _note_beyond_budget(self, found: State) -> None:
         known = self.beyond_budget
-        if known is None or found.result.merit_db > known.result.merit_db + thresholds.NOTABLE_LOSS_DB:
+        if known is None or found.trial.merit_db > known.trial.merit_db + thresholds.NOTABLE_LOSS_DB:
             self.beyond_budget = found
 
-    def _try(self, base: State, change: Change) -> State | None:
+    def _try(self, base: State, change: Change, least_db: float | None = None) -> State:
+        """Run a change on top of `base`. With `least_db`, stop once that gain is out of reach."""
         if not change.plan:
             return base
-        plan = base.plan | change.plan
-        try:
-            return State(plan, self._evaluate(plan, f"Trying {change.name or 'layers in float'}"), change)
-        except TracediffError:
-            return None  # the runtime has no kernel for it, as for some operators in 16 bits
-
-    def _evaluate(self, plan: Plan, task: str) -> Evaluation:
-        return evaluate(self._analysis, plan, self._analysis.runs.samples, self._analysis.runs.watched, task)
+        rival, task = None if least_db is None else base.trial, f"Trying {change.name or 'layers in float'}"
+        trial = self._experiment.run(base.plan | change.plan, rival=rival, least_db=least_db or 0, task=task)
+        if trial.not_run:
+            self.not_run.setdefault(change.name or "move to float", trial.not_run)
+        return State(trial, change)
 
     def _has_met_target(self) -> bool:
-        result, target = self.state.result, self._goal.target_snr_db
+        result, target = self.state.trial, self._goal.target_snr_db
         if target is None:
             return result.snr_db >= thresholds.FLOAT_NOISE_DB
-        low = result.snr_range_db[0] if result.snr_range_db else result.snr_db
+        low, _ = find_snr_range(result) or (result.snr_db, None)
         return max(low, result.snr_db - _TARGET_MARGIN_DB) >= target
 
     def _looks_faulty(self) -> bool:
@@ -274,12 +305,12 @@ class Search:
 
     def _is_good(self, state: State | None = None) -> bool:
         """Without a target, a good model gives up nothing for more accuracy."""
-        return self._goal.target_snr_db is None and (state or self.state).result.score.is_surely_sound
+        return self._goal.target_snr_db is None and (state or self.state).trial.score.is_surely_sound
 
 
 def _gain_db(state: State, base: State) -> float:
-    return state.result.gain_db(base.result)
+    return state.trial.gain_db(base.trial)
 
 
-def _is_from_settings(group: Group) -> bool:
+def _is_from_settings(group: SuspectGroup) -> bool:
     return group.follows_from_settings or group.cause.code in ("mask", "dead", "kernel")

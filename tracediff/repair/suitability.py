@@ -1,12 +1,12 @@
 """Refuse two models that do not belong together, and warn where too little of them is paired."""
 
-from tracediff.diff.measure import measure_samples
-from tracediff.diff.paired_traces import PairedTraces
-from tracediff.diff.ranking import rank_by_snr
-from tracediff.diff.setup import ComparisonSetup
-from tracediff.diff.wrong_comparison import find_wrong_comparison
-from tracediff.errors import TracediffError, WarningRecord, first_few
+from tracediff.base.errors import TracediffError, WarningRecord, first_few
+from tracediff.diagnosis.ranking import rank_by_snr
+from tracediff.diagnosis.wrong_comparison import find_wrong_comparison
 from tracediff.graph.model import Model
+from tracediff.measure.paired_traces import PairedTraces
+from tracediff.measure.setup import ComparisonSetup
+from tracediff.measure.stats import measure_samples
 
 _ADVICE = "Give the float model that it was made from."
 

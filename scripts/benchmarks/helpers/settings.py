@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from onnxruntime.quantization import CalibrationMethod, QuantType
+import numpy as np
+from onnxruntime.quantization import QuantType
 
 
 def follow_remedy(remedy: dict[str, Any], inputs: Path) -> dict[str, Any] | None:
@@ -24,11 +25,19 @@ def follow_remedy(remedy: dict[str, Any], inputs: Path) -> dict[str, Any] | None
         return {"bits": 8}
     if is_global and "per channel" in action:
         return {"per_channel": True}
-    if is_global and (percentile := re.search(r"([\d.]+) percentile", action)):
-        options = {"CalibPercentile": float(percentile[1])}
-        return {
-            "calibration": inputs,
-            "calibrate_method": CalibrationMethod.Percentile,
-            "extra_options": options,
+    if is_global and "min-max" in action:
+        return {"calibration": inputs}
+    if {edit["edit"] for edit in remedy["plan"]} != {"range"}:
+        return None
+    return {
+        "extra_options": {
+            "TensorQuantOverrides": {edit["tensor"]: [_override(edit)] for edit in remedy["plan"]}
         }
-    return {"calibration": inputs} if is_global and "min-max" in action else None
+    }
+
+
+def _override(edit: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {
+        "scale": np.array(edit["scale"], np.float32),
+        "zero_point": np.array(edit["zero_point"], edit["dtype"]),
+    }

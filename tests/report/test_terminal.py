@@ -1,0 +1,143 @@
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from report_support import AWKWARD_NAMES, broken_sample, faulty_chain, made_report, printed
+from rich.cells import cell_len
+from support import CLASSIFIER, SEGMENTER, feeds, plain_outputs
+
+from tracediff.diagnosis.result import Verdict
+from tracediff.report.csv_json import to_json
+
+CULPRIT = "/block3/depthwise/act/Clip_output_0"
+LONG = "/resnet/encoder/stages.0/layers.0/shortcut/convolution/Conv_output_0"
+
+
+def table_lines(text):
+    lines = text.splitlines()
+    start = next(place for place, line in enumerate(lines) if re.match(r"\s*#\s+tensor", line))
+    return lines[start : next(place for place, line in enumerate(lines) if line.startswith("In dB"))]
+
+
+@pytest.mark.parametrize("status", ["ok", "localized", "diffuse", "input", "inconclusive"])
+def test_the_verdict_comes_first_and_the_table_follows_whatever_it_is(status):
+    text = printed(made_report(["first", "last"], verdict=Verdict(status, "In short.")))
+    assert text.startswith(f"{status.upper()}: In short.")
+    assert text.index("SNR dB") < text.index("2 of 2 layers") < text.rindex("first")
+
+
+def test_awkward_names_are_printed_as_they_are():
+    rows = "\n".join(table_lines(printed(made_report(AWKWARD_NAMES), top=0)))
+    assert [name for name in AWKWARD_NAMES if name not in rows] == []
+
+
+def test_control_characters_cannot_steer_the_terminal():
+    text = printed(made_report(["a\x1b[2Jb\nc\u202ed"]))
+    assert r"a\x1b[2Jb\nc\u202ed" in text
+    assert not {"\x1b", "\u202e"} & set(text)
+
+
+def test_a_column_gives_way_before_a_name_does():
+    name = "n" * 45
+    header, _, row = table_lines(printed(made_report([name])))
+    assert name in row
+    assert "clipping" in row
+    assert "MAE" not in header
+
+
+def test_a_name_too_long_for_its_row_takes_a_line_of_its_own():
+    header, _, name, figures = table_lines(printed(made_report([LONG])))
+    assert name.split() == ["1", LONG]
+    assert "cosine" in header
+    assert figures.index("clipping") == header.index("cause")
+
+
+def test_a_name_wider_than_the_terminal_loses_its_middle():
+    name = table_lines(printed(made_report(["start" + "x" * 200 + "end"])))[2]
+    assert re.fullmatch(r"1  startx+\.\.\.x+end", name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
+def test_columns_line_up_with_wide_characters_in_any_encoding(encoding):
+    header, _, *rows = table_lines(printed(made_report(["卷积层", "plain"]), encoding=encoding))
+    assert {cell_len(row[: row.index("Conv")]) for row in rows} == {header.index("op")}
+
+
+def test_an_ascii_terminal_gets_no_escaped_decoration():
+    assert "\\" not in printed(made_report(["x" * 200, LONG]), encoding="ascii")
+
+
+@given(st.lists(st.text(min_size=1, max_size=120), min_size=1, max_size=4, unique=True), st.integers(60, 120))
+def test_any_name_takes_at_most_two_lines(names, width):
+    lines = table_lines(printed(made_report(["first", *names]), width))
+    assert len(lines) <= 3 + 2 * len(names) + 1
+    assert max(map(cell_len, lines)) <= width
+
+
+@pytest.mark.parametrize(
+    ("sort", "first"), [("blame", "t1"), ("snr", "t6"), ("cosine", "t8"), ("mae", "t8"), ("graph", "t8")]
+)
+def test_each_order_starts_with_its_worst(sort, first):
+    _, _, *rows = table_lines(printed(made_report([f"t{n}" for n in range(1, 9)]), sort=sort, top=2))
+    assert [len(rows), rows[0].split()[1]] == [2, first]
+
+
+def test_a_pipe_gets_every_name_whole_on_one_line_without_colour(cli, tmp_path, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    name = "x" * 300
+    (tmp_path / "report.json").write_text(to_json(made_report([name]).to_dict()))
+    out = cli("show", tmp_path / "report.json").out
+    assert table_lines(out)[2].split()[:3] == ["1", name, "Conv"]
+    assert "\x1b" not in out
+
+
+def test_layer_shows_cause_step_range_histograms_and_the_worst_values(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    result = cli("compare", *broken_sample(CLASSIFIER), "--layer", CULPRIT)
+    assert result.status == 0
+    assert max(map(len, result.out.splitlines())) <= 80
+    for words in ("Cause: clipping", f"step {0.9 / 255:.4g} and range 0 to 0.9", "Worst channels, of 48"):
+        assert words in result.prose
+    histogram = result.out.split("Histograms")[1].split("\n\n")[0].splitlines()[3:]
+    counts = np.array([line.replace("#", "").split()[1:] for line in histogram], int)
+    assert counts.sum(axis=0).tolist() == [48 * 8 * 8] * 2
+    assert counts[-1, 0] > counts[-1, 1] == 0
+
+
+def test_layer_finds_the_worst_element_without_a_replay(cli, tmp_path):
+    result = cli("compare", *faulty_chain(tmp_path, ["a", "b", "c"]), "--layer", "b", "--fast")
+    x = np.load(tmp_path / "x.npy")
+    worst = np.unravel_index(np.abs(x).argmax(), x.shape)
+    first = result.out.split("Worst elements")[1].splitlines()[3]
+    assert first.startswith(str(list(map(int, worst))))
+    assert list(map(float, first.split()[-2:])) == pytest.approx([x[worst], 3 * x[worst]], rel=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 3), (1, 2, 3, 4, 5)])
+@pytest.mark.parametrize("fault", [0.0, np.nan, 3e38])
+def test_every_view_copes_with_odd_shapes_and_values(cli, tmp_path, shape, fault):
+    arguments = faulty_chain(tmp_path, ["a", "b", "c"], fault=fault, shape=shape)
+    result = cli("compare", *arguments, "--layer", "b", "--bundle", tmp_path / "ticket.zip")
+    assert result.status == 0
+    assert "Layer b" in result.out
+    assert "report.html" in result.out
+
+
+@pytest.mark.parametrize("sort", ["cosine", "mae"])
+def test_a_layer_with_no_finite_value_sorts_as_the_worst_in_a_saved_report(cli, tmp_path, sort):
+    document = made_report(["first", "void", "last"]).to_dict()
+    document["layers"][1] |= dict.fromkeys(["cosine", "mae", "max_abs_error"])
+    (tmp_path / "report.json").write_text(to_json(document))
+    result = cli("show", tmp_path / "report.json", "--sort", sort, "--markdown", tmp_path / "report.md")
+    assert table_lines(result.out)[2].split()[1:5] == ["void", "Conv", "-", "-"]
+
+
+def test_a_mask_gets_its_share_of_changed_pixels_in_words(cli):
+    models = SEGMENTER / "float.onnx", SEGMENTER / "int8_broken.onnx"
+    ours, theirs = (plain_outputs(model, feeds(SEGMENTER, 1))[0].reshape(5, -1).argmax(0) for model in models)
+    prose = cli("compare", *broken_sample(SEGMENTER), "--fast").prose
+    assert f"{np.mean(ours != theirs):.1%} of its pixels changed class" in prose
+    assert "pixels" not in cli("compare", *broken_sample(CLASSIFIER), "--fast").prose

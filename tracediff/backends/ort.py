@@ -1,0 +1,168 @@
+"""An ONNX model running in onnxruntime, as a Trace."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from tracediff.backends.live import LiveTrace, plain_feed
+from tracediff.backends.options import RunOptions
+from tracediff.backends.ort_fusion import TracedModel, trace_after_fusion
+from tracediff.backends.pieces import Pieces
+from tracediff.backends.placement import record_placement, warn_of_refused_options
+from tracediff.backends.providers import CPU, describe_provider
+from tracediff.backends.saturation import describe_cpu
+from tracediff.backends.session import VERSION, Run, Session, needs_rounding
+from tracediff.base.arrays import Array, Tensors
+from tracediff.base.errors import collect_warnings
+from tracediff.base.memory import find_chunk_budget
+from tracediff.data.inputs.samples import Inputs
+from tracediff.data.traces.trace import ReadSample, TraceInfo
+from tracediff.graph.fixed_noise import is_random
+from tracediff.graph.model import Model, bodies, file_sha256
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion, size_name
+from tracediff.graph.shapes import estimate_sizes, infer_types
+from tracediff.graph.topology import Node
+
+_BYTES_OF_A_GUESS = 32  # that one guessed value may turn out to take, with its copies
+
+
+class OrtTrace(LiveTrace):
+    def __init__(self, model: Model, inputs: Inputs, options: RunOptions) -> None:
+        self.model = self.onnx_model = self._deployed = model
+        self.options = options
+        runtime: dict[str, Any] = {
+            "version": VERSION,
+            **describe_provider(options),
+            "opt_level": options.opt_level,
+            "cpu": describe_cpu(),
+        }
+        if needs_rounding(model, options):
+            has_bodies = any(any(bodies(node)) for node in model.proto.graph.node)
+            runtime["float16"] = (
+                "every result rounded" + " outside the bodies of If, Loop and Scan" * has_bodies
+            )
+        if is_random(model):
+            runtime["noise"] = "fixed"
+        # A device compiles for long, so the session that tells where the nodes run is kept for its first use.
+        self._untouched = None if runtime["provider"] == CPU else Session(model, options, is_plain=True)
+        # A device may compile a piece otherwise than the whole.
+        self.is_thread_safe = runtime["provider"] == CPU
+        self.reruns_for_each_chunk = not self.is_thread_safe
+        with collect_warnings() as warnings:
+            if self._untouched:
+                runtime |= record_placement(model, options, self._untouched)
+                warn_of_refused_options(model, options)
+        if model.topology.is_quantized and (options.opt_level != "none" or self._untouched):
+            self._traced = trace_after_fusion(model, options)
+        else:
+            names = {name: name for name in list_traceable(model)}
+            self._traced = TracedModel(model, names, QuantizedGraph(model).activation_params)
+        info = TraceInfo(
+            kind="onnxruntime",
+            path=model.path,
+            model_path=model.path.absolute(),
+            model_sha256=file_sha256(model.path),
+            runtime=runtime,
+            topology=model.topology,
+            quantizations=self._traced.quantizations,
+            untraced=_untraced(model, self._traced, is_on_cpu=not self._untouched),
+            warnings=tuple(warnings),
+        )
+        super().__init__(list(self._traced.names), model.inputs, inputs, info)
+
+    def derive(self, model: Model, samples: Sequence[int]) -> "OrtTrace":
+        """Trace some samples through a `model` that gives the same outputs for them. It stands for this one."""
+        other = OrtTrace(model, replace(self.inputs.select(samples), expected=None), self.options)
+        other._deployed, runtime = self._deployed, self.info.runtime | other.info.runtime
+        other._untouched = None
+        other.info = replace(other.info, runtime=runtime, warnings=self.info.warnings)
+        return other
+
+    def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
+        if names is None:
+            session, self._untouched = self._untouched, None
+            return (session or Session(self._deployed, self.options, is_plain=True)).run
+        traced = self._traced
+        wanted = [*self.model.topology.outputs, *names]
+        fetched = [traced.names[name] for name in wanted]
+        others = {traced.names[name] for name in among}.difference(fetched, self.model.topology.inputs)
+        unfused = prevent_fusion(traced.model, _filter_plain(self.model, traced, others))
+        session = Session(expose_tensors(unfused, fetched), self.options)
+
+        def run(feed: Tensors) -> Tensors:
+            values = session.run(feed)
+            return {name: traced.restored(name, values[traced.names[name]]) for name in wanted}
+
+        return run
+
+    def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
+        if self.reruns_for_each_chunk or set(names).issuperset(among):
+            return super().reader(names, among)
+        traced, topology = self._traced, self.model.topology
+        outputs = topology.outputs if among[-1] in names else ()
+        wanted = {name: traced.names[name] for name in [*names, *outputs] if name not in topology.inputs}
+        read_piece = self._pieces.reader(list(wanted.values()), {traced.names[name] for name in among})
+
+        def read(sample: int) -> Tensors:
+            values = read_piece(sample, feed := self.feed(sample))
+            return plain_feed(feed) | {
+                name: traced.restored(name, values[own]) for name, own in wanted.items()
+            }
+
+        return read
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        return Pieces(self._traced.model, self.options, partial(_filter_plain, self.model, self._traced))
+
+    def weights(self, node: Node) -> list[Array]:
+        return [stored.values for stored in QuantizedGraph(self.model).stored_operands(node)]
+
+    def sizes(self) -> dict[str, int]:
+        return self._sizes
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """Guessed sizes miss attention scores, which are by far the largest. So where it matters, a run tells."""
+        feed = self.feed(0)
+        shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
+        sizes, guessed = estimate_sizes(self.model, shapes)
+        total = sum(sizes.get(name, 0) for name in self.names)
+        if total * _BYTES_OF_A_GUESS < find_chunk_budget(self.options.max_memory, self.reruns_for_each_chunk):
+            return sizes
+        traced = self._traced.names
+        unknown = _filter_plain(self.model, self._traced, {traced[name] for name in guessed & traced.keys()})
+        if not unknown:
+            return sizes
+        found = Session(prevent_fusion(self._traced.model, unknown), self.options).run(feed)
+        return sizes | {n: int(found[size_name(own)]) for n, own in traced.items() if size_name(own) in found}
+
+
+def _filter_plain(model: Model, traced: TracedModel, names: Collection[str]) -> list[str]:
+    """Keep those of the traced model's `names` that surely hold float32 values or 8-bit codes."""
+    if not names:
+        return []
+    types = infer_types(model, {})
+    plain = {name for name, params in traced.quantizations.items() if params.dtype in ("int8", "uint8")}
+    plain |= {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
+    return [actual for name, actual in traced.names.items() if actual in names and name in plain]
+
+
+def _untraced(model: Model, traced: TracedModel, is_on_cpu: bool) -> dict[str, str]:
+    fused = "fused away by the runtime" + "; --opt-level none traces it" * is_on_cpu
+    constant = "a constant: it does not depend on the inputs"
+    reasons = {
+        name: fused if name in model.topology.activations else constant
+        for name in model.topology.producers
+        if name not in traced.names
+    }
+    for node in model.proto.graph.node:
+        inner = (name for body in bodies(node) for step in body.node for name in step.output)
+        reason = f"inside the body of {node.op_type} {node.name!r}, which was not traced or never ran"
+        reasons |= {name: reason for name in inner if name and name not in traced.names}
+    return reasons

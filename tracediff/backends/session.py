@@ -1,0 +1,212 @@
+"""An onnxruntime session that takes and returns plain numpy arrays, and fails with clear messages."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from tracediff.backends.arena import share_arena
+from tracediff.backends.options import RunOptions
+from tracediff.backends.providers import CPU, attach_provider, ort, provider_name
+from tracediff.base.arguments import PathLike
+from tracediff.base.arrays import Tensors
+from tracediff.base.errors import TracediffError
+from tracediff.base.silence import STDERR, STDOUT, silence
+from tracediff.graph.fixed_noise import fix_noise, is_random
+from tracediff.graph.float16 import round_results, uses_float16
+from tracediff.graph.model import Model
+from tracediff.graph.ops import CONTRIB, DEQUANTIZE, QUANTIZE
+from tracediff.graph.rewrite import rebuild_model
+
+Run = Callable[[Tensors], Tensors]
+
+VERSION: str = ort.__version__
+_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_FOUR_BIT_OPSET = 21  # before it only onnxruntime's own Q/DQ know these types, and Cast does not
+WARNINGS, ERRORS = 2, 3  # levels of the log
+_FATAL_ONLY = 4  # errors reach the user as exceptions
+
+
+class PlacedNode(NamedTuple):
+    name: str
+    op: str
+    provider: str
+
+
+def needs_rounding(model: Model, options: RunOptions) -> bool:
+    """Whether this provider would hide a float16 model's precision."""
+    return provider_name(options) == CPU and uses_float16(model)
+
+
+class Session:
+    def __init__(
+        self, model: Model, options: RunOptions, is_plain: bool = False, disabled: Collection[str] = ()
+    ) -> None:
+        """Noise is fixed. Unless the session `is_plain`, float16 is computed as its hardware would.
+
+        `disabled` names graph optimizations to leave out.
+        """
+        self._path = model.path
+        if is_random(model):
+            model = fix_noise(model)
+        if needs_rounding(model, options) and not is_plain:
+            model = round_results(model)
+        self._outputs = {value.name: value.name for value in model.proto.graph.output}
+        try:
+            self._session = create_session(model, options, None, disabled)
+        except TracediffError as error:
+            if is_plain or "ShapeInferenceError" not in str(error):
+                raise
+            # Optimizing a rewritten model can reveal a shape that the checks refuse, though the kernels take it.
+            options = replace(options, opt_level="none")
+            self._session = create_session(model, options, None, disabled)
+        self._inputs = {value.name: value.name for value in self._session.get_inputs()}
+        self._narrow = {
+            value.name: kind
+            for value in [*self._session.get_inputs(), *self._session.get_outputs()]
+            if (kind := _narrow_type(value.type))
+        }
+        if self._narrow:
+            self._session = create_session(self._widened(model), options, None, disabled)
+
+    def run(self, feed: Mapping[str, Any]) -> Tensors:
+        """Extra entries in `feed` are ignored."""
+        names = list(self._outputs)
+        given = {
+            actual: feed[name].astype(np.float32) if name in self._narrow else feed[name]
+            for name, actual in self._inputs.items()
+        }
+        try:
+            values = self._session.run([self._outputs[name] for name in names], given)
+        except Exception as error:  # onnxruntime's exceptions have no common base
+            problem = f"onnxruntime could not run {self._path} on these inputs"
+            raise TracediffError(f"{problem}: {_brief(error)}") from error
+        results = dict(zip(names, values, strict=True))
+        # For an input that is also an output, onnxruntime 1.23 returns a view that outlives its memory.
+        results |= {name: given[name] for name in names if name in given}
+        for name in self._narrow.keys() & results.keys():
+            if "INT" in TensorProto.DataType.Name(self._narrow[name]):
+                results[name] = results[name].astype(np.int8)
+        return results
+
+    def is_converted(self, output: str) -> bool:
+        """Whether `run` gives this output in another type than the model's."""
+        return output in self._narrow
+
+    def list_placed(self) -> list[PlacedNode] | None:
+        """Where each node runs, for a provider other than the CPU. None if this onnxruntime does not tell."""
+        if not hasattr(self._session, "get_provider_graph_assignment_info"):
+            return None
+        parts = self._session.get_provider_graph_assignment_info()
+        return [
+            PlacedNode(node.name, node.op_type, part.ep_name) for part in parts for node in part.get_nodes()
+        ]
+
+    def _widened(self, model: Model) -> Model:
+        """`run` cannot pass bfloat16, float8 or 4-bit tensors, so they cross the boundary as float32."""
+        before, after, weights = [], [], list[TensorProto]()
+
+        def convert(source: str, result: str, kind: int, to: int) -> onnx.NodeProto:
+            if kind not in (TensorProto.INT4, TensorProto.UINT4) or model.opset >= _FOUR_BIT_OPSET:
+                return helper.make_node("Cast", [source], [result], to=to)
+            scale, zero = f"{result}::tracediff_scale", f"{result}::tracediff_zero"
+            weights.append(helper.make_tensor(scale, TensorProto.FLOAT, [], [1]))
+            weights.append(helper.make_tensor(zero, kind, [], [0]))
+            op = QUANTIZE if to == kind else DEQUANTIZE
+            return helper.make_node(op, [source, scale, zero], [result], domain=CONTRIB)
+
+        for name, kind in self._narrow.items():
+            if name in self._inputs:
+                self._inputs[name] = f"{name}::tracediff_fed"
+                before.append(convert(self._inputs[name], name, kind, kind))
+            if name in self._outputs:
+                self._outputs[name] = f"{name}::tracediff_fetched"
+                after.append(convert(name, self._outputs[name], kind, TensorProto.FLOAT))
+        fed = {self._inputs[name]: np.dtype(np.float32) for name in self._narrow if name in self._inputs}
+        return rebuild_model(
+            model, [*before, *model.proto.graph.node, *after], self._outputs.values(), fed, weights
+        )
+
+
+def create_session(
+    model: Model,
+    options: RunOptions,
+    save_to: Path | None = None,
+    disabled: Collection[str] = (),
+    log_level: int = _FATAL_ONLY,
+) -> Any:
+    settings = ort.SessionOptions()
+    settings.log_severity_level = log_level
+    level = f"ORT_{_LEVELS[options.opt_level]}"
+    settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    # Idle threads would otherwise spin, and take the cores from numpy and from the other sessions.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    settings.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", _encode_path(model.weights_folder)
+    )
+    if save_to:
+        settings.optimized_model_filepath = _encode_path(save_to)
+        settings.add_session_config_entry("session.disable_prepacking", "1")
+    provider = provider_name(options)
+    if provider == CPU and not options.provider_options:
+        share_arena(settings)
+    if provider != CPU:
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        for library in options.custom_ops:
+            settings.register_custom_ops_library(_encode_path(library))
+        with nullcontext() if provider == CPU else silence(STDOUT):  # compilers print into the report
+            session = ort.InferenceSession(
+                model.proto.SerializeToString(),
+                settings,
+                attach_provider(settings, options),
+                enable_fallback=0,
+                disabled_optimizers=set(disabled),
+            )
+    except Exception as error:
+        who = f"onnxruntime {VERSION}" + f" with {provider}" * (provider != CPU)
+        raise TracediffError(f"{who} could not load {model.path}: {_brief(error)}") from error
+    if provider not in session.get_providers():
+        raise TracediffError(f"{provider} did not start. Check its libraries and --provider-option values.")
+    session._model_bytes = None  # kept only for a fallback that is switched off
+    return session
+
+
+def read_log(model: Model, options: RunOptions, level: int) -> list[str]:
+    """What is logged as the model loads. A provider that fails, or ignores an option, may say so nowhere else."""
+    with silence(STDERR) as lines, suppress(TracediffError):
+        create_session(model, options, log_level=level)
+    found = (re.search(r"\[[WE]:onnxruntime[^]]*\] ([^\x1b]*)", line) for line in lines)
+    return [match[1].removesuffix(".") for match in found if match]
+
+
+def optimize_model(model: Model, options: RunOptions, scratch: Path) -> Model:
+    """The graph that onnxruntime makes of `model`."""
+    create_session(model, options, scratch / "optimized.onnx")
+    return replace(model, proto=onnx.load_model_from_string((scratch / "optimized.onnx").read_bytes()))
+
+
+def _encode_path(path: PathLike) -> str | bytes:
+    """Give a path as text, which onnxruntime needs on Windows; or as bytes, if a POSIX name is not UTF-8."""
+    try:
+        return os.fspath(path).encode().decode()
+    except UnicodeEncodeError:
+        return os.fsencode(path)
+
+
+def _narrow_type(description: str) -> int | None:
+    name = description.removeprefix("tensor(").removesuffix(")").upper()
+    is_narrow = name.startswith(("BFLOAT", "FLOAT8", "FLOAT4")) or name in ("INT4", "UINT4", "INT2", "UINT2")
+    return TensorProto.DataType.Value(name) if is_narrow else None
+
+
+def _brief(error: Exception) -> str:
+    """Without the codes that onnxruntime puts first, and again for each error that it wraps."""
+    return " ".join(str(error).rpartition("[ONNXRuntimeError]")[2].split(" : ", 3)[-1].split())

@@ -1,0 +1,54 @@
+"""LiteRT's interpreter, which is imported only when a .tflite file is given."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracediff.base.arrays import Array
+from tracediff.base.errors import TracediffError
+
+# Each --provider, with the resolver that gives its kernels. The first is the plain interpreter's.
+PROVIDERS = {"XNNPACK": "AUTO", "BUILTIN": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "REFERENCE": "BUILTIN_REF"}
+
+
+def import_litert(module: str) -> Any:
+    try:
+        return import_module(f"ai_edge_litert.{module}")
+    except ImportError as error:
+        raise TracediffError(
+            f"A TFLite model needs LiteRT, which could not be imported ({error}). "
+            "Install the extra: pip install '.[tflite]' in tracediff's folder, or pip install ai-edge-litert."
+        ) from error
+
+
+def import_schema() -> Any:
+    return import_litert("schema_py_generated")
+
+
+def load_interpreter(content: bytes, provider: str) -> Any:
+    """Raises ValueError if the flatbuffer is not sound."""
+    litert = import_litert("interpreter")
+    resolver = litert.OpResolverType[PROVIDERS[provider]]
+    return litert.Interpreter(model_content=content, experimental_op_resolver_type=resolver)
+
+
+def run_flatbuffer(content: bytes, inputs: Sequence[Array], provider: str, path: Path) -> list[Array]:
+    """Give the outputs, in order. The interpreter is a new one, so that a model with state starts afresh."""
+    try:
+        interpreter = load_interpreter(content, provider)
+        fed = list(zip(interpreter.get_input_details(), inputs, strict=True))
+        for details, values in fed:
+            if tuple(details["shape"]) != values.shape:
+                interpreter.resize_tensor_input(details["index"], values.shape)
+        interpreter.allocate_tensors()
+        for details, values in fed:
+            interpreter.set_tensor(details["index"], values)
+        interpreter.invoke()
+        return [np.asarray(interpreter.get_tensor(d["index"])) for d in interpreter.get_output_details()]
+    except (ValueError, RuntimeError) as error:
+        advice = " Try --provider BUILTIN, which leaves the delegate out." * ("xnn" in str(error).lower())
+        reason = " ".join(str(error).split()).removesuffix(".")
+        raise TracediffError(f"LiteRT could not run {path}: {reason}.{advice}") from error

@@ -1,0 +1,210 @@
+"""A .tflite file running in LiteRT, as a Trace."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from tracediff.backends.live import LiveTrace
+from tracediff.backends.options import RunOptions
+from tracediff.backends.saturation import describe_cpu
+from tracediff.backends.session import Run
+from tracediff.backends.tflite.crash_probe import crashes
+from tracediff.backends.tflite.feed import choose_forms
+from tracediff.backends.tflite.flatbuffer import Flatbuffer
+from tracediff.backends.tflite.interpreter import PROVIDERS, run_flatbuffer
+from tracediff.backends.tflite.packing import compile_as_stored, compile_in_float, pack_as_stored
+from tracediff.base.arrays import Array, Tensors
+from tracediff.base.errors import TracediffError, collect_warnings, first_few, warn
+from tracediff.base.silence import STDERR, silence
+from tracediff.data.inputs.samples import Inputs
+from tracediff.data.traces.trace import TraceInfo
+from tracediff.graph.model import file_sha256
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, QUANTIZE
+from tracediff.graph.topology import Node, Topology
+
+_rehearsed: set[tuple[str | None, str]] = set()  # each file's hash, with the provider
+
+
+class TfliteTrace(LiveTrace):
+    """An integer input follows a QuantizeLinear that is not in the file, so that the real values are traced too."""
+
+    follows_reference = False
+
+    def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
+        self.file = file = Flatbuffer(path)
+        self.read_stored = file.stored_operands
+        self._provider = _choose_provider(options.provider)
+        coded = {name: params for name in file.topology.activations if (params := file.params(name))}
+        self._fed = {n: file.make_unique(f"{n}_real") if n in coded else n for n in file.topology.inputs}
+        self._forms = choose_forms(file, inputs)
+        quantizers = [Node(n, QUANTIZE, (real,), (n,)) for n, real in self._fed.items() if n in coded]
+        topology = replace(
+            file.topology, nodes=(*quantizers, *file.topology.nodes), inputs=tuple(self._fed.values())
+        )
+        untraced = {
+            name: f"it holds {file.type_name(name)} values"
+            for name in file.topology.activations
+            if file.dtype(name) is None
+        }
+        if not topology.outputs or untraced.keys() & topology.outputs:
+            raise TracediffError(
+                f"{path} has outputs that are not numbers, or none. Convert it without them."
+            )
+        with collect_warnings() as warnings:
+            _warn_of_unused(file, options)
+        info = TraceInfo(
+            kind="tflite",
+            path=path,
+            model_path=path.absolute(),
+            model_sha256=file_sha256(path),
+            runtime={"version": version("ai-edge-litert"), "provider": self._provider, "cpu": describe_cpu()},
+            warnings=tuple(warnings),
+            topology=topology,
+            quantizations=coded,
+            untraced=untraced,
+        )
+        traced = [name for name in topology.activations if name not in untraced]
+        super().__init__(traced, [form.spec for form in self._forms], inputs, info)
+        self.specs = [
+            replace(
+                form.own, name=self._fed[form.own.name], dtype=self.feed(0)[self._fed[form.own.name]].dtype
+            )
+            for form in self._forms
+        ]
+        if file.is_quantized and (info.model_sha256, self._provider) not in _rehearsed:
+            self._refuse_if_crashing()
+            _rehearsed.add((info.model_sha256, self._provider))
+        with silence(STDERR):  # the first delegate of a process announces itself
+            self.compile(None)(self.feed(0))
+
+    def feed(self, sample: int) -> Tensors:
+        given = self.inputs.feed(sample, [form.spec for form in self._forms])
+        return {self._fed[form.own.name]: form.convert(given[form.name]) for form in self._forms}
+
+    def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
+        wanted = list(dict.fromkeys([*self.outputs, *(n for n in names or () if n not in self._fed)]))
+        content = self.file.content if names is None else self.file.with_outputs(wanted)
+
+        def run(feed: Tensors) -> Tensors:
+            fed = self._quantize_inputs(feed)
+            results = run_flatbuffer(content, list(fed.values()), self._provider, self.info.path)
+            outputs = dict(zip(self.outputs if names is None else wanted, results, strict=True))
+            return outputs if names is None else fed | outputs
+
+        return run
+
+    def sizes(self) -> dict[str, int]:
+        """The file's shapes are those for its default input, and are taken to grow with the one that is fed."""
+        sizes, feed = {name: math.prod(self.file.shape(name)) for name in self.file.names}, self.feed(0)
+        growth = max((feed[real].size / (sizes[name] or 1) for name, real in self._fed.items()), default=1)
+        grown = {name: int(sizes[name] * growth) for name in self.names if name in sizes}
+        return grown | {name: values.size for name, values in feed.items()}
+
+    def compile_layer(self, name: str, cuts: Container[str]) -> Run:
+        """Compile the operators that compute `name` from the feed and from tensors among the `cuts`."""
+        if name in self._fed:
+            return lambda fed: {name: self.quantize(name, fed[self._fed[name]])}
+        nodes, sources = self.file.topology.upstream([name], cuts)
+        run = compile_as_stored(self.file, Topology(tuple(nodes), tuple(sources), (name,)), self._provider)
+        if self._fed.keys().isdisjoint(sources):
+            return run
+        return lambda fed: run(self._quantize_inputs(fed) | fed)
+
+    def compile_unfused(self, name: str, cuts: Container[str], rounded: Container[str] = ()) -> Run:
+        """The same on real values: each operator runs in float32, on its stored weights.
+
+        Only the `rounded` results are rounded, as the file says.
+        """
+        topology, steps = self.file.topology, list[tuple[Node, Run | None]]()
+        for node in topology.upstream([name], cuts)[0]:
+            part = Topology((node,), tuple(dict.fromkeys(topology.operands(node))), node.outputs)
+            is_copy = node.op in CONVERSIONS
+            steps.append((node, None if is_copy else compile_in_float(self.file, part, self.file.constant)))
+
+        def run(given: Tensors) -> Tensors:
+            uncut = {
+                n: given[real]
+                for n, real in self._fed.items()
+                if real in given and (n == name or n not in cuts)
+            }
+            values = given | uncut
+            for node, step in steps:
+                results = step(values) if step else {node.outputs[0]: values[node.inputs[0]]}
+                values |= {
+                    n: self.real(n, self.quantize(n, v)) if n in rounded else v for n, v in results.items()
+                }
+            return values
+
+        return run
+
+    def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        return self._run_in_float32(name, feeds, self.info.quantizations)
+
+    def run_unrounded(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
+        return self._run_in_float32(name, feeds, {name})
+
+    def _run_in_float32(
+        self, name: str, feeds: Sequence[Tensors], rounded: Container[str]
+    ) -> list[Array] | None:
+        coded, cuts = self.info.quantizations, feeds[0].keys() - {name}
+        nodes = self.file.topology.upstream([name], cuts)[0]
+        # With float activations, an operator rounds them by itself as it runs, and that is no fault.
+        is_dynamic = any(node.outputs[0] not in coded and node.op in LINEAR_OPS for node in nodes)
+        if not nodes or name not in coded or is_dynamic:
+            return None
+        try:
+            run = self.compile_unfused(name, cuts, rounded)
+            return [run({n: self.real(n, feed[n]) for n in cuts})[name] for feed in feeds]
+        except (TracediffError, KeyError):
+            return None  # an operator with no float kernel, or that reads a variable or an unpaired input
+
+    def quantize(self, name: str, real: Array) -> Array:
+        params = self.info.quantizations.get(name)
+        return np.asarray(np.nan_to_num(params.quantize(real)), params.dtype) if params else real
+
+    def _refuse_if_crashing(self) -> None:
+        file, fed = self.file, list(self._quantize_inputs(self.feed(0)).values())
+        if not crashes(file.content, fed, self._provider):
+            return
+        nodes = file.topology.nodes
+
+        def crashes_by(last: int) -> bool:
+            part = replace(file.topology, nodes=nodes[: last + 1], outputs=nodes[last].outputs)
+            return crashes(pack_as_stored(file, part), fed, self._provider)
+
+        where = ""
+        if (first := bisect_left(range(len(nodes)), True, key=crashes_by)) < len(nodes):
+            node = nodes[first]
+            scales = [params.step for n in (*node.inputs, *node.outputs) if n and (params := file.params(n))]
+            where = f" in the {file.builtin(file.operators[node.name])} that gives {node.name}"
+            where += f", whose scales are {first_few(f'{s:.3g}' for s in scales if s)}" * any(scales)
+        raise TracediffError(
+            f"LiteRT itself crashes on {file.path}{where}. Its integer kernels abort on some "
+            "scales: keep that operator in float or calibrate it again, or try another --provider "
+            f"({first_few(name for name in PROVIDERS if name != self._provider)})."
+        )
+
+    def _quantize_inputs(self, feed: Tensors) -> Tensors:
+        return {name: self.quantize(name, feed[real]) for name, real in self._fed.items()}
+
+
+def _choose_provider(wanted: str | None) -> str:
+    provider = (wanted or "CPU").upper().removesuffix("EXECUTIONPROVIDER").replace("CPU", "XNNPACK")
+    if provider not in PROVIDERS:
+        raise TracediffError(f"LiteRT has no provider {wanted!r} here. It has {first_few(PROVIDERS)}.")
+    return provider
+
+
+def _warn_of_unused(file: Flatbuffer, options: RunOptions) -> None:
+    given = {"--opt-level": options.opt_level != "all", "--provider-option": options.provider_options}
+    for flag in filter(given.get, given):
+        warn("unused-option", f"LiteRT has no such setting, so {flag} does not apply to {file.path.name}.")
+    if len(file.model.signatureDefs or ()) > 1:
+        warn(
+            "unused-signatures", f"{file.path.name} has several signatures, and only the first graph was run."
+        )

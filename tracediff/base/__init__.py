@@ -1,0 +1,1 @@
+"""What every package needs: errors, thresholds, files, memory, threads, and the arithmetic of quantization."""

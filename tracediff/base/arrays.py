@@ -1,0 +1,149 @@
+"""Array types, and reading array files that may come from strangers."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracediff.base.errors import TracediffError
+from tracediff.base.limits import MOST_UNPACKED_BYTES
+from tracediff.base.memory import check_fits_memory, size_text
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+Shape = tuple[int, ...]
+
+_BLOCK = 1 << 24  # bytes
+
+
+def is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def shape_text(shape: tuple[object, ...]) -> str:
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def read_npy(stream: IO[bytes], size: int, label: object) -> Array:
+    """Read the array in a stream of `size` bytes. It never unpickles, and never allocates on a header's word."""
+    with _explain_damage(label):
+        shape, order, dtype = _read_checked_header(stream, size)
+        check_fits_memory(held := size - stream.tell(), label)
+        data = np.empty(held, np.uint8)
+        for start in range(0, held, _BLOCK):  # an archive would unpack a second whole copy
+            if stream.readinto(block := data[start : start + _BLOCK]) != len(block):  # type: ignore[attr-defined]
+                raise ValueError("it ends early")
+        values = np.frombuffer(data, dtype).reshape(shape, order=order)
+    return values.astype(dtype.newbyteorder("="), copy=False)
+
+
+def load_npy(path: Path, mapped: bool = False) -> Array:
+    """Load a .npy file. If it is `mapped`, only the parts that are used take memory."""
+    with path.open("rb") as stream, _explain_damage(path):
+        if not mapped:
+            return read_npy(stream, path.stat().st_size, path)
+        shape, order, dtype = _read_checked_header(stream, path.stat().st_size)
+        return np.asarray(np.memmap(stream, dtype, "r", stream.tell(), shape, order))
+
+
+def read_npy_shape(path: Path) -> Shape:
+    with path.open("rb") as stream, _explain_damage(path):
+        return _read_checked_header(stream, path.stat().st_size)[0]
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        KeyError,
+        NotImplementedError,
+        RuntimeError,
+        UnicodeError,
+    ) as error:
+        raise TracediffError(f"{path} is not a whole .npz file: {error}. Save or copy it again.") from error
+
+
+def load_npz(path: Path, only: str | None = None) -> Tensors:
+    """Load every array in the file, or `only` the one of this name."""
+    with open_npz(path) as archive:
+        members = archive.infolist() if only is None else [archive.getinfo(f"{only}.npy")]
+        return {
+            m.filename.removesuffix(".npy"): read_member(archive, m, f"{m.filename} in {path}")
+            for m in members
+        }
+
+
+def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, label: str) -> Array:
+    """Read an array from an archive, unless it would unpack to more than the limit."""
+    if member.file_size > max(member.compress_size, MOST_UNPACKED_BYTES):
+        raise TracediffError(
+            f"{label} claims {size_text(member.file_size)} unpacked, over the limit of "
+            f"{size_text(MOST_UNPACKED_BYTES)}. Check the file, or save the array uncompressed, as a .npy."
+        )
+    return read_npy(archive.open(member), member.file_size, label)
+
+
+def read_npz_shapes(path: Path) -> dict[str, Shape]:
+    """Read each array's shape, and unpack nothing."""
+    with open_npz(path) as archive, _explain_damage(f"A part of {path}"):
+        names = [name for name in archive.namelist() if name.endswith(".npy")]
+        return {name.removesuffix(".npy"): _read_header(archive.open(name))[0] for name in names}
+
+
+def _read_header(stream: IO[bytes]) -> tuple[Shape, Literal["C", "F"], np.dtype]:
+    formats = np.lib.format
+    is_first_version = formats.read_magic(stream) == (1, 0)
+    read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+    shape, fortran_order, dtype = read(stream)
+    return shape, "F" if fortran_order else "C", dtype
+
+
+def _read_checked_header(stream: IO[bytes], size: int) -> tuple[Shape, Literal["C", "F"], np.dtype]:
+    shape, order, dtype = _read_header(stream)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which tracediff never loads")
+    claimed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
+    if claimed != held:
+        raise ValueError(f"its header claims {claimed:,} bytes ({shape_text(shape)}) but {held:,} follow")
+    return shape, order, dtype
+
+
+@contextmanager
+def _explain_damage(label: object) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, SyntaxError, TypeError, OverflowError, TokenError) as error:
+        raise TracediffError(
+            f"{label} is not a whole .npy array: {error}. Save or copy the file again."
+        ) from error
+
+
+def resolve_inside(folder: Path, relative: str) -> Path:
+    """Find a file that a manifest or a map names. Refuse it if it lies outside `folder`."""
+    path = folder / relative
+    try:
+        is_inside = path.resolve().is_relative_to(folder.resolve())
+    except (ValueError, OSError, RuntimeError):  # no possible file name, or a loop of symlinks
+        is_inside = False
+    if not is_inside:
+        raise TracediffError(
+            f"{relative!r} points outside {folder}. Only files inside that folder are read; "
+            "move the file there, or ask for the folder again."
+        )
+    return path
+
+
+def subsample(values: Array, count: int) -> Array:
+    """Take about `count` evenly spaced elements. The stride is odd, so that it visits every channel."""
+    return values.ravel()[:: values.size // count | 1]

@@ -1,0 +1,1 @@
+"""The user's data: samples to feed, how pictures are preprocessed, and saved traces."""

@@ -1,0 +1,244 @@
+"""Turn an image into a model's input."""
+
+import re
+import warnings
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracediff.base.arguments import PathLike, check_type, make_argument_error, to_list, to_path
+from tracediff.base.arrays import Array, shape_text
+from tracediff.base.errors import TracediffError, WarningRecord, warn
+from tracediff.base.schema import pick_fields
+from tracediff.data.inputs.resize import parse_resize
+from tracediff.graph.model import InputSpec
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
+
+Channels = tuple[float, ...]
+
+# Mean and standard deviation in pixel units, 0-255.
+PRESETS: dict[str, tuple[Channels, Channels]] = {
+    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+    "tensorflow": ((127.5,), (127.5,)),
+    "kneron": ((128.0,), (256.0,)),
+    "yolo": ((0.0,), (255.0,)),
+    "raw": ((0.0,), (1.0,)),
+    "caffe": ((103.939, 116.779, 123.68), (1.0,)),
+}
+_BGR_PRESETS = ("caffe",)
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+_TOP_OF_14_BITS = 64  # in the highest 8 of 16
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How images and text become a model's input.
+
+    For images, input = (pixel - mean) / std, in pixel units (0-255) and in the model's channel order. Give a
+    `preset`, or `mean` with `std` (divides) or `scale` (multiplies). `resize` is a method such as "crop" or
+    "opencv", a size as "HxW" or (height, width), or both, as in "crop:224x224".
+
+    For lines of text, `tokenizer` is a tokenizer.json or its folder.
+    """
+
+    preset: str | None = None
+    _: KW_ONLY
+    mean: Channels | None = None
+    std: Channels | None = None
+    scale: Channels | None = None
+    bgr: bool = False
+    resize: str = "stretch"
+    tokenizer: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        check_type("preset", self.preset, str | None, "a name such as 'imagenet'")
+        check_type("bgr", self.bgr, int | np.bool_ | None, "True or False")
+        plain = {name: _to_channels(name, getattr(self, name)) for name in ("mean", "std", "scale")} | {
+            "bgr": bool(self.bgr) or (self.preset or "").lower() in _BGR_PRESETS,
+            "resize": _to_resize_text(self.resize),
+            "tokenizer": None if self.tokenizer is None else to_path("tokenizer", self.tokenizer),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+        if self.preset is not None and self.preset.lower() not in PRESETS:
+            raise TracediffError(f"Unknown preprocessing {self.preset!r}. Choose from {', '.join(PRESETS)}.")
+        if (self.std and self.scale) or (self.preset and (self.mean or self.std or self.scale)):
+            raise TracediffError(
+                "Found more than one normalisation. Give --preprocess, or --mean with either --std or --scale."
+            )
+        if 0 in (self.std or self.scale or ()):
+            raise TracediffError(f"--std and --scale cannot hold 0; found {self.std or self.scale}.")
+        parse_resize(self.resize)
+
+
+def _to_channels(name: str, given: Any) -> Channels | None:
+    """Take one number, or any sequence or array of them."""
+    if given is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if np.isfinite(values := np.asarray(given, float)).all():
+            return tuple(values.ravel().tolist())
+    raise make_argument_error(name, "one finite number, or one for each channel", given)
+
+
+def _to_resize_text(given: Any) -> str:
+    if given is None or isinstance(given, str):
+        return "stretch" if given is None else given
+    wanted = "text such as 'crop:224x224', or (height, width)"
+    return "x".join(map(str, to_list("resize", given, int | np.integer, wanted)))
+
+
+def normalisation(preprocessing: Preprocessing) -> tuple[Channels, Channels] | None:
+    """The mean and the divisor, or None if the user gave neither."""
+    if preprocessing.preset:
+        return PRESETS[preprocessing.preset.lower()]
+    if not (preprocessing.mean or preprocessing.std or preprocessing.scale):
+        return None
+    std = preprocessing.std or tuple(1 / factor for factor in preprocessing.scale or (1.0,))
+    return tuple(preprocessing.mean or (0.0,)), tuple(std)
+
+
+def record_preprocessing(preprocessing: Preprocessing) -> dict[str, Any] | None:
+    """What a manifest and a report say about the preprocessing of images."""
+    if not (statistics := normalisation(preprocessing)):
+        return None
+    mean, std = map(list, statistics)
+    return {"preset": preprocessing.preset, "mean": mean, "std": std} | pick_fields(
+        preprocessing, "bgr", "resize"
+    )
+
+
+def unit_warnings(preprocessing: Preprocessing) -> list[WarningRecord]:
+    """Warn of a mean and std in 0-1 units: the commonest mistake, and one that both sides would share."""
+    mean, std = preprocessing.mean, preprocessing.std
+    if not ((mean and 0 < max(mean) <= 1 and not preprocessing.scale) or (std and max(std) < 1)):
+        return []
+    given = {"--mean": mean, "--std": std}
+    fixed = [
+        f"{flag} {','.join(f'{value * 255 if max(values) <= 1 else value:g}' for value in values)}"
+        for flag, values in given.items()
+        if values
+    ]
+    message = f"--mean and --std look like 0-1 units, but they apply to 0-255 pixels. Try {' '.join(fixed)}."
+    return [WarningRecord("preprocessing-units", message)]
+
+
+def image_channel_axis(shape: tuple[int | None, ...] | None) -> int | None:
+    """Where an image-shaped input keeps its colours, counted from the end: -3 (NCHW) or -1 (NHWC)."""
+    if shape is None or len(shape) not in (3, 4):
+        return None
+    return next((axis for count in (3, 1) for axis in (-3, -1) if shape[axis] == count), None)
+
+
+def load_pixels(path: Path, spec: InputSpec, resize: str = "stretch") -> Array:
+    """Load an image at the input's size, as height x width x channels in RGB, 0-255."""
+    axis = image_channel_axis(spec.shape)
+    if spec.shape is None or axis is None:
+        raise TracediffError(
+            f"{path} is an image, but the input {spec} has no axis of 1 or 3 colours. Give a .npy file instead."
+        )
+    method, wanted = parse_resize(resize), spec.shape[-2:] if axis == -3 else spec.shape[-3:-1]
+    if method.size and any(
+        side not in (asked, None) for asked, side in zip(method.size, wanted, strict=True)
+    ):
+        raise TracediffError(
+            f"Wrong shape: the model's input is {spec}, but --resize asks for {shape_text(method.size)}. "
+            "Leave the size out."
+        )
+    image = _open_image(path, "RGB" if spec.shape[axis] == 3 else "L")
+    return method.apply(image, method.choose_size(wanted, (image.height, image.width)))
+
+
+def _open_image(path: Path, mode: str) -> "Image":
+    from PIL import Image, ImageOps
+
+    try:
+        with warnings.catch_warnings():
+            # It warns of a large image, odd metadata or a transparent palette. A huge image it refuses unread.
+            warnings.filterwarnings("ignore", module="PIL")
+            with Image.open(path) as file:
+                if file.mode.startswith(("I", "F")):
+                    raise ValueError(f"it has more than 8 bits a channel (mode {file.mode})")
+                # A phone's JPEG holds a preview.
+                if file.format != "MPO" and getattr(file, "n_frames", 1) > 1:
+                    warn("unread-frames", f"Only the first frame of {path.name} was read.")
+                is_deep = _has_deep_colour(file)  # which loading forgets
+                image = _remove_alpha(ImageOps.exif_transpose(file)).convert(mode)
+                if is_deep and np.asarray(image).max() < _TOP_OF_14_BITS:
+                    raise ValueError(
+                        "it has 16 bits a channel, and leaves the highest unused, as a 12-bit camera does"
+                    )
+                return image
+    except Image.DecompressionBombError as error:
+        raise TracediffError(f"The image {path} is too large: {error} Scale it down.") from error
+    except (OSError, ValueError, SyntaxError, TypeError) as error:
+        raise TracediffError(
+            f"Cannot read the image {path}: {error}. Give an 8-bit image or a .npy."
+        ) from error
+
+
+def _has_deep_colour(file: "ImageFile") -> bool:
+    """Whether the file has 16 bits a channel, of which Pillow keeps the highest 8."""
+    return any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in file.tile)
+
+
+def _remove_alpha(image: "Image") -> "Image":
+    """Drop transparency, as Pillow and OpenCV do. A drawing that lies in it alone is put on a ground."""
+    from PIL import Image
+
+    if not image.has_transparency_data:
+        return image
+    pixels = np.asarray(image := image.convert("RGBA"))
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    if alpha.min() == 255:
+        return image
+    if (colours != colours[0, 0]).any():
+        warn(
+            "transparent-image",
+            "Transparency was dropped, as in Pillow and OpenCV, so colours that it hid were fed. "
+            "If your pipeline puts pictures on a ground, save them that way.",
+        )
+        return image
+    ground = "white" if colours[0, 0].mean() < 128 else "black"
+    warn("transparent-image", f"Drawings in one colour on a transparent ground were put on {ground}.")
+    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
+
+
+def load_image(path: Path, spec: InputSpec, preprocessing: Preprocessing) -> Array:
+    pixels = load_pixels(path, spec, preprocessing.resize)
+    takes_bytes = spec.dtype == np.uint8
+    statistics = normalisation(preprocessing) or (PRESETS["raw"] if takes_bytes else None)
+    if statistics is None:
+        raise TracediffError(
+            f"{path} is an image, and its normalisation is never guessed. Give --preprocess "
+            f"({', '.join(PRESETS)}), or --mean with --std or --scale in pixel units, 0-255."
+        )
+    if any(len(values) not in (1, pixels.shape[-1]) for values in statistics):
+        raise TracediffError(
+            f"The input {spec} has {pixels.shape[-1]} channels, but the mean and std are {statistics}. "
+            "Give one value, or one for each channel."
+        )
+    mean, std = (np.array(values, np.float32) for values in statistics)
+    values = ((pixels[..., ::-1] if preprocessing.bgr else pixels) - mean) / std
+    if spec.dtype is not None and spec.dtype.kind in "iu" and (values != values.astype(spec.dtype)).any():
+        raise TracediffError(
+            f"The input {spec} takes integers, but normalised pixels are not. The model probably "
+            "normalises by itself: use --preprocess raw, or --candidate-preprocess raw."
+        )
+    return np.ascontiguousarray(
+        values.transpose(2, 0, 1) if image_channel_axis(spec.shape) == -3 else values, spec.dtype
+    )
+
+
+def picture_in(values: Array) -> Array | None:
+    """The first picture of an image-shaped tensor, channels first."""
+    axis = image_channel_axis(values.shape)
+    if axis is None or not values.size:
+        return None
+    return np.moveaxis(values.reshape(-1, *values.shape[-3:])[0], axis, 0)

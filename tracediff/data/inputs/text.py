@@ -1,0 +1,204 @@
+"""Turn lines of text into a language model's inputs."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracediff.base.arrays import Array, Tensors
+from tracediff.base.errors import TracediffError, first_few, warn
+from tracediff.base.schema import load_json
+from tracediff.base.wrong_files import refuse_lfs_pointer
+from tracediff.graph.model import InputSpec
+
+TEXT_SUFFIXES = {".txt", ".text", ".md", ""}
+
+# What an input holds, by the end of its name. The first that matches counts.
+_ROLES = {
+    "unknown": r"decoder_input_ids",
+    "flag": r"use_cache(_branch)?|beam_idx",
+    "mask": r"(^|attention_?|attn_|input_)masks?",
+    "types": r"(type|segment)s?_?ids",
+    "positions": r"position(s|_?ids)?",
+    "cache": r"(past|cache).*",
+    "ids": r"(input|word|token)_?ids|^(ids|tokens)",
+}
+_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
+_NO_LIMIT = 1_000_000  # transformers writes 1e30 for it
+
+
+class Tokenizer:
+    """A tokenizer.json, with the padding token and the length limit that the files beside it state."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path / "tokenizer.json" if path.is_dir() else path
+        self.config_path = self.path.with_name("tokenizer_config.json")
+        self._tokenizer, padding, truncation = _load_tokenizer(self.path)
+        config = _load_config(self.config_path)
+        limits = (truncation.get("max_length"), config.get("model_max_length"))
+        self._limit = next(
+            (limit for limit in limits if isinstance(limit, int) and 0 < limit < _NO_LIMIT), None
+        )
+        tokens = [token for token in (config.get("pad_token"), *_PAD_TOKENS) if isinstance(token, str)]
+        pad_ids = (padding.get("pad_id"), *map(self._tokenizer.token_to_id, tokens), 0)
+        self._pad_id = next(number for number in pad_ids if number is not None)
+        self._pads_left = str(padding.get("direction", config.get("padding_side"))).lower() == "left"
+
+    def encode(self, text: str, length: int | None) -> dict[str, Array]:
+        """Tokenize `text` into its ids, mask and types. With a `length`, pad or cut them to that."""
+        encoding, limit = self._tokenizer.encode(text), length or self._limit
+        if limit and len(encoding) > limit:
+            whose = "the model's length" if length else "the tokenizer's limit"
+            warn("truncated-text", f"Longer lines of text were cut to {limit} tokens, which is {whose}.")
+            encoding = self._encode_cut(text, limit)
+        spare = max((length or 0) - len(encoding), 0)
+        rows = {"ids": encoding.ids, "mask": encoding.attention_mask, "types": encoding.type_ids}
+        return {
+            role: np.pad(
+                np.array(row[:limit], np.int64),
+                (spare, 0) if self._pads_left else (0, spare),
+                constant_values=self._pad_id if role == "ids" else 0,
+            )
+            for role, row in rows.items()
+        }
+
+    def _encode_cut(self, text: str, limit: int) -> Any:
+        """Cut as the library does, which keeps the closing special tokens."""
+        import tokenizers
+
+        if hasattr(tokenizers, "Truncation"):  # from version 1
+            return self._tokenizer.encode(text, truncation=tokenizers.Truncation(limit))
+        self._tokenizer.enable_truncation(limit)
+        encoding = self._tokenizer.encode(text)
+        self._tokenizer.no_truncation()
+        return encoding
+
+
+@dataclass(frozen=True)
+class Line:
+    """One sample of text."""
+
+    text: str
+    path: Path
+    number: int
+    tokenizer: Tokenizer
+    length: int | None = None  # in tokens, where a model has fixed it
+
+    def fix_length(self, specs: Sequence[InputSpec]) -> "Line":
+        """Take on the model's fixed length, if it has one. Any other model is then fed the same padding."""
+        lengths = [
+            spec.shape[-1] for spec, role in _assign_roles(specs).items() if role == "ids" and spec.shape
+        ]
+        return replace(self, length=lengths[0]) if any(lengths) and not self.length else self
+
+    def load(self, specs: Sequence[InputSpec]) -> Tensors:
+        """Fill each input, as for the first step of a prompt: no cache, and positions from 0."""
+        roles, where = _assign_roles(specs), f"line {self.number} of {self.path}"
+        unknown = [spec for spec, role in roles.items() if role == "unknown"]
+        if unknown or "ids" not in roles.values():
+            raise TracediffError(
+                f"Cannot fill {first_few(unknown or specs)} from text. The tokens go to an input such as input_ids. "
+                "Give any other input a file, with -i NAME=PATH."
+            )
+        try:
+            rows = self.tokenizer.encode(self.text, self.fix_length(specs).length)
+        except Exception as error:  # the library has no class of its own
+            raise TracediffError(f"Cannot tokenize {where}: {error}. Check --tokenizer.") from error
+        mask = rows["mask"]
+        if not mask.any():
+            raise TracediffError(f"The tokenizer finds no token in {where}. Remove that line.")
+        caches = {spec.name: _make_cache(spec) for spec, role in roles.items() if role == "cache"}
+        past = next((cache.shape[-2] for cache in caches.values() if cache.ndim > 2), 0)
+        rows |= {"positions": (np.arange(len(mask)) - mask.argmax()).clip(0), "flag": np.array(0)}
+        return caches | {
+            spec.name: _fill(spec, _widen_mask(mask, spec, past) if role == "mask" else rows[role])
+            for spec, role in roles.items()
+            if role != "cache"
+        }
+
+
+def read_lines(path: Path, tokenizer: Tokenizer) -> list[Line]:
+    """Each line that is not blank is a sample."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:
+            raise ValueError("it holds NUL characters")
+    except ValueError as error:
+        raise TracediffError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    lines = [
+        Line(line.rstrip(), path, n, tokenizer) for n, line in enumerate(text.split("\n"), 1) if line.strip()
+    ]
+    if not lines:
+        raise TracediffError(f"{path} holds no text. Give a file with a sample on each line.")
+    return lines
+
+
+def _load_tokenizer(path: Path) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Load a tokenizer that neither pads nor cuts, and the padding and truncation that its file states."""
+    try:
+        import tokenizers
+    except ImportError as error:
+        raise TracediffError(
+            f"--tokenizer needs the tokenizers package, which could not be imported ({error}). "
+            "Install the extra: pip install '.[text]' in tracediff's folder, or pip install tokenizers."
+        ) from error
+    advice = "Give the model's tokenizer.json, which AutoTokenizer's save_pretrained() writes. Nothing is downloaded."
+    if not path.is_file():
+        raise TracediffError(f"The tokenizer {path} does not exist. {advice}")
+    refuse_lfs_pointer(path)
+    try:
+        stated = json.loads(path.read_text(encoding="utf-8-sig"))
+        loaded = tokenizers.Tokenizer.from_str(json.dumps(stated | {"padding": None, "truncation": None}))
+        # Version 1 encodes only once compiled. transformers still brings 0.x.
+        compiled = loaded.compile() if hasattr(loaded, "compile") else loaded
+        return compiled, dict(stated.get("padding") or {}), dict(stated.get("truncation") or {})
+    except Exception as error:  # the library has no class of its own
+        raise TracediffError(f"{path} is not a tokenizer ({str(error)[:200]}). {advice}") from error
+
+
+def _load_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(load_json(path)) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise TracediffError(f"{path} is not a whole JSON object ({error}). Copy it again.") from error
+
+
+def _assign_roles(specs: Sequence[InputSpec]) -> dict[InputSpec, str]:
+    """Go by the inputs' names. If none is named for the tokens, a sole unknown input of integers takes them."""
+    roles = {spec: _find_role(spec) for spec in specs}
+    others = [spec for spec in specs if roles[spec] == "unknown" and spec.dtype and spec.dtype.kind in "iu"]
+    if "ids" not in roles.values() and len(others) == 1 and len(others[0].shape or ()) <= 2:
+        roles[others[0]] = "ids"
+    return roles
+
+
+def _find_role(spec: InputSpec) -> str:
+    name = re.sub(r"[:._]\d+$", "", spec.name.lower())  # TensorFlow's and torch's suffixes
+    role = next((role for role, pattern in _ROLES.items() if re.search(f"({pattern})$", name)), "unknown")
+    can_fill = spec.shape is not None if role == "cache" else len(spec.shape or ()) <= 2
+    return role if can_fill and spec.dtype is not None else "unknown"
+
+
+def _make_cache(spec: InputSpec) -> Array:
+    """Zeros for one sequence. Its last open axis, which counts past tokens, is empty."""
+    shape = [size or 1 for size in spec.shape or ()]
+    if open_axes := [axis for axis, size in enumerate(spec.shape or ()) if axis and size is None]:
+        shape[open_axes[-1]] = 0
+    return np.zeros(shape, spec.dtype)
+
+
+def _widen_mask(mask: Array, spec: InputSpec, past: int) -> Array:
+    """Mask out a cache of fixed size, whose `past` slots come before the tokens or include them."""
+    spare = max(((spec.shape or (None,))[-1] or past + len(mask)) - len(mask), 0)
+    return np.pad(mask, (spare, 0) if spare == past else (0, spare))
+
+
+def _fill(spec: InputSpec, row: Array) -> Array:
+    """Repeat `row` for a batch of fixed size."""
+    batch = (1,) if spec.shape is None else spec.shape[: len(spec.shape) - row.ndim]
+    values = np.broadcast_to(row, (*(size or 1 for size in batch), *row.shape))
+    return values if spec.dtype is None or spec.dtype.kind in "iu" else values.astype(spec.dtype)

@@ -1,0 +1,1 @@
+"""Say where and why a candidate loses accuracy."""

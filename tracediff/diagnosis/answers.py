@@ -1,0 +1,295 @@
+"""The verdict's sentences. Each function answers the reader's questions for one rule of verdict.py."""
+
+from collections import defaultdict
+
+from tracediff.base import thresholds
+from tracediff.base.errors import first_few, pluralize
+from tracediff.base.metrics import SNR_LIMIT_DB
+from tracediff.diagnosis.blame.trials import Outcome
+from tracediff.diagnosis.case import Case
+from tracediff.diagnosis.causes.catalogue import DEVICE_KERNEL, Diagnosis
+from tracediff.diagnosis.result import Answers
+from tracediff.diagnosis.wording import (
+    advise,
+    describe_blocks,
+    describe_loss,
+    describe_operators,
+    describe_proof,
+    describe_remedy,
+    describe_split,
+    name_group,
+    to_sentence,
+)
+
+_NEXT_STEP = "If both models give wrong answers, check the preprocessing next."
+_UNTRIED = (
+    "Untried, since the candidate cannot be run here: 16-bit activations and per-channel weights often help."
+)
+
+
+def _describe_loss(case: Case) -> str:
+    return f"{describe_loss(case.stats.score)}."
+
+
+def wrong_input(case: Case, problem: str, advice: str) -> Answers:
+    return {
+        "loss": _describe_loss(case),
+        "why": f"The candidate's input is not the reference's: {problem}.",
+        "advice": advice,
+    }
+
+
+def mistaken(case: Case, mistake: str) -> Answers:
+    return {"loss": _describe_loss(case), "why": mistake}
+
+
+def wrong_shape(case: Case, first: str, lost: list[str]) -> Answers:
+    difference = _describe_difference(case)
+    return {
+        "loss": f"The output {lost[0]} has another shape." if lost else _describe_loss(case),
+        "where": f"Shapes first differ at {first}: {case.stats.misshapen[first]}.",
+        "why": difference,
+        "advice": "" if difference else "Check that layer's attributes, and that these are the same model.",
+    }
+
+
+def layers_agree(case: Case, lowest_db: float) -> Answers:
+    layers = pluralize(len(case.stats.layers), "paired tensor")
+    how = "exactly" if lowest_db >= SNR_LIMIT_DB else f"to {lowest_db:.0f} dB or more"
+    return {
+        "loss": f"No output is known, but all {layers} agree with the reference {how} on these inputs.",
+        "advice": _NEXT_STEP,
+    }
+
+
+def no_outputs(case: Case) -> Answers:
+    return {
+        "loss": "No output could be compared, so it is unknown whether the differences matter.",
+        "where": f"Of {pluralize(len(case.stats.layers), 'paired tensor')}, {case.ranking.order[0]} stands out most.",
+        "advice": "Name the float model with --model, and include the outputs.",
+    }
+
+
+def hidden_overflow(case: Case, first: str) -> Answers:
+    return {
+        "loss": _describe_loss(case),
+        "where": f"But values overflow at {first} once they are stored in the model's own type.",
+        "why": "This runtime hides that by computing in float32, and float16 hardware will not.",
+        "advice": case.ranking.diagnoses[first].cause.advice,
+    }
+
+
+def unscored(case: Case) -> Answers:
+    reason = "has another length" if case.unscored[0] in case.stats.misshapen else "could not be compared"
+    names = first_few(case.unscored, 3)
+    return {
+        "loss": f"What was paired agrees to {case.snr_db:.0f} dB, but the output {names} {reason}.",
+        "advice": "If results are wrong, look after the last paired tensor.",
+    }
+
+
+def fine(case: Case) -> Answers:
+    ranking, count = case.ranking, len(case.labels)
+    sample, first, where = ranking.samples[0], ranking.order[0], ""
+    if (lowest := case.stats.by_sample[sample].snr_db) < thresholds.POOR_DB:
+        where = f"But sample {case.labels[sample]} has an SNR of only {lowest:.1f} dB."
+    elif (
+        (case.snr_db or 0) < thresholds.NEGLIGIBLE_DB
+        and first in ranking.faulty
+        and ranking.shares[first] >= thresholds.CULPRITS_SHARE
+    ):
+        where = f"Most of that small error starts at {first}."
+    confidence = f"This holds for the {pluralize(count, 'sample')} given."
+    if count < thresholds.FEW_SAMPLES:
+        unseen = 1 - 0.05 ** (1 / count)  # the upper 95% bound on a share that was seen in none
+        confidence += (
+            f" So few prove little: a failure on up to {unseen:.0%} of all inputs could have gone unseen."
+        )
+    return {
+        "loss": f"{describe_loss(case.stats.score)}: the candidate agrees with the reference.",
+        "where": where,
+        "advice": _NEXT_STEP,
+        "confidence": confidence,
+        "notes": case.mistake.text if case.mistake else "",
+    }
+
+
+def not_examined(case: Case) -> Answers:
+    return {
+        "loss": _describe_loss(case),
+        "advice": "--fast lists victims, not causes; run without it to find the layer.",
+    }
+
+
+def largest_drop(case: Case) -> Answers:
+    first = case.ranking.order[0]
+    return {
+        "loss": _describe_loss(case),
+        "where": f"The SNR falls most across {first}, by {case.ranking.drops_db[first]:.0f} dB.",
+        "advice": "" if case.has_float_model else "Name the float model with --model.",
+        "confidence": "A fall in SNR is weak evidence, and gives no cause: no float layer could be run to check it.",
+    }
+
+
+def too_few_pairs(case: Case) -> Answers:
+    first, few = case.ranking.order[0], case.setup.describe_few_pairs()
+    opening = f"{few}, which is too few" if few else "Too few tensors could be paired"
+    where = f"The error arises somewhere in the {len(case.setup.nodes(first))} nodes that end at {first}."
+    return {
+        "loss": f"{opening} to name a layer. {_describe_loss(case)}",
+        "where": where * case.setup.is_stretch(first),
+        "advice": "Dump more layers, or name the files with --write-map and --map."
+        if case.is_dump
+        else "Trace more layers, or compare with the very file that the candidate was made from.",
+    }
+
+
+def wrong_calibration(case: Case) -> Answers:
+    return {
+        "loss": _describe_loss(case),
+        "where": "The loss is spread over the model.",
+        "why": case.ranking.miscalibration or "",
+        "advice": _describe_remedies(case),
+        "confidence": _describe_samples(case),
+    }
+
+
+def guessed_pairs(case: Case) -> Answers:
+    guessed = "names or scales" if case.is_dump else "pairs"
+    return {
+        "loss": _describe_loss(case),
+        "where": f"The error shows first at {case.culprits[0]}.",
+        "advice": "Check the pairs with --write-map, and give them with --map." * case.is_dump,
+        "confidence": f"It may start a few layers earlier, since {guessed} had to be guessed there.",
+    }
+
+
+def localized(case: Case, proof: Outcome) -> Answers:
+    """Several faults are numbered, so that each long name is said once."""
+    ranking, by_meaning = case.ranking, defaultdict(list)
+    for name in case.culprits:
+        by_meaning[ranking.diagnoses[name].cause.meaning].append(name)
+    groups = list(by_meaning.values())[: thresholds.MOST_CULPRITS]
+    marks = [f"({number}) " * (len(groups) > 1) for number in range(1, len(groups) + 1)]
+    found = {mark: ranking.diagnoses[names[0]] for mark, names in zip(marks, groups, strict=True)}
+    by_advice = defaultdict[str, str](str)
+    for mark, names in zip(marks, groups, strict=True):
+        by_advice[advise(ranking, names[0], len(case.labels)) or ""] += mark
+    rest = (
+        " So something else is wrong too: mend this first, and compare again."
+        if not ranking.proof.is_proven
+        else " So some loss lies elsewhere too." * (not proof.after.is_sound)
+    )
+    loops = [loop for loop in case.loops if loop.diagnosis and case.culprits[0] in loop.layers]
+    return {
+        "loss": _describe_loss(case),
+        "where": [
+            *(
+                f"{mark}Accuracy breaks at {name_group(names)}."
+                for mark, names in zip(marks, groups, strict=True)
+            ),
+            *(loop.describe_leader() for loop in loops),
+            describe_blocks(case.setup, ranking),
+        ],
+        "why": [mark + to_sentence(diagnosis.cause.meaning) for mark, diagnosis in found.items()],
+        "evidence": [mark + _describe_evidence(diagnosis) for mark, diagnosis in found.items()],
+        # Keeping all the culprits in float mends every fault.
+        "advice": [
+            advice
+            if len(by_advice) == 1 or advice.startswith(proof.action)
+            else f"For {mark.strip()}: {advice}"
+            for advice, mark in by_advice.items()
+        ],
+        "confidence": f"{describe_proof(proof, case.culprits, len(case.labels))}{rest} {_describe_samples(case)}",
+    }
+
+
+def unexplained(case: Case) -> Answers:
+    if difference := _describe_difference(case):
+        return {"loss": _describe_loss(case), "why": f"No layer's values explain that. {difference}"}
+    return {
+        "loss": _describe_loss(case),
+        "where": f"The layers' own errors explain only {case.ranking.impacts.explained:.0%} of that, so the cause "
+        "lies in something that was not paired or traced.",
+        "advice": "See the warnings and what was left out.",
+    }
+
+
+def one_leader(case: Case, proof: Outcome) -> Answers:
+    first = case.ranking.order[0]
+    found, run = (
+        case.ranking.diagnoses[first],
+        describe_proof(proof, case.ranking.proof.layers, len(case.labels)),
+    )
+    return {
+        "loss": _describe_loss(case),
+        "where": [f"Most of the error seems to start at {first}.", describe_blocks(case.setup, case.ranking)],
+        "why": to_sentence(found.cause.meaning),
+        "evidence": _describe_evidence(found),
+        "advice": _describe_remedies(case),
+        "confidence": f"That layer is not the whole story. {run} {_describe_samples(case)}",
+    }
+
+
+def spread(case: Case) -> Answers:
+    setup, ranking = case.setup, case.ranking
+    why = "No one fault was found: the errors of many layers add up."
+    if ranking.activations_share is not None:
+        share = ranking.activations_share
+        why += f" The activations' steps cause {share:.0%} of the error; weights and clipping cause the rest."
+    rough = "" if ranking.impacts.adds_up else "The layers' errors interact, so these shares are rough."
+    return {
+        "loss": _describe_loss(case),
+        "where": [
+            "The loss is spread over many layers.",
+            describe_blocks(setup, ranking),
+            describe_operators(setup, ranking),
+        ],
+        "why": why,
+        "advice": _describe_remedies(case),
+        "confidence": f"{rough} {_describe_samples(case)}",
+    }
+
+
+def describe_device(case: Case) -> str:
+    """Answer "is it my model, or the device?"."""
+    if not (case.split and case.device):
+        return ""
+    found = (case.ranking.diagnoses.get(name) for name in case.culprits)
+    kernels = {
+        diagnosis.cause.detail for diagnosis in found if diagnosis and diagnosis.cause.code == "kernel"
+    }
+    is_blamed = bool(kernels)
+    is_fallback = is_blamed and case.has_fallback and DEVICE_KERNEL.detail not in kernels
+    source = f"nodes that {case.device} left to the CPU" if is_fallback else case.device
+    split = describe_split(case.split, case.stats.score, case.device, source, is_blamed)
+    if is_blamed or case.split.added.is_sound or case.setup.pairs.keys() >= {*case.setup.topology.inputs}:
+        return split
+    return f"{split} What the device was fed is not known, and another input would have the same effect."
+
+
+def _describe_evidence(found: Diagnosis) -> str:
+    """Another operator is its own evidence, and has just been named."""
+    return found.evidence.replace(f", and {found.cause.meaning}", "")
+
+
+def _describe_difference(case: Case) -> str:
+    return (
+        "The models differ at {}: {}. That is the likely cause.".format(*case.difference)
+        if case.difference
+        else ""
+    )
+
+
+def _describe_remedies(case: Case) -> list[str]:
+    best = [describe_remedy(outcome, len(case.labels)) for outcome in case.ranking.remedies[:1]]
+    if case.ranking.can_run:
+        return best or ["None of the usual quantizer settings that were tried gains a decibel."]
+    return [*best, _UNTRIED]
+
+
+def _describe_samples(case: Case) -> str:
+    count = len(case.labels)
+    if count < thresholds.EXAMINED_SAMPLES:
+        return f"This rests on only {pluralize(count, 'sample')}."
+    return f"The loss is worst on sample {case.labels[case.ranking.samples[0]]}."

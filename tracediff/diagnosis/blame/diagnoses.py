@@ -1,0 +1,53 @@
+"""Name the causes of layers as they are asked for."""
+
+from collections.abc import Collection
+
+from tracediff.backends.float_model import FloatModel
+from tracediff.base import thresholds
+from tracediff.base.progress import track
+from tracediff.diagnosis.causes.catalogue import Diagnosis
+from tracediff.diagnosis.causes.layer_error import LayerError
+from tracediff.diagnosis.causes.table import diagnose, diagnose_rounding
+from tracediff.measure.paired_traces import PairedTraces
+from tracediff.measure.sample_chunk import LayerValues
+from tracediff.measure.stats import ComparisonStats
+
+_MOST_KEPT_VALUES = 1 << 18  # of one layer, over all samples; enough to name its cause
+
+
+class Diagnoses:
+    def __init__(
+        self, paired: PairedTraces, model: FloatModel, stats: ComparisonStats, samples: list[int]
+    ) -> None:
+        self._paired, self._model, self._stats, self._samples = paired, model, stats, samples
+        self.found: dict[str, Diagnosis] = {}
+        self.as_coarse: dict[str, Diagnosis] = {}  # for a layer that only rounds, should that prove to matter
+        # On the worst sample, of the layers that were asked for first, unless they are large.
+        self.values: dict[str, LayerValues] = {}
+
+    def add(self, tensors: Collection[str]) -> None:
+        """Each call reads the traces again, so ask for many layers at once."""
+        wanted, is_first = set(tensors) - self.found.keys(), not self.found
+        paired = self._paired.focus(wanted)
+        for chunk in track(paired.setup.chunks if wanted else [], "Naming causes"):
+            held: dict[str, list[LayerValues]] = {name: [] for name in chunk if name in wanted}
+            for sample in self._samples:
+                for name in [name for name in held if sample not in self._stats.layers[name].inherits_nan]:
+                    if (values := paired.read(name, sample)) and values.replayed is not None:
+                        held[name].append(values)
+                        if sum(v.reference.size for v in held[name]) >= _MOST_KEPT_VALUES:
+                            self._diagnose(name, held.pop(name), is_first)
+            while held:
+                self._diagnose(name := next(iter(held)), held.pop(name), is_first)
+            values = None  # or two chunks would be in memory at once
+
+    def _diagnose(self, tensor: str, samples: list[LayerValues], keeps_values: bool) -> None:
+        if not samples:
+            return
+        layer = LayerError(self._paired, self._model, tensor, samples)
+        self.found[tensor] = diagnose(layer)
+        if self.found[tensor].cause.code == "rounding":
+            self.as_coarse[tensor] = diagnose_rounding(layer)
+        size = sum(array.nbytes for array in samples[0].list_arrays().values())
+        if keeps_values and size * thresholds.LEADING_LAYERS <= self._paired.sides.spare_bytes:
+            self.values[tensor] = samples[0]

@@ -1,0 +1,77 @@
+"""Tests for a pattern in the error: another order, an offset, a gain, or dead channels."""
+
+import numpy as np
+
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array
+from tracediff.base.errors import pluralize
+from tracediff.base.gains import fit_gains
+from tracediff.base.layout import list_reorderings
+from tracediff.base.metrics import energy, snr_between
+from tracediff.diagnosis.causes.layer_error import LayerError
+from tracediff.graph.ops import LINEAR_OPS
+
+
+def find_other_layout(layer: LayerError) -> str | None:
+    replayed, candidate = layer.samples[0].replayed, layer.samples[0].unscaled
+    if replayed is None or snr_between(replayed, candidate) > thresholds.UNRELATED_DB:
+        return None
+    for how, values in list_reorderings(replayed, candidate, layer.axis):
+        if (snr := snr_between(values.ravel(), candidate.ravel())) > thresholds.POOR_DB:
+            return f"The values match float to {snr:.0f} dB {how}."
+    return None
+
+
+def find_uniform_shift(layer: LayerError) -> str | None:
+    """One constant for the whole tensor. It moves the range too, so it is tested before clipping."""
+    step, errors = layer.levels.step or 0, layer.error[layer.free]
+    shift = float(np.median(errors)) if errors.size >= thresholds.LEAST_FITTED_VALUES else 0.0
+    if abs(shift) <= 0.75 * step or energy(layer.error) < 2 * layer.energies[1]:
+        return None
+    if (share := layer.explained_by(layer.replayed + shift)) < thresholds.NEARLY_ALL:
+        return None
+    steps = f" ({shift / step:+.0f} steps)" if step else ""
+    return f"Every value is off by {shift:+.3g}{steps}, which explains {share:.0%} of this layer's error."
+
+
+def find_dead_channels(layer: LayerError) -> str | None:
+    if (share := energy(layer.error[layer.dead]) / energy(layer.error)) < thresholds.MOST:
+        return None
+    return (
+        f"{layer.dead.sum()} of {pluralize(len(layer.dead), 'channel')} are constant where float varies, "
+        f"which is {share:.0%} of this layer's error."
+    )
+
+
+def find_gain_or_offset(layer: LayerError, wanted: str) -> str | None:
+    """Fit one factor, a factor per channel and a constant per channel. The best must be of the `wanted` kind."""
+    free, live = layer.free, layer.free.any(axis=1)
+    replayed, error, rounding = layer.replayed * free, layer.error * free, energy(layer.rounding * free)
+    if energy(layer.error[live]) < 0.1 * energy(layer.error) or energy(error) < 2 * rounding:
+        return None
+    offsets = error.sum(axis=1) / np.maximum(free.sum(axis=1), 1)
+    gains = 1 + np.nan_to_num(fit_gains(replayed, error, 0))
+    overall = 1 + (error * replayed).sum() / energy(replayed)
+
+    def explained(left: Array, fitted: int) -> float:
+        spare = free.sum() - fitted  # each fitted number explains one value for nothing
+        if spare < thresholds.LEAST_FITTED_VALUES:
+            return 0.0
+        return min(1.0, 1 - (energy(left) * free.sum() / spare - rounding) / (energy(error) - rounding))
+
+    by_overall = explained(error - (overall - 1) * replayed, 1)
+    by_offset = explained((error - offsets[:, np.newaxis]) * free, live.sum())
+    by_gain = explained(error - (gains[:, np.newaxis] - 1) * replayed, live.sum())
+    if by_overall >= max(thresholds.NEARLY_ALL, by_gain - 0.02, by_offset - 0.02):
+        evidence = f"Every value is {overall:.3g} times float's: {by_overall:.0%} of this layer's error."
+        return evidence if wanted == "gain" else None
+    # Rounded weights also shift channels, so a layer that has any must be explained almost wholly.
+    has_unread_weights = LINEAR_OPS.intersection(layer.ops) and not layer.weights
+    needed = thresholds.NEARLY_ALL if has_unread_weights else thresholds.MOST
+    kind, values, best = ("offset", offsets, by_offset) if by_offset >= by_gain else ("gain", gains, by_gain)
+    if kind != wanted or (by_offset < needed and by_gain < thresholds.NEARLY_ALL):
+        return None
+    return (
+        f"One {'constant' if kind == 'offset' else 'factor'} per channel, from {values[live].min():.3g} to "
+        f"{values[live].max():.3g}, explains {best:.0%} of this layer's error."
+    )

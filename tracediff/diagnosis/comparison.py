@@ -1,0 +1,38 @@
+"""The `compare` command: open both sides, compare them, and hold the result against any baseline."""
+
+from dataclasses import replace
+
+from tracediff.backends.tflite.float_graph import TfliteModel
+from tracediff.base.errors import collect_warnings
+from tracediff.diagnosis.baseline import against_baseline
+from tracediff.diagnosis.branches import compare_routes
+from tracediff.diagnosis.result import Report
+from tracediff.diagnosis.roles import assign_roles
+from tracediff.diagnosis.run import CompareOptions
+from tracediff.measure.setup import Sides
+from tracediff.sources import OpenOptions, Source, load_traced_model, open_sides
+
+
+def run_comparison(
+    reference: Source,
+    candidate: Source,
+    baseline: Source | None,
+    options: OpenOptions,
+    wanted: CompareOptions,
+) -> Report:
+    with collect_warnings() as warnings:
+        sources = [reference, candidate] if baseline is None else [reference, candidate, baseline]
+        (opened, *candidates), float_model = open_sides(sources, options)
+        # An ONNX candidate's nodes cannot be held against TFLite's, nor spliced with them.
+        models = [
+            None if isinstance(float_model, TfliteModel) else load_traced_model(trace) for trace in candidates
+        ]
+        sides = [
+            Sides(opened, trace, None if wanted.fast else float_model, model, options.run)
+            for trace, model in zip(candidates, models, strict=True)
+        ]
+    report = compare_routes(sides[0], wanted, warnings)
+    if baseline is not None:
+        earlier = compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False))
+        report = against_baseline(report, earlier)
+    return assign_roles(report)

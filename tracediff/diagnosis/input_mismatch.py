@@ -1,0 +1,150 @@
+"""Whether the two sides saw the same input, and if not, what the candidate's preprocessing did."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array, is_numeric
+from tracediff.base.metrics import snr_between
+from tracediff.data.inputs.images import picture_in
+from tracediff.data.preprocessing.affine_fit import LayoutChange, fit_affine, likely_preset, preset_statistics
+from tracediff.data.preprocessing.first_layer import FirstLayer
+from tracediff.data.preprocessing.mistakes import Statistics, explain_fit, find_mistake
+from tracediff.data.preprocessing.same_input import is_only_quantized, is_same_scene
+from tracediff.diagnosis.causes.catalogue import INPUT, Diagnosis
+from tracediff.diagnosis.other_resize import find_other_resize
+from tracediff.measure.paired_traces import PairedTraces
+from tracediff.measure.raw_inputs import find_first_layer, read_unquantized
+from tracediff.measure.stats import ComparisonStats
+
+
+@dataclass(frozen=True)
+class InputMismatch:
+    tensor: str  # the input, or the first layer where the input itself is not seen
+    problem: str
+    diagnosis: Diagnosis
+
+
+def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: int) -> InputMismatch | None:
+    for name in paired.setup.topology.inputs:
+        found = stats.layers.get(name)
+        differs = found is not None and found.accumulated.snr_db < thresholds.SAME_INPUT_DB
+        if mismatch := _try_other_resizes(paired, name, sample):
+            return mismatch
+        if mismatch := (differs and _compare_input(paired, name, sample)) or _infer_from_first_layer(
+            paired, stats, name, sample
+        ):
+            return mismatch
+    return None
+
+
+def _try_other_resizes(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:
+    found = find_other_resize(paired, name, find_first_layer(paired.setup, name), sample)
+    # For a slight difference, its warning will do.
+    if found is None or found.snr_db >= thresholds.SAME_INPUT_DB:
+        return None
+    advice = (
+        f"Compare again with --resize {found.resize}. If the model was not trained that way, change the "
+        "candidate's resize instead."
+    )
+    evidence = (
+        f"With that resize, this tensor matches to {found.better_snr_db:.0f} dB, not {found.snr_db:.0f} dB."
+    )
+    problem = f"it is the same picture after another resize or crop ({found.resize})"
+    return InputMismatch(found.tensor, problem, Diagnosis(replace(INPUT, advice=advice), evidence))
+
+
+def _compare_input(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:
+    values = paired.read(name, sample)
+    if values is None:
+        return None
+    reference, candidate = values.reference, read_unquantized(paired, name, sample, values.candidate)
+    snr = snr_between(reference, candidate)
+    if (
+        snr >= thresholds.SAME_INPUT_DB
+        or not np.isfinite(candidate).all()
+        or is_only_quantized(reference, candidate)
+    ):
+        return None
+    first, second = picture_in(reference), picture_in(candidate)
+    advice = "Give both sides the same samples, in the same order."
+    if first is None or second is None or candidate.min() == candidate.max():
+        problem = (
+            f"it is all {candidate.min():g}"
+            if candidate.min() == candidate.max()
+            else "it holds other values"
+        )
+    elif relation := fit_affine(first, second):
+        right, caveat = _right_statistics(paired, first)
+        explained = explain_fit(relation, right, paired.sides.candidate.info.kind)
+        if explained is None:
+            return None
+        problem, advice = explained[0] + caveat, explained[1]
+    elif is_same_scene(first, second):
+        problem = "it looks like the same picture after another resize or crop"
+        advice = "Resize and crop both alike (see --resize), or give the reference the candidate's own input."
+    else:
+        problem = "it looks like another picture"
+    evidence = f"The candidate's input matches the reference's to only {snr:.1f} dB: {problem}."
+    return InputMismatch(name, problem, Diagnosis(replace(INPUT, advice=advice), evidence))
+
+
+def _infer_from_first_layer(
+    paired: PairedTraces, stats: ComparisonStats, name: str, sample: int
+) -> InputMismatch | None:
+    """Where the input looks right or is not seen, the first layer can still show what it was given."""
+    layer = find_first_layer(paired.setup, name) if paired.float_model else None
+    if not (paired.float_model and layer in stats.layers and layer):
+        return None
+    if stats.layers[layer].accumulated.snr_db > thresholds.OK_DB:
+        return None
+    values, feed = paired.read(layer, sample), paired.feed(sample)
+    picture = picture_in(feed[name]) if is_numeric(feed[name]) and feed[name].dtype.kind == "f" else None
+    if values is None or picture is None or not np.isfinite(values.unscaled).all():
+        return None
+    if layer in paired.setup.rescaled:
+        return None
+    run, axis = paired.float_model.compile_part([layer], {}), paired.setup.topology.channel_axis(layer)
+    probe = FirstLayer(lambda given: run(feed | {name: given})[layer], feed[name], values.unscaled, axis)
+    right, caveat = _right_statistics(paired, picture)
+    plain, relation = probe.fit_db(LayoutChange()), probe.fit_affine(len(picture), right)
+    is_named = find_mistake(relation, right) is not None
+    # A wrong scale on the first layer looks like a plain gain on its input, so that alone is not claimed.
+    is_plain_gain = np.ptp(relation.gain) < 0.02 * np.abs(relation.gain).max() and (
+        np.abs(relation.offset).max() < 0.05 * np.abs(relation.gain).max() * picture.std()
+    )
+    if relation.fit_db < max(
+        plain + 10, thresholds.NAMED_FIT_DB if is_named else thresholds.UNNAMED_FIT_DB
+    ) or (is_plain_gain and not is_named):
+        return None
+    explained = explain_fit(relation, right, paired.sides.candidate.info.kind)
+    if explained is None or _reads_right_input(paired, name, layer, sample):
+        return None
+    evidence = (
+        f"This first layer matches float to {relation.fit_db:.0f} dB instead of {plain:.0f} dB if its input is "
+        f"altered so that {explained[0]}."
+    )
+    return InputMismatch(
+        layer, explained[0] + caveat, Diagnosis(replace(INPUT, advice=explained[1]), evidence)
+    )
+
+
+def _reads_right_input(paired: PairedTraces, name: str, layer: str, sample: int) -> bool:
+    """If the layer is sound on the input that was seen, the fault is in that input's quantizer."""
+    values = paired.read(layer, sample) if name in paired.setup.pairs else None
+    return (
+        values is not None
+        and values.replayed is not None
+        and snr_between(values.replayed, values.unscaled) > thresholds.POOR_DB
+    )
+
+
+def _right_statistics(paired: PairedTraces, picture: Array) -> tuple[Statistics | None, str]:
+    """The reference's mean and std, as given or as its values suggest, and a caveat if that is a guess."""
+    if given := paired.sides.reference.info.preprocessing:
+        mean, std = (np.resize(np.array(given[key], float), len(picture)) for key in ("mean", "std"))
+        return (mean, std), ""
+    preset, is_certain = likely_preset(picture) or (None, True)
+    caveat = "" if is_certain else f" (judging by its range, the reference's has the {preset} normalisation)"
+    return preset_statistics(len(picture))[preset] if preset else None, caveat

@@ -1,0 +1,177 @@
+"""Put the loss, the experiments and their advice into sentences."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from tracediff.base import thresholds
+from tracediff.base.errors import pluralize
+from tracediff.base.metrics import SNR_LIMIT_DB
+from tracediff.diagnosis.blame.trials import Outcome
+from tracediff.diagnosis.blocks import share_by_block
+from tracediff.diagnosis.ranking import Ranking
+from tracediff.graph.ops import LINEAR_OPS
+from tracediff.judging.metrics import name_output
+from tracediff.judging.score import Score
+from tracediff.measure.cpu_run import SplitScore
+from tracediff.measure.setup import ComparisonSetup
+
+_NAMED_PARTS = 3
+
+
+def describe_loss(score: Score) -> str:
+    """As in "11 of 32 labels change, and the output logits has an SNR of 3.2 dB"."""
+    if score.worst is None:
+        return "The outputs are in doubt"
+    if score.snr_db >= SNR_LIMIT_DB and not (score.agreement and score.agreement.lost):
+        return "The outputs are identical"
+    reading = (
+        f"has an SNR of {'only ' * (score.snr_db < thresholds.OK_DB)}{score.snr_db:z.1f} dB"
+        if score.snr_db > -SNR_LIMIT_DB
+        else "holds values where the reference is zero"
+        if score.is_finite
+        else "holds NaN or infinity"
+    )
+    text = f"{score.worst.label} {reading}" if score.worst in score.energies else ""
+    text = (", but " if score.agrees and not score.is_sound else ", and ").join(
+        filter(None, [score.agreement.describe() if score.agreement else "", text])
+    )
+    return text[0].upper() + text[1:] if score.agreement or text.startswith("the ") else f"The tensor {text}"
+
+
+def describe_judged(score: Score, rounds_float16: bool) -> str:
+    """Say why one output's judged SNR is not its plain one, by what it is taken on."""
+    metric = min(score.snrs, key=score.snrs.__getitem__)
+    output, has_tokens = metric.outputs[0], score.agreement and score.agreement.unit == "token"
+    if rounds_float16:
+        return "the result that float16 hardware would give"
+    if metric.tensor != output:
+        return f"{metric.label}, where damage shows sooner"
+    if metric.label != name_output(output):
+        return metric.label.removesuffix(",")
+    if metric.class_axis is None:
+        return "the real values only, without padding or masks"
+    scores = "the real tokens' scores" if has_tokens else "the scores"
+    return f"{scores} less their mean, since a shift changes no class"
+
+
+def describe_split(split: SplitScore, score: Score, device: str, source: str, is_blamed: bool) -> str:
+    """Answer "is it my model, or the device?". The `source` of what the run adds `is_blamed` if it has a culprit."""
+    on_cpu, added = split.on_cpu, split.added
+    if added.snr_db >= thresholds.FLOAT_NOISE_DB:
+        return f"The CPU gives the same outputs as {device}."
+    figures = f"the same model {_describe_figure(on_cpu)}. Compared with that run, {device} {_describe_figure(added)}."
+    gap = on_cpu.snr_db - score.snr_db
+    if score.is_sound and not is_blamed:
+        return f"On the CPU {figures}"
+    if on_cpu.is_sound and (is_blamed or gap >= thresholds.CLEAR_DB):
+        finding = f"The loss comes from {source}, not from the model"
+    elif gap >= thresholds.CLEAR_DB:
+        finding = f"Most of the loss comes from {source}, but the model has some of its own"
+    elif is_blamed:
+        finding = f"Both the model and {source} lose accuracy"
+    elif on_cpu.is_sound or gap >= thresholds.NOTABLE_LOSS_DB:  # two sound runs round differently
+        finding = f"Some of the loss may come from {source}, though chance can make such a gap"
+    else:
+        finding = f"The model has this loss without {source}"
+    return f"{finding}: on the CPU{', with nothing fused,' * (source != device)} {figures}"
+
+
+def _describe_figure(score: Score) -> str:
+    if not score.is_finite:
+        return "gives NaN or infinity"
+    return (
+        "is exact" if score.snr_db >= thresholds.FLOAT_NOISE_DB else f"has an SNR of {score.snr_db:z.1f} dB"
+    )
+
+
+def describe_change(outcome: Outcome) -> str:
+    """As in "89% of labels are kept instead of 39%, and the SNR is 24.1 dB instead of 1.2 dB"."""
+    before, after = outcome.before, outcome.after
+    was = f"{before.snr_db:z.1f} dB" if before.is_finite else "NaN"
+    text = (
+        f"the SNR is {after.snr_db:z.1f} dB instead of {was}"
+        if after.is_finite
+        else "the outputs still hold NaN"
+    )
+    if after.snr_db >= SNR_LIMIT_DB:
+        text = "the outputs are those of float"
+    old = before.agreement
+    new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
+    return (
+        f"{new.describe_value()} instead of {old.figure}, and {text}"
+        if old and new and old.figure != new.figure
+        else text
+    )
+
+
+def describe_proof(outcome: Outcome, culprits: Collection[str], sample_count: int) -> str:
+    what = "that layer" if len(culprits) == 1 else "those layers"
+    if set(outcome.tensors) - set(culprits):
+        what += f" and {'its' if len(culprits) == 1 else 'their'} neighbours"
+    samples = _describe_subset(outcome, sample_count)
+    opening = (
+        f"Checked by a run{samples}" if outcome.is_verified else f"This is a prediction{samples}, and no run"
+    )
+    why = f" No run was possible. {outcome.not_run}" if outcome.not_run else ""
+    return f"{opening}: with {what} in float, {describe_change(outcome)}.{why}"
+
+
+def describe_remedy(outcome: Outcome, sample_count: int) -> str:
+    opening = ("Tried" if outcome.is_verified else "Predicted") + _describe_subset(outcome, sample_count)
+    return f"{outcome.action}. {opening}: {describe_change(outcome)}."
+
+
+def _describe_subset(outcome: Outcome, sample_count: int) -> str:
+    """Figures from fewer samples differ from the verdict's own."""
+    count = len(outcome.observed.records)
+    return "" if count == sample_count else f" on {pluralize(count, 'sample')}"
+
+
+def advise(ranking: Ranking, tensor: str, sample_count: int) -> str | None:
+    """A quantizer's setting is advised as it was tried, or else marked as untried."""
+    if (found := ranking.diagnoses.get(tensor)) is None or not found.cause.is_setting:
+        return found.cause.advice if found else None
+    proof, advised = ranking.proof.outcome, ranking.advised
+    if not (
+        proof and advised and ranking.proof.is_proven and advised.is_verified and tensor in proof.tensors
+    ):
+        return f"Untried: {found.cause.advice[0].lower()}{found.cause.advice[1:]}"
+    if advised is not proof:
+        return describe_remedy(advised, sample_count)
+    has_rivals = any(outcome.is_verified and outcome is not proof for outcome in ranking.outcomes)
+    return proof.action + (": no other setting that was tried comes close." if has_rivals else ".")
+
+
+def describe_blocks(setup: ComparisonSetup, ranking: Ranking) -> str:
+    """Where the worst block is just a layer, the layer says it all."""
+    shares = share_by_block(list(setup.pairs), ranking.shares)
+    return (
+        ""
+        if max(shares, key=shares.__getitem__, default=None) in setup.pairs
+        else _describe_largest("block", shares)
+    )
+
+
+def describe_operators(setup: ComparisonSetup, ranking: Ranking) -> str:
+    shares = defaultdict[str, float](float)
+    for name, share in ranking.shares.items():
+        ops = [node.op for node in setup.computing_nodes(name)] or ["the input"]
+        shares[next((op for op in ops if op in LINEAR_OPS), ops[-1])] += share
+    return _describe_largest("operator", shares)
+
+
+def _describe_largest(kind: str, shares: dict[str, float]) -> str:
+    largest = sorted(shares, key=lambda key: -shares[key])[:_NAMED_PARTS]
+    largest = [key for key in largest if shares[key] >= thresholds.NEGLIGIBLE_SHARE]
+    parent = "".join(largest[0].rpartition("/")[:2]) if largest else ""  # is said once
+    names = [*largest[:1], *(key.removeprefix(parent * (parent != "/")) for key in largest[1:])]
+    parts = [f"{shares[key]:.0%} in {name}" for key, name in zip(largest, names, strict=True)]
+    return f"The error by {kind}: {', '.join(parts)}." if parts else ""
+
+
+def name_group(names: Sequence[str]) -> str:
+    return f"{names[0]} and {pluralize(len(names) - 1, 'more layer')}" if names[2:] else " and ".join(names)
+
+
+def to_sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."

@@ -1,1 +1,0 @@
-"""From two traces to a Report. Nothing here knows a vendor."""

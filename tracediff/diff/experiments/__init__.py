@@ -1,1 +1,0 @@
-"""Experiments that measure what a layer's error costs, and what a remedy would gain."""

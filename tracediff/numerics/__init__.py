@@ -1,1 +1,0 @@
-"""Arithmetic on arrays that every stage shares."""

@@ -1,1 +1,0 @@
-"""Show results in the terminal, or as CSV, JSON, Markdown or HTML."""

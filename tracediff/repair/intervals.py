@@ -1,0 +1,44 @@
+"""Say how far a figure from a few samples can be trusted."""
+
+import math
+import statistics
+from collections.abc import Callable
+
+from tracediff.experiments.experiment import Trial, Z
+from tracediff.judging.score import Score, pool
+
+Interval = tuple[float, float]
+
+_MOST_FOLDS = 32
+_COUNTED = ("label", "token", "detection")
+
+
+def find_snr_range(trial: Trial) -> Interval | None:
+    return _find_range(trial, lambda score: score.snr_db)
+
+
+def find_agreement_range(trial: Trial) -> Interval | None:
+    found = trial.score.agreement
+    if found is None or found.value is None:
+        return None
+    ends = list(_find_range(trial, lambda score: score.agreement_value or 0) or ())
+    if found.unit in _COUNTED:  # that none of a few changed does not show that none will
+        ends += _find_wilson_range(found.value, found.count)
+    return (max(min(ends), min(found.value, 0)), min(max(ends), 1)) if ends else None
+
+
+def _find_range(trial: Trial, read: Callable[[Score], float]) -> Interval | None:
+    """Find where the figure for all such inputs lies, by leaving out one sample at a time."""
+    scores = [record.score for record in trial.records.values()]
+    if (count := min(len(scores), _MOST_FOLDS)) < 2:
+        return None
+    folds = [pool(scores[start::count]) for start in range(count)]
+    figures = [read(pool(folds[:at] + folds[at + 1 :])) for at in range(count)]
+    student = Z + 2.4 / (count - 1) + 3 / (count - 1) ** 2  # Student's t, for want of samples
+    margin = student * math.sqrt((count - 1) * statistics.pvariance(figures))
+    return read(trial.score) - margin, read(trial.score) + margin
+
+
+def _find_wilson_range(share: float, count: int) -> Interval:
+    middle, spread = share * count + Z**2 / 2, Z * math.sqrt(share * (1 - share) * count + Z**2 / 4)
+    return (middle - spread) / (count + Z**2), (middle + spread) / (count + Z**2)

@@ -1,0 +1,248 @@
+"""The smallest reproducer: one layer as a self-contained model, with its real inputs and both outputs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+import onnx.compose
+from google.protobuf.message import Message
+from onnx import helper, numpy_helper
+
+from tracediff.backends.inference import infer_all_types
+from tracediff.backends.options import RunOptions
+from tracediff.backends.session import Session
+from tracediff.backends.tflite.float_graph import TfliteModel
+from tracediff.base.arrays import Array, Tensors, is_numeric
+from tracediff.base.errors import TracediffError, pluralize
+from tracediff.base.metrics import snr_between
+from tracediff.diagnosis.result import Layer, Report, ReportData
+from tracediff.graph.model import Model
+from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.rewrite import extract_part
+from tracediff.measure.sample_chunk import LayerValues
+
+_MOST_MATRICES = 4  # beyond that a "layer" is a stretch of the model
+_MOST_WEIGHTS = 1 << 28  # a gigabyte of float32; no ticket takes that, and ONNX stops at two
+SAME_DB = 60.0
+_PREFIX = "candidate/"
+_FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
+
+
+class NotIncluded(Exception):
+    """Why a model is not in the bundle."""
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    tensor: str
+    inputs: Tensors
+    expected: Array
+    observed: Array
+    model: onnx.ModelProto
+    weights: int  # values stored in `model`
+    all_weights: int  # and in the whole float model
+    model_inputs: Sequence[str]  # where the layer reads one of these, the bundle holds a user's sample
+    view: LayerValues
+    inner: frozenset[str] = frozenset()  # the paired tensors inside it, if it spans several layers
+
+
+def choose_layer(report: Report) -> Layer:
+    """The first culprit, or one that only the vendor can mend; if there is none, the leading suspect."""
+    rows, held = {row.tensor: row for row in report.rows}, report.data.layers if report.data else {}
+    culprits = [rows[name] for name in report.run.get("culprits", ())]
+    kernels = [row for row in culprits if row.cause == "kernel" and row.tensor in held]
+    return (kernels or culprits or report.rows)[0]
+
+
+def cut_reproducer(report: Report) -> Reproducer:
+    """Cut out the float layer that `choose_layer` names."""
+    tensor, data = choose_layer(report).tensor, report.data
+    if report.verdict.status == "ok":
+        raise NotIncluded("the candidate agrees with the reference, so there is no fault to reproduce")
+    if data is None or data.float_model is None:
+        raise NotIncluded("no float model was replayed. Leave out --fast, and name that model with --model")
+    if choose_layer(report).module:
+        raise NotIncluded("the expected values come from a PyTorch module, whose code the bundle cannot hold")
+    whole = data.float_model
+    if isinstance(whole, TfliteModel):
+        raise NotIncluded("the float model is a TFLite file, and a reproducer is cut only from ONNX")
+    if tensor in whole.topology.inputs:
+        raise NotIncluded(f"the error is already in the model's input {tensor}, before any layer")
+    return cut_layers(whole, tensor, data.layers[tensor].values if tensor in data.layers else None)
+
+
+def cut_layers(whole: Model, tensor: str, view: LayerValues | None) -> Reproducer:
+    """Cut out the float nodes that compute `tensor` from the inputs in `view`."""
+    if view is None or view.replayed is None or not all(map(is_numeric, view.inputs.values())):
+        raise NotIncluded(f"{tensor} could not be replayed on its own inputs")
+    part = _cut_part(whole, tensor, view.inputs)
+    weights, all_weights = (sum(map(math.prod, _list_weight_shapes(m.proto))) for m in (part, whole))
+    matrices = len(_list_matrix_sizes(part.proto))
+    if matrices > _MOST_MATRICES or (matrices > 1 and weights > all_weights / 2):
+        raise NotIncluded(
+            f"the layer that ends at {tensor} spans {pluralize(len(part.topology.nodes), 'node')}, and would give "
+            f"away {weights / all_weights:.0%} of the model's weights. Dump more tensors to narrow it down"
+        )
+    if weights > _MOST_WEIGHTS:
+        raise NotIncluded(f"the layer that ends at {tensor} holds {weights:,} weights, too many to send")
+    model = _make_standalone(part, view.inputs, {tensor: view.replayed})
+    _run(replace(part, proto=model), view.inputs)
+    observed = view.unscaled.astype(view.replayed.dtype)
+    model_inputs = whole.topology.inputs
+    return Reproducer(
+        tensor, view.inputs, view.replayed, observed, model, weights, all_weights, model_inputs, view
+    )
+
+
+def cut_candidate(report: Report, found: Reproducer) -> Model:
+    """Cut out the candidate's version of that layer."""
+    data = report.data
+    if data is None or data.candidate_model is None:
+        raise NotIncluded("the candidate is not an ONNX model at hand")
+    whole, view = data.candidate_model, found.view
+    names = {name: held for name, held in data.candidate_tensors.items() if name not in found.inner}
+    target = names[found.tensor]
+    nodes, sources = whole.topology.upstream([target], set(names.values()))
+    inputs = {name: names[name] for name in found.inputs if names.get(name) in sources}
+    if not nodes or set(inputs.values()) != set(sources) or not _has_same_inputs(data, view, inputs):
+        raise NotIncluded("the candidate's layer reads other inputs than the float layer")
+    part = _cut_part(whole, target, {name: view.stored[name] for name in sources})
+    if sum(_list_matrix_sizes(part.proto)) > 2 * found.weights:
+        raise NotIncluded("the candidate's layer holds the weights of other layers too")
+    part = _add_conversions(part, whole, inputs | {found.tensor: target}, view.stored, found)
+    model = _make_standalone(part, found.inputs, {found.tensor: found.expected})
+    return replace(part, proto=model)
+
+
+def run_candidate(candidate: Model, found: Reproducer, opt_level: str) -> Array:
+    result = _run(candidate, found.inputs, opt_level)[found.tensor]
+    if result.shape != found.observed.shape:
+        raise NotIncluded("the candidate's layer gives its result in another shape than the float layer")
+    return result
+
+
+def describe_fidelity(candidate: Model, found: Reproducer) -> str:
+    """Say whether the layer gives the observed output, fused or not: alone, a runtime may fuse it differently."""
+    fused, unfused = (run_candidate(candidate, found, level) for level in ("all", "none"))
+    if (agreement := snr_between(found.observed, fused)) >= SAME_DB:
+        return "Run on this CPU, candidate.onnx gives the observed output."
+    if snr_between(found.observed, unfused) >= SAME_DB:
+        return "Run on this CPU with graph optimizations off, candidate.onnx gives the observed output."
+    return (
+        f"Run on this CPU, candidate.onnx matches the observed output to only {agreement:.1f} dB. "
+        "The provider, its settings, or fusion with neighbouring layers may explain the rest."
+    )
+
+
+def _has_same_inputs(data: ReportData, view: LayerValues, inputs: dict[str, str]) -> bool:
+    """Whether the candidate's inputs hold the replayed values. They do not if it transposes or rescales them."""
+    for name, source in inputs.items():
+        if source not in view.stored:
+            return False
+        params = None if data.candidate.holds_real_values else data.candidate.quantizations.get(source)
+        real = params.dequantize(view.stored[source]) if params else view.stored[source]
+        if not np.array_equal(real.astype(view.inputs[name].dtype), view.inputs[name], equal_nan=True):
+            return False
+    return True
+
+
+def _run(model: Model, inputs: Tensors, opt_level: str = "all") -> Tensors:
+    """Run a layer in plain onnxruntime, to prove that it works by itself."""
+    try:
+        return Session(model, RunOptions(opt_level=opt_level)).run(inputs)
+    except TracediffError as error:
+        raise NotIncluded(f"plain onnxruntime cannot run the layer by itself ({error})") from error
+
+
+def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> onnx.ModelProto:
+    """Copy `part` with these inputs and outputs, its weights embedded, and no doc strings, which hold paths."""
+    proto = onnx.ModelProto(producer_name="tracediff")
+    proto.MergeFrom(part.proto)
+    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS)
+    proto.graph.name = "layer"
+    for declared, tensors in ((proto.graph.input, inputs), (proto.graph.output, outputs)):
+        del declared[:]
+        for name, values in tensors.items():
+            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+            declared.append(helper.make_tensor_value_info(name, kind, values.shape))
+    for message in _walk_messages(proto):
+        if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
+            message.CopyFrom(part.embedded(message))
+        for field in {"doc_string", "metadata_props"}.intersection(message.DESCRIPTOR.fields_by_name):
+            message.ClearField(field)
+    _declare_inner_tensors(replace(part, proto=proto))
+    return proto
+
+
+def _declare_inner_tensors(model: Model) -> None:
+    """Fill in `value_info`, without which compilers such as TIDL refuse a model."""
+    types, topology = infer_all_types(model), model.topology
+    inner = (name for node in topology.nodes for name in node.outputs if name not in topology.outputs)
+    model.proto.graph.value_info.extend(helper.make_value_info(n, types[n]) for n in inner if n in types)
+
+
+def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:
+    """Extract a layer, without the local functions that it does not call: they hold the rest of the model."""
+    part = extract_part(whole, [tensor], {name: values.dtype for name, values in inputs.items()})
+    proto = part.proto
+    unused = {(function.domain, function.name, function.overload): function for function in proto.functions}
+    callers: list[Message] = [proto.graph]
+    while callers:
+        for node in (node for node in _walk_messages(callers.pop()) if isinstance(node, onnx.NodeProto)):
+            if (key := (node.domain, node.op_type, node.overload)) in unused:
+                callers.append(unused.pop(key))
+    for function in unused.values():
+        proto.functions.remove(function)
+    return part
+
+
+def _list_weight_shapes(proto: onnx.ModelProto) -> list[tuple[int, ...]]:
+    """List the shape of every stored tensor, those in bodies and functions included."""
+    return [tuple(message.dims) for message in _walk_messages(proto) if isinstance(message, onnx.TensorProto)]
+
+
+def _list_matrix_sizes(proto: onnx.ModelProto) -> list[int]:
+    """List the sizes of the weight matrices and kernels, without biases, scales and shapes."""
+    return [math.prod(shape) for shape in _list_weight_shapes(proto) if sum(size > 1 for size in shape) > 1]
+
+
+def _add_conversions(
+    part: Model, whole: Model, names: dict[str, str], stored: Tensors, layer: Reproducer
+) -> Model:
+    """Make a part of the candidate read and write real values, under the reference's names.
+
+    Both layers can then share one data set. The quantizers at the ends also let a runtime fuse the layer as it
+    does in the whole model. `names` gives the candidate's name for each input and for the output.
+    """
+    proto = onnx.compose.add_prefix(part.proto, _PREFIX, rename_nodes=False, rename_functions=False)
+    quantizations, graph = QuantizedGraph(whole).activation_params, proto.graph
+    domain = next((node.domain for node in whole.proto.graph.node if node.op_type == DEQUANTIZE), "")
+
+    def convert(op: str, name: str, dtype: np.dtype) -> onnx.NodeProto:
+        source, target = (name, _PREFIX + names[name]) if op == QUANTIZE else (_PREFIX + names[name], name)
+        if (params := quantizations.get(names[name])) is None:
+            return helper.make_node("Cast", [source], [target], to=helper.np_dtype_to_tensor_dtype(dtype))
+        inputs = [source, f"{target}/scale", f"{target}/zero_point"]
+        values = [params.scale, params.zero_point.astype(params.dtype)]
+        graph.initializer.extend(map(numpy_helper.from_array, values, inputs[1:]))
+        axis, block_size = params.axis if params.scale.size > 1 else None, params.block_size or None
+        return helper.make_node(op, inputs, [target], domain=domain, axis=axis, block_size=block_size)
+
+    for name in (name for name in names if name != layer.tensor):
+        graph.node.insert(0, convert(QUANTIZE, name, stored[names[name]].dtype))
+    graph.node.append(convert(DEQUANTIZE, layer.tensor, layer.expected.dtype))
+    return Model(proto, part.path, part.weights_folder)
+
+
+def _walk_messages(message: Message) -> Iterator[Message]:
+    """Yield `message` and all that it holds. A tensor's data is not touched, since reading it would copy it."""
+    yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type:
+            value = getattr(message, field.name)
+            is_absent = isinstance(value, Message) and not message.HasField(field.name)
+            for inner in () if is_absent else [value] if isinstance(value, Message) else value:
+                yield from _walk_messages(inner)

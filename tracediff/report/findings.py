@@ -1,0 +1,100 @@
+"""What every format says of the verdict, and of each layer's part in it, as plain text."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tracediff.base import thresholds
+from tracediff.base.errors import pluralize
+from tracediff.diagnosis.result import QUESTIONS, Layer, Report
+
+_LEAST_FOLDED = 3  # layers of one fault, to share a row
+_ROLES = {
+    "minor": "Minor: its own error matters only together with many others.",
+    "culprit": "Culprit.",
+    "contributor": "It adds to the loss, but is not named as a culprit.",
+}
+_PAIRED_BY = {
+    "name": "which has the same name",
+    "mangled-name": "whose name is a changed form of this one",
+    "structure": "which has the same place in the graph",
+    "weights": "whose layer has the same weights",
+    "value": "whose values fit best; no name confirms that",
+    "next-layer": "from which the next layer's values follow; no name confirms that",
+    "position": "which was left over at this place; neither name nor values confirm that",
+    "map": "as the map says",
+}
+
+
+def get_headline(report: Report) -> str:
+    """An earlier release's report has only a summary."""
+    return " ".join(report.verdict.answers.get("loss", ())) or report.verdict.summary
+
+
+def list_answers(report: Report) -> dict[str, list[str]]:
+    """The verdict's lines by their label, with the evidence against any culprit that it passes over."""
+    answers = {question: list(report.verdict.answers.get(question, ())) for question in QUESTIONS}
+    where = " ".join(answers["where"]) if answers["why"] else ""
+    for first, *others in group_culprits(report)[: thresholds.MOST_CULPRITS]:
+        is_told = any(row.tensor in where for row in (first, *others))
+        if first.evidence and not is_told and first.evidence not in report.verdict.summary:
+            more = f" and {pluralize(len(others), 'more layer')}" if others else ""
+            answers["evidence"].append(f"At {first.tensor}{more} ({first.cause}): {first.evidence}")
+            if first.advice and first.advice not in report.verdict.summary:
+                answers["advice"].append(first.advice)
+    return {QUESTIONS[key]: lines for key, lines in answers.items() if lines and QUESTIONS[key]}
+
+
+def group_culprits(report: Report) -> list[list[Layer]]:
+    """Layers that share a cause are one finding."""
+    culprits, groups = set(report.run.get("culprits", ())), defaultdict(list)
+    for row in report.rows:
+        if row.tensor in culprits and row.cause:
+            groups[row.cause].append(row)
+    return list(groups.values())
+
+
+def fold_groups(report: Report) -> Iterator[tuple[Layer, int]]:
+    """The rows in rank order, each with the number of layers that it stands for."""
+    groups = [group for group in group_culprits(report) if len(group) >= _LEAST_FOLDED]
+    leaders, folded = {group[0].tensor: group for group in groups}, {r.tensor for g in groups for r in g[1:]}
+    for row in report.rows:
+        if group := leaders.get(row.tensor):
+            share = None if row.share is None else sum(member.share or 0 for member in group)
+            yield replace(row, share=share, cause=f"{row.cause} x{len(group)}"), len(group)
+        elif row.tensor not in folded:
+            yield row, 1
+
+
+def label_cause(row: Layer, ranks: dict[str, int]) -> str:
+    """A table's cell."""
+    if row.role == "victim":
+        return f"victim of #{ranks[row.inherits_from]}" if row.inherits_from in ranks else "victim"
+    return row.role if row.role in ("minor", "harmless") else row.cause or "-"
+
+
+def describe_role(row: Layer) -> str:
+    if row.role == "victim":
+        return f"Victim: nothing needs mending here. It inherits its error, chiefly from {row.inherits_from}."
+    if row.role == "harmless":
+        return "Harmless: its own error hardly reaches the outputs, so nothing needs mending here."
+    parts = [
+        _ROLES.get(row.role or "", "It is not named as a culprit." if row.cause else ""),
+        f"Cause: {row.cause}." if row.cause else "",
+        f"It also inherits error, chiefly from {row.inherits_from}." if row.inherits_from else "",
+    ]
+    return " ".join(filter(None, parts))
+
+
+def describe_advice(row: Layer) -> str:
+    """Only a culprit's advice is known to be worth following."""
+    if not row.advice or row.role in ("victim", "harmless"):
+        return ""
+    return row.advice if row.role == "culprit" else f"This may gain little: {row.advice}"
+
+
+def describe_pairing(row: Layer) -> str:
+    how = _PAIRED_BY.get(row.matched_by, f"paired by {row.matched_by}")
+    if row.matched_by == "name" and row.candidate_tensor != row.tensor:
+        how = "which is named after it"
+    return f"Compared with the candidate's {row.candidate_tensor}, {how}."

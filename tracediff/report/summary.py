@@ -1,0 +1,259 @@
+"""What the terminal, Markdown and HTML all say about a report, as plain text."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any
+
+from tracediff.base import thresholds
+from tracediff.base.errors import first_few, pluralize
+from tracediff.diagnosis.result import Layer, Output, Report
+from tracediff.pairing.unmatched import HELPER, Unmatched
+from tracediff.report.findings import fold_groups, group_culprits, label_cause
+from tracediff.report.text import LEGEND, RANKED_BY, decibels, number
+
+SIDES = ("reference", "candidate", "baseline")
+ITERATIONS_TITLE = "Inside loops: SNR in dB by iteration, counted from 0"
+FOLDED_MEANING = (
+    "A cause with a count is one fault in that many layers: the row is the worst's, with their whole share."
+)
+_LONGEST_LIST = 8
+_OUTPUTS_SHOWN = 3
+_AGREEMENTS = {
+    "classes": "{:.1%} same class",
+    "mask": "{:.3f} overlap (IoU)",
+    "embedding": "{:.4f} cosine",
+    "detections": "{:.1%} found again",
+}
+
+
+def ranked_by(report: Report) -> str:
+    return RANKED_BY.get(report.run.get("ranked_by", ""), "rank")
+
+
+def sorted_rows(report: Report, sort: str) -> list[Layer]:
+    places = {name: place for place, name in enumerate(report.run.get("graph_order", ()))}
+    keys: dict[str, Callable[[Layer], float]] = {
+        "blame": lambda row: row.rank,
+        "snr": lambda row: row.snr_db,
+        "cosine": lambda row: -math.inf if row.cosine is None else row.cosine,
+        "mae": lambda row: -math.inf if row.mae is None else -row.mae,
+        "graph": lambda row: places.get(row.tensor, row.rank),
+    }
+    return sorted(report.rows, key=keys[sort])
+
+
+def list_leading_rows(report: Report, top: int, sort: str = "blame") -> tuple[list[Layer], int]:
+    """The first `top` rows, or all for 0, and the number of layers that they stand for."""
+    if not top or sort != "blame":
+        rows = sorted_rows(report, sort)[: top or None]
+        return rows, len(rows)
+    folded = list(fold_groups(report))[:top]
+    return [row for row, _ in folded], sum(count for _, count in folded)
+
+
+def sort_outputs(report: Report) -> tuple[list[Output], list[Output]]:
+    """The few worst of the judged outputs, and the rest."""
+
+    def standing(output: Output) -> tuple[bool, float]:
+        snr = _get_snr(output)
+        return _is_unjudged(output), -math.inf if snr is None else snr
+
+    outputs = sorted(report.outputs, key=standing)
+    judged = sum(not _is_unjudged(output) for output in outputs)
+    count = (
+        len(outputs) if len(outputs) <= _OUTPUTS_SHOWN + 1 else min(_OUTPUTS_SHOWN, judged or _OUTPUTS_SHOWN)
+    )
+    return outputs[:count], outputs[count:]
+
+
+def _get_snr(output: Output) -> float | None:
+    return output.snr_db if output.judged_snr_db is None else output.judged_snr_db
+
+
+def _is_unjudged(output: Output) -> bool:
+    """As a cache is. An output with no figure at all may be the very fault."""
+    return output.judged_snr_db is None and (output.snr_db is not None or output.kind == "state")
+
+
+def output_columns(outputs: Sequence[Output]) -> dict[str, Sequence[str]]:
+    """Columns in which nothing was measured are left out."""
+    columns: dict[str, Sequence[str]] = {
+        "output": [output.tensor for output in outputs],
+        "kind": [(o.kind or "-") + ", not judged" * bool(o.kind and _is_unjudged(o)) for o in outputs],
+        "SNR dB": [decibels(_get_snr(output)) for output in outputs],
+        # An earlier release's report has no kinds.
+        "agreement": [
+            _describe_agreement(o.agreement if o.kind else o.argmax_agreement, o.kind or "classes")
+            for o in outputs
+        ],
+        "plain SNR": [decibels(output.snr_db) for output in outputs],
+        "cosine": [number(output.cosine, ".4f") for output in outputs],
+        "MAE": [number(output.mae, ".3g") for output in outputs],
+    }
+    if columns["plain SNR"] == columns["SNR dB"]:
+        del columns["plain SNR"]
+    return {header: cells for header, cells in columns.items() if set(cells) != {"-"} or header == "SNR dB"}
+
+
+def _describe_agreement(value: float | None, kind: str | None) -> str:
+    return "-" if value is None else _AGREEMENTS.get(kind or "", "{:.3f}").format(value)
+
+
+def describe_outputs(report: Report) -> list[str]:
+    """What the table of outputs needs beside it."""
+    shown, rest = sort_outputs(report)
+    reasons = dict.fromkeys(output.judged_on for output in shown if output.judged_on)
+    lines = [_describe_changed_pixels(report)]
+    if reasons:
+        lines.append(
+            f"The verdict's SNR is taken on {'; or on '.join(reasons)}. The plain SNR takes the output as it is."
+        )
+    if rest:
+        why = "not judged" if all(map(_is_unjudged, rest)) else "none judged worse"
+        lines.append(
+            f"And {pluralize(len(rest), 'more output')}, {why}: {first_few((o.tensor for o in rest), 2)}."
+        )
+    return list(filter(None, lines))
+
+
+def _describe_changed_pixels(report: Report) -> str:
+    """For the worst mask."""
+    masks = [
+        output for output in report.outputs if output.kind == "mask" and output.argmax_agreement is not None
+    ]
+    changed = {output.tensor: 1 - (output.argmax_agreement or 0) for output in masks}
+    if not changed:
+        return ""
+    name = max(changed, key=changed.__getitem__)
+    share = "under 0.1%" if 0 < changed[name] < 0.001 else f"{changed[name]:.1%}"
+    return f"{name} is a mask, and {share} of its pixels changed class."
+
+
+def layer_columns(report: Report, rows: Sequence[Layer]) -> dict[str, Sequence[str]]:
+    """Without the columns in which nothing was measured."""
+    # A culprit with no row here goes by the first of its group.
+    ranks = {row.tensor: row.rank for row in report.rows}
+    ranks |= {row.tensor: group[0].rank for group in group_culprits(report) for row in group}
+    ranks |= {row.tensor: row.rank for row in rows}
+    columns: dict[str, Sequence[str]] = {
+        "#": [str(row.rank) for row in rows],
+        "tensor": [row.tensor for row in rows],
+        "module": [row.module or "-" for row in rows],
+        "op": [row.op or "-" for row in rows],
+        "cosine": [number(row.cosine, ".4f") for row in rows],
+        "MAE": [number(row.mae, ".3g") for row in rows],
+        "SNR": [decibels(row.snr_db) for row in rows],
+        "baseline": [decibels(row.baseline_snr_db) for row in rows],
+        "own": [decibels(row.own_snr_db) for row in rows],
+        "impact": [decibels(row.impact_snr_db) for row in rows],
+        "share": [number(row.share, ".0%") for row in rows],
+        "cause": [label_cause(row, ranks) for row in rows],
+    }
+    return {header: cells for header, cells in columns.items() if header == "tensor" or set(cells) != {"-"}}
+
+
+def remedy_columns(report: Report) -> dict[str, Sequence[str]]:
+    """The remedies that the verdict does not already advise."""
+    remedies = [
+        remedy
+        for remedy in report.remedies
+        if remedy.snr_db is not None and remedy.action not in report.verdict.summary
+    ]
+    kinds = {output.kind for output in report.outputs if output.agreement is not None}
+    kind = kinds.pop() if len(kinds) == 1 else None
+    columns: dict[str, Sequence[str]] = {
+        "remedy": [remedy.action for remedy in remedies],
+        "SNR dB": [decibels(remedy.snr_db) for remedy in remedies],
+        "agreement": [_describe_agreement(remedy.agreement, kind) for remedy in remedies],
+        "figures": ["tried" if remedy.verified else "predicted" for remedy in remedies],
+    }
+    return {header: cells for header, cells in columns.items() if set(cells) - {"-"}}
+
+
+def describe_float_nodes(report: Report) -> str:
+    nodes = next((remedy.nodes for remedy in report.remedies if remedy.nodes), [])
+    return f"Nodes to keep in float: {first_few(nodes, 3 if len(nodes) <= 3 else 1)}." if nodes[1:] else ""
+
+
+def iteration_columns(report: Report, most: int | None = None) -> dict[str, Sequence[str]]:
+    """For the `most` leading tensors of each loop's body."""
+    loops = groupby(report.iterations, lambda entry: entry.loop)
+    shown = [entry for _, entries in loops for entry in islice(entries, most) if entry.snr_db]
+    return {
+        "tensor": [entry.tensor for entry in shown],
+        "iterations": [str(len(entry.snr_db)) for entry in shown],
+        "first": [decibels(entry.snr_db[0]) for entry in shown],
+        "middle": [decibels(entry.snr_db[len(entry.snr_db) // 2]) for entry in shown],
+        "last": [decibels(entry.snr_db[-1]) for entry in shown],
+        "poor from": ["never" if entry.start is None else str(entry.start) for entry in shown],
+    }
+
+
+def legend(columns: Collection[str], rows: Sequence[Layer]) -> str:
+    meanings = " ".join(f"{header}: {text}." for header, text in LEGEND.items() if header in columns)
+    notes = [f"In dB, higher is better. {meanings}"]
+    if any(row.role == "victim" for row in rows):
+        notes.append("A victim inherits its error, and needs no mending.")
+    poor = [
+        (row.snr_db, own) for row in rows if (own := row.own_snr_db) is not None and own < thresholds.OK_DB
+    ]
+    if any(snr > own + thresholds.UNRELATED_DB for snr, own in poor):
+        notes.append("Padding or a mask's huge values can make SNR look good; own leaves them out.")
+    return " ".join(notes)
+
+
+def list_left_out(report: Report) -> list[Unmatched]:
+    """A quantizer's own scales and codes are no news."""
+    return [entry for entry in report.unmatched if entry.reason != HELPER]
+
+
+def describe_left_out(report: Report) -> list[str]:
+    """A line for each reason, the commonest first."""
+    groups = defaultdict(list)
+    for entry in list_left_out(report):
+        groups[entry.side, entry.reason].append(entry.tensor)
+    return [
+        f"{first_few(names, 1)}, of the {side}: {reason}"
+        for (side, reason), names in sorted(groups.items(), key=lambda group: -len(group[1]))
+    ]
+
+
+def setting_columns(report: Report) -> dict[str, Sequence[str]]:
+    """Each side's name, hash, versions and settings."""
+    sides = {
+        side: dict(_settings(found))
+        for side in SIDES
+        if isinstance(found := report.run.get(side), dict) and found
+    }
+    keys = list(dict.fromkeys(key for settings in sides.values() for key in settings))
+    return {"setting": keys} | {side: [found.get(key, "-") for key in keys] for side, found in sides.items()}
+
+
+def about(report: Report) -> str:
+    run = report.run
+    parts = [f"tracediff {run.get('tracediff', 'report')}", pluralize(len(report.rows), "layer")]
+    if "samples" in run:
+        worst = f", the worst being {run['worst_sample']}" if "worst_sample" in run else ""
+        traced = run.get("traced_samples", run["samples"])
+        parts.append(
+            pluralize(run["samples"], "sample") + f" ({traced} traced)" * (traced != run["samples"]) + worst
+        )
+    return ", ".join(parts)
+
+
+def _settings(side: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in side.items():
+        if key == "runtime" and isinstance(value, dict):
+            yield from _settings(value)
+        elif value not in (None, {}, []) and (key, value) != ("model", side.get("name")):
+            yield key, _words(value)
+
+
+def _words(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_words(item)}" for key, item in value.items() if item not in (None, []))
+    if isinstance(value, list):
+        return first_few(value) if len(value) > _LONGEST_LIST else " ".join(map(_words, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,1 +1,0 @@
-"""Helpers that know nothing of models: array files, memory, progress, JSON and safe writes."""
