@@ -129,7 +129,7 @@ def test_any_setting_works_or_raises_tracediff_error():
 
 
 def test_an_endless_generator_is_refused(monkeypatch):
-    monkeypatch.setattr("tracediff.data.inputs.samples.MOST_SAMPLES", 50)
+    monkeypatch.setattr("tracediff.data.inputs.finding.MOST_SAMPLES", 50)
     with pytest.raises(TracediffError, match="islice"):
         tracediff.dump("m.onnx", itertools.repeat(FEED), "t")
 

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracediff.backends.arena import releasing_arena
 from tracediff.backends.insides import include_insides
 from tracediff.backends.options import RunOptions
+from tracediff.backends.session import releasing_arena
 from tracediff.backends.table import find_native_runner
-from tracediff.base.arguments import PathLike, check_type, to_list, to_path
-from tracediff.base.errors import TracediffError, explain_system_errors
+from tracediff.base.errors import TracediffError, check_type, explain_system_errors, to_list
+from tracediff.base.paths import PathLike, to_path
 from tracediff.base.wrong_files import refuse_archive, refuse_other_format
+from tracediff.data.inputs.finding import Given, find_inputs
 from tracediff.data.inputs.images import Preprocessing
-from tracediff.data.inputs.samples import Given, Inputs, find_inputs
+from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.folder import SavedTrace
 from tracediff.data.traces.manifest import is_trace
 from tracediff.data.traces.target import check_target
@@ -25,8 +26,8 @@ from tracediff.diagnosis.comparison import run_comparison
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.run import CompareOptions
 from tracediff.graph.expose import select_names
-from tracediff.graph.in_memory import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.graph.mapped_weights import load_mapped
+from tracediff.graph.model import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.judging.kinds import parse_choices
 from tracediff.pairing.dumps.readers.table import is_dump_file
 from tracediff.pairing.eager.recording import is_module

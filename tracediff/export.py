@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.base.arguments import PathLike, to_path
 from tracediff.base.errors import TracediffError, explain_system_errors
+from tracediff.base.paths import PathLike, to_path
 
 _OPTIONS, _OVERRIDES = "extra_options", "TensorQuantOverrides"
 _ENUMS = {"quant_type": "QuantType", "weight_type": "QuantType", "quant_format": "QuantFormat"}

@@ -6,14 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from tracediff.backends.batches import split_batches
-from tracediff.backends.encoded import NO_ENCODINGS, restore_encodings, run_encoded
-from tracediff.backends.live import LiveTrace
+from tracediff.backends.live import LiveTrace, split_batches
 from tracediff.backends.options import RunOptions
-from tracediff.backends.table import Runner, choose_runner, find_native_runner
-from tracediff.base.arguments import PathLike
+from tracediff.backends.table import (
+    NO_ENCODINGS,
+    Runner,
+    choose_runner,
+    find_native_runner,
+    restore_encodings,
+    run_encoded,
+)
 from tracediff.base.arrays import is_numeric
 from tracediff.base.errors import TracediffError, collect_warnings, first_few, merge_warnings, warn
+from tracediff.base.paths import PathLike
 from tracediff.base.wrong_files import refuse_unless_onnx_like
 from tracediff.data.inputs.images import Preprocessing
 from tracediff.data.inputs.samples import NO_INPUTS, Inputs, ReferenceInput

@@ -23,7 +23,7 @@ from scripts.benchmarks.helpers.faults import (
     snr_db,
 )
 from tracediff import Preprocessing
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.graph.model import load_model
 from tracediff.repair.result import RepairResult
 from tracediff.repair.run import RepairOptions, repair

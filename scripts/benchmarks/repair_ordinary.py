@@ -17,7 +17,7 @@ from scripts.benchmarks.helpers import real_models
 from scripts.benchmarks.helpers.faults import snr_db
 from scripts.benchmarks.helpers.real_models import Feed
 from scripts.benchmarks.helpers.repairing import describe_repair, read_output, run_fix
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.graph.model import load_model
 
 GIVEN = 16

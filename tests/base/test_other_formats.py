@@ -10,7 +10,7 @@ import pytest
 from support import CLASSIFIER
 
 import tracediff
-from tracediff.base.other_formats import FORMATS
+from tracediff.base.wrong_files import FORMATS
 
 FLOAT = CLASSIFIER / "float.onnx"
 COMMANDS = [

@@ -15,7 +15,7 @@ from support import CLASSIFIER, feeds, warning_codes, write_model
 import tracediff
 from tracediff import TracediffError
 from tracediff.base.errors import collect_warnings
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.graph.model import InputSpec
 
 

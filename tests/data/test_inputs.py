@@ -15,7 +15,8 @@ from support import CLASSIFIER, feeds, write_model
 import tracediff
 from tracediff import Preprocessing, TracediffError
 from tracediff.base.errors import collect_warnings
-from tracediff.data.inputs.samples import find_inputs, random_inputs
+from tracediff.data.inputs.finding import find_inputs
+from tracediff.data.inputs.samples import random_inputs
 from tracediff.graph.model import InputSpec
 
 X = np.arange(6, dtype=np.float32).reshape(1, 2, 3)

@@ -13,7 +13,7 @@ from support import ROOT, naive_snr, plain_outputs, write_model
 import tracediff
 from tracediff import Preprocessing, TracediffError
 from tracediff.base.errors import collect_warnings
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.graph.model import InputSpec
 
 pytest.importorskip("tokenizers")

@@ -12,7 +12,7 @@ from tflite_models import calibrate, make_weights, write_onnx, write_tflite
 
 import tracediff
 from scripts.benchmarks.helpers.jobs.converting import quantize_4bit
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.experiments.candidates import open_candidate, open_experiment
 from tracediff.experiments.experiment import Experiment
 from tracediff.experiments.injection import Injection, PredictedCandidate

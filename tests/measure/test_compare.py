@@ -12,7 +12,7 @@ import pytest
 from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs, warning_codes
 
 import tracediff
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.measure.prepare import prepare
 from tracediff.measure.setup import Sides
 from tracediff.measure.stats import measure_samples

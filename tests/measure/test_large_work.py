@@ -10,8 +10,8 @@ from support import CLASSIFIER, feeds, leader, naive_snr, plain_outputs, write_m
 import tracediff
 from tracediff.backends.session import Session
 from tracediff.base import thresholds
-from tracediff.base.memory import split_into_chunks
-from tracediff.base.spool import Spool
+from tracediff.base.arrays import Spool
+from tracediff.base.resources import split_into_chunks
 from tracediff.cli import console
 from tracediff.data.inputs import files
 

@@ -21,7 +21,7 @@ from support import (
 
 from scripts.benchmarks.helpers.faults import QUANTIZATION_KINDS, planted_faults
 from tracediff.backends import session
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.experiments.candidates import OnnxCandidate, open_experiment
 from tracediff.experiments.plan import Plan
 from tracediff.export import load_settings

@@ -11,7 +11,7 @@ from support import naive_snr, plain_outputs, write_model
 
 from scripts.benchmarks.helpers.jobs.converting import convert_to_float16, quantize_4bit
 from scripts.benchmarks.helpers.jobs.running import run_model
-from tracediff.data.inputs.samples import find_inputs
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.experiments.building import finish_model
 from tracediff.experiments.candidates import OnnxCandidate, open_experiment
 from tracediff.experiments.plan import Plan, Range

@@ -8,9 +8,8 @@ from onnx import numpy_helper
 
 from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.session import Run, Session
-from tracediff.backends.tflite.float_graph import TfliteModel
-from tracediff.base.arrays import Array, Tensors
-from tracediff.base.spool import Kept
+from tracediff.backends.tflite.packing import TfliteModel
+from tracediff.base.arrays import Array, Kept, Tensors
 from tracediff.graph.model import Model
 from tracediff.graph.rewrite import Types, add_error_inputs, cut_at, error_name, extract_part, rebuild_model
 

@@ -1,8 +1,8 @@
-"""What every runner shares: feeding a model, and checking the traced run against the untouched one."""
+"""What every runner shares: feed a model, check its traced run against the untouched one, and split batches."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import starmap
 
@@ -11,16 +11,61 @@ import numpy as np
 from tracediff.backends.session import Run
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric
-from tracediff.base.errors import WarningRecord, collect_warnings, merge_warnings
+from tracediff.base.errors import (
+    TracediffError,
+    WarningRecord,
+    collect_warnings,
+    first_few,
+    merge_warnings,
+    warn,
+)
 from tracediff.base.metrics import SNR_LIMIT_DB, snr_between
-from tracediff.data.inputs.converted import follow_reference
+from tracediff.base.resources import find_budget
+from tracediff.data.inputs.fit import fits_input
 from tracediff.data.inputs.images import record_preprocessing
-from tracediff.data.inputs.samples import Inputs
+from tracediff.data.inputs.samples import Inputs, ReferenceInput
 from tracediff.data.preprocessing.value_range import warn_if_normalised_twice
 from tracediff.data.traces.trace import ReadDeployed, ReadSample, Trace, TraceInfo
 from tracediff.graph.model import InputSpec
 
 CHECKED_SAMPLES = 3
+
+_BYTES_OF_A_VALUE = 32  # on both sides, in their runtimes and in the copies that are measured
+
+
+@dataclass(frozen=True)
+class ConvertedInput:
+    name: str  # the model's own
+    given: InputSpec  # as the samples hold it
+    is_moved: bool = False
+
+    def convert(self, values: Array) -> Array:
+        return np.ascontiguousarray(np.moveaxis(values, 1, -1)) if self.is_moved else values
+
+
+def follow_reference(specs: Sequence[InputSpec], reference: Sequence[ReferenceInput]) -> list[ConvertedInput]:
+    """Inputs that the reference has no name for are taken in order."""
+    twins = {other.name: other for other in reference}
+    renamed = [spec.name for spec in specs if spec.name not in twins]
+    left = [other for other in reference if all(other.name != spec.name for spec in specs)]
+    if len(renamed) == len(left):
+        twins |= dict(zip(renamed, left, strict=True))
+        if renamed[1:]:
+            order = ", ".join(f"{twins[name].name} to {name}" for name in renamed)
+            warn(
+                "inputs-by-position",
+                f"The candidate's inputs have other names, so they were fed in order: {order}.",
+            )
+    return [_follow(spec, twins.get(spec.name)) for spec in specs]
+
+
+def _follow(spec: InputSpec, twin: ReferenceInput | None) -> ConvertedInput:
+    given = replace(spec, name=twin.name) if twin else spec
+    if twin and spec.shape and len(spec.shape) > 2 and not fits_input(twin.shape, spec):
+        turned = replace(given, shape=(spec.shape[0], spec.shape[-1], *spec.shape[1:-1]))
+        if fits_input(twin.shape, turned):
+            return ConvertedInput(spec.name, turned, is_moved=True)
+    return ConvertedInput(spec.name, given)
 
 
 class LiveTrace(Trace):
@@ -108,3 +153,57 @@ def _plain(value: Array) -> Array:
     if isinstance(value, np.ndarray) and value.dtype.type.__module__ == "ml_dtypes":
         return value.astype(np.int8 if "int" in value.dtype.name else np.float32)
     return value
+
+
+def split_batches(
+    inputs: Inputs,
+    sides: Sequence[Sequence[InputSpec]],
+    open_first: Callable[[Inputs], LiveTrace],
+    max_memory: int | None,
+    fewest: int = 1,
+) -> Inputs:
+    """Split batches if there are under `fewest` samples, or if one tensor of a batch would exceed the memory.
+
+    `sides` are each model's inputs. The result is `inputs` itself if nothing is split.
+    """
+    if not all(any(spec.has_open_batch for spec in specs) for specs in sides):
+        return inputs
+    split = inputs.split_batches(sides[0])
+    if len(split) == len(inputs):
+        return inputs
+    if inputs.expected:  # the other side is a trace, which may have been split like this
+        return split if len(split) == inputs.expected else inputs
+    trace, batches = open_first(split), first_few(inputs.labels, 3)
+    try:
+        size = max(trace.sizes().values(), default=0) * _BYTES_OF_A_VALUE * len(split) / len(inputs)
+        if len(inputs) >= fewest and size <= find_budget(max_memory):
+            return inputs
+        can_split = _keeps_rows_apart(trace, inputs.feed(0, sides[0]))
+    except TracediffError:  # it runs only on the whole
+        return inputs
+    reason = "to hold some out" if len(inputs) < fewest else "to keep within memory"
+    if can_split:
+        warn("split-batch", f"The rows of {batches} were taken as {len(split):,} samples, {reason}.")
+        return split
+    warn(
+        "whole-batch",
+        f"The rows of {batches} could not be split {reason}, since in this model they affect each other. "
+        "Give several smaller batches, in files of their own or stacked along a new first axis.",
+    )
+    return inputs
+
+
+def _keeps_rows_apart(trace: LiveTrace, whole: Tensors) -> bool:
+    """Test that two samples give the same outputs together as apart. An open first axis may also be time."""
+    run, feeds = trace.compile(None), [trace.feed(0), trace.feed(1)]
+    stacked = [name for name, values in whole.items() if np.shape(values) != np.shape(feeds[0][name])]
+    try:
+        together = run(feeds[0] | _join(feeds, stacked))
+        apart = _join(list(map(run, feeds)), together)
+    except ValueError:  # an output has no rows
+        return False
+    return all(measure_agreement(together[name], apart[name]) >= thresholds.FLOAT_NOISE_DB for name in apart)
+
+
+def _join(runs: Sequence[Tensors], names: Iterable[str]) -> Tensors:
+    return {name: np.concatenate([run[name] for run in runs]) for name in names}

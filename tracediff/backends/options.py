@@ -4,9 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tracediff.base.arguments import check_type, to_list
-from tracediff.base.errors import TracediffError
-from tracediff.base.memory import to_bytes
+from tracediff.base.errors import TracediffError, check_type, to_list
+from tracediff.base.resources import to_bytes
 
 OPT_LEVELS = ("none", "basic", "extended", "all")
 

@@ -1,34 +1,92 @@
 """An ONNX model running in onnxruntime, as a Trace."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import onnx.parser
 from onnx import TensorProto
 
 from tracediff.backends.live import LiveTrace, plain_feed
 from tracediff.backends.options import RunOptions
 from tracediff.backends.ort_fusion import TracedModel, trace_after_fusion
-from tracediff.backends.pieces import Pieces
-from tracediff.backends.placement import record_placement, warn_of_refused_options
-from tracediff.backends.providers import CPU, describe_provider
-from tracediff.backends.saturation import describe_cpu
-from tracediff.backends.session import VERSION, Run, Session, needs_rounding
-from tracediff.base.arrays import Array, Tensors
-from tracediff.base.errors import collect_warnings
-from tracediff.base.memory import find_chunk_budget
+from tracediff.backends.providers import CPU, describe_provider, provider_name
+from tracediff.backends.saturation import can_saturate, describe_cpu
+from tracediff.backends.session import ERRORS, VERSION, WARNINGS, Run, Session, needs_rounding, read_log
+from tracediff.base.arrays import Array, Kept, Spool, Tensors, is_numeric
+from tracediff.base.errors import TracediffError, collect_warnings, first_few, pluralize, warn
+from tracediff.base.resources import find_chunk_budget
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import ReadSample, TraceInfo
 from tracediff.graph.fixed_noise import is_random
 from tracediff.graph.model import Model, bodies, file_sha256
+from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.graph.quantized import QuantizedGraph
-from tracediff.graph.rewrite import expose_tensors, list_traceable, prevent_fusion, size_name
+from tracediff.graph.rewrite import expose_tensors, extract_part, list_traceable, prevent_fusion, size_name
 from tracediff.graph.shapes import estimate_sizes, infer_types
 from tracediff.graph.topology import Node
 
 _BYTES_OF_A_GUESS = 32  # that one guessed value may turn out to take, with its copies
+
+_KEPT_IN_MEMORY = 0.125  # of a chunk's budget
+
+_NO_WORK = CONVERSIONS | MOVES | {"MemcpyFromHost", "MemcpyToHost"}
+_EMPTY_MODEL = '<ir_version: 8, opset_import: ["" : 13]> g (float[1] x) => (float[1] y) { y = Identity(x) }'
+_REFUSAL = re.compile("invalid|not valid|unknown|unrecognized", re.IGNORECASE)
+
+
+class Pieces:
+    """Runs a model piece by piece. What one hands on is kept, so that the next need not start from the inputs."""
+
+    def __init__(
+        self, model: Model, options: RunOptions, filter_plain: Callable[[Collection[str]], list[str]]
+    ) -> None:
+        """`filter_plain` keeps the tensors that surely hold plain numbers."""
+        self._model, self._options, self._filter_plain = model, options, filter_plain
+        self._spool = Spool(_KEPT_IN_MEMORY * find_chunk_budget(options.max_memory, is_rerun=False))
+        self._kept = defaultdict[int, dict[str, Kept]](dict)  # by sample
+
+    def reader(self, names: Sequence[str], among: Collection[str]) -> Callable[[int, Tensors], Tensors]:
+        """Make a function from a sample and its feed to `names`. Pieces meet only at the tensors `among` all."""
+        topology, sessions = self._model.topology, dict[object, tuple[Session, list[str]]]()
+
+        def read(sample: int, feed: Tensors) -> Tensors:
+            kept = self._kept[sample]
+            wanted = [name for name in names if name not in kept]
+            nodes, sources = topology.upstream(wanted, kept)
+            values = {name: kept[name]() for name in [*names, *sources] if name in kept}
+            if not wanted:
+                return values
+            if (key := (*wanted, None, *sorted(sources))) not in sessions:
+                inside = set(nodes)
+                computed = [name for node in nodes for name in node.outputs if name in among]
+                handed_on = [
+                    name
+                    for name in computed
+                    if name in topology.outputs or not inside.issuperset(topology.consumers(name))
+                ]
+                fed = {name: values[name] for name in sources if name in values}
+                sessions[key] = self._compile([*wanted, *handed_on], fed, computed), handed_on
+            session, handed_on = sessions[key]
+            values |= session.run(feed | values)
+            for name in handed_on:
+                if is_numeric(values[name]) and not session.is_converted(name):
+                    kept[name] = self._spool.keep(values[name])
+            return values
+
+        return read
+
+    def _compile(self, outputs: list[str], fed: Tensors, computed: list[str]) -> Session:
+        part = extract_part(self._model, outputs, {name: values.dtype for name, values in fed.items()})
+        for value in part.proto.graph.input:
+            for _ in fed[value.name].shape if value.name in fed else ():  # some kernels are chosen by rank
+                value.type.tensor_type.shape.dim.add()
+        unfused = self._filter_plain(set(computed).difference(outputs))
+        return Session(prevent_fusion(part, unfused), self._options)
 
 
 class OrtTrace(LiveTrace):
@@ -166,3 +224,55 @@ def _untraced(model: Model, traced: TracedModel, is_on_cpu: bool) -> dict[str, s
         reason = f"inside the body of {node.op_type} {node.name!r}, which was not traced or never ran"
         reasons |= {name: reason for name in inner if name and name not in traced.names}
     return reasons
+
+
+def warn_of_refused_options(model: Model, options: RunOptions) -> None:
+    if options.provider_options:
+        empty = replace(model, proto=onnx.parser.parse_model(_EMPTY_MODEL))  # the real one compiles for long
+        for line in dict.fromkeys(filter(_REFUSAL.search, read_log(empty, options, WARNINGS))):
+            warn("unused-option", f"{provider_name(options)} logged: {line}. Check --provider-option.")
+
+
+def record_placement(model: Model, options: RunOptions, session: Session) -> dict[str, Any]:
+    """What a trace records of the nodes that compute. Refuse a provider that took none of them."""
+    provider, placed = provider_name(options), session.list_placed()
+    if placed is None:
+        warn(
+            "unknown-placement",
+            f"onnxruntime {VERSION} does not tell which nodes {provider} took, so some or all may have run on the "
+            "CPU. A newer one does.",
+        )
+        return {}
+    working = [node for node in placed if node.op not in _NO_WORK] or placed
+    taken, left = ([node for node in working if (node.provider == CPU) == on_cpu] for on_cpu in (False, True))
+    kinds = first_few(f"{count} {op}" for op, count in Counter(node.op for node in left).most_common())
+    if left and not taken:
+        raise TracediffError(
+            f"{provider} took none of the nodes of {model.path.name} ({kinds}), so the run would only be the CPU's. "
+            + _advise(model, options)
+        )
+    if left:
+        has_products = model.topology.is_quantized and any(float_op(node.op) in LINEAR_OPS for node in left)
+        saturates = has_products and can_saturate({"cpu": describe_cpu()}, is_left_to_cpu=True)
+        warn(
+            "cpu-fallback",
+            f"{provider} took {len(taken)} of the {pluralize(len(working), 'computing node')} of {model.path.name}. "
+            f"The rest ran on the CPU: {kinds}."
+            + " Its integer kernels can saturate, so an error of this run need not be the device's."
+            * saturates,
+        )
+    return {
+        "provider_nodes": [node.name or node.op for node in taken],
+        "cpu_nodes": [node.name or node.op for node in left],
+    }
+
+
+def _advise(model: Model, options: RunOptions) -> str:
+    if logged := read_log(model, options, ERRORS):
+        return f"It logged: {logged[0]}. Check --provider-option."
+    if any(spec.shape is None or None in spec.shape for spec in model.inputs):
+        return (
+            "The model's inputs have open sizes, which many devices refuse. Fix them with "
+            "python -m onnxruntime.tools.make_dynamic_shape_fixed."
+        )
+    return "Check --provider-option, and which operators and types the provider supports."

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,18 +13,18 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tracediff.backends.arena import share_arena
 from tracediff.backends.options import RunOptions
 from tracediff.backends.providers import CPU, attach_provider, ort, provider_name
-from tracediff.base.arguments import PathLike
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError
-from tracediff.base.silence import STDERR, STDOUT, silence
+from tracediff.base.paths import PathLike
+from tracediff.base.progress import STDERR, STDOUT, silence
 from tracediff.graph.fixed_noise import fix_noise, is_random
 from tracediff.graph.float16 import round_results, uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONTRIB, DEQUANTIZE, QUANTIZE
 from tracediff.graph.rewrite import rebuild_model
+from tracediff.graph.shapes import infer_types, is_complete
 
 Run = Callable[[Tensors], Tensors]
 
@@ -179,6 +180,39 @@ def create_session(
     return session
 
 
+def share_arena(settings: Any) -> None:
+    """Use one pool of memory. With a pool each, sessions would keep their peaks, and pay again for fresh pages."""
+    _register()
+    settings.add_session_config_entry("session.use_env_allocators", "1")
+    settings.enable_mem_pattern = False  # which reserves one block for a whole run
+
+
+@contextmanager
+def releasing_arena() -> Iterator[None]:
+    """Hand the pool's free memory back after the block. onnxruntime does that only at the end of a run."""
+    try:
+        yield
+    finally:
+        result = helper.make_tensor_value_info("y", TensorProto.FLOAT, [])
+        graph = helper.make_graph(
+            [helper.make_node("Constant", [], ["y"], value_float=0.0)], "g", [], [result]
+        )
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+        share_arena(settings := ort.SessionOptions())
+        settings.intra_op_num_threads, run = 1, ort.RunOptions()
+        run.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        ort.InferenceSession(model.SerializeToString(), settings, [CPU]).run(None, {}, run)
+
+
+@cache
+def _register() -> None:
+    place = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    try:
+        ort.create_and_register_allocator(place, ort.OrtArenaCfg({}))
+    except RuntimeError:  # the caller has registered one, which serves as well
+        return
+
+
 def read_log(model: Model, options: RunOptions, level: int) -> list[str]:
     """What is logged as the model loads. A provider that fails, or ignores an option, may say so nowhere else."""
     with silence(STDERR) as lines, suppress(TracediffError):
@@ -191,6 +225,42 @@ def optimize_model(model: Model, options: RunOptions, scratch: Path) -> Model:
     """The graph that onnxruntime makes of `model`."""
     create_session(model, options, scratch / "optimized.onnx")
     return replace(model, proto=onnx.load_model_from_string((scratch / "optimized.onnx").read_bytes()))
+
+
+def infer_all_types(model: Model) -> dict[str, onnx.TypeProto]:
+    """Infer each tensor's type. ONNX stops at a contrib operator such as QLinearAdd, so onnxruntime goes on."""
+    types = infer_types(model, {})
+    computed = (name for node in model.topology.nodes for name in node.outputs if name)
+    if unknown := [name for name in computed if name not in types or not is_complete(types[name])]:
+        with suppress(TracediffError):  # a vendor's operator may not load
+            types |= _ask_runtime(model, unknown)
+    return types
+
+
+def _ask_runtime(model: Model, names: list[str]) -> dict[str, onnx.TypeProto]:
+    """Take what a session declares. Where that has no rank, as behind a computed Reshape, run it on zeros."""
+    # A session declares a scalar and a tensor of unknown rank alike. The length of their Shape tells them apart.
+    shapes = {name: f"{name}::tracediff_shape" for name in names}
+    nodes = [helper.make_node("Shape", [name], [shape]) for name, shape in shapes.items()]
+    probe = rebuild_model(model, [*model.proto.graph.node, *nodes], [*names, *shapes.values()])
+    session = create_session(probe, RunOptions(opt_level="none"))
+    outputs = {output.name: output for output in session.get_outputs()}
+    sizes = {n: outputs[n].shape for n in names if outputs[shapes[n]].shape == [len(outputs[n].shape)]}
+    if unranked := [name for name in names if name not in sizes]:
+        with suppress(
+            Exception
+        ):  # zeros may not suit the model, and onnxruntime's errors have no common base
+            feed = {s.name: np.zeros([size or 1 for size in s.shape or ()], s.dtype) for s in probe.inputs}
+            measured = session.run([shapes[name] for name in unranked], feed)
+            sizes |= {name: [None] * len(shape) for name, shape in zip(unranked, measured, strict=True)}
+    return {
+        name: helper.make_tensor_type_proto(_parse_type(outputs[name].type), sizes.get(name))
+        for name in names
+    }
+
+
+def _parse_type(description: str) -> int:
+    return onnx.TensorProto.DataType.Value(description.removeprefix("tensor(").removesuffix(")").upper())
 
 
 def _encode_path(path: PathLike) -> str | bytes:

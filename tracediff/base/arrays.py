@@ -1,10 +1,14 @@
-"""Array types, and reading array files that may come from strangers."""
+"""Array types; read array files that may come from strangers, and keep arrays in a temporary one."""
 
 import math
+import tempfile
+import threading
+import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, Literal
@@ -13,14 +17,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracediff.base.errors import TracediffError
-from tracediff.base.limits import MOST_UNPACKED_BYTES
-from tracediff.base.memory import check_fits_memory, size_text
+from tracediff.base.resources import MOST_UNPACKED_BYTES, check_fits_memory, size_text
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
 Shape = tuple[int, ...]
 
 _BLOCK = 1 << 24  # bytes
+
+Kept = Callable[[], Array]
+
+_SMALLEST_WRITTEN = 1 << 14  # bytes; each array that is read back holds a file descriptor
 
 
 def is_numeric(value: object) -> bool:
@@ -129,21 +136,35 @@ def _explain_damage(label: object) -> Iterator[None]:
         ) from error
 
 
-def resolve_inside(folder: Path, relative: str) -> Path:
-    """Find a file that a manifest or a map names. Refuse it if it lies outside `folder`."""
-    path = folder / relative
-    try:
-        is_inside = path.resolve().is_relative_to(folder.resolve())
-    except (ValueError, OSError, RuntimeError):  # no possible file name, or a loop of symlinks
-        is_inside = False
-    if not is_inside:
-        raise TracediffError(
-            f"{relative!r} points outside {folder}. Only files inside that folder are read; "
-            "move the file there, or ask for the folder again."
-        )
-    return path
-
-
 def subsample(values: Array, count: int) -> Array:
     """Take about `count` evenly spaced elements. The stride is odd, so that it visits every channel."""
     return values.ravel()[:: values.size // count | 1]
+
+
+class Spool:
+    """Keeps arrays for later: in memory up to an allowance, and beyond it in a temporary file."""
+
+    def __init__(self, allowance: float) -> None:
+        self._room, self._lock = allowance, threading.Lock()
+
+    def keep(self, values: Array) -> Kept:
+        """The result gives the array again. One from the file takes memory only while it is in use."""
+        with self._lock:
+            if values.nbytes <= max(self._room, _SMALLEST_WRITTEN):
+                self._room -= values.nbytes
+                return lambda: values
+            end = self._file.seek(0, 2)
+            start = self._file.seek(end + -end % _SMALLEST_WRITTEN)
+            self._file.write(values.ravel().view(np.uint8).data)
+            self._file.flush()
+            return partial(self._map, start, values.dtype, values.shape)
+
+    def _map(self, start: int, dtype: np.dtype, shape: Shape) -> Array:
+        with self._lock:
+            return np.asarray(np.memmap(self._file, dtype, "c", start, shape))
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the spool)
+        weakref.finalize(self, file.close)
+        return file

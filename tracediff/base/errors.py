@@ -1,9 +1,12 @@
-"""What tracediff tells a user when something is wrong or doubtful."""
+"""Tell a user what is wrong or doubtful: errors, checks of the Python API's arguments, and warnings."""
 
+import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import UnionType
+from typing import Any
 
 
 class TracediffError(Exception):
@@ -23,6 +26,26 @@ def explain_system_errors() -> Iterator[None]:
         raise TracediffError(
             "Out of memory. Lower --max-memory, so that the work is done in pieces."
         ) from error
+
+
+def make_argument_error(name: str, wanted: str, value: object) -> TracediffError:
+    return TracediffError(f"{name} takes {wanted}, but found {reprlib.repr(value)} ({type(value).__name__}).")
+
+
+def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise make_argument_error(name, wanted, value)
+
+
+def to_list(name: str, value: Any, kind: type | UnionType, wanted: str) -> list[Any]:
+    """Make a list of one value of `kind`, several, or None."""
+    if value is None or isinstance(value, kind):
+        return [] if value is None else [value]
+    check_type(name, value, Iterable, wanted)
+    items = list(value)
+    if not all(isinstance(item, kind) for item in items):
+        raise make_argument_error(name, wanted, value)
+    return items
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
-"""Which names a file can have on Windows, and how to name a file without naming its user."""
+"""Paths: take one from the user, check its name and place, and show it without naming its user."""
 
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from tracediff.base.errors import TracediffError, make_argument_error
 
 IS_WINDOWS = os.name == "nt"
 ANY_HOME = r"(?:/home|/Users|[A-Za-z]:[/\\]Users|/mnt/[a-z]/Users)[/\\][^/\\]+"
@@ -13,6 +16,31 @@ _FORBIDDEN_ON_WINDOWS = re.compile(
     r'[\x00-\x1f<>:"/\\|?*]|[. ]$|^(CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[0-9¹²³]) *(\.|$)',
     re.IGNORECASE,
 )
+
+PathLike = str | os.PathLike[str]
+
+
+def to_path(name: str, value: Any, wanted: str = "a path") -> Path:
+    """Make a Path, with `~` expanded."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or "\0" in text:
+        raise make_argument_error(name, wanted, value)
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path raises for an unknown user)
+
+
+def resolve_inside(folder: Path, relative: str) -> Path:
+    """Find a file that a manifest or a map names. Refuse it if it lies outside `folder`."""
+    path = folder / relative
+    try:
+        is_inside = path.resolve().is_relative_to(folder.resolve())
+    except (ValueError, OSError, RuntimeError):  # no possible file name, or a loop of symlinks
+        is_inside = False
+    if not is_inside:
+        raise TracediffError(
+            f"{relative!r} points outside {folder}. Only files inside that folder are read; "
+            "move the file there, or ask for the folder again."
+        )
+    return path
 
 
 def windows_allows(name: str) -> bool:

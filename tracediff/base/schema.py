@@ -14,7 +14,7 @@ import numpy as np
 
 from tracediff.base.arrays import Array
 from tracediff.base.errors import first_few
-from tracediff.base.limits import DEEPEST_JSON
+from tracediff.base.resources import DEEPEST_JSON
 from tracediff.base.wrong_files import refuse_lfs_pointer
 
 Parser = Callable[[Any], Any]

@@ -74,7 +74,7 @@ def expose(
     exclude: Exclude = None,
 ) -> None:
     """Write a copy of a model with its tensors as outputs, to run on a board."""
-    from tracediff.backends.inference import infer_all_types
+    from tracediff.backends.session import infer_all_types
     from tracediff.graph.expose import save_exposed
     from tracediff.graph.model import load_model
 
@@ -254,7 +254,7 @@ def fix(
     encodings: EncodingsFlag = None,
 ) -> None:
     """Repair a quantized model, and prove the repair on held-out samples."""
-    from tracediff.backends.encoded import load_encoded
+    from tracediff.backends.table import load_encoded
     from tracediff.graph.expose import save_model
     from tracediff.graph.mapped_weights import load_mapped
     from tracediff.judging.kinds import parse_choices

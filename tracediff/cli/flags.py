@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tracediff.base.arguments import to_path
 from tracediff.base.errors import TracediffError
+from tracediff.base.paths import to_path
 
 if TYPE_CHECKING:
     from tracediff.backends.options import RunOptions
@@ -91,7 +91,8 @@ class InputFlags:
         return replace(self, preprocess=preset, mean=None, std=None, scale=None).preprocessing()
 
     def found(self) -> "Inputs | None":
-        from tracediff.data.inputs.samples import find_inputs, random_inputs
+        from tracediff.data.inputs.finding import find_inputs
+        from tracediff.data.inputs.samples import random_inputs
 
         if self.inputs and self.random:
             raise TracediffError("Found both -i and --random. Give one of them.")
@@ -129,7 +130,7 @@ class RunFlags:
     def options(self) -> "RunOptions":
         from tracediff.backends.options import RunOptions
         from tracediff.backends.table import RUNNERS
-        from tracediff.base.memory import parse_size
+        from tracediff.base.resources import parse_size
 
         return RunOptions(
             runtime=choice("--runtime", self.runtime, tuple(RUNNERS)),

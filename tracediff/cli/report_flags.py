@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from rich.text import Text
 from typer import Option
 
-from tracediff.base.arguments import to_path
+from tracediff.base.paths import to_path
 from tracediff.cli.console import print_result, print_warnings, say, table_width
 from tracediff.cli.flags import choice, key_value
 from tracediff.report.text import SORTS, printable

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
-from tracediff.backends.routes import find_routes, select_route
+from tracediff.backends.insides import find_routes, select_route
 from tracediff.base.errors import WarningRecord, collect_warnings, first_few, merge_warnings, pluralize
 from tracediff.base.metrics import noise
 from tracediff.diagnosis.blame.examination import choose_samples
@@ -16,7 +16,7 @@ from tracediff.diagnosis.run import CompareOptions, ComparisonResult, compare_tr
 from tracediff.diagnosis.verdict import decide
 from tracediff.diagnosis.wording import describe_loss
 from tracediff.experiments.settings import QuantizerSettings
-from tracediff.graph.branches import follow_route
+from tracediff.graph.rewrite import follow_route
 from tracediff.graph.topology import Route
 from tracediff.measure.setup import Sides
 from tracediff.measure.stats import ComparisonStats

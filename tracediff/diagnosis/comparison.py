@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tracediff.backends.tflite.float_graph import TfliteModel
+from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.base.errors import collect_warnings
 from tracediff.diagnosis.baseline import against_baseline
 from tracediff.diagnosis.branches import compare_routes

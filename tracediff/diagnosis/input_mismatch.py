@@ -9,9 +9,8 @@ from tracediff.base.arrays import Array, is_numeric
 from tracediff.base.metrics import snr_between
 from tracediff.data.inputs.images import picture_in
 from tracediff.data.preprocessing.affine_fit import LayoutChange, fit_affine, likely_preset, preset_statistics
-from tracediff.data.preprocessing.first_layer import FirstLayer
 from tracediff.data.preprocessing.mistakes import Statistics, explain_fit, find_mistake
-from tracediff.data.preprocessing.same_input import is_only_quantized, is_same_scene
+from tracediff.data.preprocessing.same_input import FirstLayer, is_only_quantized, is_same_scene
 from tracediff.diagnosis.causes.catalogue import INPUT, Diagnosis
 from tracediff.diagnosis.other_resize import find_other_resize
 from tracediff.measure.paired_traces import PairedTraces

@@ -18,8 +18,7 @@ from tracediff.data.inputs.samples import Inputs
 from tracediff.diagnosis.blame.examination import choose_samples
 from tracediff.diagnosis.causes.catalogue import Diagnosis
 from tracediff.diagnosis.ranking import Ranking, rank_by_blame
-from tracediff.graph.topology import Node
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import Node, ValueGroups
 from tracediff.judging.kinds import Choice
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.prepare import prepare

@@ -9,8 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tracediff.base import thresholds
-from tracediff.base.arguments import make_argument_error
-from tracediff.base.errors import TracediffError, WarningRecord, collect_warnings, first_few, merge_warnings
+from tracediff.base.errors import (
+    TracediffError,
+    WarningRecord,
+    collect_warnings,
+    first_few,
+    make_argument_error,
+    merge_warnings,
+)
 from tracediff.base.levels import find_levels
 from tracediff.base.metrics import snr_db
 from tracediff.diagnosis.build_report import build_report

@@ -9,7 +9,7 @@ from tracediff.backends.live import LiveTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import first_few
 from tracediff.base.progress import track
-from tracediff.base.threads import map_in_threads
+from tracediff.base.resources import map_in_threads
 from tracediff.diagnosis.result import Verdict
 from tracediff.judging.score import Score
 from tracediff.measure.paired_traces import PairedTraces

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from tracediff.backends.encoded import run_loaded
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.live import LiveTrace
 from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.session import Run, Session
+from tracediff.backends.table import run_loaded
 from tracediff.backends.tflite.trace import TfliteTrace
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError

@@ -14,8 +14,7 @@ from onnx import helper
 from tracediff.backends.float_model import compute_constant
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Shape
-from tracediff.base.gains import fit_gains
-from tracediff.base.metrics import snr_between
+from tracediff.base.metrics import fit_gains, snr_between
 from tracediff.experiments.layers import UNBOUNDED, Bounds, Operator, Parameter, read_constant
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS

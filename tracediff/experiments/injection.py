@@ -8,12 +8,10 @@ from functools import cache, partial
 import numpy as np
 
 from tracediff.backends.float_model import FloatModel, Injector
-from tracediff.base.arrays import Array, Tensors
+from tracediff.base.arrays import Array, Kept, Tensors
 from tracediff.base.errors import TracediffError
-from tracediff.base.memory import split_into_chunks
 from tracediff.base.progress import track
-from tracediff.base.spool import Kept
-from tracediff.base.threads import map_in_threads
+from tracediff.base.resources import map_in_threads, split_into_chunks
 from tracediff.experiments.experiment import Built, Expected
 from tracediff.experiments.plan import InFloat, Plan
 from tracediff.judging.padding import find_padding

@@ -39,8 +39,7 @@ from tracediff.graph.qoperator import split_operators
 from tracediff.graph.quantized import WEIGHTS, QuantizedGraph, find_positions, find_weight_positions
 from tracediff.graph.quantizers import QdqPair, find_nodes_around, find_quantizers, group_quantizers
 from tracediff.graph.splice import convert_opset, share_weights_folder
-from tracediff.graph.topology import Node
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import Node, ValueGroups
 from tracediff.measure.candidate_layer import CandidateLayer, LayerWeights
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.pairing.pairs import pair_tensors

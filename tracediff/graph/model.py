@@ -1,5 +1,6 @@
 """Load an ONNX model, leaving external weights where they are."""
 
+import atexit
 import hashlib
 import heapq
 import math
@@ -7,22 +8,31 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import helper, numpy_helper
 
 from tracediff.base.arrays import Array, shape_text
 from tracediff.base.errors import TracediffError
+from tracediff.base.paths import PathLike, to_path
 from tracediff.base.wrong_files import refuse_lfs_pointer, refuse_other_format, refuse_unless_onnx_like
 from tracediff.graph.inline import inline_functions
 from tracediff.graph.topology import Node, Topology
+
+ModelSource = PathLike | onnx.ModelProto
+
+# For a model that a returned Trace leads to.
+UNTIL_EXIT = ExitStack()
+atexit.register(UNTIL_EXIT.close)
 
 
 @dataclass(frozen=True)
@@ -147,6 +157,30 @@ def make_model(proto: onnx.ModelProto, path: Path) -> Model:
     inline_functions(proto)
     sort_nodes(proto.graph)
     return Model(proto, path, _resolve_weights(proto.graph, path))
+
+
+def to_model_path(name: str, given: object, lifetime: ExitStack) -> Path:
+    """Make a path of the argument `name`. A ModelProto is saved in a file that is deleted with `lifetime`."""
+    given = getattr(given, "model_proto", given)  # of what torch.onnx.export returns
+    if not isinstance(given, onnx.ModelProto):
+        return to_path(name, given, "a path or an onnx.ModelProto")
+    if not given.graph.output:
+        raise TracediffError(f"The ModelProto given as {name} has no outputs. Load or build it again.")
+    if any(external_tensors(given.graph)):
+        raise TracediffError(
+            f"The ModelProto given as {name} keeps its weights in other files. Give the path of the model instead."
+        )
+    path = Path(lifetime.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)), f"{name}.onnx")
+    try:
+        if given.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
+            raise EncodeError
+        path.write_bytes(given.SerializeToString())
+    except EncodeError as error:
+        raise TracediffError(
+            f"The ModelProto given as {name} is over protobuf's limit of 2 GB. Save it with "
+            "onnx.save(model, path, save_as_external_data=True), and give that path."
+        ) from error
+    return path
 
 
 def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

@@ -17,7 +17,7 @@ from tracediff.graph.model import Model, external_tensors, location
 from tracediff.graph.ops import DEQUANTIZE, DEQUANTIZERS, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import rename_tensors
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import ValueGroups
 
 
 @dataclass(frozen=True)

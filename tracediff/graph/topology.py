@@ -1,15 +1,36 @@
 """A graph's nodes and edges without its weights: small enough to store in every trace."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile
 
-from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, RANDOM_OPS, is_integer_op
+from tracediff.graph.ops import (
+    CONVERSIONS,
+    LINEAR_OPS,
+    MOVES,
+    RANDOM_OPS,
+    SELECTIONS,
+    WRITES_CODES,
+    float_op,
+    is_integer_op,
+)
 
 _CHANNELS_FIRST = {"Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNormalization"}
 _CHANNELS_FIRST |= {"DepthToSpace", "SpaceToDepth", "LRN", "GridSample", "RoiAlign"}
 _NEW_AXES = (MOVES - {"Identity"}) | {"MatMul", "Gemm", "Einsum", "Gather", "Shape", "ArgMax", "ArgMin"}
+
+_FILTERS = {"NonMaxSuppression", "NonZero", "Unique", "Compress"}
+_ROUNDING = {"Ceil", "Floor", "Round"}
+# Where an operator reads the shape of its result.
+_SHAPE_INPUTS = {
+    "Range": slice(0, 3),
+    "ConstantOfShape": slice(0, 1),
+    "Slice": slice(1, 5),
+    "Resize": slice(2, 4),
+}
+_SHAPE_INPUTS |= dict.fromkeys(("Reshape", "Expand", "Tile", "Pad", "TopK"), slice(1, 2))
 
 
 @dataclass(frozen=True)
@@ -148,3 +169,65 @@ class Topology:
             if node.op in convolutional or (node.op not in _NEW_AXES and found.intersection(node.inputs)):
                 found.update(node.outputs)
         return found
+
+
+class ValueGroups:
+    """Groups the tensors that carry one value through Q/DQ. A group goes by the name of its first tensor."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self.of: dict[str, str] = {}  # each tensor's group
+        self.members: dict[str, list[str]] = defaultdict(list)
+        for name in topology.activations:
+            source = topology.producers[name].inputs[0] if topology.op(name) in CONVERSIONS else name
+            self.of[name] = self.of.get(source, name)
+            self.members[self.of[name]].append(name)
+
+    def list_members(self, tensor: str) -> list[str]:
+        """List the tensors that carry the same value: the one computed first, then those behind Q/DQ."""
+        return self.members[self.of[tensor]] if tensor in self.of else [tensor]
+
+    def choose_traced(self, group: str, traced: Container[str], coded: Container[str]) -> str | None:
+        """Choose the `traced` member that holds what the next layer reads. The `coded` ones have known scales."""
+        members = [name for name in self.members[group] if name in traced]
+        if codes := [name for name in members if name in coded]:
+            # Of two quantizers side by side take the first; of two in a row, the second.
+            return next(name for name in codes if not any(self._leads_to(name, other) for other in codes))
+        real = [name for name in members if self.topology.op(name) not in WRITES_CODES]
+        return next(iter([name for name in real if self.topology.op(name) in CONVERSIONS] or real), None)
+
+    def _leads_to(self, earlier: str, later: str) -> bool:
+        return earlier != later and self.topology.origin(later, CONVERSIONS, stops=[earlier]) == earlier
+
+    def label(self, group: str) -> str:
+        """The name that users know the value by: an output's, if the group holds one."""
+        outputs = [name for name in self.members[group] if name in self.topology.outputs]
+        return group if group in self.topology.inputs or not outputs else outputs[-1]
+
+    def consumers(self, group: str) -> list[Node]:
+        nodes = (node for name in self.members[group] for node in self.topology.consumers(name))
+        return list(dict.fromkeys(node for node in nodes if node.op not in CONVERSIONS))
+
+    def operands(self, node: Node) -> list[str]:
+        return [self.of[name] for name in self.topology.operands(node)]
+
+    def is_output(self, group: str) -> bool:
+        return any(name in self.topology.outputs for name in self.members[group])
+
+
+def find_data_dependent(topology: Topology) -> tuple[frozenset[str], frozenset[str]]:
+    """Find the tensors whose shape can differ between two sound runs; and, with those, all that follow a choice."""
+    computed, shaped, chosen = set[str](), set[str](), set[str]()
+    for node in topology.nodes:
+        op, reads = float_op(node.op), set(node.inputs)
+        sizes = node.inputs[_SHAPE_INPUTS.get(op, slice(0))]
+        filters = op == "NonMaxSuppression" or (op in _FILTERS and reads & computed)
+        if filters or computed.intersection(sizes) or reads & shaped:
+            shaped.update(node.outputs)
+        elif op in ("Shape", "Size"):
+            continue
+        if op in LINEAR_OPS or reads & computed:
+            computed.update(filter(topology.activations.__contains__, node.outputs))
+        if reads & chosen or (op in SELECTIONS | _ROUNDING and reads & computed):
+            chosen.update(node.outputs)
+    return frozenset(shaped - {""}), frozenset(shaped | chosen) - {""}

@@ -8,8 +8,7 @@ import numpy as np
 
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.metrics import channel_rows, energies
-from tracediff.graph.data_dependence import find_data_dependent
-from tracediff.graph.topology import Topology
+from tracediff.graph.topology import Topology, find_data_dependent
 from tracediff.judging.agreement import Agreement, compare_directions, compare_labels, compare_top_classes
 from tracediff.judging.detections import match_detections, match_indices
 from tracediff.judging.kinds import (

@@ -15,10 +15,9 @@ from tracediff.backends.session import Session
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array
 from tracediff.base.errors import TracediffError
-from tracediff.base.gains import remove_gain
 from tracediff.base.layout import align_to_shape
 from tracediff.base.levels import QuantParams
-from tracediff.base.metrics import energy, measure, snr_between
+from tracediff.base.metrics import energy, measure, remove_gain, snr_between
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, QUANTIZE, float_op
 from tracediff.graph.quantized import BIAS, QuantizedGraph, ReadStored, StoredValue

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from tracediff.base.arrays import Array
+from tracediff.base.arrays import Array, Kept
 from tracediff.base.masks import find_new_non_finite, find_still_masked, may_hold_mask
 from tracediff.base.metrics import energy
-from tracediff.base.spool import Kept
 from tracediff.measure.sample_chunk import LayerValues, SampleChunk
 
 

@@ -8,11 +8,9 @@ from typing import TypeVar, cast
 
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.ort import OrtTrace
-from tracediff.base.arrays import Tensors
+from tracediff.base.arrays import Spool, Tensors
 from tracediff.base.levels import QuantParams
-from tracediff.base.memory import split_into_chunks
-from tracediff.base.spool import Spool
-from tracediff.base.threads import map_in_threads
+from tracediff.base.resources import map_in_threads, split_into_chunks
 from tracediff.data.traces.trace import ReadDeployed, Trace
 from tracediff.measure.cpu_run import CpuRun, start_cpu_run
 from tracediff.measure.sample_chunk import ChunkReader, LayerValues, SampleChunk

@@ -7,8 +7,8 @@ from dataclasses import replace
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError, first_few, pluralize
 from tracediff.base.layout import find_axis_order, find_transpose, without_ones
-from tracediff.base.memory import split_into_chunks
 from tracediff.base.progress import track
+from tracediff.base.resources import split_into_chunks
 from tracediff.data.traces.trace import TraceInfo
 from tracediff.graph.fixed_noise import FIXABLE_OPS, name_noise
 from tracediff.graph.ops import LINEAR_OPS, RANDOM_OPS

@@ -6,8 +6,8 @@ from tracediff.base import thresholds
 from tracediff.base.arrays import Array, is_numeric
 from tracediff.base.metrics import snr_between
 from tracediff.data.inputs.images import picture_in
-from tracediff.graph.data_dependence import find_data_dependent
 from tracediff.graph.ops import LINEAR_OPS
+from tracediff.graph.topology import find_data_dependent
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.setup import ComparisonSetup
 

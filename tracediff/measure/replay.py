@@ -10,7 +10,7 @@ from tracediff.backends.float_model import FloatModel
 from tracediff.backends.session import Run
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError
-from tracediff.base.gains import remove_gain
+from tracediff.base.metrics import remove_gain
 
 
 class Replayed(NamedTuple):

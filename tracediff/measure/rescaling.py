@@ -10,8 +10,7 @@ import numpy as np
 
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array
-from tracediff.base.gains import remove_gain
-from tracediff.base.metrics import by_channel, energies, snr_db
+from tracediff.base.metrics import by_channel, energies, remove_gain, snr_db
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.sample_chunk import SampleChunk

@@ -7,10 +7,9 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from tracediff.backends.float_model import FloatModel
-from tracediff.base.arrays import Array, Tensors, is_numeric
+from tracediff.base.arrays import Array, Spool, Tensors, is_numeric
 from tracediff.base.layout import align_to_shape
-from tracediff.base.spool import Spool
-from tracediff.base.threads import count_threads, map_in_threads
+from tracediff.base.resources import count_threads, map_in_threads
 from tracediff.graph.ops import SELECTIONS
 from tracediff.judging.padding import Padding, find_padding
 from tracediff.measure.replay import Replay, Replayed

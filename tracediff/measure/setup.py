@@ -11,8 +11,7 @@ from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Shape
 from tracediff.base.errors import pluralize
 from tracediff.base.levels import QuantParams
-from tracediff.base.memory import find_budget, find_chunk_budget
-from tracediff.base.threads import count_threads
+from tracediff.base.resources import count_threads, find_budget, find_chunk_budget
 from tracediff.data.traces.trace import Trace
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology

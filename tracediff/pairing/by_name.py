@@ -5,7 +5,7 @@ from collections.abc import Container
 
 from tracediff.base import thresholds
 from tracediff.graph.ops import LINEAR_OPS, float_op
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import ValueGroups
 
 QUANTIZER_SUFFIX = re.compile(r"(_quantized|_quant|_updated|_qdq)$")
 # An exporter counts its tensors or nodes, so the same name may mean another value in the next export.

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tracediff.graph.ops import LINEAR_OPS, float_op
-from tracediff.graph.topology import Node
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import Node, ValueGroups
 from tracediff.pairing.by_name import QUANTIZER_SUFFIX, Named
 
 _FOLDABLE = {"Relu", "Clip", "BatchNormalization", "Identity", "Dropout"}

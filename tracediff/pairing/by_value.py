@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tracediff.base.arrays import is_numeric
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import ValueGroups
 from tracediff.pairing.by_structure import GraphMatch
 from tracediff.pairing.dumps.alignment import Alignment, Clues
 from tracediff.pairing.dumps.decoder import Decoder

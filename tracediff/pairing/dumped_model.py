@@ -13,8 +13,7 @@ from tracediff.base.levels import QuantParams
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import Doubt, ReadSample, Trace
 from tracediff.graph.model import file_sha256
-from tracediff.graph.topology import Node
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import Node, ValueGroups
 from tracediff.pairing.dumps.entries import Dump
 from tracediff.pairing.dumps.model_scales import add_float_names
 from tracediff.pairing.dumps.open import open_matched

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from tracediff.base.layout import Order
 from tracediff.data.traces.trace import Doubt, Trace
-from tracediff.graph.topology import Topology
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import Topology, ValueGroups
 
 
 class Partner(NamedTuple):

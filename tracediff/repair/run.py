@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from tracediff.backends.batches import split_batches
+from tracediff.backends.live import split_batches
 from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.ort import OrtTrace
 from tracediff.backends.session import Session

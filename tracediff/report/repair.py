@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tracediff.base.errors import first_few, pluralize
-from tracediff.base.memory import size_text
+from tracediff.base.resources import size_text
 from tracediff.base.thresholds import CLEAR_DB, SURELY_OK_DB
 from tracediff.repair.result import Figures, RepairResult, Step
 from tracediff.report.table import Columns, Table

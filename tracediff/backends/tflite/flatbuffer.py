@@ -1,4 +1,4 @@
-"""Read a .tflite file's main graph: its tensors, operators, scales and constants."""
+"""Read a .tflite file's main graph: its tensors, operators, options, scales and constants."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from tracediff.backends.tflite.interpreter import import_schema, load_interprete
 from tracediff.base.arrays import Array
 from tracediff.base.errors import TracediffError, first_few
 from tracediff.base.levels import QuantParams
-from tracediff.base.silence import STDERR, silence
+from tracediff.base.progress import STDERR, silence
 from tracediff.base.wrong_files import refuse_lfs_pointer
 from tracediff.graph.model import InputSpec
 from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
@@ -77,6 +77,9 @@ _KERNEL_AXES = {
     "CONV_3D_TRANSPOSE": (4, 3, 0, 1, 2),
 }
 _COMPILED = {"edgetpu-custom-op": "the Edge TPU", "ethos-u": "the Ethos-U", "DISPATCH_OP": "an NPU"}
+
+_FUSED = {1: "Relu", 2: "Clip", 3: "Clip", 4: "Tanh"}
+_SAME = 0
 
 
 def is_tflite(path: Path) -> bool:
@@ -248,6 +251,55 @@ class Flatbuffer:
                 f"{self.path} is compiled for {device}, and does not run on a CPU. Give the .tflite file that "
                 "went into that compiler."
             )
+
+
+def find_fused_activation(file: Flatbuffer, node: Node) -> str | None:
+    return _FUSED.get(_read_fields(file, node).get("fusedActivationFunction", 0))
+
+
+def read_options(file: Flatbuffer, node: Node) -> dict[str, Any]:
+    """Only those that a converter can get wrong without changing the result's shape."""
+    given = _read_fields(file, node)
+    found: dict[str, Any] = {key: given[key] for key in ("alpha", "beta") if key in given}
+    if "approximate" in given:
+        found["approximate"] = b"tanh" if given["approximate"] else b"none"
+    if node.op == "Resize":
+        found["mode"] = b"linear" if "BILINEAR" in file.builtin(file.operators[node.name]) else b"nearest"
+        found["coordinate_transformation_mode"] = (
+            b"align_corners"
+            if given.get("alignCorners")
+            else b"half_pixel"
+            if given.get("halfPixelCenters")
+            else b"asymmetric"
+        )
+    if node.op in ("Conv", "MaxPool", "AveragePool") and "strideH" in given and "strideD" not in given:
+        found |= _read_window(file, node, given)
+    return found
+
+
+def _read_window(file: Flatbuffer, node: Node, given: dict[str, Any]) -> dict[str, Any]:
+    is_conv = node.op == "Conv"
+    kernel = (
+        file.shape(node.inputs[WEIGHTS])[1:3] if is_conv else (given["filterHeight"], given["filterWidth"])
+    )
+    gaps = [given.get(f"dilation{side}Factor", 1) for side in "HW"]
+    found = {"dilations": gaps} if is_conv else {"kernel_shape": list(kernel)}
+    before, after = (file.shape(name)[1:3] for name in (node.inputs[0], node.outputs[0]))
+    if (
+        given["padding"] == _SAME
+        and len(before) == len(after) == 2
+        and file.topology.op(node.inputs[0]) != "Pad"
+    ):
+        reach = (
+            (np.array(after) - 1) * [given["strideH"], given["strideW"]] + (np.array(kernel) - 1) * gaps + 1
+        )
+        total = np.maximum(reach - before, 0)
+        found["pads"] = np.concatenate([total // 2, total - total // 2]).tolist()
+    return found
+
+
+def _read_fields(file: Flatbuffer, node: Node) -> dict[str, Any]:
+    return getattr(file.operators[node.name].builtinOptions, "__dict__", {})
 
 
 def _read_verified(path: Path) -> bytes:

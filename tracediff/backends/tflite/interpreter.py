@@ -1,5 +1,9 @@
 """LiteRT's interpreter, which is imported only when a .tflite file is given."""
 
+import io
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -52,3 +56,24 @@ def run_flatbuffer(content: bytes, inputs: Sequence[Array], provider: str, path:
         advice = " Try --provider BUILTIN, which leaves the delegate out." * ("xnn" in str(error).lower())
         reason = " ".join(str(error).split()).removesuffix(".")
         raise TracediffError(f"LiteRT could not run {path}: {reason}.{advice}") from error
+
+
+def crashes(content: bytes, inputs: Sequence[Array], provider: str) -> bool:
+    """Run the file in another process, since LiteRT's integer kernels abort on scales that they cannot take.
+
+    An ordinary error is no crash: the caller's own run will report it.
+    """
+    np.savez(packed := io.BytesIO(), np.frombuffer(content, np.uint8), *inputs)
+    finished = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, provider],
+        input=packed.getvalue(),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        check=False,
+    )
+    return finished.returncode not in (0, 1)
+
+
+if __name__ == "__main__":
+    stored, *fed = np.load(io.BytesIO(sys.stdin.buffer.read())).values()
+    run_flatbuffer(stored.tobytes(), fed, sys.argv[1], Path())

@@ -13,14 +13,13 @@ from tracediff.backends.live import LiveTrace
 from tracediff.backends.options import RunOptions
 from tracediff.backends.saturation import describe_cpu
 from tracediff.backends.session import Run
-from tracediff.backends.tflite.crash_probe import crashes
 from tracediff.backends.tflite.feed import choose_forms
 from tracediff.backends.tflite.flatbuffer import Flatbuffer
-from tracediff.backends.tflite.interpreter import PROVIDERS, run_flatbuffer
+from tracediff.backends.tflite.interpreter import PROVIDERS, crashes, run_flatbuffer
 from tracediff.backends.tflite.packing import compile_as_stored, compile_in_float, pack_as_stored
 from tracediff.base.arrays import Array, Tensors
 from tracediff.base.errors import TracediffError, collect_warnings, first_few, warn
-from tracediff.base.silence import STDERR, silence
+from tracediff.base.progress import STDERR, silence
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import TraceInfo
 from tracediff.graph.model import file_sha256

@@ -1,23 +1,44 @@
-"""Read one sample's file."""
+"""Read samples from a file: arrays, an image, raw bytes, ONNX's test data or Polygraphy's JSON."""
 
+import base64
+import io
+import math
+import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from tracediff.base.arrays import Shape, Tensors, load_npy, load_npz, read_npy_shape, read_npz_shapes
+from tracediff.base.arrays import (
+    Array,
+    Shape,
+    Tensors,
+    load_npy,
+    load_npz,
+    read_member,
+    read_npy,
+    read_npy_shape,
+    read_npz_shapes,
+)
 from tracediff.base.errors import TracediffError, first_few, warn
+from tracediff.base.resources import check_fits_memory
+from tracediff.base.schema import load_json
 from tracediff.base.wrong_files import refuse_archive, refuse_lfs_pointer, refuse_other_format
 from tracediff.data.inputs.fit import check_shape, fits_input, is_stack
-from tracediff.data.inputs.images import IMAGE_SUFFIXES, Preprocessing, load_image
-from tracediff.data.inputs.raw import load_raw
+from tracediff.data.inputs.images import IMAGE_SUFFIXES, Preprocessing, image_channel_axis, load_image
 from tracediff.graph.model import InputSpec
 
 ARRAY_SUFFIXES = {".npy", ".npz"}
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | {".bin", ".raw"}
+
+_MOST_COLOURS = 4
+
+_DAMAGE = (ValueError, KeyError, TypeError, IndexError, AttributeError, zipfile.BadZipFile, zlib.error)
 
 
 def is_test_data_set(path: Path) -> bool:
@@ -113,3 +134,92 @@ def _load_test_data_set(folder: Path, specs: Sequence[InputSpec]) -> Tensors:
         except (DecodeError, ValueError, TypeError, KeyError) as error:
             raise TracediffError(f"{path} is not a whole ONNX tensor ({error}). Save it again.") from error
     return values
+
+
+def load_raw(path: Path, spec: InputSpec) -> Array:
+    if spec.shape is None or spec.dtype is None or spec.dtype.kind == "O" or spec.shape[1:].count(None) > 1:
+        raise TracediffError(f"{path} has no header, and the shape of {spec} is open. Give a .npy file.")
+    shape = [size or -1 for size in spec.shape]
+    if shape.count(-1) > 1:
+        shape[0] = 1
+    needed, held = abs(math.prod(shape)) * spec.dtype.itemsize, path.stat().st_size
+    if held % needed or not held or (held != needed and -1 not in shape):
+        raise TracediffError(
+            f"The input {spec} takes {'a multiple of ' * (-1 in shape)}{needed:,} bytes, but {path} has "
+            f"{held:,}. Write it as headerless little-endian {spec.dtype}."
+        )
+    check_fits_memory(held, path)
+    return _correct_layout(np.fromfile(path, spec.dtype).reshape(shape), path, spec)
+
+
+def _correct_layout(values: Array, path: Path, spec: InputSpec) -> Array:
+    """Transpose a picture that is clearly in the other layout. It is smooth only when it is read rightly."""
+    if values.ndim != 4 and not (values.ndim == 3 and image_channel_axis(values.shape)):
+        return values
+    axis = image_channel_axis(values.shape) or (-3 if values.shape[-3] <= values.shape[-1] else -1)
+    if values.shape[axis] in (1, math.prod(values.shape[-3:])):  # both layouts are the same
+        return values
+    other_axis, (own, other) = (-1, ("NCHW", "NHWC")) if axis == -3 else (-3, ("NHWC", "NCHW"))
+    transposed = np.moveaxis(values.reshape(np.moveaxis(values, axis, other_axis).shape), other_axis, axis)
+    as_stored, as_transposed = (_measure_roughness(picture, axis) for picture in (values, transposed))
+    margin = 1.1 + 8 / math.sqrt(values.size)  # noise differs by chance, the more so if it is small
+    subject = f"raw {path.suffix} data for {spec}"
+    if as_stored > margin * as_transposed and values.shape[axis] <= _MOST_COLOURS:
+        warn("raw-layout", f"The {subject} shows a picture only as {other}, so it was transposed to {own}.")
+        return np.ascontiguousarray(transposed)
+    is_qualcomm_like = path.suffix.lower() == ".raw" and own == "NCHW"
+    if as_stored > margin * as_transposed or (is_qualcomm_like and as_stored * margin > as_transposed):
+        warn(
+            "raw-layout",
+            f"The {subject} was read as {own}, but its values do not bear that out. If it is {other}"
+            f"{', as for Qualcomm' * is_qualcomm_like}, transpose it and save it as .npy.",
+        )
+    return values
+
+
+def _measure_roughness(values: Array, channel_axis: int) -> float:
+    """The mean step between neighbouring pixels, down or across, whichever is larger."""
+    with np.errstate(all="ignore"):
+        planes = np.nan_to_num(np.moveaxis(values, channel_axis, -3).astype(np.float32), posinf=0, neginf=0)
+        return max(float(np.abs(np.diff(planes, axis=axis)).sum()) for axis in (-2, -1)) / planes.size
+
+
+def load_iterations(path: Path, runner: str | None = None) -> list[Tensors]:
+    """Load the tensors of each iteration in a file of inputs or of outputs."""
+    try:
+        document = load_json(path)
+        if isinstance(document, dict) and "lst" in document:
+            document = [iteration["outputs"] for iteration in _choose_runner(path, document["lst"], runner)]
+        return [
+            {name: _decode_array(value, f"{name} in {path}") for name, value in iteration.items()}
+            for iteration in (document if isinstance(document, list) else [document])
+        ]
+    except _DAMAGE as error:
+        raise TracediffError(
+            f"{path} is not a whole file of Polygraphy's --save-outputs or --save-inputs ({error!r:.100}). "
+            "Save or copy it again."
+        ) from error
+
+
+def _choose_runner(path: Path, runs: list[tuple[str, list[Any]]], runner: str | None) -> list[Any]:
+    chosen = [iterations for name, iterations in runs if name.startswith(runner or "")]
+    if len(chosen) != 1:
+        raise TracediffError(
+            f"{path} holds the runners {first_few(name for name, _ in runs)}. Choose one by the start of its name, "
+            f"as in '{path}#{runs[-1][0].partition('-runner')[0]}'."
+        )
+    return chosen[0]
+
+
+def _decode_array(value: dict[str, Any], label: str) -> Array:
+    value = value.get("values", value)
+    if "tensor" in value:
+        raise TracediffError(
+            f"{label} was saved by torch.save, a pickle, which tracediff never loads. Save NumPy arrays instead."
+        )
+    text = value["array"]
+    data = text.encode("latin-1") if text.startswith(("\x93NUMPY", "PK\x03")) else base64.b64decode(text)
+    if data.startswith(b"PK"):  # older releases wrap the array in an .npz
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return read_member(archive, archive.infolist()[0], label)
+    return read_npy(io.BytesIO(data), len(data), label)

@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracediff.base.arguments import PathLike, check_type, make_argument_error, to_list, to_path
 from tracediff.base.arrays import Array, shape_text
-from tracediff.base.errors import TracediffError, WarningRecord, warn
+from tracediff.base.errors import (
+    TracediffError,
+    WarningRecord,
+    check_type,
+    make_argument_error,
+    to_list,
+    warn,
+)
+from tracediff.base.paths import PathLike, to_path
 from tracediff.base.schema import pick_fields
 from tracediff.data.inputs.resize import parse_resize
 from tracediff.graph.model import InputSpec

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracediff.base.arrays import Array
 from tracediff.base.errors import TracediffError
-from tracediff.base.limits import MOST_PIXELS
+from tracediff.base.resources import MOST_PIXELS
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,10 +1,8 @@
-"""Find the samples that the user named, and load each as a feed when it is wanted."""
+"""Samples, each loaded as a feed when it is wanted; and seeded random ones."""
 
-import copy
-import itertools
-import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -12,39 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.base.arguments import PathLike, check_type, to_path
-from tracediff.base.arrays import Shape, Tensors
-from tracediff.base.errors import TracediffError, WarningRecord, collect_warnings, first_few, warn
-from tracediff.base.limits import MOST_SAMPLES
-from tracediff.base.memory import measure_free_memory, size_text
-from tracediff.base.paths import hide_home
-from tracediff.base.wrong_files import refuse_lfs_pointer
-from tracediff.data.inputs.files import (
-    ARRAY_SUFFIXES,
-    SAMPLE_SUFFIXES,
-    is_test_data_set,
-    load_arrays,
-    load_sample,
-    read_shapes,
-)
-from tracediff.data.inputs.fit import fit_layout, fit_to_input
-from tracediff.data.inputs.folders import list_samples
-from tracediff.data.inputs.images import IMAGE_SUFFIXES, Preprocessing, unit_warnings
-from tracediff.data.inputs.list_file import LIST_SUFFIXES, Column, read_list
-from tracediff.data.inputs.polygraphy_json import load_iterations
-from tracediff.data.inputs.recent import RecentSamples
-from tracediff.data.inputs.seeds import Seed
-from tracediff.data.inputs.stacks import Row, count_rows, divide_batch
-from tracediff.data.inputs.text import TEXT_SUFFIXES, Line, Tokenizer, read_lines
+from tracediff.base.arrays import Array, Shape, Tensors
+from tracediff.base.errors import TracediffError, WarningRecord, first_few, warn
+from tracediff.base.resources import MOST_SAMPLES, MOST_UNPACKED_BYTES, size_text
+from tracediff.data.inputs.files import ARRAY_SUFFIXES, load_arrays, load_sample, read_shapes
+from tracediff.data.inputs.fit import Row, count_rows, divide_batch, fit_layout, fit_to_input
+from tracediff.data.inputs.images import IMAGE_SUFFIXES, Preprocessing
+from tracediff.data.inputs.list_file import Column
+from tracediff.data.inputs.text import Line
 from tracediff.graph.model import InputSpec
-
-Given = PathLike | Mapping[str, Any] | Iterable[PathLike | Mapping[str, Any]]
 
 NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 4."
 
 # One sample. The key is an input's name or a Column, or None for all the other inputs. A part is a path,
 # a Seed, a Row or a Line; or a value, under a name; or a function that gives a feed, under None.
 Parts = Mapping[Any, Any]
+
+_MOST_BYTES = 64 << 20  # a hundred images of 224x224
 
 
 class ReferenceInput(NamedTuple):
@@ -53,6 +35,26 @@ class ReferenceInput(NamedTuple):
     name: str
     shape: Shape  # in the first sample
     is_channels_first: bool
+
+
+class RecentSamples:
+    """Remembers the samples that were read last, since both models and every experiment ask for the same ones."""
+
+    def __init__(self) -> None:
+        self._held, self._bytes, self._lock = dict[Hashable, Tensors](), 0, threading.Lock()
+
+    def load(self, key: Hashable, read: Callable[[], Tensors]) -> Tensors:
+        values = self._held.get(key) or read()
+        with self._lock:
+            self._bytes += _count_bytes(values) - _count_bytes(self._held.pop(key, {}))
+            self._held[key] = values
+            while self._bytes > _MOST_BYTES:
+                self._bytes -= _count_bytes(self._held.pop(next(iter(self._held))))
+        return values
+
+
+def _count_bytes(values: Tensors) -> int:
+    return sum(getattr(array, "nbytes", 0) for array in values.values())
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,7 @@ class Inputs:
         return {spec.name: fit_to_input(values[spec.name], spec, label) for spec in specs}
 
     def has_image(self, sample: int) -> bool:
-        return any(_has_suffix(part, IMAGE_SUFFIXES) for part in self.samples[sample].values())
+        return any(has_suffix(part, IMAGE_SUFFIXES) for part in self.samples[sample].values())
 
     def _load(self, part: Any, specs: Sequence[InputSpec], is_named: bool) -> Tensors:
         if isinstance(part, Seed | Row | Line):
@@ -205,13 +207,40 @@ def _find_takers(key: str | Column | None, parts: Parts, specs: Sequence[InputSp
 
 def _read_array_shapes(parts: Parts, specs: Sequence[InputSpec]) -> dict[Any, dict[InputSpec, Shape]]:
     """Read the shapes in those of a sample's parts that are .npy or .npz files."""
-    files = {key: part for key, part in parts.items() if _has_suffix(part, ARRAY_SUFFIXES)}
+    files = {key: part for key, part in parts.items() if has_suffix(part, ARRAY_SUFFIXES)}
     takers = {key: _find_takers(key, parts, specs) for key in files}
     return {key: read_shapes(path, takers[key]) for key, path in files.items() if takers[key]}
 
 
-def _has_suffix(part: object, suffixes: set[str]) -> bool:
+def has_suffix(part: object, suffixes: set[str]) -> bool:
     return isinstance(part, Path) and part.suffix.lower() in suffixes
+
+
+@dataclass(frozen=True)
+class Seed:
+    """One random sample."""
+
+    number: int
+
+    def load(self, specs: Sequence[InputSpec]) -> Tensors:
+        generator = np.random.default_rng(self.number)
+        return {spec.name: _draw(spec, generator) for spec in specs}
+
+
+def _draw(spec: InputSpec, generator: np.random.Generator) -> Array:
+    if spec.dtype is None or spec.shape is None or spec.dtype.kind == "O":
+        raise TracediffError(f"Cannot make random values for the input {spec}. Give it a file with -i.")
+    if None in spec.shape[1:] and len(spec.shape) > 3:
+        raise TracediffError(f"The size of the input {spec} is open, so --random cannot fill it. Use -i.")
+    shape = [size or (8 if axis else 1) for axis, size in enumerate(spec.shape)]
+    if math.prod(shape) * spec.dtype.itemsize > MOST_UNPACKED_BYTES:
+        raise TracediffError(
+            f"The input {spec} is over the limit of {size_text(MOST_UNPACKED_BYTES)} for --random. Use -i."
+        )
+    if spec.dtype.kind in "iub":
+        # Wider integers are usually indices or masks, for which only 0 and 1 are surely valid.
+        return generator.integers(0, 256 if spec.dtype == np.uint8 else 2, shape).astype(spec.dtype)
+    return np.asarray(generator.standard_normal(shape)).astype(spec.dtype)
 
 
 def random_inputs(count: int) -> Inputs:
@@ -225,129 +254,3 @@ def random_inputs(count: int) -> Inputs:
         [{None: Seed(number)} for number in range(count)],
         warnings=[WarningRecord("random-inputs", message)],
     )
-
-
-def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inputs:
-    """Find the samples in paths, "NAME=PATH" texts and feed dicts."""
-    preprocessing = preprocessing or Preprocessing()
-    tokenizer = Tokenizer(Path(preprocessing.tokenizer)) if preprocessing.tokenizer else None
-    files = [tokenizer.path, tokenizer.config_path] if tokenizer else []
-    feeds, columns = list[Parts](), dict[str | None, list[Parts]]()
-    with collect_warnings() as warnings:
-        for item in _list_items(given):
-            if isinstance(item, Mapping):
-                feeds.append(item)
-            else:
-                name, path = _split_name(os.fspath(item))
-                columns.setdefault(name, []).extend(_expand(path, name, tokenizer, files))
-        longest = max(columns.values(), key=len, default=[])
-        if tokenizer and not any(
-            isinstance(p, Line) for c in columns.values() for s in c for p in s.values()
-        ):
-            warn("unused-tokenizer", "No input is a .txt file, so --tokenizer was not used.")
-    if any(len(column) not in (1, len(longest)) for column in columns.values()):
-        counts = first_few(f"{len(column)} for {name or 'the rest'}" for name, column in columns.items())
-        raise TracediffError(
-            f"The inputs have different numbers of samples: {counts}. Give each as many, or one to share."
-        )
-    samples = feeds + [
-        {key: part for column in columns.values() for key, part in column[place % len(column)].items()}
-        for place in range(len(longest))
-    ]
-    if not samples:
-        raise TracediffError("Found no samples. Give at least one input file or feed.")
-    labels = [f"#{number}" for number in range(len(feeds))] + _make_labels(longest)
-    return _unpack_polygraphy(
-        Inputs(labels, samples, preprocessing, [*unit_warnings(preprocessing), *warnings], files)
-    )
-
-
-def _list_items(given: Any) -> Iterator[Any]:
-    """Yield paths and feed dicts. A generator's are copied, since it may refill one array for each."""
-    is_iterable = isinstance(given, Iterable) or hasattr(given, "__getitem__")  # as a torch Dataset is
-    is_one = not is_iterable or isinstance(given, str | bytes | Mapping | np.ndarray)
-    items: Any = [given] if is_one else given
-    is_stored, held, room = isinstance(items, list | tuple), 0, measure_free_memory() / 2
-    for number, item in enumerate(items):
-        if not isinstance(item, Mapping):
-            to_path("inputs", item, "paths or feed dicts (give an array as {input name: array})")
-        else:
-            item = _copy_feed(item, number, is_deep=not is_stored)
-            held += sum(getattr(value, "nbytes", 0) for value in item.values())
-        if not is_stored and (number == MOST_SAMPLES or held > room):
-            raise TracediffError(
-                f"The inputs still go on after {number:,} samples, which take {size_text(held)}. Take a few, "
-                "as with itertools.islice(inputs, 32)."
-            )
-        yield item
-
-
-def _copy_feed(feed: Mapping[Any, Any], number: int, is_deep: bool) -> dict[str, Any]:
-    for name in feed:
-        check_type("A feed dict", name, str, "input names as keys")
-    try:
-        return copy.deepcopy(dict(feed)) if is_deep else dict(feed)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise TracediffError(f"Cannot read sample #{number} ({error}). Give NumPy arrays.") from error
-
-
-def _split_name(text: str) -> tuple[str | None, Path]:
-    """Split NAME=PATH. Both may hold "=", so take the reading whose path exists."""
-    readings = [(None, text), *((text[: m.start()], text[m.end() :]) for m in re.finditer("=", text))]
-    for name, path in readings:
-        if path and os.path.exists(found := to_path("inputs", path)):  # noqa: PTH110 (never raises)
-            return name or None, found
-    raise TracediffError(f"The input {text} does not exist. Give a file, a folder, or NAME=PATH.")
-
-
-def _expand(path: Path, name: str | None, tokenizer: Tokenizer | None, files: list[Path]) -> list[Parts]:
-    """List the samples of a folder, a text, a list or a plain file. Texts and lists are added to `files`."""
-    if path.is_dir() and not is_test_data_set(path):
-        found = list_samples(path, SAMPLE_SUFFIXES | ({".txt"} if tokenizer else set()))
-        return [parts for file in found for parts in _expand(file, name, tokenizer, files)]
-    refuse_lfs_pointer(path)
-    if path.is_dir() or not _has_suffix(path, TEXT_SUFFIXES if tokenizer else LIST_SUFFIXES):
-        if tokenizer and _has_suffix(path, LIST_SUFFIXES | {".jsonl"}):
-            raise TracediffError(
-                f"Cannot tell the text in {path}. Save it as .txt, with a sample on each line."
-            )
-        return [{name: path}]
-    files.append(path)
-    if tokenizer:
-        return [{name: line} for line in read_lines(path, tokenizer)]
-    entries = read_list(path)
-    if name and any(None not in entry for entry in entries):
-        raise TracediffError(
-            f"{path} lists files for several inputs, so it cannot feed {name} alone. Give -i {path}."
-        )
-    return [{name: entry[None]} if name else entry for entry in entries]
-
-
-def _make_labels(samples: list[Parts]) -> list[str]:
-    """Label each sample with its file's name, and with as many folders as it takes to tell them apart."""
-    parts = (next(iter(sample.values())) for sample in samples)
-    paths = [Path(f"{part.path}:{part.number}") if isinstance(part, Line) else part for part in parts]
-    paths = list(map(hide_home, paths))
-    for depth in itertools.count(1):
-        labels = ["/".join(path.parts[-depth:]) for path in paths]
-        if len(set(labels)) == len(set(paths)):
-            break
-    return labels
-
-
-def _unpack_polygraphy(inputs: Inputs) -> Inputs:
-    """A file from Polygraphy's --save-inputs holds any number of samples."""
-    files = [parts[None] for parts in inputs.samples if _has_suffix(parts.get(None), {".json"})]
-    if len(files) < len(inputs):
-        return inputs
-    feeds = [
-        (f"{label}#{number}", feed)
-        for label, path in zip(inputs.labels, files, strict=True)
-        for number, feed in enumerate(load_iterations(path))
-    ]
-    if not feeds:
-        raise TracediffError(
-            f"Found no samples in {first_few(files)}. Save them with Polygraphy's --save-inputs."
-        )
-    samples = [{None: feed.copy} for _, feed in feeds]
-    return replace(inputs, labels=[label for label, _ in feeds], samples=samples, other_files=files)

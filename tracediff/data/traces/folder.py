@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.base.arrays import Array, load_npy, load_npz, resolve_inside, shape_text
+from tracediff.base.arrays import Array, load_npy, load_npz, shape_text
 from tracediff.base.errors import TracediffError, warn
-from tracediff.base.memory import check_fits_memory
+from tracediff.base.paths import resolve_inside
+from tracediff.base.resources import check_fits_memory
 from tracediff.base.wrong_files import refuse_lfs_pointer
 from tracediff.data.traces.manifest import StoredFile, read_manifest
 from tracediff.data.traces.trace import ReadDeployed, ReadSample, Trace

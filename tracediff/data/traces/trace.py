@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from enum import IntEnum
 from functools import cached_property
@@ -10,12 +10,18 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tracediff.base.arguments import check_type
 from tracediff.base.arrays import Array, Tensors
-from tracediff.base.errors import TracediffError, WarningRecord, explain_system_errors, first_few, pluralize
+from tracediff.base.errors import (
+    TracediffError,
+    WarningRecord,
+    check_type,
+    explain_system_errors,
+    first_few,
+    pluralize,
+)
 from tracediff.base.levels import QuantParams
-from tracediff.base.memory import find_chunk_budget, split_into_chunks
 from tracediff.base.progress import track
+from tracediff.base.resources import find_chunk_budget, split_into_chunks
 from tracediff.graph.topology import Node, Route, Topology
 
 if TYPE_CHECKING:  # `show` starts without onnx
@@ -191,3 +197,25 @@ class Trace(ABC):
         """Dequantize a tensor's values, if they are codes."""
         quantization = None if self.info.holds_real_values else self.info.quantizations.get(name)
         return quantization.dequantize(values) if quantization else values
+
+
+class Selection(Trace):
+    """Some samples of a trace, seen as a trace of the graph that they run."""
+
+    def __init__(self, whole: Trace, samples: Sequence[int], graph: Topology | None) -> None:
+        self._whole, self._chosen = whole, samples
+        self.reruns_for_each_chunk = whole.reruns_for_each_chunk
+        names = [name for name in whole.names if graph is None or name in graph.activations]
+        labels = [whole.samples[sample] for sample in samples]
+        super().__init__(names, labels, replace(whole.info, topology=graph, branchings=()))
+
+    def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
+        read = self._whole.reader(names, among)
+        return lambda sample: read(self._chosen[sample])
+
+    def deployed_reader(self) -> ReadDeployed:
+        read = self._whole.deployed_reader()
+        return lambda sample, traced: read(self._chosen[sample], traced)
+
+    def sizes(self) -> dict[str, int]:
+        return self._whole.sizes()

@@ -13,16 +13,9 @@ import numpy as np
 
 from tracediff.base.arrays import is_numeric
 from tracediff.base.atomic_write import lock_output, write_atomically
-from tracediff.base.errors import (
-    TracediffError,
-    collect_warnings,
-    first_few,
-    merge_warnings,
-    pluralize,
-    warn,
-)
-from tracediff.base.memory import size_text
+from tracediff.base.errors import TracediffError, collect_warnings, first_few, merge_warnings, pluralize, warn
 from tracediff.base.paths import IS_WINDOWS, windows_allows
+from tracediff.base.resources import size_text
 from tracediff.data.traces.folder import SEQUENCE, SavedTrace, checksum, type_name
 from tracediff.data.traces.manifest import StoredFile, StoredSample, write_manifest
 from tracediff.data.traces.target import check_target, move_into_place

@@ -5,9 +5,8 @@ import numpy as np
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array
 from tracediff.base.errors import pluralize
-from tracediff.base.gains import fit_gains
 from tracediff.base.layout import list_reorderings
-from tracediff.base.metrics import energy, snr_between
+from tracediff.base.metrics import energy, fit_gains, snr_between
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.graph.ops import LINEAR_OPS
 

@@ -3,9 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from tracediff.backends.tflite.attributes import find_fused_activation, read_options
-from tracediff.backends.tflite.flatbuffer import Flatbuffer
-from tracediff.backends.tflite.float_graph import TfliteModel
+from tracediff.backends.tflite.flatbuffer import Flatbuffer, find_fused_activation, read_options
+from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.backends.tflite.trace import TfliteTrace
 from tracediff.base.errors import first_few
 from tracediff.diagnosis.causes.layer_error import LayerError

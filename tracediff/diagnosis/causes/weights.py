@@ -7,8 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array
-from tracediff.base.gains import remove_gain
-from tracediff.base.metrics import energy, snr_between
+from tracediff.base.metrics import energy, remove_gain, snr_between
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.graph.topology import Node
 from tracediff.measure.candidate_layer import StoredWeights

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tracediff.backends.encoded import NO_ENCODINGS, choose_encodings
 from tracediff.backends.options import RunOptions, plain_options
+from tracediff.backends.table import NO_ENCODINGS, choose_encodings
 from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.base.wrong_files import refuse_lfs_pointer, refuse_other_format
 from tracediff.data.inputs.samples import Inputs

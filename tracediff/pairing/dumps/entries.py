@@ -10,7 +10,7 @@ from pathlib import Path
 from tracediff.base.arrays import Array, Shape, shape_text
 from tracediff.base.errors import WarningRecord, first_few, pluralize, warn
 from tracediff.base.paths import name_folder
-from tracediff.data.inputs.folders import natural_order
+from tracediff.data.inputs.finding import natural_order
 from tracediff.graph.model import Model
 from tracediff.pairing.dumps.files import TensorFile
 

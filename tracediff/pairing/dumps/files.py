@@ -11,7 +11,7 @@ import numpy as np
 
 from tracediff.base.arrays import Array, load_npy, load_npz, open_npz
 from tracediff.base.errors import TracediffError
-from tracediff.base.memory import check_fits_memory
+from tracediff.base.resources import check_fits_memory
 from tracediff.base.wrong_files import refuse_lfs_pointer
 
 BYTE_CODES = ("int8", "uint8")

@@ -13,9 +13,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from tracediff.base.arrays import Shape, resolve_inside
+from tracediff.base.arrays import Shape
 from tracediff.base.atomic_write import write_atomically
 from tracediff.base.errors import TracediffError, first_few, warn
+from tracediff.base.paths import resolve_inside
 from tracediff.pairing.dumps.entries import DumpFolder, Entry
 from tracediff.pairing.dumps.files import ANY_TYPE, TensorFile, read_text
 

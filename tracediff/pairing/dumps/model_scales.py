@@ -10,7 +10,7 @@ from tracediff.base.levels import QuantParams, code_range
 from tracediff.graph.model import Model
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.shapes import estimate_sizes
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import ValueGroups
 from tracediff.pairing.dumps.decoder import read_arrays
 from tracediff.pairing.dumps.entries import Dump, Entry, Key
 from tracediff.pairing.dumps.files import CODES

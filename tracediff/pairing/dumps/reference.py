@@ -15,8 +15,7 @@ from tracediff.base.errors import TracediffError
 from tracediff.data.traces.trace import Trace
 from tracediff.graph.model import Model
 from tracediff.graph.ops import LINEAR_OPS
-from tracediff.graph.topology import Topology
-from tracediff.graph.value_groups import ValueGroups
+from tracediff.graph.topology import Topology, ValueGroups
 from tracediff.pairing.dumps.names import NameIndex
 from tracediff.pairing.dumps.shortlist import Shortlist
 from tracediff.pairing.dumps.value_sample import ValueSample

@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError, first_few, pluralize, warn
-from tracediff.base.limits import MOST_SAMPLES
+from tracediff.base.resources import MOST_SAMPLES
+from tracediff.data.inputs.finding import find_inputs
 from tracediff.data.inputs.images import Preprocessing
-from tracediff.data.inputs.samples import Inputs, find_inputs
+from tracediff.data.inputs.samples import Inputs
 from tracediff.graph.model import InputSpec
 from tracediff.pairing.eager.hooks import Call, list_tensors, to_array
 

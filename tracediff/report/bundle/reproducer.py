@@ -10,10 +10,9 @@ import onnx.compose
 from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
-from tracediff.backends.inference import infer_all_types
 from tracediff.backends.options import RunOptions
-from tracediff.backends.session import Session
-from tracediff.backends.tflite.float_graph import TfliteModel
+from tracediff.backends.session import Session, infer_all_types
+from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError, pluralize
 from tracediff.base.metrics import snr_between

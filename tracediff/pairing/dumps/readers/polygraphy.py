@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tracediff.data.inputs.polygraphy_json import load_iterations
+from tracediff.data.inputs.files import load_iterations
 from tracediff.pairing.dumps.entries import DumpFolder, Entry
 from tracediff.pairing.dumps.files import TensorFile
 from tracediff.pairing.dumps.names import add_usual_hints

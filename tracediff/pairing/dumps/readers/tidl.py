@@ -10,7 +10,7 @@ from pathlib import Path
 from tracediff.base.arrays import Shape
 from tracediff.base.errors import TracediffError, WarningRecord, first_few, pluralize, warn
 from tracediff.base.paths import name_folder
-from tracediff.data.inputs.folders import natural_order
+from tracediff.data.inputs.finding import natural_order
 from tracediff.pairing.dumps.entries import DumpFolder, Entry
 from tracediff.pairing.dumps.files import TensorFile, read_text
 from tracediff.pairing.dumps.names import simplify_name, strip_suffixes

@@ -1,24 +1,38 @@
-"""Split work so that one sample's tensors fit in memory."""
+"""Memory and cores: limit what is accepted, split work so that it fits, and spread it over threads."""
 
+import os
 import re
 import sys
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
-from tracediff.base.arguments import make_argument_error
-from tracediff.base.errors import TracediffError
+from tracediff.base.errors import TracediffError, make_argument_error
+
+# The largest inputs that are accepted. docs/inputs.md states them.
+MOST_SAMPLES = 100_000  # random ones, or from one stack or generator
+MOST_PIXELS = 8192 * 8192  # of an image once it is resized
+MOST_UNPACKED_BYTES = 2 << 30  # of a compressed array, or a random one
+DEEPEST_JSON = 100
 
 _SHARE_OF_FREE = _CHUNKS_SHARE = 0.5
 _LARGEST_USEFUL_CHUNK = 1 << 29  # bytes; a larger one is no faster
 _SURELY_FITS = 1 << 28  # bytes
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _UNITS = "kmgt"
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 8  # beyond that they wait for the interpreter
 
 
 def parse_size(text: str) -> int:
@@ -92,3 +106,23 @@ def measure_free_memory() -> int:
     with suppress(OSError, ValueError):  # no such limit
         return min(available, int(_CONTAINER_LIMIT.read_text()))
     return available
+
+
+def count_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(_MOST_THREADS, cores or 1)
+
+
+def map_in_threads(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
+    """Like `map`, with the caller's warnings and numpy settings. Few results wait at a time."""
+    if count < 2:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(count) as threads:
+        pending = deque[Future[R]]()
+        for item in items:
+            pending.append(threads.submit(copy_context().run, function, item))
+            if len(pending) > 2 * count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
