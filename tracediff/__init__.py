@@ -5,9 +5,8 @@ Only the names in `__all__` are public. They load on first use, so that `tracedi
 
 from tracediff.version import __version__
 
-TYPE_CHECKING = (
-    False  # until the program has started, Ctrl-C gives a traceback, so not even typing is imported
-)
+# Until the program has started, Ctrl-C gives a traceback, so not even typing is imported.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tracediff.api import compare, dump, open_trace
     from tracediff.backends.options import RunOptions
@@ -34,6 +33,5 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'tracediff' has no attribute {name!r}")
     from importlib import import_module
 
-    return getattr(
-        import_module("tracediff.base.errors" if name == "TracediffError" else "tracediff.api"), name
-    )
+    module = "tracediff.base.errors" if name == "TracediffError" else "tracediff.api"
+    return getattr(import_module(module), name)

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def _guard() -> Iterator[None]:
-    """NaN and overflow are findings here, so numpy is not to warn of them."""
+    """Explain system errors, and keep numpy from warning of NaN and overflow, which are findings here."""
     with explain_system_errors(), np.errstate(all="ignore"), releasing_arena():
         yield
 
@@ -76,9 +76,8 @@ def dump(
     check_target(folder, force, samples.paths)
     trace = open_model(to_model_path("model", model, UNTIL_EXIT), _to_encodings(encodings), samples, options)
     whole = include_insides(trace)
-    names = select_names(
-        whole.names, include, exclude, kept=[spec.name for spec in trace.specs] + trace.outputs
-    )
+    ends = [spec.name for spec in trace.specs] + trace.outputs
+    names = select_names(whole.names, include, exclude, kept=ends)
     return save_trace(whole, names, folder, format, options.max_memory, force)
 
 
@@ -134,13 +133,8 @@ def compare(
             samples = None if inputs is None else _find_inputs(inputs, preprocessing)
             trusted = _to_source("reference", reference, files)
         opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
-        return run_comparison(
-            trusted,
-            candidate,
-            baseline,
-            opening,
-            CompareOptions(fast, judge=parse_choices(judge), diagnose=diagnose),
-        )
+        wanted = CompareOptions(fast, judge=parse_choices(judge), diagnose=diagnose)
+        return run_comparison(trusted, candidate, baseline, opening, wanted)
 
 
 def _record(
@@ -153,12 +147,14 @@ def _record(
     """Run a module on the inputs of its export, which `source` is or leads to."""
     from tracediff.pairing.eager.record import record_module
 
-    source = SavedTrace(source) if isinstance(source, Path) and is_trace(source) else source
+    if isinstance(source, Path) and is_trace(source):
+        source = SavedTrace(source)
+    given: Given | Inputs | None = inputs
     if isinstance(source, Trace):
         export, given = load_traced_model(source), find_recorded_inputs(source) if inputs is None else inputs
     else:
         is_other = source.is_dir() or is_dump_file(source) or find_native_runner(source)
-        export, given = None if is_other else load_mapped(source), inputs
+        export = None if is_other else load_mapped(source)
     if export is None:
         raise TracediffError(
             "A module is compared through its ONNX export, and the candidate is no ONNX model. Name that export "

@@ -1,6 +1,6 @@
 """Open what the user named as Traces: models, saved traces and vendors' dumps, for every command."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -64,9 +64,8 @@ def open_source(source: Source, options: OpenOptions) -> Trace:
             )
         return traces[0]
     if options.model:
-        return open_matched(
-            dumps[0], _run_for_dumps(load_model(options.model), dumps, inputs, options), with_graph=True
-        )
+        reference = _run_for_dumps(load_model(options.model), dumps, inputs, options)
+        return open_matched(dumps[0], reference, with_graph=True)
     write_requested_map(trace := RawDump(dumps[0]))
     return trace
 
@@ -74,9 +73,8 @@ def open_source(source: Source, options: OpenOptions) -> Trace:
 def open_model(path: Path, encodings: Path | None, inputs: Inputs, run: RunOptions) -> LiveTrace:
     """Open one model, as a trace that carries all its warnings."""
     with collect_warnings() as warnings:
-        (trace,) = _run_within_memory(
-            {0: path}, inputs, OpenOptions(run=run, encodings=encodings), False
-        ).values()
+        options = OpenOptions(run=run, encodings=encodings)
+        trace = _run_within_memory({0: path}, inputs, options, is_comparison=False)[0]
     trace.info = replace(trace.info, warnings=merge_warnings(trace.info.warnings, warnings))
     return trace
 
@@ -103,26 +101,23 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
         reference = DumpReference(traces[min(traces)], None, options.run)
         if isinstance(dumps.get(0), Recording):
             traces[0] = HookedTrace(dumps.pop(0), reference).with_inputs()
-    if (
-        options.inputs
-        and not any(map(is_model, sources))
-        and not (reference and reference.trace not in traces.values())
-    ):
+    ran_float_model = reference is not None and reference.trace not in traces.values()
+    if options.inputs and not (ran_float_model or any(map(is_model, sources))):
         warn("unused-inputs", "Both sides are traces, so -i was not used.")
     if options.reference_provider and not is_model(sources[0]):
         warn("unused-option", "The reference is not a model to run, so --reference-provider was not used.")
-    traces |= {
-        side: open_with_model(dump, reference, find_recorded_inputs(reference.trace), options.run)
-        for side, dump in dumps.items()
-        if reference and side not in traces
-    }
+    for side, dump in dumps.items():
+        if reference and side not in traces:
+            traces[side] = open_with_model(
+                dump, reference, find_recorded_inputs(reference.trace), options.run
+            )
     for trace in traces.values():
         trace.read_stored = trace.read_stored or _load_native(trace, lambda runner: runner.load_stored)
     return [traces[side] for side in sorted(traces)], model
 
 
 def _open_reference_dump(dump: Dump, reference: DumpReference, candidate: Trace | None) -> MatchedDump:
-    """A plain folder that is held against the float model itself holds the values that the model should give."""
+    """Open a dump as the reference. A plain folder that is held against the float model holds a module's values."""
     is_export = candidate and is_same_model(reference, candidate)
     is_hooked = dump.kind == "generic" and not any(entry.file.is_raw for entry in dump.entries.values())
     if isinstance(dump, Recording) or (is_export and is_hooked and reference.has_values):
@@ -131,15 +126,13 @@ def _open_reference_dump(dump: Dump, reference: DumpReference, candidate: Trace 
 
 
 def is_model(source: Source) -> bool:
-    return (
-        not isinstance(source, Trace | Recording)
-        and Path(source).is_file()
-        and not is_dump_file(Path(source))
-    )
+    if isinstance(source, Trace | Recording):
+        return False
+    return Path(source).is_file() and not is_dump_file(Path(source))
 
 
 def load_traced_model(trace: Trace) -> Model | None:
-    """The ONNX model that made a trace, if it is still in place."""
+    """Load the ONNX model that made a trace, if it is still in place."""
     path = trace.info.model_path
     if trace.onnx_model or path is None or find_native_runner(path):
         return trace.onnx_model
@@ -159,8 +152,10 @@ def _load_native(trace: Trace, choose: Callable[[Runner], Callable[[Path], _Load
 
 
 def _is_in_place(path: Path, trace: Trace) -> bool:
-    if not path.is_file() or file_sha256(path) == trace.info.model_sha256:
-        return path.is_file()
+    if not path.is_file():
+        return False
+    if file_sha256(path) == trace.info.model_sha256:
+        return True
     warn(
         "model-changed",
         f"{path.name} has changed since the trace {trace.info.path.name} was made, so it was not used.",
@@ -173,10 +168,8 @@ def _open_all_but_dumps(
 ) -> tuple[dict[int, Trace], dict[int, Dump], Inputs | None]:
     """Load traces, run models and read dumps, each keyed by its position in `sources`. Also find the inputs."""
     choose_runner(options.run)
-    traces = dict[int, Trace]()
-    dumps = dict[int, Dump]()
-    models = dict[int, Path]()
-    unread = dict[int, Path]()
+    traces, dumps = dict[int, Trace](), dict[int, Dump]()
+    models, unread = dict[int, Path](), dict[int, Path]()
     for side, source in enumerate(sources):
         if isinstance(source, RawDump | MatchedDump):
             dumps[side] = source.dump  # it is matched afresh, against this reference
@@ -194,13 +187,14 @@ def _open_all_but_dumps(
             unread[side] = path
     dumps |= _read_dumps(unread, options.dump)
     candidate = min(1, len(sources) - 1)
-    if options.encodings not in (None, NO_ENCODINGS) and candidate not in models:
-        dumps[candidate] = _add_encodings(dumps.get(candidate), options, options.model or models.get(0))
-    counts = [len(trace.samples) for trace in traces.values()] + [
-        len(dump.samples) for dump in dumps.values()
-    ]
-    inputs = options.inputs and replace(options.inputs, expected=max(counts, default=None))
-    inputs = inputs or next(filter(None, map(find_recorded_inputs, traces.values())), None)
+    if options.encodings and options.encodings != NO_ENCODINGS and candidate not in models:
+        if candidate not in dumps:
+            raise TracediffError(
+                "--encodings describes a model or a dump, but a trace has its scales. Leave it out."
+            )
+        quantized = load_quantized(options.encodings, options.model or models.get(0))
+        dumps[candidate] = add_model_scales(dumps[candidate], quantized)
+    inputs = _choose_inputs(options.inputs, traces.values(), dumps.values())
     if models:
         inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
         inputs = _with_reference(inputs, traces[0]) if 0 in traces else inputs
@@ -209,7 +203,7 @@ def _open_all_but_dumps(
 
 
 def _read_dumps(paths: dict[int, Path], given: DumpOptions) -> dict[int, Dump]:
-    """The dump flags describe the candidate, if it is a dump. Any other dump borrows those that fit it."""
+    """Read each dump. The flags describe the candidate, if it is one, and any other borrows those that fit it."""
     if not paths and given != DumpOptions():
         raise TracediffError(
             "--source-kind, --layer-info, --map and --write-map describe a vendor's dump, but each source here is a "
@@ -220,12 +214,12 @@ def _read_dumps(paths: dict[int, Path], given: DumpOptions) -> dict[int, Dump]:
     return {side: read_dump(path, given if side == described else borrowed) for side, path in paths.items()}
 
 
-def _add_encodings(dump: Dump | None, options: OpenOptions, float_model: Path | None) -> Dump:
-    if dump is None or (path := options.encodings) is None:
-        raise TracediffError(
-            "--encodings describes a model or a dump, but a trace has its scales. Leave it out."
-        )
-    return add_model_scales(dump, load_quantized(path, float_model))
+def _choose_inputs(given: Inputs | None, traces: Collection[Trace], dumps: Iterable[Dump]) -> Inputs | None:
+    """Take the inputs that were given, or else the first that a trace recorded."""
+    if not given:
+        return next(filter(None, map(find_recorded_inputs, traces)), None)
+    counts = [len(trace.samples) for trace in traces] + [len(dump.samples) for dump in dumps]
+    return replace(given, expected=max(counts, default=None))
 
 
 def find_recorded_inputs(trace: Trace) -> Inputs | None:
@@ -269,7 +263,8 @@ def _run_models(
     traces: dict[int, LiveTrace] = {}
     runners = {side: find_native_runner(path) or choose_runner(options.run) for side, path in models.items()}
     for side, path in models.items():
-        preprocessing = (side and options.candidate_preprocessing) or inputs.preprocessing
+        own = options.candidate_preprocessing if side > 0 else None
+        preprocessing = own or inputs.preprocessing
         has_device = runners.get(1, runners[side]) is runners[side]  # --provider is the candidate's runtime's
         run = options.run if has_device else replace(options.run, provider=None, provider_options={})
         encodings = options.encodings if side < 2 or options.encodings == NO_ENCODINGS else None
@@ -296,7 +291,7 @@ def _with_reference(inputs: Inputs, reference: Trace) -> Inputs:
 
 
 def _choose_reference_device(runner: Runner, options: OpenOptions) -> RunOptions:
-    """On the candidate's device, that device's own error would be on both sides and cancel."""
+    """Keep the reference off the candidate's device, whose own error would be on both sides and cancel."""
     given, wanted = options.run, options.reference_provider
     if wanted is None:
         return replace(given, provider=None, provider_options=runner.float32_options)
@@ -313,10 +308,9 @@ def _run_for_dumps(
 
 
 def _open_best_named(dumps: dict[int, Dump]) -> dict[int, Trace]:
-    """Scales can be fitted only to real values, so the dump with most of those lends its names to the others."""
-    side, trace = min(
-        ((side, RawDump(dump)) for side, dump in dumps.items()), key=lambda pair: len(pair[1].unscaled)
-    )
+    """Open the dump with most real values, to lend its names to the others: scales can be fitted only to those."""
+    opened = ((side, RawDump(dump)) for side, dump in dumps.items())
+    side, trace = min(opened, key=lambda pair: len(pair[1].unscaled))
     if not trace.dump.is_ordered:
         warn(
             "no-graph-order",
@@ -336,18 +330,16 @@ def _find_float_model(reference: Trace, given: Path | None) -> Model | None:
     if given is None:
         return _load_native(reference, lambda runner: runner.load_float) or _first_float_model([reference])
     runner = find_native_runner(given)
-    model = (runner and runner.load_float(given)) or load_model(given)
+    native = runner.load_float(given) if runner else None
+    model = native or load_model(given)
     known = model.topology.activations
     if not set(model.topology.inputs) <= set(reference.names) or known.keys().isdisjoint(reference.names):
         raise TracediffError(
             f"--model {given} has tensors such as {first_few(known, 3)}, but the reference has "
             f"{first_few(reference.names, 3)}. Name the float model that the reference was made from."
         )
-    if (
-        info.model_sha256 not in (None, file_sha256(given))
-        and info.topology
-        and not info.topology.is_quantized
-    ):
+    is_float = info.topology and not info.topology.is_quantized
+    if is_float and info.model_sha256 not in (None, file_sha256(given)):
         warn(
             "model-changed",
             f"{given.name} is not the file that the reference was made from; its hash differs.",

@@ -4,15 +4,41 @@ import atexit
 import gc
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from functools import wraps
+from inspect import Signature, signature
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from tracediff.base.errors import TracediffError, explain_system_errors
+from tracediff.base.paths import to_path
 from tracediff.cli.commands import check, compare, dump, expose, fix, inspect, show
 from tracediff.cli.console import complain, guard_streams, say
-from tracediff.cli.flags import with_flag_groups
 from tracediff.version import __version__
+
+
+def _with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of flags as one parameter; typer sees the flags themselves."""
+    own = signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    members = {name: signature(group).parameters for name, group in groups.items()}
+    flat = [p for name in own for p in (members[name].values() if name in groups else [own[name]])]
+
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        # A shell leaves the ~ in --json=~/report.json as it is.
+        flags |= {name: to_path(name, value) for name, value in flags.items() if isinstance(value, Path)}
+        for name, group in groups.items():
+            flags[name] = group(**{member: flags.pop(member) for member in members[name]})
+        command(**flags)
+
+    run.__signature__ = Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,7 +47,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (dump, compare, show, inspect, expose, check, fix):
-    app.command()(with_flag_groups(command))
+    app.command()(_with_flag_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

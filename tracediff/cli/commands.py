@@ -2,21 +2,27 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 from typer import Argument, Exit, Option
 
 from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.cli.console import complain, print_result, print_warnings, say, showing_work, table_width
-from tracediff.cli.flags import InputFlags, RunFlags, VendorFlags, choice
+from tracediff.cli.flags import (
+    ExportFlags,
+    FileFlags,
+    InputFlags,
+    RunFlags,
+    TableFlags,
+    TextFileFlags,
+    VendorFlags,
+    choice,
+)
 from tracediff.cli.interrupts import raise_on_interrupt
 from tracediff.cli.outputs import check_outputs
-from tracediff.cli.report_flags import ExportFlags, FileFlags, TableFlags, TextFileFlags
 
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
-
-
 JudgeFlag = Annotated[
     list[str] | None,
     Option(
@@ -50,7 +56,7 @@ def dump(
     with showing_work():
         trace = api.dump(
             model,
-            inputs.required(),
+            inputs.require(),
             output,
             format=format.lower(),
             include=include or (),
@@ -145,7 +151,7 @@ def compare(
     )
     preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
     options = OpenOptions(
-        inputs.found(), model, run.options(), vendor.options(), preprocessing, reference_provider, encodings
+        inputs.find(), model, run.options(), vendor.options(), preprocessing, reference_provider, encodings
     )
     check_outputs(
         [*files.paths(), *exports.paths(), vendor.write_map],
@@ -159,12 +165,15 @@ def compare(
     exports.write_advice(report)
     snr, status = report.verdict.snr_db, report.verdict.status
     if fail_under is not None and (snr is None or snr < fail_under):
-        found = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
-        complain("failed", "red", f"The outputs {found}, and --fail-under asks for {fail_under:g} dB.")
-        raise Exit(1)
+        result = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
+        _fail(f"The outputs {result}, and --fail-under asks for {fail_under:g} dB.")
     if fail_unless_ok and status != "ok":
-        complain("failed", "red", f"The verdict is {status}, and --fail-unless-ok asks for ok.")
-        raise Exit(1)
+        _fail(f"The verdict is {status}, and --fail-unless-ok asks for ok.")
+
+
+def _fail(reason: str) -> NoReturn:
+    complain("failed", "red", reason)
+    raise Exit(1)
 
 
 def inspect(
@@ -184,10 +193,10 @@ def inspect(
     """
     from tracediff.diagnosis.inspection.run import inspect_source
     from tracediff.report.checks import render_inspection
-    from tracediff.report.csv_json import to_json, write_text
+    from tracediff.report.csv_json import write_json
     from tracediff.sources import OpenOptions
 
-    samples = inputs.found()
+    samples = inputs.find()
     check_outputs(
         [json, vendor.write_map], [source, model, encodings, *vendor.sources(), *run.sources()], samples
     )
@@ -198,7 +207,7 @@ def inspect(
     print_warnings(inspection.warnings)
     print_result(render_inspection(inspection, table_width()))
     if json:
-        write_text(json, to_json(inspection.to_dict()))
+        write_json(json, inspection.to_dict())
 
 
 def check(
@@ -215,16 +224,16 @@ def check(
     from tracediff.diagnosis.checks.result import ERROR
     from tracediff.diagnosis.checks.run import check_file
     from tracediff.report.checks import render_check_result
-    from tracediff.report.csv_json import to_json, write_text
+    from tracediff.report.csv_json import write_json
 
     target = None if target is None else choice("--for", target, ("dpu", "fp16"))
-    samples = inputs.found()
+    samples = inputs.find()
     check_outputs([json], [file, encodings, *run.sources()], samples)
     with showing_work():
         result = check_file(file, target, samples, run.options(), encodings)
     print_result(render_check_result(result))
     if json:
-        write_text(json, to_json(result.to_dict()))
+        write_json(json, result.to_dict())
     if result.count(ERROR):
         raise Exit(1)
 
@@ -259,11 +268,11 @@ def fix(
     from tracediff.graph.mapped_weights import load_mapped
     from tracediff.judging.kinds import parse_choices
     from tracediff.repair.run import RepairOptions, repair
-    from tracediff.report.csv_json import to_json, write_text
+    from tracediff.report.csv_json import write_json
     from tracediff.report.repair import describe_failure, render
 
     goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge), time_limit)
-    samples = inputs.required()
+    samples = inputs.require()
     check_outputs(
         [output, json, *exports.paths()], [float_model, quantized, encodings, *run.sources()], samples
     )
@@ -274,13 +283,12 @@ def fix(
             warn(record.code, record.message)
     print_result(render(outcome, output, table_width()))
     if json:
-        write_text(json, to_json(outcome.to_dict()))
+        write_json(json, outcome.to_dict())
     exports.write_repair(outcome.settings, float_model)
     if outcome.stopped_by == "interrupt":
         raise KeyboardInterrupt
     if failure := describe_failure(outcome):
-        complain("failed", "red", failure)
-        raise Exit(1)
+        _fail(failure)
 
 
 def show(

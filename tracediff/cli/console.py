@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -93,36 +93,28 @@ def print_warnings(warnings: Iterable[WarningRecord]) -> None:
 def showing_work() -> Iterator[None]:
     """Show progress during the block, and its warnings after it."""
     raise_on_interrupt()
-    token = progress.reader.set(lambda line: complain("progress", "dim", line))
-    try:
-        with collect_warnings() as warnings, _showing_progress():
-            yield
-    finally:
-        progress.reader.reset(token)
+    with collect_warnings() as warnings, ExitStack() as stack:
+        show = stack.enter_context(_drawing_bar()) if sys.stderr.isatty() else _make_logger()
+        stack.callback(progress.listener.reset, progress.listener.set(show))
+        stack.callback(progress.reader.reset, progress.reader.set(_print_progress))
+        yield
     print_warnings(warnings)
 
 
-@contextmanager
-def _showing_progress() -> Iterator[None]:
-    with _drawing_bar() if sys.stderr.isatty() else nullcontext(_make_logger()) as show:
-        token = progress.listener.set(show)
-        try:
-            yield
-        finally:
-            progress.listener.reset(token)
+def _print_progress(line: str) -> None:
+    complain("progress", "dim", line)
 
 
 def _make_logger() -> Callable[[str, int, int | None], None]:
-    """For a file or a pipe: a line now and then, so that short work prints none."""
+    """Log a line now and then, for a file or a pipe. Short work prints none."""
     start = last = time.monotonic()
 
     def log(task: str, done: int, total: int | None) -> None:
         nonlocal last
         if (now := time.monotonic()) - last >= _LOGGED_EVERY_S:
             last = now
-            complain(
-                "progress", "dim", f"{task}, {done}{f' of {total}' if total else ''} ({now - start:.0f} s)"
-            )
+            count = f"{done} of {total}" if total else done
+            _print_progress(f"{task}, {count} ({now - start:.0f} s)")
 
     return log
 

@@ -1,47 +1,33 @@
-"""Groups of flags that several commands share."""
+"""The flags that several commands share, in groups. `app.py` hands each group to a command as one parameter."""
 
-import functools
-import inspect
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
+import sys
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
+from rich.text import Text
 from typer import Option
 
 from tracediff.base.errors import TracediffError
 from tracediff.base.paths import to_path
+from tracediff.cli.console import print_result, print_warnings, say, table_width
+from tracediff.report.text import SORTS, indent, printable
 
 if TYPE_CHECKING:
     from tracediff.backends.options import RunOptions
     from tracediff.data.inputs.images import Preprocessing
     from tracediff.data.inputs.samples import Inputs
+    from tracediff.diagnosis.result import Report
+    from tracediff.experiments.settings import QuantizerSettings
     from tracediff.pairing.dumps.entries import DumpOptions
 
-_input = functools.partial(Option, rich_help_panel="Inputs", show_default=False)
-_run = functools.partial(Option, rich_help_panel="Running a model", show_default=False)
-_dump = functools.partial(Option, rich_help_panel="Vendor dumps", show_default=False)
-
-
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Let a command take a dataclass of flags as one parameter; typer sees the flags themselves."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
-    flat = [p for name in own for p in (members[name].values() if name in groups else [own[name]])]
-
-    @functools.wraps(command)
-    def run(**flags: Any) -> None:
-        # A shell leaves the ~ in --json=~/report.json as it is.
-        flags |= {name: to_path(name, value) for name, value in flags.items() if isinstance(value, Path)}
-        for name, group in groups.items():
-            flags[name] = group(**{member: flags.pop(member) for member in members[name]})
-        command(**flags)
-
-    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in flat}
-    return run
+_input = partial(Option, rich_help_panel="Inputs", show_default=False)
+_run = partial(Option, rich_help_panel="Running a model", show_default=False)
+_dump = partial(Option, rich_help_panel="Vendor dumps", show_default=False)
+_table = partial(Option, rich_help_panel="Terminal table")
+_file = partial(Option, metavar="FILE", rich_help_panel="Report files")
 
 
 @dataclass(frozen=True)
@@ -90,7 +76,7 @@ class InputFlags:
     def with_preset(self, preset: str) -> "Preprocessing":
         return replace(self, preprocess=preset, mean=None, std=None, scale=None).preprocessing()
 
-    def found(self) -> "Inputs | None":
+    def find(self) -> "Inputs | None":
         from tracediff.data.inputs.finding import find_inputs
         from tracediff.data.inputs.samples import random_inputs
 
@@ -100,10 +86,10 @@ class InputFlags:
             return random_inputs(self.random)
         return find_inputs(self.inputs, self.preprocessing()) if self.inputs else None
 
-    def required(self) -> "Inputs":
+    def require(self) -> "Inputs":
         from tracediff.data.inputs.samples import NO_INPUTS
 
-        if inputs := self.found():
+        if inputs := self.find():
             return inputs
         raise TracediffError(NO_INPUTS)
 
@@ -136,7 +122,7 @@ class RunFlags:
             runtime=choice("--runtime", self.runtime, tuple(RUNNERS)),
             provider=self.provider,
             provider_options=dict(
-                key_value("--provider-option", text) for text in self.provider_option or ()
+                _key_value("--provider-option", text) for text in self.provider_option or ()
             ),
             opt_level=self.opt_level.lower(),
             custom_ops=self.custom_ops or (),
@@ -166,11 +152,11 @@ class VendorFlags:
     def options(self) -> "DumpOptions":
         from tracediff.pairing.dumps.entries import DumpOptions
 
-        kind = self.source_kind and self.source_kind.lower()
+        kind = self.source_kind.lower() if self.source_kind else None
         return DumpOptions(kind, tuple(self.layer_info or ()), self.map, self.write_map)
 
 
-def key_value(flag: str, text: str) -> tuple[str, str]:
+def _key_value(flag: str, text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise TracediffError(f"{flag} takes NAME=VALUE, but found {text!r}.")
@@ -190,3 +176,118 @@ def _parse_numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
     if not all(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word) for word in words):
         raise TracediffError(f"--{flag} takes numbers such as 123.675,116.28,103.53, but found {text!r}.")
     return tuple(map(float, words))
+
+
+@dataclass(frozen=True)
+class TableFlags:
+    sort: Annotated[str, _table(metavar="KEY", help="blame, snr, cosine, mae or graph.")] = "blame"
+    top: Annotated[int, _table(metavar="N", min=0, help="Rows to show; 0 shows all.")] = 10
+
+    def __post_init__(self) -> None:
+        choice("--sort", self.sort, SORTS)
+
+    def print(self, report: "Report", layer: str | None = None) -> None:
+        from tracediff.report.terminal import render
+
+        print_warnings(report.warnings)
+        print_result(render(report, table_width(), self.sort.lower(), self.top))
+        if layer:
+            from tracediff.report.layer_detail import render_layer
+
+            say("")
+            print_result(render_layer(report, layer, table_width()))
+
+
+@dataclass(frozen=True)
+class TextFileFlags:
+    """The files that a saved report has enough for."""
+
+    csv: Annotated[Path | None, _file(help="Every layer, for a spreadsheet.")] = None
+    markdown: Annotated[Path | None, _file(help="A summary to paste into a ticket.")] = None
+
+    def paths(self) -> list[Path | None]:
+        return list(vars(self).values())
+
+    def write(self, report: "Report") -> None:
+        from tracediff.report.csv_json import to_csv, write_text
+        from tracediff.report.markdown import to_markdown
+        from tracediff.report.privacy import remove_folders
+
+        report = remove_folders(report)
+        if self.csv:
+            write_text(self.csv, to_csv(report))
+        if self.markdown:
+            write_text(self.markdown, to_markdown(report))
+
+
+@dataclass(frozen=True)
+class FileFlags(TextFileFlags):
+    json: Annotated[Path | None, _file(help="The whole report; `show` reads it again.")] = None
+    html: Annotated[Path | None, _file(help="One page with plots, which works offline.")] = None
+    bundle: Annotated[Path | None, _file(help="A zip of the reports and the culprit's layer.")] = None
+
+    def write(self, report: "Report") -> None:
+        from tracediff.report.csv_json import write_json, write_text
+        from tracediff.report.privacy import remove_folders
+
+        report = remove_folders(report, sys.argv[1:])
+        super().write(report)
+        if self.json:
+            write_json(self.json, report.to_dict())
+        if self.html:
+            from tracediff.report.html import to_html
+
+            write_text(self.html, to_html(report))
+        if self.bundle:
+            _write_bundle(self.bundle, report)
+
+
+def _write_bundle(path: Path, report: "Report") -> None:
+    """Write the bundle and list what went in, since users may not be allowed to share their model."""
+    from rich.filesize import decimal
+
+    from tracediff.report.bundle.archive import write_bundle
+
+    bundle = write_bundle(path, report)
+    say("")
+    say(f"{path} ({decimal(path.stat().st_size)}) holds:")
+    for member in bundle.members:
+        print_result(indent(f"{member.name}: {member.description}"))
+    print_result(Text(printable(" ".join(bundle.notes))))
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    export: Annotated[
+        list[str] | None,
+        _file(
+            metavar="TOOLCHAIN=FILE", help="Settings for onnxruntime, nncf, tidl or vitis, as JSON. Repeats."
+        ),
+    ] = None
+
+    def targets(self) -> list[tuple[str, Path]]:
+        if not self.export:
+            return []
+        from tracediff.experiments.toolchains import TOOLCHAINS
+
+        given = (_key_value("--export", text) for text in self.export)
+        return [
+            (choice("--export", name, tuple(TOOLCHAINS)), to_path("--export", file)) for name, file in given
+        ]
+
+    def paths(self) -> list[Path]:
+        from tracediff.report.exports import find_named_copy
+
+        return [own for _, path in self.targets() for own in (path, find_named_copy(path))]
+
+    def write_repair(self, settings: "QuantizerSettings", float_model: Path) -> None:
+        from tracediff.report.exports import MEASURED_IN_REPAIR, write_settings
+
+        for toolchain, path in self.targets():
+            print_warnings(write_settings(path, toolchain, settings, MEASURED_IN_REPAIR, float_model))
+
+    def write_advice(self, report: "Report") -> None:
+        from tracediff.report.exports import write_advice
+
+        for toolchain, path in self.targets():
+            print_warnings(write_advice(path, toolchain, report))

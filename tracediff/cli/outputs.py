@@ -19,7 +19,7 @@ _REPORT_START = re.compile(rb'\{\s*"schema": ')
 def check_outputs(
     outputs: Iterable[Path | None], sources: Iterable[Path | None], inputs: "Inputs | None" = None
 ) -> None:
-    """Each output must be writable, named once, and none of the files that the command reads."""
+    """Refuse an output that is not writable, is named twice, or is a file that the command reads."""
     paths = list(filter(None, outputs))
     for place, path in enumerate(paths):
         _check_writable(path)
@@ -41,8 +41,8 @@ def _check_writable(path: Path) -> None:
     parents = path.absolute().parents  # on Windows, even the drive may be missing
     folder = next((parent for parent in parents if parent.exists()), Path(path.anchor))
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        found = "it is a folder" if path.is_dir() else f"{folder} is not a writable folder"
-        raise TracediffError(f"Cannot write {path}: {found}. Choose another file.")
+        problem = "it is a folder" if path.is_dir() else f"{folder} is not a writable folder"
+        raise TracediffError(f"Cannot write {path}: {problem}. Choose another file.")
 
 
 def _list_files(source: Path) -> Iterator[Path]:
@@ -55,7 +55,8 @@ def _list_files(source: Path) -> Iterator[Path]:
     if is_trace(source):
         yield from (source / file for file in list_trace_files(source) or ())
         with suppress(TracediffError):  # the command will report the damage
-            yield from list_model_files(model) if (model := SavedTrace(source).info.model_path) else ()
+            if model := SavedTrace(source).info.model_path:
+                yield from list_model_files(model)
     elif source.is_dir():
         yield from (file for file in source.rglob("*") if file.is_file() and not _is_report(file))
         yield from source.resolve().parent.glob("map_name_to_file.txt")  # RKNN's, one folder up

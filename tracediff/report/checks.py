@@ -11,8 +11,7 @@ from tracediff.base.arrays import shape_text
 from tracediff.base.errors import pluralize
 from tracediff.diagnosis.checks.result import ERROR, NOT_CHECKED, WARNING, CheckResult, Finding
 from tracediff.diagnosis.inspection.run import Inspection
-from tracediff.report.table import Columns, Table, indent
-from tracediff.report.text import number, printable
+from tracediff.report.text import Columns, Table, indent, number, printable
 
 _COLOURS = {ERROR: "red", WARNING: "yellow"}
 _SHOWN = {ERROR: 20, WARNING: 5}  # layers in each group

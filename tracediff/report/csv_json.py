@@ -36,9 +36,8 @@ _FORMULA_START = re.compile(r"^(?=[\s']*[-=+@])|(?<=[;\t\n])(?=['\"]*[-=+@])")
 
 def to_json(document: object) -> str:
     """Write the report of any command, with no folder in its prose."""
-    return (
-        json.dumps(remove_folders_from_prose(document), indent=1, allow_nan=False, ensure_ascii=False) + "\n"
-    )
+    public = remove_folders_from_prose(document)
+    return json.dumps(public, indent=1, allow_nan=False, ensure_ascii=False) + "\n"
 
 
 def to_csv(report: Report) -> str:
@@ -60,6 +59,10 @@ def write_text(path: Path, text: str) -> None:
         partial.write_bytes(encode_text(text))
 
 
+def write_json(path: Path, document: object) -> None:
+    write_text(path, to_json(document))
+
+
 def _escape_cell(value: object) -> object:
     if isinstance(value, list):
         return shape_text(tuple(value))
@@ -69,9 +72,9 @@ def _escape_cell(value: object) -> object:
 def load_report(path: Path) -> Report:
     """Read a JSON report again. It may be a stranger's, or damaged, so every field is checked."""
     if not path.is_file():
-        found = "is a folder" if path.is_dir() else "does not exist"
+        state = "is a folder" if path.is_dir() else "does not exist"
         raise TracediffError(
-            f"Expected a report saved by `compare --json`, but {path} {found}. Check the path."
+            f"Expected a report saved by `compare --json`, but {path} {state}. Check the path."
         )
     try:
         return _parse_report(load_json(path))
@@ -104,17 +107,6 @@ def _parse_report(document: object) -> Report:
             f"The report has schema {json.dumps(schema)[:40]}, and this tracediff reads schema {SCHEMA}. "
             "Show it with the version that saved it."
         )
-    saved: _Document = parse_as(_Document, document)
-    return Report(
-        saved.verdict,
-        saved.outputs,
-        saved.layers,
-        saved.unmatched,
-        saved.warnings,
-        saved.run,
-        None,
-        saved.remedies,
-        saved.iterations,
-        saved.split,
-        saved.worst_samples,
-    )
+    saved = dict(vars(parse_as(_Document, document)))
+    del saved["schema"]
+    return Report(rows=saved.pop("layers"), **saved)

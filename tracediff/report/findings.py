@@ -27,12 +27,12 @@ _PAIRED_BY = {
 
 
 def get_headline(report: Report) -> str:
-    """An earlier release's report has only a summary."""
+    """Get the verdict's first answer, or the summary of a stored report that has no answers."""
     return " ".join(report.verdict.answers.get("loss", ())) or report.verdict.summary
 
 
 def list_answers(report: Report) -> dict[str, list[str]]:
-    """The verdict's lines by their label, with the evidence against any culprit that it passes over."""
+    """List the verdict's lines by their label, with the evidence against any culprit that it passes over."""
     answers = {question: list(report.verdict.answers.get(question, ())) for question in QUESTIONS}
     where = " ".join(answers["where"]) if answers["why"] else ""
     for first, *others in group_culprits(report)[: thresholds.MOST_CULPRITS]:
@@ -46,7 +46,7 @@ def list_answers(report: Report) -> dict[str, list[str]]:
 
 
 def group_culprits(report: Report) -> list[list[Layer]]:
-    """Layers that share a cause are one finding."""
+    """Group the culprits by cause: layers that share one are one finding."""
     culprits, groups = set(report.run.get("culprits", ())), defaultdict(list)
     for row in report.rows:
         if row.tensor in culprits and row.cause:
@@ -55,7 +55,7 @@ def group_culprits(report: Report) -> list[list[Layer]]:
 
 
 def fold_groups(report: Report) -> Iterator[tuple[Layer, int]]:
-    """The rows in rank order, each with the number of layers that it stands for."""
+    """Yield the rows in rank order, each with the number of layers that it stands for."""
     groups = [group for group in group_culprits(report) if len(group) >= _LEAST_FOLDED]
     leaders, folded = {group[0].tensor: group for group in groups}, {r.tensor for g in groups for r in g[1:]}
     for row in report.rows:
@@ -67,7 +67,7 @@ def fold_groups(report: Report) -> Iterator[tuple[Layer, int]]:
 
 
 def label_cause(row: Layer, ranks: dict[str, int]) -> str:
-    """A table's cell."""
+    """Give the layer's cell in a table's column of causes."""
     if row.role == "victim":
         return f"victim of #{ranks[row.inherits_from]}" if row.inherits_from in ranks else "victim"
     return row.role if row.role in ("minor", "harmless") else row.cause or "-"
@@ -87,7 +87,7 @@ def describe_role(row: Layer) -> str:
 
 
 def describe_advice(row: Layer) -> str:
-    """Only a culprit's advice is known to be worth following."""
+    """Give the layer's advice, with a caveat unless it is a culprit."""
     if not row.advice or row.role in ("victim", "harmless"):
         return ""
     return row.advice if row.role == "culprit" else f"This may gain little: {row.advice}"

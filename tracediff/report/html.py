@@ -23,7 +23,7 @@ from tracediff.diagnosis.blocks import share_by_block
 from tracediff.diagnosis.result import Layer, LayerSnapshot, Report
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.report import findings, pictures, plots, summary
-from tracediff.report.text import SNR_MEANING, WORDS, printable
+from tracediff.report.text import WORDS, printable
 
 # These keep the page small, however large the model.
 _BINS = 64
@@ -49,10 +49,10 @@ def to_html(report: Report) -> str:
         about=summary.about(report),
         headline=findings.get_headline(report),
         answers=findings.list_answers(report),
-        snr_meaning=SNR_MEANING,
+        snr_meaning=summary.SNR_MEANING,
         remedies=summary.remedy_columns(report),
         outputs=(summary.output_columns(shown), summary.describe_outputs(report)),
-        other_outputs=rest and summary.output_columns(rest),
+        other_outputs=summary.output_columns(rest) if rest else None,
         blocks=_blocks(report),
         iterations=(summary.ITERATIONS_TITLE, summary.iteration_columns(report)),
         ranked_by=summary.ranked_by(report),
@@ -76,19 +76,17 @@ def _read_asset(name: str) -> str:
 
 
 def _hash(source: str) -> str:
-    """How a Content-Security-Policy names the only scripts and styles that may run."""
+    """Name a script or a style for the Content-Security-Policy, which lets no other run."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
 def _link_names(report: Report, text: str) -> Markup:
     """Link the layers that `text` names. A name such as "a" or "32" is taken for one only after "at" or "from"."""
-    names = sorted(
-        (row.tensor for row in report.rows if row.tensor and row.tensor in text), key=len, reverse=True
-    )
+    names = [row.tensor for row in report.rows if row.tensor and row.tensor in text]
     patterns = [
         ("(?:(?<= at )|(?<= from ))" if name.isalpha() or name.isdigit() else r"(?<![\w/.])")
         + re.escape(name)
-        for name in names
+        for name in sorted(names, key=len, reverse=True)
     ]
     parts = map(printable, re.split(rf"({'|'.join(patterns)})(?![\w/]|\.\w)", text) if names else [text])
     link = Markup('<a href="#layer={}">{}</a>')
@@ -96,7 +94,7 @@ def _link_names(report: Report, text: str) -> Markup:
 
 
 def _blocks(report: Report) -> dict[str, float]:
-    """The blocks with most error, in graph order."""
+    """Find the blocks with most error, in graph order."""
     rows = [row for row in summary.sorted_rows(report, "graph") if row.share is not None]
     shares = share_by_block([row.tensor for row in rows], {row.tensor: row.share or 0 for row in rows})
     if report.verdict.status not in ("localized", "diffuse") or not any(shares.values()):
@@ -107,8 +105,9 @@ def _blocks(report: Report) -> dict[str, float]:
 
 
 def _left_out(report: Report) -> list[tuple[Unmatched, str | None]]:
-    """Each tensor with the layer in which its error is counted, if there is one."""
-    topology, names = report.data and report.data.reference.topology, {row.tensor for row in report.rows}
+    """List each unmatched tensor with the layer in which its error is counted, if there is one."""
+    topology = report.data.reference.topology if report.data else None
+    names = {row.tensor for row in report.rows}
     owners = {
         tensor: name
         for name in (row.tensor for row in reversed(summary.sorted_rows(report, "graph")))
@@ -121,7 +120,7 @@ def _left_out(report: Report) -> list[tuple[Unmatched, str | None]]:
 
 
 def _layers(report: Report) -> list[dict[str, Any]]:
-    """What the page's script knows of each layer, in rank order. Other layers are given as places in this list."""
+    """List what the page's script knows of each layer, in rank order. Other layers are given as places in it."""
     places = {row.tensor: place for place, row in enumerate(report.rows)}
     ordered = summary.sorted_rows(report, "graph")
     depths = {row.tensor: depth for depth, row in enumerate(ordered)}
@@ -129,7 +128,7 @@ def _layers(report: Report) -> list[dict[str, Any]]:
     groups = {row.tensor: group for group in findings.group_culprits(report) for row in group}
     data = report.data.layers if report.data else {}
     plotted = [name for name in data if data[name].values.reference.size][:_PLOTTED_LAYERS]
-    topology = report.data and report.data.reference.topology
+    topology = report.data.reference.topology if report.data else None
     sources = {name: topology.upstream([name], places)[1] if topology else [] for name in places}
     image = _image_size(report)
     readers = defaultdict(list)
@@ -151,7 +150,7 @@ def _layers(report: Report) -> list[dict[str, Any]]:
 
 
 def _estimate_effects(report: Report, ordered: list[Layer]) -> dict[str, float]:
-    """The outputs' SNR with the error of the layers so far: the verdict's figure, divided up by their shares."""
+    """Estimate the outputs' SNR with the error of the layers so far, from the verdict's figure and their shares."""
     totals, snr = np.cumsum([0, *(row.share or 0 for row in ordered)])[1:], report.verdict.snr_db
     if snr is None or not any(row.role for row in ordered) or totals[-1] < thresholds.CULPRITS_SHARE:
         return {}
@@ -177,20 +176,20 @@ def _fields(row: Layer) -> dict[str, Any]:
 
 
 def _image_size(report: Report) -> Shape | None:
-    """The height and width of the model's input, if it is an image."""
+    """Find the height and width of the model's input, if it is an image."""
     shape = next((row.shape for row in report.rows if row.op == "Input" and len(row.shape) == 4), None)
     return None if shape is None else tuple(shape[2:] if shape[1] < shape[3] else shape[1:3])
 
 
 def _plots(row: Layer, snapshot: LayerSnapshot, image: Shape | None) -> dict[str, Any]:
-    found, grid = plots.histograms(snapshot, _BINS), snapshot.levels
+    counts, grid = plots.histograms(snapshot, _BINS), snapshot.levels
     channels, run = plots.shrink_to_worst(snapshot.channel_snr_db, 0, _CHANNEL_BARS, np.minimum)
     has_range = grid.step is not None and find_signal(np.array([grid.low, grid.high])).all()
     return {
-        "note": f"{plots.describe_levels(grid)} {found.undrawn}",
+        "note": f"{plots.describe_levels(grid)} {counts.undrawn}",
         "scatter": [_numbers(side) for side in plots.scatter(snapshot, _POINTS)],
-        "edges": found.edges.tolist(),
-        "counts": [found.reference.tolist(), found.candidate.tolist()],
+        "edges": counts.edges.tolist(),
+        "counts": [counts.reference.tolist(), counts.candidate.tolist()],
         "range": [grid.low, grid.high] if has_range else None,
         "rangeLabel": "quantized range" if grid.is_declared else "range in use",
         "channels": _numbers(channels),
@@ -204,18 +203,22 @@ def _numbers(values: Array) -> list[float]:
 
 
 def _output_pictures(report: Report) -> dict[str, list[pictures.Picture]]:
-    """For the worst outputs that are like images."""
+    """Draw the worst outputs that are like images."""
     if report.data is None:
         return {}
     topology, values = report.data.reference.topology, report.data.outputs
     # Tokens by features is also a matrix, so a matrix counts as an image only where the model reads one.
     reads_image = _image_size(report) is not None
-    found: dict[str, list[pictures.Picture]] = {}
+    by_output: dict[str, list[pictures.Picture]] = {}
     for output in sorted(report.outputs, key=lambda output: output.snr_db or 0):
         name = output.tensor
-        if name in values and len(found) < _PICTURED_OUTPUTS and (reads_image or values[name][0].ndim == 4):
+        if (
+            name in values
+            and len(by_output) < _PICTURED_OUTPUTS
+            and (reads_image or values[name][0].ndim == 4)
+        ):
             axis = topology.channel_axis(name) if topology else 1
             reference, candidate, feed = values[name]
             if drawn := pictures.output_pictures(reference, candidate, axis, output.kind == "mask"):
-                found[name] = pictures.input_pictures(feed) + drawn
-    return found
+                by_output[name] = pictures.input_pictures(feed) + drawn
+    return by_output

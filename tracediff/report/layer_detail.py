@@ -10,9 +10,7 @@ from rich.text import Text
 from tracediff.base.arrays import Array, shape_text
 from tracediff.diagnosis.result import Layer, LayerSnapshot, Report
 from tracediff.report import findings, plots
-from tracediff.report.table import Columns, Table, indent
-from tracediff.report.terminal import paragraphs
-from tracediff.report.text import decibels, number, printable
+from tracediff.report.text import Columns, Table, decibels, indent, number, paragraphs, printable
 
 _BINS = 16
 _WORST = 5
@@ -55,27 +53,23 @@ def _render_heading(report: Report, row: Layer) -> Iterator[RenderableType]:
         f"{measured}; cosine {number(row.cosine, '.4f')}, MAE {number(row.mae, '.3g')}, "
         f"largest error {number(row.max_abs_error, '.3g')}."
     )
-    for line in (
-        f"{findings.describe_role(row)} {row.evidence or ''}".strip(),
-        findings.describe_advice(row),
-    ):
-        if line:
-            yield indent(line)
+    finding = f"{findings.describe_role(row)} {row.evidence or ''}".strip()
+    yield from map(indent, filter(None, [finding, findings.describe_advice(row)]))
 
 
 def _render_histograms(snapshot: LayerSnapshot, sample: str, width: int) -> Iterator[RenderableType]:
-    found = plots.histograms(snapshot, _BINS)
-    peak = max(found.reference.max(), found.candidate.max(), 1)
+    binned = plots.histograms(snapshot, _BINS)
+    peak = max(binned.reference.max(), binned.candidate.max(), 1)
     length = max(4, min(_LONGEST_BAR, (width - _BESIDE_BARS) // 2))
     # Enough digits to tell the edges apart, where the values vary little around a large mean.
-    digits = 2 + math.ceil(math.log10(np.abs(found.edges).max() / np.ptp(found.edges) * _BINS))
+    digits = 2 + math.ceil(math.log10(np.abs(binned.edges).max() / np.ptp(binned.edges) * _BINS))
     yield Text(f"Histograms, on {sample} (bars are logarithmic)", "bold")
-    columns: Columns = {"from": [f"{edge:.{digits}g}" for edge in found.edges[:-1]]}
-    for side, counts in (("reference", found.reference), ("candidate", found.candidate)):
+    columns: Columns = {"from": [f"{edge:.{digits}g}" for edge in binned.edges[:-1]]}
+    for side, counts in (("reference", binned.reference), ("candidate", binned.candidate)):
         columns[side] = _draw_bars(counts, peak, length)
     yield Table(columns, "from", width)
-    if found.undrawn:
-        yield Text(found.undrawn)
+    if binned.undrawn:
+        yield Text(binned.undrawn)
 
 
 def _draw_bars(counts: Array, peak: int, length: int) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tracediff.base.errors import pluralize
 from tracediff.diagnosis.result import Layer, Report
 from tracediff.report import findings, summary
-from tracediff.report.text import SNR_MEANING, WORDS, printable
+from tracediff.report.text import WORDS, Columns, printable
 
 _SHOWN = 5  # layers and reasons
 _MOST_WARNINGS = 12
@@ -25,7 +25,7 @@ def to_markdown(report: Report) -> str:
 
 
 def code(name: str) -> str:
-    """Renderers disagree about some characters inside a code span, so a name with those is escaped instead."""
+    """Set a name as code, or escape it if it holds a character that renderers treat differently there."""
     return prose(name) if re.search(r"[`|<\\]|^\s*$", printable(name)) else f"`{printable(name)}`"
 
 
@@ -43,7 +43,7 @@ def _blocks(report: Report) -> Iterator[str]:
         yield "### Other remedies"
         yield _table(remedies)
     yield prose(summary.describe_float_nodes(report))
-    yield SNR_MEANING
+    yield summary.SNR_MEANING
     if report.outputs:
         yield _table(summary.output_columns(summary.sort_outputs(report)[0]))
         yield prose(" ".join(summary.describe_outputs(report)))
@@ -51,16 +51,16 @@ def _blocks(report: Report) -> Iterator[str]:
     columns = summary.layer_columns(report, rows)
     yield f"### The first {count} of {pluralize(len(report.rows), 'layer')}, by {summary.ranked_by(report)}"
     yield _table(columns)
-    yield summary.legend(columns, rows) + f" {summary.FOLDED_MEANING}" * (count > len(rows))
+    folded = f" {summary.FOLDED_MEANING}" if count > len(rows) else ""
+    yield summary.legend(columns, rows) + folded
     yield "\n".join(_list_suspects(report, rows[:3]))
     if report.iterations:
         yield f"### {summary.ITERATIONS_TITLE}"
         yield _table(summary.iteration_columns(report, _SHOWN))
     if report.warnings:
         yield "### Warnings"
-        yield _bullets(
-            [f"{code(item.code)}: {prose(item.message)}" for item in report.warnings], _MOST_WARNINGS
-        )
+        warnings = [f"{code(item.code)}: {prose(item.message)}" for item in report.warnings]
+        yield _bullets(warnings, _MOST_WARNINGS)
     if entries := summary.list_left_out(report):
         yield f"### Left out: {pluralize(len(entries), 'tensor')}"
         yield _bullets(list(map(prose, summary.describe_left_out(report))), _SHOWN)
@@ -73,23 +73,20 @@ def _blocks(report: Report) -> Iterator[str]:
 
 
 def _list_suspects(report: Report, rows: Sequence[Layer]) -> Iterator[str]:
-    """Advice goes only with culprits: following it elsewhere would gain nothing."""
+    """List the evidence against layers that are no culprits. Their advice is left out, as it would gain nothing."""
+    culprits = report.run.get("culprits", ())
     for row in rows:
-        if (
-            row.evidence
-            and row.role in (None, "contributor")
-            and row.tensor not in report.run.get("culprits", ())
-        ):
+        if row.evidence and row.role in (None, "contributor") and row.tensor not in culprits:
             place = f"**{prose(row.cause or '-')}** at {code(row.tensor)}"
             yield f"- {place} (not named as a culprit): {prose(row.evidence)}"
 
 
 def _bullets(lines: list[str], limit: int) -> str:
-    more = [f"and {len(lines) - limit} more"] if lines[limit:] else []
+    more = [f"and {len(lines) - limit} more"] if len(lines) > limit else []
     return "\n".join(f"- {line}" for line in lines[:limit] + more)
 
 
-def _table(columns: dict[str, Sequence[str]], names: Sequence[str] = _NAMES) -> str:
+def _table(columns: Columns, names: Sequence[str] = _NAMES) -> str:
     is_text = {*names, *WORDS}
     cells = [
         [header, "---" if header in is_text else "--:", *map(code if header in names else _cell, values)]

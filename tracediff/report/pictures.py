@@ -84,9 +84,8 @@ def input_pictures(feed: Tensors) -> list[Picture]:
     for values in filter(is_numeric, feed.values()):
         picture = picture_in(values)
         if picture is not None and len(picture) in (1, 3) and (real := picture[find_signal(picture)]).size:
-            return [
-                Picture(_draw(np.moveaxis(picture, 0, -1), float(real.min()), float(real.max())), "Input")
-            ]
+            source = _draw(np.moveaxis(picture, 0, -1), float(real.min()), float(real.max()))
+            return [Picture(source, "Input")]
     return []
 
 
@@ -176,7 +175,7 @@ def _draw_error(error: Array, title: str, typical: float) -> Picture:
 
 
 def _find_runs(shape: Shape) -> list[int]:
-    """How many rows and columns make one pixel. An image keeps its shape; a long matrix is squeezed."""
+    """Find how many rows and columns make one pixel. An image keeps its shape; a long matrix is squeezed."""
     runs = [math.ceil(size / _SIDE) for size in shape[:2]]
     return [max(runs)] * 2 if max(shape[:2]) <= _MOST_OBLONG * min(shape[:2]) else runs
 

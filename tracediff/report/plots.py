@@ -20,7 +20,7 @@ class Histograms:
 
 
 def absolute_error(reference: Array, candidate: Array) -> Array:
-    """The error of each element: 0 where both sides hold the same NaN or infinity, infinite where one does."""
+    """Measure each element's error: 0 where both sides hold the same NaN or infinity, infinite where one does."""
     reference, candidate = reference.astype(np.float64), candidate.astype(np.float64)
     with np.errstate(all="ignore"):
         error = np.abs(candidate - reference)
@@ -42,7 +42,7 @@ def histograms(snapshot: LayerSnapshot, bins: int) -> Histograms:
 
 
 def worst_elements(snapshot: LayerSnapshot, count: int) -> Array:
-    """Flat indices of the largest errors, the worst first."""
+    """Find the flat indices of the largest errors, the worst first."""
     error = absolute_error(snapshot.values.reference, snapshot.values.candidate).ravel()
     largest = np.argpartition(error, -count)[-count:] if error.size > count else np.arange(error.size)
     largest = largest[error[largest] > 0]

@@ -11,9 +11,7 @@ from tracediff.base.errors import first_few, pluralize
 from tracediff.base.resources import size_text
 from tracediff.base.thresholds import CLEAR_DB, SURELY_OK_DB
 from tracediff.repair.result import Figures, RepairResult, Step
-from tracediff.report.table import Columns, Table
-from tracediff.report.terminal import paragraphs
-from tracediff.report.text import decibels, printable
+from tracediff.report.text import Columns, Table, decibels, paragraphs, printable
 
 _STOPS = {"time limit": "--time-limit", "interrupt": "Ctrl-C"}
 _UNCONFIRMED = "They do not confirm the search's gain. Keep the old model, or give more samples."

@@ -11,12 +11,28 @@ from tracediff.base.errors import first_few, pluralize
 from tracediff.diagnosis.result import Layer, Output, Report
 from tracediff.pairing.unmatched import HELPER, Unmatched
 from tracediff.report.findings import fold_groups, group_culprits, label_cause
-from tracediff.report.text import LEGEND, RANKED_BY, decibels, number
+from tracediff.report.text import Columns, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
 ITERATIONS_TITLE = "Inside loops: SNR in dB by iteration, counted from 0"
 FOLDED_MEANING = (
     "A cause with a count is one fault in that many layers: the row is the worst's, with their whole share."
+)
+_RANKED_BY = {"blame": "blame", "drop": "drop in SNR", "snr": "SNR", "baseline": "regression"}
+_LEGEND = {
+    "SNR": "the tensor against the reference's, with all the error so far",
+    "baseline": "the baseline's SNR",
+    "own": "the SNR with only the error that this layer adds",
+    "impact": "the outputs' SNR if no other layer had any error",
+    "share": "its part of the outputs' error",
+    "cosine": "1 is identical",
+    "MAE": "the mean absolute error",
+}
+SNR_MEANING = (
+    "SNR (signal-to-noise ratio) says how close the candidate is to the reference: "
+    f"{thresholds.SURELY_OK_DB:.0f} dB or more is good ({10 ** (-thresholds.SURELY_OK_DB / 20):.0%} error), "
+    f"{thresholds.OK_DB:.0f} dB is borderline, at 0 dB the error is as large as the signal, "
+    "and 200 dB means identical."
 )
 _LONGEST_LIST = 8
 _OUTPUTS_SHOWN = 3
@@ -29,7 +45,7 @@ _AGREEMENTS = {
 
 
 def ranked_by(report: Report) -> str:
-    return RANKED_BY.get(report.run.get("ranked_by", ""), "rank")
+    return _RANKED_BY.get(report.run.get("ranked_by", ""), "rank")
 
 
 def sorted_rows(report: Report, sort: str) -> list[Layer]:
@@ -45,7 +61,7 @@ def sorted_rows(report: Report, sort: str) -> list[Layer]:
 
 
 def list_leading_rows(report: Report, top: int, sort: str = "blame") -> tuple[list[Layer], int]:
-    """The first `top` rows, or all for 0, and the number of layers that they stand for."""
+    """List the first `top` rows, or all for 0, and count the layers that they stand for."""
     if not top or sort != "blame":
         rows = sorted_rows(report, sort)[: top or None]
         return rows, len(rows)
@@ -54,17 +70,17 @@ def list_leading_rows(report: Report, top: int, sort: str = "blame") -> tuple[li
 
 
 def sort_outputs(report: Report) -> tuple[list[Output], list[Output]]:
-    """The few worst of the judged outputs, and the rest."""
+    """Split the outputs into the few worst of the judged ones, and the rest."""
 
     def standing(output: Output) -> tuple[bool, float]:
         snr = _get_snr(output)
         return _is_unjudged(output), -math.inf if snr is None else snr
 
     outputs = sorted(report.outputs, key=standing)
+    if len(outputs) <= _OUTPUTS_SHOWN + 1:
+        return outputs, []
     judged = sum(not _is_unjudged(output) for output in outputs)
-    count = (
-        len(outputs) if len(outputs) <= _OUTPUTS_SHOWN + 1 else min(_OUTPUTS_SHOWN, judged or _OUTPUTS_SHOWN)
-    )
+    count = min(_OUTPUTS_SHOWN, judged or _OUTPUTS_SHOWN)
     return outputs[:count], outputs[count:]
 
 
@@ -73,15 +89,14 @@ def _get_snr(output: Output) -> float | None:
 
 
 def _is_unjudged(output: Output) -> bool:
-    """As a cache is. An output with no figure at all may be the very fault."""
+    """Whether the output is passed over, as a cache is. One with no figure at all may be the very fault."""
     return output.judged_snr_db is None and (output.snr_db is not None or output.kind == "state")
 
 
-def output_columns(outputs: Sequence[Output]) -> dict[str, Sequence[str]]:
-    """Columns in which nothing was measured are left out."""
-    columns: dict[str, Sequence[str]] = {
+def output_columns(outputs: Sequence[Output]) -> Columns:
+    columns: Columns = {
         "output": [output.tensor for output in outputs],
-        "kind": [(o.kind or "-") + ", not judged" * bool(o.kind and _is_unjudged(o)) for o in outputs],
+        "kind": [f"{o.kind}, not judged" if o.kind and _is_unjudged(o) else o.kind or "-" for o in outputs],
         "SNR dB": [decibels(_get_snr(output)) for output in outputs],
         # An earlier release's report has no kinds.
         "agreement": [
@@ -94,7 +109,12 @@ def output_columns(outputs: Sequence[Output]) -> dict[str, Sequence[str]]:
     }
     if columns["plain SNR"] == columns["SNR dB"]:
         del columns["plain SNR"]
-    return {header: cells for header, cells in columns.items() if set(cells) != {"-"} or header == "SNR dB"}
+    return _drop_empty(columns, kept="SNR dB")
+
+
+def _drop_empty(columns: Columns, kept: str) -> Columns:
+    """Leave out the columns in which nothing was measured."""
+    return {header: cells for header, cells in columns.items() if header == kept or set(cells) != {"-"}}
 
 
 def _describe_agreement(value: float | None, kind: str | None) -> str:
@@ -102,7 +122,7 @@ def _describe_agreement(value: float | None, kind: str | None) -> str:
 
 
 def describe_outputs(report: Report) -> list[str]:
-    """What the table of outputs needs beside it."""
+    """List the notes that go beside the table of outputs."""
     shown, rest = sort_outputs(report)
     reasons = dict.fromkeys(output.judged_on for output in shown if output.judged_on)
     lines = [_describe_changed_pixels(report)]
@@ -119,11 +139,9 @@ def describe_outputs(report: Report) -> list[str]:
 
 
 def _describe_changed_pixels(report: Report) -> str:
-    """For the worst mask."""
-    masks = [
-        output for output in report.outputs if output.kind == "mask" and output.argmax_agreement is not None
-    ]
-    changed = {output.tensor: 1 - (output.argmax_agreement or 0) for output in masks}
+    """Say how many pixels of the worst mask changed class."""
+    masks = (output for output in report.outputs if output.kind == "mask")
+    changed = {o.tensor: 1 - o.argmax_agreement for o in masks if o.argmax_agreement is not None}
     if not changed:
         return ""
     name = max(changed, key=changed.__getitem__)
@@ -131,13 +149,12 @@ def _describe_changed_pixels(report: Report) -> str:
     return f"{name} is a mask, and {share} of its pixels changed class."
 
 
-def layer_columns(report: Report, rows: Sequence[Layer]) -> dict[str, Sequence[str]]:
-    """Without the columns in which nothing was measured."""
+def layer_columns(report: Report, rows: Sequence[Layer]) -> Columns:
     # A culprit with no row here goes by the first of its group.
     ranks = {row.tensor: row.rank for row in report.rows}
     ranks |= {row.tensor: group[0].rank for group in group_culprits(report) for row in group}
     ranks |= {row.tensor: row.rank for row in rows}
-    columns: dict[str, Sequence[str]] = {
+    columns: Columns = {
         "#": [str(row.rank) for row in rows],
         "tensor": [row.tensor for row in rows],
         "module": [row.module or "-" for row in rows],
@@ -151,11 +168,11 @@ def layer_columns(report: Report, rows: Sequence[Layer]) -> dict[str, Sequence[s
         "share": [number(row.share, ".0%") for row in rows],
         "cause": [label_cause(row, ranks) for row in rows],
     }
-    return {header: cells for header, cells in columns.items() if header == "tensor" or set(cells) != {"-"}}
+    return _drop_empty(columns, kept="tensor")
 
 
-def remedy_columns(report: Report) -> dict[str, Sequence[str]]:
-    """The remedies that the verdict does not already advise."""
+def remedy_columns(report: Report) -> Columns:
+    """Tabulate the remedies that the verdict does not already advise."""
     remedies = [
         remedy
         for remedy in report.remedies
@@ -163,22 +180,23 @@ def remedy_columns(report: Report) -> dict[str, Sequence[str]]:
     ]
     kinds = {output.kind for output in report.outputs if output.agreement is not None}
     kind = kinds.pop() if len(kinds) == 1 else None
-    columns: dict[str, Sequence[str]] = {
+    columns: Columns = {
         "remedy": [remedy.action for remedy in remedies],
         "SNR dB": [decibels(remedy.snr_db) for remedy in remedies],
         "agreement": [_describe_agreement(remedy.agreement, kind) for remedy in remedies],
         "figures": ["tried" if remedy.verified else "predicted" for remedy in remedies],
     }
-    return {header: cells for header, cells in columns.items() if set(cells) - {"-"}}
+    return _drop_empty(columns, kept="remedy") if remedies else {}
 
 
 def describe_float_nodes(report: Report) -> str:
     nodes = next((remedy.nodes for remedy in report.remedies if remedy.nodes), [])
-    return f"Nodes to keep in float: {first_few(nodes, 3 if len(nodes) <= 3 else 1)}." if nodes[1:] else ""
+    listed = first_few(nodes, 3 if len(nodes) <= 3 else 1)
+    return f"Nodes to keep in float: {listed}." if len(nodes) > 1 else ""
 
 
-def iteration_columns(report: Report, most: int | None = None) -> dict[str, Sequence[str]]:
-    """For the `most` leading tensors of each loop's body."""
+def iteration_columns(report: Report, most: int | None = None) -> Columns:
+    """Tabulate the `most` leading tensors of each loop's body."""
     loops = groupby(report.iterations, lambda entry: entry.loop)
     shown = [entry for _, entries in loops for entry in islice(entries, most) if entry.snr_db]
     return {
@@ -192,7 +210,7 @@ def iteration_columns(report: Report, most: int | None = None) -> dict[str, Sequ
 
 
 def legend(columns: Collection[str], rows: Sequence[Layer]) -> str:
-    meanings = " ".join(f"{header}: {text}." for header, text in LEGEND.items() if header in columns)
+    meanings = " ".join(f"{header}: {text}." for header, text in _LEGEND.items() if header in columns)
     notes = [f"In dB, higher is better. {meanings}"]
     if any(row.role == "victim" for row in rows):
         notes.append("A victim inherits its error, and needs no mending.")
@@ -205,12 +223,12 @@ def legend(columns: Collection[str], rows: Sequence[Layer]) -> str:
 
 
 def list_left_out(report: Report) -> list[Unmatched]:
-    """A quantizer's own scales and codes are no news."""
+    """List the unmatched tensors, apart from a quantizer's own scales and codes."""
     return [entry for entry in report.unmatched if entry.reason != HELPER]
 
 
 def describe_left_out(report: Report) -> list[str]:
-    """A line for each reason, the commonest first."""
+    """Give a line for each reason, the commonest first."""
     groups = defaultdict(list)
     for entry in list_left_out(report):
         groups[entry.side, entry.reason].append(entry.tensor)
@@ -220,15 +238,14 @@ def describe_left_out(report: Report) -> list[str]:
     ]
 
 
-def setting_columns(report: Report) -> dict[str, Sequence[str]]:
-    """Each side's name, hash, versions and settings."""
+def setting_columns(report: Report) -> Columns:
+    """Tabulate each side's name, hash, versions and settings."""
+    described = {side: report.run.get(side) for side in SIDES}
     sides = {
-        side: dict(_settings(found))
-        for side in SIDES
-        if isinstance(found := report.run.get(side), dict) and found
+        side: dict(_settings(info)) for side, info in described.items() if info and isinstance(info, dict)
     }
     keys = list(dict.fromkeys(key for settings in sides.values() for key in settings))
-    return {"setting": keys} | {side: [found.get(key, "-") for key in keys] for side, found in sides.items()}
+    return {"setting": keys} | {side: [own.get(key, "-") for key in keys] for side, own in sides.items()}
 
 
 def about(report: Report) -> str:
@@ -237,9 +254,8 @@ def about(report: Report) -> str:
     if "samples" in run:
         worst = f", the worst being {run['worst_sample']}" if "worst_sample" in run else ""
         traced = run.get("traced_samples", run["samples"])
-        parts.append(
-            pluralize(run["samples"], "sample") + f" ({traced} traced)" * (traced != run["samples"]) + worst
-        )
+        subset = "" if traced == run["samples"] else f" ({traced} traced)"
+        parts.append(pluralize(run["samples"], "sample") + subset + worst)
     return ", ".join(parts)
 
 

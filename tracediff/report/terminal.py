@@ -1,6 +1,6 @@
 """A report in the terminal: the verdict, the outputs, the ranked layers, then what was left out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.table import Column
@@ -10,8 +10,7 @@ from rich.text import Text
 from tracediff.base.errors import pluralize
 from tracediff.diagnosis.result import Report
 from tracediff.report import findings, summary
-from tracediff.report.table import Table, indent
-from tracediff.report.text import SNR_MEANING, printable
+from tracediff.report.text import Table, indent, paragraphs, printable
 
 _COLOURS = {"ok": "green", "localized": "red", "input": "red"}
 _REASONS_SHOWN = _BODY_TENSORS_SHOWN = 5
@@ -21,21 +20,12 @@ def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> Re
     return paragraphs(
         _verdict(report),
         _remedies(report),
-        [Text(SNR_MEANING, "dim")],
+        [Text(summary.SNR_MEANING, "dim")],
         _outputs(report, width),
         _layers(report, width, sort, top),
         _iterations(report, width),
         _left_out(report),
     )
-
-
-def paragraphs(*sections: Iterable[RenderableType]) -> Group:
-    """The sections that are not empty, with a blank line between them."""
-    parts: list[RenderableType] = []
-    for section in sections:
-        if lines := list(section):
-            parts += ["", *lines]
-    return Group(*parts[1:])
 
 
 def _verdict(report: Report) -> Iterator[RenderableType]:

@@ -1,8 +1,12 @@
-"""One attachment for a bug ticket: the reports, and a reproducer that holds one layer of the model."""
+"""One attachment for a bug ticket: the reports, without the samples' names, and a reproducer of one layer."""
 
+import re
+import shlex
 import zipfile
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
+from itertools import pairwise
 from pathlib import Path
 
 from onnx import numpy_helper
@@ -10,11 +14,10 @@ from onnx import numpy_helper
 from tracediff.backends.providers import find_plugin_module, provider_name, provider_options
 from tracediff.base.arrays import Array, shape_text
 from tracediff.base.atomic_write import write_atomically
-from tracediff.base.errors import pluralize
+from tracediff.base.errors import WarningRecord, pluralize
 from tracediff.base.metrics import snr_between
+from tracediff.data.inputs.files import SAMPLE_SUFFIXES
 from tracediff.diagnosis.result import Report
-from tracediff.report.bundle.anonymous import hide_samples
-from tracediff.report.bundle.on_device import describe_on_device, widen_until_repeated
 from tracediff.report.bundle.reproducer import (
     NotIncluded,
     Reproducer,
@@ -22,11 +25,12 @@ from tracediff.report.bundle.reproducer import (
     cut_candidate,
     cut_reproducer,
     describe_fidelity,
+    widen_until_repeated,
 )
 from tracediff.report.csv_json import encode_text, to_csv, to_json
 from tracediff.report.html import to_html
 from tracediff.report.markdown import code, prose, to_markdown
-from tracediff.report.privacy import shorten_path, without_folders
+from tracediff.report.privacy import list_texts, rewrite_prose, shorten_path, without_folders
 
 _DATA = "reproducer/test_data_set_0"
 _HOW_TO_RUN = """## Reproducing it
@@ -37,6 +41,11 @@ _HOW_TO_RUN = """## Reproducing it
 The script prints each result's SNR against the expected output. With a `provider.json`, it runs that provider too.
 To test another toolchain, compile `candidate.onnx` with it (or `model.onnx`, if there is no other or the toolchain
 quantizes by itself), feed it the inputs, and compare its result with `output_0.pb`."""
+# A label that names nobody, and that could be taken for a word or a figure of the sentence around it.
+_HARMLESS = re.compile(r".{0,2}|#\d+|\d{1,4}|random-\d+")
+_SAMPLE_FILE = re.compile(rf"\S({'|'.join(map(re.escape, SAMPLE_SUFFIXES))})\b", re.IGNORECASE)
+_LISTS_OTHER_FILES = ("unread-files", "unread-lines")
+_WITHHELD = "Its text names files, so the bundle leaves it out."
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Bundle:
 
 
 def write_bundle(path: Path, report: Report) -> Bundle:
-    bundle, report = Bundle(), hide_samples(report)
+    bundle, report = Bundle(), _hide_samples(report)
     bundle.add("report.md", to_markdown(report), "the summary, to paste into a ticket")
     bundle.add("report.html", to_html(report), "plots, and pictures in which your worst sample may show")
     bundle.add("report.json", to_json(report.to_dict()), "every layer's name, shape and figures")
@@ -75,38 +84,39 @@ def write_bundle(path: Path, report: Report) -> Bundle:
     return bundle
 
 
-def _add_reproducer(bundle: Bundle, report: Report, found: Reproducer) -> None:
+def _add_reproducer(bundle: Bundle, report: Report, reproducer: Reproducer) -> None:
     layer = choose_layer(report)
     is_culprit = layer.tensor in report.run.get("culprits", ())
     role = "the culprit" if is_culprit else "the leading suspect (no culprit was named)"
-    found = widen_until_repeated(report, found) if layer.cause == "kernel" else found
-    neighbours = f", with the {pluralize(len(found.inner), 'layer')} beside it that the fault needs" * bool(
-        found.inner
-    )
+    reproducer = widen_until_repeated(report, reproducer) if layer.cause == "kernel" else reproducer
+    count = len(reproducer.inner)
+    neighbours = f", with the {pluralize(count, 'layer')} beside it that the fault needs" if count else ""
     bundle.notes.append(
         f"The reproducer is {role}, {layer.tensor}{neighbours}. On this sample, its observed output reads "
-        f"{snr_between(found.expected, found.observed):.1f} dB against the expected one."
+        f"{snr_between(reproducer.expected, reproducer.observed):.1f} dB against the expected one."
     )
-    nodes = pluralize(len(found.model.graph.node), "node")
-    contents = f"{nodes}, with {found.weights:,} of the model's {found.all_weights:,} weights"
-    bundle.add("reproducer/model.onnx", found.model.SerializeToString(), f"the float layer: {contents}")
-    _add_candidate(bundle, report, found)
-    for index, (name, values) in enumerate(found.inputs.items()):
-        origin = "your own input data" if name in found.model_inputs else "what the layer read"
+    nodes = pluralize(len(reproducer.model.graph.node), "node")
+    contents = f"{nodes}, with {reproducer.weights:,} of the model's {reproducer.all_weights:,} weights"
+    bundle.add("reproducer/model.onnx", reproducer.model.SerializeToString(), f"the float layer: {contents}")
+    _add_candidate(bundle, report, reproducer)
+    for index, (name, values) in enumerate(reproducer.values.inputs.items()):
+        origin = "your own input data" if name in reproducer.model_inputs else "what the layer read"
         _add_tensor(bundle, f"input_{index}.pb", name, values, origin)
-    _add_tensor(bundle, "output_0.pb", found.tensor, found.expected, "expected: the float layer's result")
-    _add_tensor(bundle, "observed_0.pb", found.tensor, found.observed, "observed: the candidate's result")
+    _add_tensor(
+        bundle, "output_0.pb", reproducer.tensor, reproducer.expected, "expected: the float layer's result"
+    )
+    _add_tensor(
+        bundle, "observed_0.pb", reproducer.tensor, reproducer.observed, "observed: the candidate's result"
+    )
     script = files("tracediff.report.bundle").joinpath("reproduce.py").read_bytes()
     bundle.add("reproducer/reproduce.py", script, "runs them with onnxruntime and numpy")
 
 
-def _add_candidate(bundle: Bundle, report: Report, found: Reproducer) -> None:
+def _add_candidate(bundle: Bundle, report: Report, reproducer: Reproducer) -> None:
     device, run = (report.data.candidate.device, report.data.device_run) if report.data else (None, None)
     try:
-        model = cut_candidate(report, found)
-        fidelity = (
-            describe_on_device(model, found, device, run) if device else describe_fidelity(model, found)
-        )
+        model = cut_candidate(report, reproducer)
+        fidelity = describe_fidelity(model, reproducer, device, run)
     except NotIncluded as reason:
         bundle.notes.append(f"No candidate.onnx: {reason}.")
         return
@@ -137,5 +147,46 @@ def _make_readme(bundle: Bundle, report: Report) -> str:
         *map(prose, bundle.notes),
         "\n".join(f"- {code(member.name)}: {member.description}" for member in bundle.members),
     ]
-    has_reproducer = any(member.name.startswith(_DATA) for member in bundle.members)
-    return "\n\n".join(blocks + [_HOW_TO_RUN] * has_reproducer) + "\n"
+    if any(member.name.startswith(_DATA) for member in bundle.members):
+        blocks.append(_HOW_TO_RUN)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _hide_samples(report: Report) -> Report:
+    """Call each sample by its place, as "#3", and drop the paths given to -i and the warnings that name files.
+
+    A file may be named after a patient or a customer.
+    """
+    numbers = _number_labels(report)
+    labels = "|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
+    if labels:
+        pattern = re.compile(rf"(?<![\w/])(?:{labels})(?!\w)")
+        report = rewrite_prose(report, lambda text: pattern.sub(lambda match: numbers[match[0]], text))
+    run = report.run.copy()
+    if "command" in run:
+        run["command"] = shlex.join(_hide_inputs(shlex.split(run["command"])))
+    return replace(report, run=run, warnings=list(map(_hide_files, report.warnings)))
+
+
+def _number_labels(report: Report) -> dict[str, str]:
+    """Number the labels that the report mentions: as they are, and as they read without their folders."""
+    prose, names = "\n".join(list_texts(report, in_prose=True)), list_texts(report)
+    return {
+        form: f"#{number}"
+        for labels in (report.data.labels if report.data else ())
+        for number, label in enumerate(labels)
+        if label.rpartition("/")[2] in prose
+        for form in (label, without_folders(label))
+        if form not in names and not _HARMLESS.fullmatch(form)
+    }
+
+
+def _hide_inputs(words: list[str]) -> Iterator[str]:
+    for previous, word in pairwise(["", *words]):
+        is_value = previous in ("-i", "--input")
+        yield "SAMPLES" if is_value else re.sub(r"(?s)^(-i|--input=).+", r"\1SAMPLES", word)
+
+
+def _hide_files(warning: WarningRecord) -> WarningRecord:
+    names_files = warning.code in _LISTS_OTHER_FILES or _SAMPLE_FILE.search(warning.message)
+    return replace(warning, message=_WITHHELD) if names_files else warning

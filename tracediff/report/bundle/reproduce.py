@@ -46,10 +46,10 @@ def read(name: str, like: Any) -> Any:
     return np.frombuffer(data[start:], dtype).reshape(like.shape)
 
 
-def snr(expected: Any, found: Any) -> str:
-    expected, found = expected.astype(np.float64), found.astype(np.float64)
-    differs = (expected != found) & ~(np.isnan(expected) & np.isnan(found))
-    error = np.sum((found[differs] - expected[differs]) ** 2)
+def snr(expected: Any, result: Any) -> str:
+    expected, result = expected.astype(np.float64), result.astype(np.float64)
+    differs = (expected != result) & ~(np.isnan(expected) & np.isnan(result))
+    error = np.sum((result[differs] - expected[differs]) ** 2)
     if error == 0 or not np.isfinite(error):
         return "identical" if error == 0 else "NaN or infinity"
     with np.errstate(divide="ignore"):

@@ -1,7 +1,11 @@
-"""The smallest reproducer: one layer as a self-contained model, with its real inputs and both outputs."""
+"""The smallest reproducer: one layer as a self-contained model, with its real inputs and both outputs.
+
+A device's compiler may go wrong only where a layer meets its neighbours, and then those are added.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,24 +14,28 @@ import onnx.compose
 from google.protobuf.message import Message
 from onnx import helper, numpy_helper
 
+from tracediff.backends.float_model import FloatModel
 from tracediff.backends.options import RunOptions
 from tracediff.backends.session import Session, infer_all_types
 from tracediff.backends.tflite.packing import TfliteModel
+from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError, pluralize
 from tracediff.base.metrics import snr_between
-from tracediff.diagnosis.result import Layer, Report, ReportData
+from tracediff.diagnosis.result import DeviceRun, Layer, Report, ReportData
 from tracediff.graph.model import Model
 from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
-from tracediff.graph.rewrite import extract_part
+from tracediff.graph.rewrite import expose_tensors, extract_part
+from tracediff.graph.topology import Topology
 from tracediff.measure.sample_chunk import LayerValues
 
-_MOST_MATRICES = 4  # beyond that a "layer" is a stretch of the model
+_MOST_MATRICES = 4  # beyond that a "layer" is a span of the model
 _MOST_WEIGHTS = 1 << 28  # a gigabyte of float32; no ticket takes that, and ONNX stops at two
-SAME_DB = 60.0
+_SAME_DB = 60.0
 _PREFIX = "candidate/"
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
+_MOST_BEFORE, _MOST_AFTER = 6, 2  # layers around the culprit; each choice is compiled for the device
 
 
 class NotIncluded(Exception):
@@ -37,19 +45,18 @@ class NotIncluded(Exception):
 @dataclass(frozen=True)
 class Reproducer:
     tensor: str
-    inputs: Tensors
+    values: LayerValues
     expected: Array
     observed: Array
     model: onnx.ModelProto
     weights: int  # values stored in `model`
     all_weights: int  # and in the whole float model
     model_inputs: Sequence[str]  # where the layer reads one of these, the bundle holds a user's sample
-    view: LayerValues
     inner: frozenset[str] = frozenset()  # the paired tensors inside it, if it spans several layers
 
 
 def choose_layer(report: Report) -> Layer:
-    """The first culprit, or one that only the vendor can mend; if there is none, the leading suspect."""
+    """Choose a culprit that only the vendor can mend, or else the first, or else the leading suspect."""
     rows, held = {row.tensor: row for row in report.rows}, report.data.layers if report.data else {}
     culprits = [rows[name] for name in report.run.get("culprits", ())]
     kernels = [row for row in culprits if row.cause == "kernel" and row.tensor in held]
@@ -70,10 +77,10 @@ def cut_reproducer(report: Report) -> Reproducer:
         raise NotIncluded("the float model is a TFLite file, and a reproducer is cut only from ONNX")
     if tensor in whole.topology.inputs:
         raise NotIncluded(f"the error is already in the model's input {tensor}, before any layer")
-    return cut_layers(whole, tensor, data.layers[tensor].values if tensor in data.layers else None)
+    return _cut_layers(whole, tensor, data.layers[tensor].values if tensor in data.layers else None)
 
 
-def cut_layers(whole: Model, tensor: str, view: LayerValues | None) -> Reproducer:
+def _cut_layers(whole: Model, tensor: str, view: LayerValues | None) -> Reproducer:
     """Cut out the float nodes that compute `tensor` from the inputs in `view`."""
     if view is None or view.replayed is None or not all(map(is_numeric, view.inputs.values())):
         raise NotIncluded(f"{tensor} could not be replayed on its own inputs")
@@ -88,47 +95,47 @@ def cut_layers(whole: Model, tensor: str, view: LayerValues | None) -> Reproduce
     if weights > _MOST_WEIGHTS:
         raise NotIncluded(f"the layer that ends at {tensor} holds {weights:,} weights, too many to send")
     model = _make_standalone(part, view.inputs, {tensor: view.replayed})
-    _run(replace(part, proto=model), view.inputs)
+    _run(model, view.inputs)
     observed = view.unscaled.astype(view.replayed.dtype)
-    model_inputs = whole.topology.inputs
     return Reproducer(
-        tensor, view.inputs, view.replayed, observed, model, weights, all_weights, model_inputs, view
+        tensor, view, view.replayed, observed, model.proto, weights, all_weights, whole.topology.inputs
     )
 
 
-def cut_candidate(report: Report, found: Reproducer) -> Model:
+def cut_candidate(report: Report, layer: Reproducer) -> Model:
     """Cut out the candidate's version of that layer."""
     data = report.data
     if data is None or data.candidate_model is None:
         raise NotIncluded("the candidate is not an ONNX model at hand")
-    whole, view = data.candidate_model, found.view
-    names = {name: held for name, held in data.candidate_tensors.items() if name not in found.inner}
-    target = names[found.tensor]
+    whole, view = data.candidate_model, layer.values
+    names = {name: held for name, held in data.candidate_tensors.items() if name not in layer.inner}
+    target = names[layer.tensor]
     nodes, sources = whole.topology.upstream([target], set(names.values()))
-    inputs = {name: names[name] for name in found.inputs if names.get(name) in sources}
+    inputs = {name: names[name] for name in layer.values.inputs if names.get(name) in sources}
     if not nodes or set(inputs.values()) != set(sources) or not _has_same_inputs(data, view, inputs):
         raise NotIncluded("the candidate's layer reads other inputs than the float layer")
     part = _cut_part(whole, target, {name: view.stored[name] for name in sources})
-    if sum(_list_matrix_sizes(part.proto)) > 2 * found.weights:
+    if sum(_list_matrix_sizes(part.proto)) > 2 * layer.weights:
         raise NotIncluded("the candidate's layer holds the weights of other layers too")
-    part = _add_conversions(part, whole, inputs | {found.tensor: target}, view.stored, found)
-    model = _make_standalone(part, found.inputs, {found.tensor: found.expected})
-    return replace(part, proto=model)
+    part = _add_conversions(part, whole, inputs | {layer.tensor: target}, view.stored, layer)
+    return _make_standalone(part, layer.values.inputs, {layer.tensor: layer.expected})
 
 
-def run_candidate(candidate: Model, found: Reproducer, opt_level: str) -> Array:
-    result = _run(candidate, found.inputs, opt_level)[found.tensor]
-    if result.shape != found.observed.shape:
+def _run_candidate(candidate: Model, layer: Reproducer, opt_level: str) -> Array:
+    result = _run(candidate, layer.values.inputs, opt_level)[layer.tensor]
+    if result.shape != layer.observed.shape:
         raise NotIncluded("the candidate's layer gives its result in another shape than the float layer")
     return result
 
 
-def describe_fidelity(candidate: Model, found: Reproducer) -> str:
+def describe_fidelity(candidate: Model, layer: Reproducer, device: str | None, run: DeviceRun | None) -> str:
     """Say whether the layer gives the observed output, fused or not: alone, a runtime may fuse it differently."""
-    fused, unfused = (run_candidate(candidate, found, level) for level in ("all", "none"))
-    if (agreement := snr_between(found.observed, fused)) >= SAME_DB:
+    if device:
+        return _describe_on_device(candidate, layer, device, run)
+    fused, unfused = (_run_candidate(candidate, layer, level) for level in ("all", "none"))
+    if (agreement := snr_between(layer.observed, fused)) >= _SAME_DB:
         return "Run on this CPU, candidate.onnx gives the observed output."
-    if snr_between(found.observed, unfused) >= SAME_DB:
+    if snr_between(layer.observed, unfused) >= _SAME_DB:
         return "Run on this CPU with graph optimizations off, candidate.onnx gives the observed output."
     return (
         f"Run on this CPU, candidate.onnx matches the observed output to only {agreement:.1f} dB. "
@@ -156,7 +163,7 @@ def _run(model: Model, inputs: Tensors, opt_level: str = "all") -> Tensors:
         raise NotIncluded(f"plain onnxruntime cannot run the layer by itself ({error})") from error
 
 
-def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> onnx.ModelProto:
+def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> Model:
     """Copy `part` with these inputs and outputs, its weights embedded, and no doc strings, which hold paths."""
     proto = onnx.ModelProto(producer_name="tracediff")
     proto.MergeFrom(part.proto)
@@ -172,8 +179,8 @@ def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> onnx.Mod
             message.CopyFrom(part.embedded(message))
         for field in {"doc_string", "metadata_props"}.intersection(message.DESCRIPTOR.fields_by_name):
             message.ClearField(field)
-    _declare_inner_tensors(replace(part, proto=proto))
-    return proto
+    _declare_inner_tensors(model := replace(part, proto=proto))
+    return model
 
 
 def _declare_inner_tensors(model: Model) -> None:
@@ -241,7 +248,96 @@ def _walk_messages(message: Message) -> Iterator[Message]:
     yield message
     for field in message.DESCRIPTOR.fields:
         if field.message_type:
-            value = getattr(message, field.name)
-            is_absent = isinstance(value, Message) and not message.HasField(field.name)
-            for inner in () if is_absent else [value] if isinstance(value, Message) else value:
+            held = getattr(message, field.name)
+            if isinstance(held, Message):
+                held = [held] if message.HasField(field.name) else []
+            for inner in held:
                 yield from _walk_messages(inner)
+
+
+def widen_until_repeated(report: Report, layer: Reproducer) -> Reproducer:
+    """Add the fewest neighbours with which the device repeats its fault; none if it never does."""
+    data = report.data
+    if not (data and (run := data.device_run) and data.float_model and data.candidate_model):
+        return layer
+    if _repeats(report, layer, run):
+        return layer
+    names = data.candidate_tensors
+    with suppress(TracediffError):
+        traced = [name for name in names.values() if name not in run.feed]
+        stored = run.feed | Session(expose_tensors(data.candidate_model, traced), run.options).run(run.feed)
+        for end, inner in _list_spans(data.float_model.topology, names, layer.tensor):
+            with suppress(NotIncluded, TracediffError):
+                view = _read_span(data, data.float_model, names, stored, end, inner)
+                wider = replace(_cut_layers(data.float_model, end, view), inner=inner)
+                if _repeats(report, wider, run):
+                    return wider
+    return layer
+
+
+def _describe_on_device(candidate: Model, layer: Reproducer, device: str, run: DeviceRun | None) -> str:
+    """Set the observed output against the CPU's, and say whether the device repeats it for these nodes alone."""
+    on_cpu = snr_between(layer.observed, _run_candidate(candidate, layer, "none"))
+    if on_cpu >= _SAME_DB:
+        return f"Run on this CPU, candidate.onnx gives the output that was observed on {device}."
+    text = f"On the CPU, candidate.onnx matches the observed output to {on_cpu:.1f} dB."
+    if run is None:
+        return f"{text} It was not tried by itself on {device}, whose compiler may treat it otherwise then."
+    try:
+        alone = snr_between(layer.observed, _run_on_device(candidate, layer, run))
+    except TracediffError as error:
+        return f"{text} By itself it does not run on {device}: {error}"
+    if alone >= _SAME_DB:
+        return f"{text} On {device} it gives the observed output."
+    if alone >= on_cpu + thresholds.CLEAR_DB:
+        return f"{text} On {device} it matches it to {alone:.1f} dB."
+    return f"{text} On {device} it comes no closer ({alone:.1f} dB), so what differs shows only in the whole model."
+
+
+def _run_on_device(candidate: Model, layer: Reproducer, run: DeviceRun) -> Array:
+    return Session(candidate, run.options).run(layer.values.inputs)[layer.tensor]
+
+
+def _repeats(report: Report, layer: Reproducer, run: DeviceRun) -> bool:
+    """Whether the device, given only these nodes, comes clearly closer to what was observed than the CPU does."""
+    try:
+        candidate = cut_candidate(report, layer)
+        on_cpu, alone = _run_candidate(candidate, layer, "none"), _run_on_device(candidate, layer, run)
+    except (NotIncluded, TracediffError):
+        return False
+    return snr_between(layer.observed, alone) >= snr_between(layer.observed, on_cpu) + thresholds.CLEAR_DB
+
+
+def _list_spans(topology: Topology, cuts: Container[str], culprit: str) -> list[tuple[str, frozenset[str]]]:
+    """List spans of layers around the culprit, the shortest first: the last layer of each, and the others.
+
+    They follow the graph's order, as do the pieces that a provider compiles.
+    """
+    layers = [name for name in topology.activations if name in cuts and name in topology.producers]
+    after = topology.downstream([culprit])
+    spans = []
+    for end in [name for name in layers if name in after][: _MOST_AFTER + 1]:
+        needed = {name for node in topology.upstream([end], ())[0] for name in node.outputs}
+        earlier = [name for name in layers if name in needed and name != end]
+        place = earlier.index(culprit) if culprit in earlier else len(earlier)
+        spans += [
+            (end, frozenset(earlier[start:])) for start in range(max(0, place - _MOST_BEFORE), place + 1)
+        ]
+    return sorted((span for span in spans if span[1]), key=lambda span: len(span[1]))
+
+
+def _read_span(
+    data: ReportData, model: Model, names: dict[str, str], stored: Tensors, end: str, inner: frozenset[str]
+) -> LayerValues:
+    """Read what these layers took and gave in the whole model, with the float layers' result on the same inputs."""
+    sources = model.topology.upstream([end], names.keys() - inner)[1]
+    if not names.keys() >= set(sources):
+        raise NotIncluded("an input of the model was not paired")
+    real = {}
+    for name in [*sources, end]:
+        params, values = data.candidate.quantizations.get(names[name]), stored[names[name]]
+        real[name] = params.dequantize(values) if params else values
+        real[name] = real[name].astype("float32") if real[name].dtype == "float16" else real[name]
+    observed = real.pop(end)
+    expected = FloatModel(model).run_part([end], real)[end]
+    return LayerValues(expected, observed, expected, observed, real, stored)
