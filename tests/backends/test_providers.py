@@ -79,7 +79,7 @@ def test_a_dumps_error_is_split_when_its_model_is_named(tmp_path):
     assert report.split.quantization_snr_db == pytest.approx(naive_snr(exact, on_cpu), abs=0.01)
     assert report.split.device_snr_db == pytest.approx(naive_snr(on_cpu, on_device), abs=0.01)
     assert "The loss comes from the device, not from the model" in report.verdict.summary
-    assert "No run was possible. It was run elsewhere" in report.verdict.summary
+    assert (report.remedies[0].verified, bool(report.remedies[0].not_run)) == (False, True)
 
 
 def test_the_bundle_of_a_dump_holds_the_models_own_layer(tmp_path):
@@ -135,7 +135,7 @@ def test_the_verdict_says_why_a_splice_could_not_be_run(tmp_path, monkeypatch):
     report = tracediff.compare(
         write_chain(tmp_path / "a.onnx"), write_chain(tmp_path / "b.onnx", 0.25), FEEDS
     )
-    assert "No run was possible. It does not compile." in report.verdict.summary
+    assert (report.remedies[0].verified, report.remedies[0].not_run) == (False, "It does not compile.")
 
 
 @pytest.mark.skipif("AzureExecutionProvider" not in ort.get_available_providers(), reason="not in this build")

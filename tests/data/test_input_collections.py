@@ -1,6 +1,7 @@
 """Folders, lists, stacks and archives give every sample that they hold, and what is not read is named."""
 
 import io
+import json
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -45,6 +46,12 @@ def load(given, specs=(X,)):
         inputs = find_inputs(given).adapt(specs)
         loaded = [inputs.feed(sample, specs) for sample in range(len(inputs))]
     return loaded, list(inputs.labels), " ".join(w.message for w in (*inputs.warnings, *warnings))
+
+
+def warned(given, specs=(X,)):
+    with collect_warnings() as warnings:
+        find_inputs(given).adapt(specs).feed(0, specs)
+    return {record.code for record in warnings}
 
 
 def numbers(given, specs=(X,), name="x"):
@@ -234,7 +241,8 @@ def test_fix_holds_out_rows_of_an_open_batch(cli, random):
     write_model("f.onnx", f"{head} {{ y = MatMul(x, w) }}", w=w)
     body = "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = MatMul(d, w)"
     write_model("q.onnx", f"{head} {{ {body} }}", w=w, s=np.float32(0.005), z=np.uint8(128))
-    assert "on 16 held-out samples" in cli("fix", "f.onnx", "q.onnx", "-i", "s.npy", "-o", "new.onnx").prose
+    cli("fix", "f.onnx", "q.onnx", "-i", "s.npy", "-o", "new.onnx", "--json", "fix.json")
+    assert len(json.loads(Path("fix.json").read_text())["held_out_samples"]) == 16
 
 
 def test_fix_holds_out_rows_of_a_stack(cli):
@@ -310,7 +318,7 @@ def test_an_images_further_frames_are_named_and_pillow_stays_quiet():
 
 
 def test_values_that_overflow_the_inputs_type_are_warned_of():
-    assert "too large" in load({"x": np.float32([[1e6, 0]])}, (spec("x", 1, 2, dtype=np.float16),))[2]
+    assert "input-overflow" in warned({"x": np.float32([[1e6, 0]])}, (spec("x", 1, 2, dtype=np.float16),))
 
 
 @pytest.fixture

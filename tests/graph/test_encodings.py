@@ -140,7 +140,8 @@ def test_the_flag_names_a_file_elsewhere_for_every_command(cli, tmp_path):
     given = ["--encodings", (tmp_path / "tiny.encodings").rename(tmp_path / "overrides.json")]
     np.save(tmp_path / "x.npy", FEEDS[0]["x"])
     inputs = ["-i", tmp_path / "x.npy"]
-    assert "Accuracy breaks at r" in cli("compare", model, model, *inputs, *given).prose
+    cli("compare", model, model, *inputs, *given, "--json", tmp_path / "report.json")
+    assert json.loads((tmp_path / "report.json").read_text())["verdict"]["culprits"] == ["r"]
     assert "float model" in cli("check", model).prose
     assert "float model" not in cli("check", model, *given).prose
     assert cli("dump", model, *inputs, "-o", tmp_path / "trace", *given).status == 0

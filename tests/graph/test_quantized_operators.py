@@ -1,5 +1,7 @@
 """Quantized operators other than ONNX's own. What onnxruntime computes with them is the oracle."""
 
+import json
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -96,7 +98,8 @@ def test_weights_are_read_as_the_runtime_reads_them_and_get_the_blame(
     report = tracediff.compare(reference, candidate, ROWS if graph is GATHER else NOISE)
     assert (report.rows[0].cause, report.data.cause_details["y"] == "other weights") == ("weights", False)
     assert "per channel" not in report.verdict.summary or op == "DynamicQuantizeMatMul"
-    assert "float model" not in cli("check", candidate).prose
+    assert load_model(candidate).topology.is_quantized
+    assert cli("check", candidate).status == 0
 
 
 @needs_new_runtime
@@ -213,8 +216,10 @@ def test_a_model_that_the_cpu_cannot_run_is_still_known_to_be_quantized(nodes, d
     quantization = QuantizedGraph(load_model(path))
     params = quantization.output_params(quantization.topology.nodes[0])
     assert (params and params.dtype) == dtype
-    printed = cli("check", path).prose
-    assert ("float model" in printed, "a scale of 0" in printed) == (False, dtype is not None)
+    assert quantization.topology.is_quantized
+    cli("check", path, "--json", tmp_path / "check.json")
+    codes = {finding["code"] for finding in json.loads((tmp_path / "check.json").read_text())["findings"]}
+    assert ("invalid-scale" in codes) == (dtype is not None)
 
 
 def test_qonnx_weights_with_a_scale_per_channel_are_read(tmp_path):

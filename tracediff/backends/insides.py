@@ -26,10 +26,10 @@ from tracediff.graph.topology import Branch, Node, Route
 def find_routes(trace: Trace) -> list[Route]:
     """Each sample's route; an empty one where the trace cannot show the inside of an If."""
     samples = range(len(trace.samples))
-    found = {sample: own.route for own in trace.info.branchings for sample in own.samples}
+    routes = {sample: own.route for own in trace.info.branchings for sample in own.samples}
     if isinstance(trace, OrtTrace):
-        found = _decide(trace, trace.model, samples, ())
-    return [found.get(sample, ()) for sample in samples]
+        routes = _decide(trace, trace.model, samples, ())
+    return [routes.get(sample, ()) for sample in samples]
 
 
 def select_route(trace: Trace, route: Route, samples: Sequence[int]) -> Trace:
@@ -62,14 +62,14 @@ def _decide(trace: OrtTrace, model: Model, samples: Sequence[int], route: Route)
 def _open(
     trace: OrtTrace, model: Model, node: Node, samples: Sequence[int], route: Route
 ) -> dict[int, Route]:
-    condition, takers, found = node.inputs[0], defaultdict(list), dict[int, Route]()
+    condition, takers, routes = node.inputs[0], defaultdict(list), dict[int, Route]()
     run = Session(extract_part(model, [condition], {}), trace.options).run
     for sample in samples:
         takers[Branch(node.outputs[0], bool(run(trace.feed(sample))[condition]))].append(sample)
     for taken, chosen in takers.items():
         opened = take_branch(model, node, taken, is_first=not route)
-        found |= _decide(trace, opened, chosen, (*route, taken))
-    return found
+        routes |= _decide(trace, opened, chosen, (*route, taken))
+    return routes
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def include_insides(trace: Trace) -> Trace:
 
 
 class _WholeTrace(Trace):
-    """A tensor is empty in a sample that does not compute it. One of a loop's body has the iterations first."""
+    """Holds every tensor: empty in a sample that does not compute it, and in a loop with the iterations first."""
 
     reruns_for_each_chunk = True
 
@@ -126,8 +126,8 @@ class _WholeTrace(Trace):
 
         def read(sample: int) -> Tensors:
             place = next(place for place, part in enumerate(self._parts) if sample in part.samples)
-            found = read_part(place)(self._parts[place].samples.index(sample)) if inner else {}
-            return read_outer(sample) | {name: found.get(name, np.empty(0, np.float32)) for name in inner}
+            held = read_part(place)(self._parts[place].samples.index(sample)) if inner else {}
+            return read_outer(sample) | {name: held.get(name, np.empty(0, np.float32)) for name in inner}
 
         return read
 
@@ -187,13 +187,13 @@ def _make_reader(part: _Part, names: Sequence[str]) -> ReadSample:
 
 
 def _stack(values: list[Any]) -> Any:
-    """A tensor whose shape changes from one iteration to the next stays a list."""
+    """Stack the iterations, unless the shape changes from one to the next."""
     is_even = all(isinstance(value, np.ndarray) and value.shape == values[0].shape for value in values)
     return np.stack(values) if is_even else values
 
 
 def _find_looped_params(part: _Part) -> dict[str, QuantParams]:
-    """Only those with one scale, which holds for the stacked iterations too."""
+    """Find the quantization of bodies' tensors that have one scale, which holds for the stacked iterations too."""
     read = cache(lambda body: QuantizedGraph(body.model).activation_params)
-    found = {label: read(body).get(name) for label, (body, name) in part.looped.items()}
-    return {label: params for label, params in found.items() if params and params.scale.size == 1}
+    by_label = {label: read(body).get(name) for label, (body, name) in part.looped.items()}
+    return {label: params for label, params in by_label.items() if params and params.scale.size == 1}

@@ -19,6 +19,7 @@ from tracediff.base.errors import (
     merge_warnings,
     warn,
 )
+from tracediff.base.levels import QuantParams
 from tracediff.base.metrics import SNR_LIMIT_DB, snr_between
 from tracediff.base.resources import find_budget
 from tracediff.data.inputs.fit import fits_input
@@ -26,7 +27,7 @@ from tracediff.data.inputs.images import record_preprocessing
 from tracediff.data.inputs.samples import Inputs, ReferenceInput
 from tracediff.data.preprocessing.value_range import warn_if_normalised_twice
 from tracediff.data.traces.trace import ReadDeployed, ReadSample, Trace, TraceInfo
-from tracediff.graph.model import InputSpec
+from tracediff.graph.model import InputSpec, file_sha256
 
 CHECKED_SAMPLES = 3
 
@@ -35,22 +36,28 @@ _BYTES_OF_A_VALUE = 32  # on both sides, in their runtimes and in the copies tha
 
 @dataclass(frozen=True)
 class ConvertedInput:
+    """How to feed an input that a converter renamed, gave its channels last, or quantized."""
+
     name: str  # the model's own
     given: InputSpec  # as the samples hold it
     is_moved: bool = False
+    params: QuantParams | None = None  # if the samples hold codes
 
     def convert(self, values: Array) -> Array:
-        return np.ascontiguousarray(np.moveaxis(values, 1, -1)) if self.is_moved else values
+        values = np.ascontiguousarray(np.moveaxis(values, 1, -1)) if self.is_moved else values
+        return self.params.dequantize(values) if self.params else values
 
 
-def follow_reference(specs: Sequence[InputSpec], reference: Sequence[ReferenceInput]) -> list[ConvertedInput]:
-    """Inputs that the reference has no name for are taken in order."""
+def _follow_reference(
+    specs: Sequence[InputSpec], reference: Sequence[ReferenceInput]
+) -> list[ConvertedInput]:
+    """Feed each input as the reference's of its name. Those that it has no name for are taken in order."""
     twins = {other.name: other for other in reference}
     renamed = [spec.name for spec in specs if spec.name not in twins]
     left = [other for other in reference if all(other.name != spec.name for spec in specs)]
     if len(renamed) == len(left):
         twins |= dict(zip(renamed, left, strict=True))
-        if renamed[1:]:
+        if len(renamed) > 1:
             order = ", ".join(f"{twins[name].name} to {name}" for name in renamed)
             warn(
                 "inputs-by-position",
@@ -70,25 +77,28 @@ def _follow(spec: InputSpec, twin: ReferenceInput | None) -> ConvertedInput:
 
 class LiveTrace(Trace):
     reruns_for_each_chunk = True
-    follows_reference = True  # False for a runner whose `specs` are already those of the samples
 
     def __init__(
         self, names: Sequence[str], specs: Sequence[InputSpec], inputs: Inputs, info: TraceInfo
     ) -> None:
         with collect_warnings() as renamed:
-            self._converted = follow_reference(specs, inputs.reference if self.follows_reference else ())
+            self._converted = self._convert_inputs(specs, inputs)
         self.given_specs = [own.given for own in self._converted]  # as the samples hold them
         self.specs, self.inputs = specs, inputs.adapt(self.given_specs)
         self.outputs = list(info.topology.outputs if info.topology else ())
         preprocessing = record_preprocessing(inputs.preprocessing)
-        with collect_warnings() as found:
+        with collect_warnings() as fed:
             feed = self.feed(0)
             if self.onnx_model:
                 warn_if_normalised_twice(self.onnx_model, feed)
-        warnings = merge_warnings(inputs.warnings, info.warnings, renamed, found)
+        warnings = merge_warnings(inputs.warnings, info.warnings, renamed, fed)
+        info = replace(info, model_path=info.path.absolute(), model_sha256=file_sha256(info.path))
         super().__init__(
             names, self.inputs.labels, replace(info, preprocessing=preprocessing, warnings=warnings)
         )
+
+    def _convert_inputs(self, specs: Sequence[InputSpec], inputs: Inputs) -> list[ConvertedInput]:
+        return _follow_reference(specs, inputs.reference)
 
     @abstractmethod
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
@@ -109,7 +119,7 @@ class LiveTrace(Trace):
         return read
 
     def deployed_reader(self) -> ReadDeployed:
-        """The untouched model runs first and is let go, so that two sessions' weights never share the memory."""
+        """Run the untouched model first and let it go, so that two sessions' weights never share the memory."""
         first = list(map(self.compile(None), map(self.feed, range(len(self.samples))[:CHECKED_SAMPLES])))
         compile_again = cache(partial(self.compile, None))
 

@@ -32,7 +32,7 @@ def list_loops(model: Model) -> list[Node]:
 
 
 def name_inner(tensor: str, loop: Node, is_taken: bool) -> str:
-    """Two bodies may use the same names."""
+    """Name a body's tensor, after its loop if another body has taken the name."""
     return f"{loop.outputs[0]}/{tensor}" if is_taken else tensor
 
 
@@ -60,7 +60,7 @@ class LoopBody:
 
     @cached_property
     def model(self) -> Model:
-        """A body need not declare its types, and its shapes may change with each iteration. So values tell."""
+        """Make the body a model. Values tell its types, which it need not declare; its shapes may change."""
         outer = self._run_outer(self._first)
         like = self._make_feed(outer, 0, self._read_start(outer))
         declared = [value for value in self._graph.input if not isinstance(like[value.name], np.ndarray)]
@@ -136,5 +136,5 @@ class LoopBody:
 
 
 def _fit_rank(value: Any, declared: onnx.ValueInfoProto) -> Any:
-    """A Loop's counter and condition are scalars in some bodies, and have one axis in others."""
+    """Reshape a Loop's counter or condition, which is a scalar in some bodies and has one axis in others."""
     return value.reshape([1] * len(declared.type.tensor_type.shape.dim))

@@ -6,32 +6,27 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tracediff.backends.live import LiveTrace
 from tracediff.backends.openvino_graph import Graph, read_graph
-from tracediff.backends.options import RunOptions
+from tracediff.backends.options import RunOptions, shorten_provider
 from tracediff.backends.saturation import describe_cpu
 from tracediff.backends.session import Run
 from tracediff.base.arrays import Array, Tensors
-from tracediff.base.errors import TracediffError, collect_warnings, first_few, warn
-from tracediff.base.wrong_files import refuse_lfs_pointer
+from tracediff.base.errors import TracediffError, collect_warnings, first_few, import_extra, warn
+from tracediff.base.wrong_files import read_start, refuse_lfs_pointer
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import TraceInfo
-from tracediff.graph.model import InputSpec, Model, file_sha256, load_model
+from tracediff.graph.model import InputSpec, Model, load_model
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import list_unfused_tensors
 
 _TELEMETRY = "openvino_telemetry"
 _NOT_IN_NUMPY = re.compile(r"bf16|f8.*|f4.*|nf4|[iu][1-6]")
 _PRECISION = "INFERENCE_PRECISION_HINT"
-_IN_FLOAT = {
-    _PRECISION: "f32",
-    "LP_TRANSFORMS_MODE": "NO",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
-}
+_IN_FLOAT = {_PRECISION: "f32", "LP_TRANSFORMS_MODE": "NO", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 _NOT_KERNELS = ("Const", "Input", "Output", "Reorder", "Reshape")
 
 
@@ -40,12 +35,7 @@ def import_openvino() -> Any:
     earlier = sys.modules.get(_TELEMETRY)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
     try:
-        return import_module("openvino")
-    except ImportError as error:
-        raise TracediffError(
-            f"Running this model needs OpenVINO, which could not be imported ({error}). "
-            "Install the extra: pip install '.[openvino]' in tracediff's folder, or pip install openvino."
-        ) from error
+        return import_extra("openvino", "Running this model needs OpenVINO", "openvino", "openvino")
     finally:
         del sys.modules[_TELEMETRY]
         sys.modules.update({_TELEMETRY: earlier} if earlier else {})
@@ -80,8 +70,6 @@ class OpenVinoTrace(LiveTrace):
         info = TraceInfo(
             kind="openvino",
             path=path,
-            model_path=path.absolute(),
-            model_sha256=file_sha256(path),
             runtime=runtime,
             warnings=tuple(warnings),
             topology=topology,
@@ -118,7 +106,7 @@ class OpenVinoTrace(LiveTrace):
     def run_unfused(self, name: str, feeds: Sequence[Tensors]) -> list[Array] | None:
         """Run the layer alone, on the CPU, with its quantizers simulated in float32."""
         if not self.info.holds_real_values or self.info.runtime["precision"] != "f32":
-            return None  # an ONNX file is run by the diff engine; 16-bit rounding is no kernel's fault
+            return None  # an ONNX file is run in onnxruntime; 16-bit rounding is no kernel's fault
         ports = _list_ports(self._model.clone())
         target = ports[self._aliases[name]]
         sources = {ports[self._aliases[source]]: source for source in feeds[0]}
@@ -183,7 +171,7 @@ def _read_precision(compiled: Any) -> str | None:
         return compiled.get_property(_PRECISION).get_type_name()
     with suppress(RuntimeError):
         devices = compiled.get_property("DEVICE_PROPERTIES").values()
-        types = [found[_PRECISION] for found in devices if _PRECISION in found]
+        types = [device[_PRECISION] for device in devices if _PRECISION in device]
         return min(types, key=lambda kind: kind.bitwidth).get_type_name() if types else None
     return None
 
@@ -213,7 +201,7 @@ def _read_spec(name: str, port: Any) -> InputSpec:
 
 def _choose_device(wanted: str | None, available: Sequence[str]) -> str:
     """Check a device's name, such as GPU, GPU.1, AUTO or HETERO:GPU,CPU, in any letter case."""
-    device = (wanted or "CPU").upper().removesuffix("EXECUTIONPROVIDER")
+    device = shorten_provider(wanted).upper()
     kinds = {"AUTO", "HETERO", "MULTI", "BATCH", *(name.partition(".")[0] for name in available)}
     if re.split("[.:]", device)[0] not in kinds:
         raise TracediffError(f"OpenVINO has no device {wanted!r} here. It has {first_few(available, 8)}.")
@@ -231,7 +219,4 @@ def _explain_errors(action: str) -> Iterator[None]:
 
 def is_ir(path: Path) -> bool:
     """Whether a model file is OpenVINO's XML rather than ONNX."""
-    if path.suffix.lower() == ".xml" or not path.is_file():
-        return path.suffix.lower() == ".xml"
-    with path.open("rb") as file:
-        return file.read(5) == b"<?xml"
+    return path.suffix.lower() == ".xml" or read_start(path).startswith(b"<?xml")

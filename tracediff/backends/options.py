@@ -12,7 +12,7 @@ OPT_LEVELS = ("none", "basic", "extended", "all")
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The defaults are those of a plain InferenceSession. `max_memory` is in bytes, or text such as "2GB"."""
+    """How to run a model; by default, as a plain InferenceSession. `max_memory` is in bytes, or text such as "2GB"."""
 
     runtime: str = "onnxruntime"
     provider: str | None = None
@@ -32,6 +32,11 @@ class RunOptions:
             raise TracediffError(
                 f"Unknown --opt-level {self.opt_level!r}. Choose from {', '.join(OPT_LEVELS)}."
             )
+
+
+def shorten_provider(name: str | None) -> str:
+    """Write a provider's name in lower case and without "ExecutionProvider". The default is "cpu"."""
+    return (name or "cpu").lower().removesuffix("executionprovider")
 
 
 def plain_options(options: RunOptions, opt_level: str = "all") -> RunOptions:

@@ -4,26 +4,34 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx.parser
 from onnx import TensorProto
 
 from tracediff.backends.live import LiveTrace, plain_feed
 from tracediff.backends.options import RunOptions
-from tracediff.backends.ort_fusion import TracedModel, trace_after_fusion
+from tracediff.backends.ort_fusion import TracedModel, trace_after_fusion, trace_as_given
 from tracediff.backends.providers import CPU, describe_provider, provider_name
 from tracediff.backends.saturation import can_saturate, describe_cpu
-from tracediff.backends.session import ERRORS, VERSION, WARNINGS, Run, Session, needs_rounding, read_log
+from tracediff.backends.session import (
+    ERRORS,
+    VERSION,
+    WARNINGS,
+    Run,
+    Session,
+    needs_rounding,
+    parse_probe,
+    read_log,
+)
 from tracediff.base.arrays import Array, Kept, Spool, Tensors, is_numeric
 from tracediff.base.errors import TracediffError, collect_warnings, first_few, pluralize, warn
 from tracediff.base.resources import find_chunk_budget
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import ReadSample, TraceInfo
 from tracediff.graph.fixed_noise import is_random
-from tracediff.graph.model import Model, bodies, file_sha256
+from tracediff.graph.model import Model, bodies
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors, extract_part, list_traceable, prevent_fusion, size_name
@@ -35,7 +43,7 @@ _BYTES_OF_A_GUESS = 32  # that one guessed value may turn out to take, with its 
 _KEPT_IN_MEMORY = 0.125  # of a chunk's budget
 
 _NO_WORK = CONVERSIONS | MOVES | {"MemcpyFromHost", "MemcpyToHost"}
-_EMPTY_MODEL = '<ir_version: 8, opset_import: ["" : 13]> g (float[1] x) => (float[1] y) { y = Identity(x) }'
+_EMPTY_GRAPH = "g (float[1] x) => (float[1] y) { y = Identity(x) }"
 _REFUSAL = re.compile("invalid|not valid|unknown|unrecognized", re.IGNORECASE)
 
 
@@ -101,9 +109,8 @@ class OrtTrace(LiveTrace):
         }
         if needs_rounding(model, options):
             has_bodies = any(any(bodies(node)) for node in model.proto.graph.node)
-            runtime["float16"] = (
-                "every result rounded" + " outside the bodies of If, Loop and Scan" * has_bodies
-            )
+            where = " outside the bodies of If, Loop and Scan" if has_bodies else ""
+            runtime["float16"] = f"every result rounded{where}"
         if is_random(model):
             runtime["noise"] = "fixed"
         # A device compiles for long, so the session that tells where the nodes run is kept for its first use.
@@ -113,18 +120,15 @@ class OrtTrace(LiveTrace):
         self.reruns_for_each_chunk = not self.is_thread_safe
         with collect_warnings() as warnings:
             if self._untouched:
-                runtime |= record_placement(model, options, self._untouched)
-                warn_of_refused_options(model, options)
+                runtime |= _record_placement(model, options, self._untouched)
+                _warn_of_refused_options(options)
         if model.topology.is_quantized and (options.opt_level != "none" or self._untouched):
             self._traced = trace_after_fusion(model, options)
         else:
-            names = {name: name for name in list_traceable(model)}
-            self._traced = TracedModel(model, names, QuantizedGraph(model).activation_params)
+            self._traced = trace_as_given(model, list_traceable(model))
         info = TraceInfo(
             kind="onnxruntime",
             path=model.path,
-            model_path=model.path.absolute(),
-            model_sha256=file_sha256(model.path),
             runtime=runtime,
             topology=model.topology,
             quantizations=self._traced.quantizations,
@@ -149,7 +153,7 @@ class OrtTrace(LiveTrace):
         wanted = [*self.model.topology.outputs, *names]
         fetched = [traced.names[name] for name in wanted]
         others = {traced.names[name] for name in among}.difference(fetched, self.model.topology.inputs)
-        unfused = prevent_fusion(traced.model, _filter_plain(self.model, traced, others))
+        unfused = prevent_fusion(traced.model, self._filter_plain(others))
         session = Session(expose_tensors(unfused, fetched), self.options)
 
         def run(feed: Tensors) -> Tensors:
@@ -176,7 +180,7 @@ class OrtTrace(LiveTrace):
 
     @cached_property
     def _pieces(self) -> Pieces:
-        return Pieces(self._traced.model, self.options, partial(_filter_plain, self.model, self._traced))
+        return Pieces(self._traced.model, self.options, self._filter_plain)
 
     def weights(self, node: Node) -> list[Array]:
         return [stored.values for stored in QuantizedGraph(self.model).stored_operands(node)]
@@ -186,7 +190,7 @@ class OrtTrace(LiveTrace):
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        """Guessed sizes miss attention scores, which are by far the largest. So where it matters, a run tells."""
+        """Estimate the sizes; where it matters, by a run, since guesses miss attention scores, by far the largest."""
         feed = self.feed(0)
         shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
         sizes, guessed = estimate_sizes(self.model, shapes)
@@ -194,25 +198,26 @@ class OrtTrace(LiveTrace):
         if total * _BYTES_OF_A_GUESS < find_chunk_budget(self.options.max_memory, self.reruns_for_each_chunk):
             return sizes
         traced = self._traced.names
-        unknown = _filter_plain(self.model, self._traced, {traced[name] for name in guessed & traced.keys()})
+        unknown = self._filter_plain({traced[name] for name in guessed & traced.keys()})
         if not unknown:
             return sizes
-        found = Session(prevent_fusion(self._traced.model, unknown), self.options).run(feed)
-        return sizes | {n: int(found[size_name(own)]) for n, own in traced.items() if size_name(own) in found}
+        counted = Session(prevent_fusion(self._traced.model, unknown), self.options).run(feed)
+        return sizes | {
+            n: int(counted[size_name(own)]) for n, own in traced.items() if size_name(own) in counted
+        }
 
-
-def _filter_plain(model: Model, traced: TracedModel, names: Collection[str]) -> list[str]:
-    """Keep those of the traced model's `names` that surely hold float32 values or 8-bit codes."""
-    if not names:
-        return []
-    types = infer_types(model, {})
-    plain = {name for name, params in traced.quantizations.items() if params.dtype in ("int8", "uint8")}
-    plain |= {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
-    return [actual for name, actual in traced.names.items() if actual in names and name in plain]
+    def _filter_plain(self, names: Collection[str]) -> list[str]:
+        """Keep those of the traced model's `names` that surely hold float32 values or 8-bit codes."""
+        if not names:
+            return []
+        traced, types = self._traced, infer_types(self.model, {})
+        plain = {name for name, params in traced.quantizations.items() if params.dtype in ("int8", "uint8")}
+        plain |= {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
+        return [actual for name, actual in traced.names.items() if actual in names and name in plain]
 
 
 def _untraced(model: Model, traced: TracedModel, is_on_cpu: bool) -> dict[str, str]:
-    fused = "fused away by the runtime" + "; --opt-level none traces it" * is_on_cpu
+    fused = "fused away by the runtime" + ("; --opt-level none traces it" if is_on_cpu else "")
     constant = "a constant: it does not depend on the inputs"
     reasons = {
         name: fused if name in model.topology.activations else constant
@@ -226,15 +231,15 @@ def _untraced(model: Model, traced: TracedModel, is_on_cpu: bool) -> dict[str, s
     return reasons
 
 
-def warn_of_refused_options(model: Model, options: RunOptions) -> None:
+def _warn_of_refused_options(options: RunOptions) -> None:
     if options.provider_options:
-        empty = replace(model, proto=onnx.parser.parse_model(_EMPTY_MODEL))  # the real one compiles for long
+        empty = parse_probe(_EMPTY_GRAPH)  # the real one compiles for long
         for line in dict.fromkeys(filter(_REFUSAL.search, read_log(empty, options, WARNINGS))):
             warn("unused-option", f"{provider_name(options)} logged: {line}. Check --provider-option.")
 
 
-def record_placement(model: Model, options: RunOptions, session: Session) -> dict[str, Any]:
-    """What a trace records of the nodes that compute. Refuse a provider that took none of them."""
+def _record_placement(model: Model, options: RunOptions, session: Session) -> dict[str, Any]:
+    """Record which nodes the provider took, and refuse one that took none. onnxruntime falls back silently."""
     provider, placed = provider_name(options), session.list_placed()
     if placed is None:
         warn(
@@ -254,12 +259,11 @@ def record_placement(model: Model, options: RunOptions, session: Session) -> dic
     if left:
         has_products = model.topology.is_quantized and any(float_op(node.op) in LINEAR_OPS for node in left)
         saturates = has_products and can_saturate({"cpu": describe_cpu()}, is_left_to_cpu=True)
+        caveat = " Its integer kernels can saturate, so an error of this run need not be the device's."
         warn(
             "cpu-fallback",
             f"{provider} took {len(taken)} of the {pluralize(len(working), 'computing node')} of {model.path.name}. "
-            f"The rest ran on the CPU: {kinds}."
-            + " Its integer kernels can saturate, so an error of this run need not be the device's."
-            * saturates,
+            f"The rest ran on the CPU: {kinds}.{caveat if saturates else ''}",
         )
     return {
         "provider_nodes": [node.name or node.op for node in taken],

@@ -5,6 +5,7 @@ Letting the runtime fuse first, and exposing tensors of the fused graph, keeps t
 """
 
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from tracediff.base.levels import QuantParams
 from tracediff.graph.float16 import round_results
 from tracediff.graph.inline import walk_nodes
 from tracediff.graph.model import Model, sort_nodes
-from tracediff.graph.ops import ACTIVATIONS, CONTRIB, DEQUANTIZE, QUANTIZE
+from tracediff.graph.ops import ACTIVATIONS, AXIS_OPSET, CONTRIB, DEQUANTIZE, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors, list_unfused_tensors, rebuild_model
 from tracediff.graph.shapes import find_element_types
@@ -28,7 +29,6 @@ from tracediff.graph.topology import Node, Topology
 
 _LARGEST_SAVED_WEIGHTS = 1 << 30  # bytes; the fused graph is written to disk, with any weights it changed
 _UNSIGNED_SHIFT = 128
-_AXIS_OPSET = 13  # from which Q/DQ have that attribute
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,11 @@ def trace_after_fusion(model: Model, options: RunOptions) -> TracedModel:
     if is_small and options.opt_level != "none":  # a device fuses at that level too, but unseen
         with suppress(TracediffError):  # a provider that compiles its nodes cannot save them
             return _map_fused_graph(model, options)
-    names = {name: name for name in list_unfused_tensors(model.topology)}
-    return TracedModel(model, names, QuantizedGraph(model).activation_params)
+    return trace_as_given(model, list_unfused_tensors(model.topology))
+
+
+def trace_as_given(model: Model, names: Iterable[str]) -> TracedModel:
+    return TracedModel(model, {name: name for name in names}, QuantizedGraph(model).activation_params)
 
 
 def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
@@ -59,9 +62,8 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     signed = {name for name, params in declared.items() if params.dtype == "int8"}
     # Level "all" only adds changes of layout, which lose names. It is applied after the exposure.
     level = "basic" if options.opt_level == "basic" else "extended"
-    before = _number_nodes(
-        _keep_float16(model) if needs_rounding(model, options) else expose_tensors(model, [])
-    )
+    copied = _keep_float16(model) if needs_rounding(model, options) else expose_tensors(model, [])
+    before = _number_nodes(copied)
     after = _fuse(before, replace(options, opt_level=level))
     if level == "extended" and signed:
         # The basic pass may push a Transpose through a node, so names are traced back to its result.
@@ -80,12 +82,12 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
                 names.setdefault(source, name)
     names = {name: names[name] for name in model.topology.activations if name in names}
 
-    found = {name: actual[names[name]] for name in names if names[name] in actual}
-    unsigned = {name for name in found if name in signed and found[name].dtype == "uint8"}
+    coded = {name: actual[names[name]] for name in names if names[name] in actual}
+    unsigned = {name for name in coded if name in signed and coded[name].dtype == "uint8"}
     for name in unsigned:
-        found[name] = replace(found[name], zero_point=found[name].zero_point - _UNSIGNED_SHIFT, dtype="int8")
+        coded[name] = replace(coded[name], zero_point=coded[name].zero_point - _UNSIGNED_SHIFT, dtype="int8")
     fused = rebuild_model(after, after.proto.graph.node, model.topology.outputs)
-    return TracedModel(fused, names, found, frozenset(unsigned))
+    return TracedModel(fused, names, coded, frozenset(unsigned))
 
 
 def _keep_float16(model: Model) -> Model:
@@ -99,7 +101,7 @@ def _fuse(model: Model, options: RunOptions) -> Model:
     with tempfile.TemporaryDirectory() as scratch:
         result = optimize_model(model, options, Path(scratch))
     sort_nodes(result.proto.graph)
-    if result.opset < _AXIS_OPSET:
+    if result.opset < AXIS_OPSET:
         # The runtime may give Q/DQ an axis even so, and would then refuse its own file. Its own Q/DQ take one.
         for node in walk_nodes(result.proto.graph.node):
             if node.op_type in (QUANTIZE, DEQUANTIZE) and node.attribute and not node.domain:

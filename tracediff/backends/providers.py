@@ -9,8 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from tracediff.backends.options import RunOptions
-from tracediff.base.errors import TracediffError
+from tracediff.backends.options import RunOptions, shorten_provider
+from tracediff.base.errors import TracediffError, import_extra
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # users' models are confidential
 
@@ -19,7 +19,7 @@ import onnxruntime
 ort: Any = onnxruntime
 
 CPU = "CPUExecutionProvider"
-_SUFFIX = "executionprovider"
+
 _SNAPDRAGON_8_GEN_2 = "43"
 _DEVICE_ORDER = ("NPU", "GPU", "CPU")
 # TensorRT finds a cached engine by the graph's names, so it would serve one with other weights or outputs.
@@ -46,7 +46,7 @@ _PLUGINS = {"qnn": _Plugin("onnxruntime_qnn", "qnn", _choose_qnn_defaults)}
 
 def provider_name(options: RunOptions) -> str:
     """The provider's full name, from any letter case and with or without "ExecutionProvider"."""
-    wanted = _shorten(options.provider or CPU)
+    wanted = shorten_provider(options.provider)
     if name := _find_available(wanted) or _register_plugin(wanted):
         return name
     plugins = ", ".join(f"{name.upper()} with the extra {plugin.extra}" for name, plugin in _PLUGINS.items())
@@ -58,10 +58,9 @@ def provider_name(options: RunOptions) -> str:
 
 def provider_options(options: RunOptions) -> dict[str, str]:
     """The options that the provider is really given."""
-    given, plugin = dict(options.provider_options), _PLUGINS.get(_shorten(options.provider or CPU))
-    if _shorten(options.provider or CPU) == "tensorrt" and (
-        _ENGINE_CACHE in given or os.environ.get(_ENGINE_CACHE_VARIABLE, "0") != "0"
-    ):
+    given, short = dict(options.provider_options), shorten_provider(options.provider)
+    plugin = _PLUGINS.get(short)
+    if short == "tensorrt" and (_ENGINE_CACHE in given or os.environ.get(_ENGINE_CACHE_VARIABLE, "0") != "0"):
         given[_ENGINE_CACHE] = "False"
     return (plugin.choose_defaults(given) if plugin else {}) | given
 
@@ -72,7 +71,7 @@ def attach_provider(settings: Any, options: RunOptions) -> list[tuple[str, dict[
     if device := _find_plugin_device(name):
         settings.add_provider_for_devices([device], {key: str(value) for key, value in chosen.items()})
         return None
-    return [(name, chosen)] + [(CPU, {})] * (name != CPU)
+    return [(name, chosen)] if name == CPU else [(name, chosen), (CPU, {})]
 
 
 def describe_provider(options: RunOptions) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def describe_provider(options: RunOptions) -> dict[str, Any]:
     name = provider_name(options)
     record: dict[str, Any] = {"provider": name, "provider_options": provider_options(options)}
     if device := _find_plugin_device(name):
-        is_emulated = _shorten(name) == "qnn" and _is_x86()
+        is_emulated = shorten_provider(name) == "qnn" and _is_x86()
         record["device"] = "emulator" if is_emulated else device.device.type.name
     if module := find_plugin_module(options):
         record["plugin_version"] = getattr(import_module(module), "__version__", None)
@@ -88,13 +87,9 @@ def describe_provider(options: RunOptions) -> dict[str, Any]:
 
 
 def find_plugin_module(options: RunOptions) -> str | None:
-    """None for a provider that is built in, or whose library is in no package."""
-    module = _find_plugin(_shorten(options.provider or CPU)).module
+    """Name the plugin's module. None for a provider that is built in, or whose library is in no package."""
+    module = _find_plugin(shorten_provider(options.provider)).module
     return module if _find_plugin_device(provider_name(options)) and find_spec(module) else None
-
-
-def _shorten(name: str) -> str:
-    return name.lower().removesuffix(_SUFFIX)
 
 
 def _is_x86() -> bool:
@@ -102,7 +97,7 @@ def _is_x86() -> bool:
 
 
 def _find_available(short: str) -> str | None:
-    return next((name for name in ort.get_available_providers() if _shorten(name) == short), None)
+    return next((name for name in ort.get_available_providers() if shorten_provider(name) == short), None)
 
 
 def _find_plugin(short: str) -> _Plugin:
@@ -114,17 +109,10 @@ def _register_plugin(short: str) -> str | None:
     plugin = _find_plugin(short)
     if not plugin.extra and find_spec(plugin.module) is None:
         return None
-    try:
-        module = import_module(plugin.module)
-    except ImportError as error:
-        package = plugin.module.replace("_", "-")
-        extra = f"Install the extra: pip install '.[{plugin.extra}]' in tracediff's folder, or" * bool(
-            plugin.extra
-        )
-        raise TracediffError(
-            f"The provider {short.upper()} needs {package}, which could not be imported ({error}). "
-            f"{extra or 'Run'} pip install {package}."
-        ) from error
+    package = plugin.module.replace("_", "-")
+    module = import_extra(
+        plugin.module, f"The provider {short.upper()} needs {package}", plugin.extra, package
+    )
     try:
         name: str = module.get_ep_names()[0]
         if name not in ort.get_available_providers():

@@ -1,21 +1,17 @@
 """Integer saturation: x86 without VNNI adds pairs of uint8 x int8 products in 16 bits, which can overflow."""
 
-import copy
 import platform
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx.parser
-from onnx import numpy_helper
 
 from tracediff.backends.options import RunOptions
-from tracediff.backends.session import Session
+from tracediff.backends.session import Session, parse_probe
+from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.model import Model
 from tracediff.graph.quantized import find_weight_positions
-from tracediff.graph.rewrite import rebuild_model
 
 SEVEN_BIT_REACH = 64  # the widest codes at which two such products still fit
 
@@ -24,7 +20,7 @@ _FEATURES = ("AVX2", "AVX512F", "AVX512VNNI", "ASIMDDP")
 
 @cache
 def describe_cpu() -> dict[str, Any]:
-    """Integer kernels differ between instruction sets, so a trace records them."""
+    """Describe the CPU for a trace, since integer kernels differ between instruction sets."""
     from numpy._core._multiarray_umath import __cpu_features__ as known  # type: ignore[import-not-found,unused-ignore]
 
     features = [name for name in _FEATURES if known.get(name)]
@@ -43,20 +39,18 @@ def can_saturate(runtime: Mapping[str, Any], is_left_to_cpu: bool = False) -> bo
 
 def prevent_saturation(layer: Model) -> Model:
     """Hold the int8 weights of integer operators as uint8, which gives the same results and cannot saturate."""
-    nodes, weights = [copy.copy(node) for node in layer.proto.graph.node], []
-    for node, proto in zip(layer.topology.nodes, nodes, strict=True):
+    builder, nodes = GraphBuilder(layer), layer.topology.nodes
+    for node in nodes:
         positions = [at for at in find_weight_positions(node) if at < len(node.inputs)]
         for at in positions:
             codes = layer.constant(node.inputs[at])
             if len(positions) == 2 and codes is not None and codes.dtype == np.int8:
-                proto.input[at] += "::unsigned"
                 unsigned = np.asarray(codes + np.int16(128), np.uint8)
-                weights.append(numpy_helper.from_array(unsigned, proto.input[at]))
-    return rebuild_model(layer, nodes, layer.topology.outputs, weights=weights)
+                builder.set_input(node, at, builder.store(f"{node.inputs[at]}::unsigned", unsigned))
+    return builder.assemble(list(map(builder.edit, nodes)), layer.topology.outputs)
 
 
 def _probe_saturation() -> bool:
-    text = "g (uint8[8,8] x, int8[8,8] w) => (int32[8,8] y) { y = MatMulInteger(x, w) }"
-    proto = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> {text}')
+    model = parse_probe("g (uint8[8,8] x, int8[8,8] w) => (int32[8,8] y) { y = MatMulInteger(x, w) }")
     feed = {"x": np.full((8, 8), 255, np.uint8), "w": np.full((8, 8), 127, np.int8)}
-    return bool(Session(Model(proto, Path(), Path()), RunOptions()).run(feed)["y"].min() < 8 * 255 * 127)
+    return bool(Session(model, RunOptions()).run(feed)["y"].min() < 8 * 255 * 127)

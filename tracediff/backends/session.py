@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import onnx.parser
 from onnx import TensorProto, helper
 
 from tracediff.backends.options import RunOptions
@@ -22,7 +23,7 @@ from tracediff.base.progress import STDERR, STDOUT, silence
 from tracediff.graph.fixed_noise import fix_noise, is_random
 from tracediff.graph.float16 import round_results, uses_float16
 from tracediff.graph.model import Model
-from tracediff.graph.ops import CONTRIB, DEQUANTIZE, QUANTIZE
+from tracediff.graph.ops import CONTRIB, DEQUANTIZE, FULL_OPSET, QUANTIZE
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.graph.shapes import infer_types, is_complete
 
@@ -30,7 +31,7 @@ Run = Callable[[Tensors], Tensors]
 
 VERSION: str = ort.__version__
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
-_FOUR_BIT_OPSET = 21  # before it only onnxruntime's own Q/DQ know these types, and Cast does not
+
 WARNINGS, ERRORS = 2, 3  # levels of the log
 _FATAL_ONLY = 4  # errors reach the user as exceptions
 
@@ -50,7 +51,7 @@ class Session:
     def __init__(
         self, model: Model, options: RunOptions, is_plain: bool = False, disabled: Collection[str] = ()
     ) -> None:
-        """Noise is fixed. Unless the session `is_plain`, float16 is computed as its hardware would.
+        """Load the model with its noise fixed. Unless the session `is_plain`, compute float16 as its hardware would.
 
         `disabled` names graph optimizations to leave out.
         """
@@ -61,13 +62,13 @@ class Session:
             model = round_results(model)
         self._outputs = {value.name: value.name for value in model.proto.graph.output}
         try:
-            self._session = create_session(model, options, None, disabled)
+            self._session = create_session(model, options, disabled=disabled)
         except TracediffError as error:
             if is_plain or "ShapeInferenceError" not in str(error):
                 raise
             # Optimizing a rewritten model can reveal a shape that the checks refuse, though the kernels take it.
             options = replace(options, opt_level="none")
-            self._session = create_session(model, options, None, disabled)
+            self._session = create_session(model, options, disabled=disabled)
         self._inputs = {value.name: value.name for value in self._session.get_inputs()}
         self._narrow = {
             value.name: kind
@@ -75,10 +76,10 @@ class Session:
             if (kind := _narrow_type(value.type))
         }
         if self._narrow:
-            self._session = create_session(self._widened(model), options, None, disabled)
+            self._session = create_session(self._widened(model), options, disabled=disabled)
 
     def run(self, feed: Mapping[str, Any]) -> Tensors:
-        """Extra entries in `feed` are ignored."""
+        """Run the model. Extra entries in `feed` are ignored."""
         names = list(self._outputs)
         given = {
             actual: feed[name].astype(np.float32) if name in self._narrow else feed[name]
@@ -111,12 +112,13 @@ class Session:
         ]
 
     def _widened(self, model: Model) -> Model:
-        """`run` cannot pass bfloat16, float8 or 4-bit tensors, so they cross the boundary as float32."""
+        """Make bfloat16, float8 and 4-bit inputs and outputs float32, since `run` cannot pass them."""
         before, after, weights = [], [], list[TensorProto]()
 
         def convert(source: str, result: str, kind: int, to: int) -> onnx.NodeProto:
-            if kind not in (TensorProto.INT4, TensorProto.UINT4) or model.opset >= _FOUR_BIT_OPSET:
+            if kind not in (TensorProto.INT4, TensorProto.UINT4) or model.opset >= FULL_OPSET:
                 return helper.make_node("Cast", [source], [result], to=to)
+            # Only onnxruntime's own Q/DQ know these types yet, and Cast does not.
             scale, zero = f"{result}::tracediff_scale", f"{result}::tracediff_zero"
             weights.append(helper.make_tensor(scale, TensorProto.FLOAT, [], [1]))
             weights.append(helper.make_tensor(zero, kind, [], [0]))
@@ -157,7 +159,7 @@ def create_session(
         settings.add_session_config_entry("session.disable_prepacking", "1")
     provider = provider_name(options)
     if provider == CPU and not options.provider_options:
-        share_arena(settings)
+        _share_arena(settings)
     if provider != CPU:
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
@@ -172,7 +174,7 @@ def create_session(
                 disabled_optimizers=set(disabled),
             )
     except Exception as error:
-        who = f"onnxruntime {VERSION}" + f" with {provider}" * (provider != CPU)
+        who = f"onnxruntime {VERSION}" + ("" if provider == CPU else f" with {provider}")
         raise TracediffError(f"{who} could not load {model.path}: {_brief(error)}") from error
     if provider not in session.get_providers():
         raise TracediffError(f"{provider} did not start. Check its libraries and --provider-option values.")
@@ -180,9 +182,14 @@ def create_session(
     return session
 
 
-def share_arena(settings: Any) -> None:
+def parse_probe(graph: str) -> Model:
+    """Make a tiny model, from a graph in ONNX's text syntax, with which to ask the runtime something."""
+    return Model(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> {graph}'), Path(), Path())
+
+
+def _share_arena(settings: Any) -> None:
     """Use one pool of memory. With a pool each, sessions would keep their peaks, and pay again for fresh pages."""
-    _register()
+    _register_arena()
     settings.add_session_config_entry("session.use_env_allocators", "1")
     settings.enable_mem_pattern = False  # which reserves one block for a whole run
 
@@ -193,32 +200,26 @@ def releasing_arena() -> Iterator[None]:
     try:
         yield
     finally:
-        result = helper.make_tensor_value_info("y", TensorProto.FLOAT, [])
-        graph = helper.make_graph(
-            [helper.make_node("Constant", [], ["y"], value_float=0.0)], "g", [], [result]
-        )
-        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-        share_arena(settings := ort.SessionOptions())
+        model = parse_probe("g () => (float y) { y = Constant<value_float = 0.0>() }")
+        _share_arena(settings := ort.SessionOptions())
         settings.intra_op_num_threads, run = 1, ort.RunOptions()
         run.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        ort.InferenceSession(model.SerializeToString(), settings, [CPU]).run(None, {}, run)
+        ort.InferenceSession(model.proto.SerializeToString(), settings, [CPU]).run(None, {}, run)
 
 
 @cache
-def _register() -> None:
+def _register_arena() -> None:
     place = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    try:
+    with suppress(RuntimeError):  # the caller has registered one, which serves as well
         ort.create_and_register_allocator(place, ort.OrtArenaCfg({}))
-    except RuntimeError:  # the caller has registered one, which serves as well
-        return
 
 
 def read_log(model: Model, options: RunOptions, level: int) -> list[str]:
-    """What is logged as the model loads. A provider that fails, or ignores an option, may say so nowhere else."""
+    """Read what is logged as the model loads. A provider that fails, or ignores an option, may say so nowhere else."""
     with silence(STDERR) as lines, suppress(TracediffError):
         create_session(model, options, log_level=level)
-    found = (re.search(r"\[[WE]:onnxruntime[^]]*\] ([^\x1b]*)", line) for line in lines)
-    return [match[1].removesuffix(".") for match in found if match]
+    matches = (re.search(r"\[[WE]:onnxruntime[^]]*\] ([^\x1b]*)", line) for line in lines)
+    return [match[1].removesuffix(".") for match in matches if match]
 
 
 def optimize_model(model: Model, options: RunOptions, scratch: Path) -> Model:
@@ -247,20 +248,13 @@ def _ask_runtime(model: Model, names: list[str]) -> dict[str, onnx.TypeProto]:
     outputs = {output.name: output for output in session.get_outputs()}
     sizes = {n: outputs[n].shape for n in names if outputs[shapes[n]].shape == [len(outputs[n].shape)]}
     if unranked := [name for name in names if name not in sizes]:
-        with suppress(
-            Exception
-        ):  # zeros may not suit the model, and onnxruntime's errors have no common base
+        # Zeros may not suit the model, and onnxruntime's errors have no common base.
+        with suppress(Exception):
             feed = {s.name: np.zeros([size or 1 for size in s.shape or ()], s.dtype) for s in probe.inputs}
             measured = session.run([shapes[name] for name in unranked], feed)
             sizes |= {name: [None] * len(shape) for name, shape in zip(unranked, measured, strict=True)}
-    return {
-        name: helper.make_tensor_type_proto(_parse_type(outputs[name].type), sizes.get(name))
-        for name in names
-    }
-
-
-def _parse_type(description: str) -> int:
-    return onnx.TensorProto.DataType.Value(description.removeprefix("tensor(").removesuffix(")").upper())
+    kinds = {name: TensorProto.DataType.Value(_name_type(outputs[name].type)) for name in names}
+    return {name: helper.make_tensor_type_proto(kind, sizes.get(name)) for name, kind in kinds.items()}
 
 
 def _encode_path(path: PathLike) -> str | bytes:
@@ -271,12 +265,16 @@ def _encode_path(path: PathLike) -> str | bytes:
         return os.fsencode(path)
 
 
+def _name_type(description: str) -> str:
+    return description.removeprefix("tensor(").removesuffix(")").upper()
+
+
 def _narrow_type(description: str) -> int | None:
-    name = description.removeprefix("tensor(").removesuffix(")").upper()
+    name = _name_type(description)
     is_narrow = name.startswith(("BFLOAT", "FLOAT8", "FLOAT4")) or name in ("INT4", "UINT4", "INT2", "UINT2")
     return TensorProto.DataType.Value(name) if is_narrow else None
 
 
 def _brief(error: Exception) -> str:
-    """Without the codes that onnxruntime puts first, and again for each error that it wraps."""
+    """Give the message without the codes that onnxruntime puts first, and again for each error that it wraps."""
     return " ".join(str(error).rpartition("[ONNXRuntimeError]")[2].split(" : ", 3)[-1].split())

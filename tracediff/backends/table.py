@@ -98,14 +98,14 @@ def choose_encodings(model: Path, given: Path | None) -> Path | None:
 def load_encoded(path: Path, encodings: Path | None) -> Model:
     """Load an ONNX model, with the `encodings` that the user named or that lie beside it."""
     model = load_mapped(path)
-    return apply_encodings(model, found) if (found := choose_encodings(path, encodings)) else model
+    return apply_encodings(model, chosen) if (chosen := choose_encodings(path, encodings)) else model
 
 
 def run_encoded(path: Path, encodings: Path | None, inputs: Inputs, options: RunOptions) -> LiveTrace:
     """Run any model, with the `encodings` that the user named or that lie beside it."""
     with collect_warnings() as warnings:
         encodings = choose_encodings(path, encodings)
-        model = encodings and apply_encodings(load_mapped(path), encodings)
+        model = apply_encodings(load_mapped(path), encodings) if encodings else None
     if not (model and encodings):
         return run_model(path, inputs, options)
     trace = run_loaded(model, inputs, options)

@@ -148,7 +148,7 @@ class Spool:
         self._room, self._lock = allowance, threading.Lock()
 
     def keep(self, values: Array) -> Kept:
-        """The result gives the array again. One from the file takes memory only while it is in use."""
+        """Keep an array, and give a function that returns it. One from the file takes memory only while in use."""
         with self._lock:
             if values.nbytes <= max(self._room, _SMALLEST_WRITTEN):
                 self._room -= values.nbytes

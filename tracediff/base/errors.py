@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib import import_module
 from types import UnionType
 from typing import Any
 
@@ -56,8 +57,19 @@ class WarningRecord:
     message: str
 
 
+def import_extra(module: str, need: str, extra: str, package: str) -> Any:
+    """Import an optional module, or say who has the `need` and how to install tracediff's `extra` or the `package`."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        how = f"Install the extra: pip install '.[{extra}]' in tracediff's folder, or" if extra else "Run"
+        raise TracediffError(
+            f"{need}, which could not be imported ({error}). {how} pip install {package}."
+        ) from error
+
+
 def first_few(names: Iterable[object], limit: int = 5) -> str:
-    """The first few of `names`, for a message."""
+    """List the first few of `names`, for a message."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more if listed else "none"

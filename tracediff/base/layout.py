@@ -40,8 +40,8 @@ def find_transpose(shape: Shape, stored: Shape, order: Order | None) -> Order | 
     if len(order) != len(shape) or sorted(shape) != sorted(stored):
         return None
     ones, long = (iter([a for a in order if (shape[a] == 1) == is_one]) for is_one in (True, False))
-    found = tuple(next(ones if size == 1 else long) for size in stored)
-    return found if tuple(shape[axis] for axis in found) == stored else None
+    transpose = tuple(next(ones if size == 1 else long) for size in stored)
+    return transpose if tuple(shape[axis] for axis in transpose) == stored else None
 
 
 def is_regrouping(first: Shape, second: Shape) -> bool:
@@ -61,14 +61,14 @@ def find_axis_order(reference: Array, candidate: Array) -> Order | None:
 
 
 def align_to_shape(candidate: Array, shape: Shape, order: Order | None) -> Array | None:
-    """`candidate` in `shape`, or None if it does not fit."""
+    """Bring `candidate` into `shape`; None if it does not fit."""
     if order is not None and len(order) == len(shape) and candidate.size == math.prod(shape):
         return arrange(candidate, shape, order)
     return candidate.reshape(shape) if without_ones(candidate.shape) == without_ones(shape) else None
 
 
 def list_reorderings(expected: Array, actual: Array, channel_axis: int) -> Iterator[tuple[str, Array]]:
-    """The values of `expected` in each order that a toolchain might have put them in, with that in words."""
+    """Yield the values of `expected` in each order that a toolchain might have put them in, with that in words."""
     plain = expected.squeeze()
     for order in list(permutations(range(plain.ndim)))[1:] if plain.ndim <= 4 else []:
         yield f"with its axes in the order {order}", plain.transpose(order)

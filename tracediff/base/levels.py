@@ -31,9 +31,8 @@ class QuantParams:
             return False
         both = (self.scale, other.scale), (self.zero_point, other.zero_point)
         is_equal = all((first.ravel() == second.ravel()).all() for first, second in both)
-        return is_equal and (
-            self.scale.size == 1 or (self.axis, self.block_size) == (other.axis, other.block_size)
-        )
+        is_aligned = (self.axis, self.block_size) == (other.axis, other.block_size)
+        return is_equal and (self.scale.size == 1 or is_aligned)
 
     def dequantize(self, codes: Array) -> Array:
         real = codes.astype(np.float32)
@@ -56,7 +55,7 @@ class QuantParams:
         return self.dequantize(self.quantize(real)).astype(real.dtype, copy=False)
 
     def spread(self, parameter: Array, shape: Shape) -> Array:
-        """A scale or zero point, made to broadcast against a tensor of `shape`."""
+        """Shape a scale or zero point to broadcast against a tensor of `shape`."""
         if parameter.size == 1:
             return parameter.reshape(())
         if self.block_size:
@@ -71,9 +70,8 @@ class QuantParams:
     @property
     def is_symmetric(self) -> bool:
         """Whether the zero point is always the middle code."""
-        return self.code_range is not None and bool(
-            (self.zero_point == (sum(self.code_range) + 1) // 2).all()
-        )
+        ends = self.code_range
+        return ends is not None and bool((self.zero_point == (sum(ends) + 1) // 2).all())
 
     @property
     def step(self) -> float | None:
@@ -118,7 +116,7 @@ class Levels:
         return round((self.high - self.low) / self.step) + 1 if self.step else None
 
     def snap(self, values: Array) -> Array:
-        """`values` as a faultless quantizer would store them."""
+        """Round and clip `values` as a faultless quantizer would."""
         if self.step:
             values = self.low + np.rint((values - self.low) / self.step) * self.step
         return values.clip(self.low, self.high)

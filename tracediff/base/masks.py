@@ -46,6 +46,6 @@ def find_still_masked(reference: Array, candidate: Array) -> Array:
 def find_new_non_finite(reference: Array, candidate: Array) -> Array:
     """Mark where only the candidate is NaN or infinite. A mask that turns into minus infinity still does its work."""
     broken = ~np.isfinite(candidate)
-    return (
-        broken & np.isfinite(reference) & ~find_still_masked(reference, candidate) if broken.any() else broken
-    )
+    if not broken.any():
+        return broken
+    return broken & np.isfinite(reference) & ~find_still_masked(reference, candidate)

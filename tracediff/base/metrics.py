@@ -28,7 +28,7 @@ def snr_db(signal: float, error: float) -> float:
 
 
 def noise(snr: float) -> float:
-    """Error energy as a share of the signal's. Unlike decibels, independent errors add up in it."""
+    """Turn an SNR into the error's share of energy. Unlike decibels, independent errors add up in it."""
     return 10 ** (-snr / 10)
 
 
@@ -115,20 +115,20 @@ def padded_sum(first: Array, second: Array) -> Array:
 
 
 def by_channel(values: Array, axis: int) -> Array:
-    """`values` viewed as (before, channels, after)."""
+    """View `values` as (before, channels, after)."""
     shape = values.shape or (1,)
     axis = axis % len(shape) if -len(shape) <= axis < len(shape) else len(shape) - 1
     return values.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
 
 def channel_rows(values: Array, axis: int) -> Array:
-    """`values` with one row per channel."""
+    """Arrange `values` with one row per channel."""
     cube = by_channel(values, axis)
     return cube.transpose(1, 0, 2).reshape(cube.shape[1], cube.shape[0] * cube.shape[2])
 
 
 def measure(reference: Array, candidate: Array, axis: int = -1) -> ErrorSums:
-    """The sums for two arrays of one shape, with channels on `axis`."""
+    """Sum the errors of two arrays of one shape, with channels on `axis`."""
     reference, candidate = by_channel(reference, axis), by_channel(candidate, axis)
     with np.errstate(all="ignore"):
         if reference.dtype == candidate.dtype == np.float32:
@@ -140,7 +140,7 @@ def measure(reference: Array, candidate: Array, axis: int = -1) -> ErrorSums:
 
 
 def energies(reference: Array, candidate: Array) -> tuple[float, float]:
-    """Signal and error energy alone, at a third of the cost. One-sided NaN makes the error infinite."""
+    """Sum signal and error energy alone, at a third of the cost. One-sided NaN makes the error infinite."""
     signal = error = 0.0
     if reference.dtype == candidate.dtype == np.float32:
         first, second = reference.ravel(), candidate.ravel()
@@ -222,18 +222,16 @@ def fit_gains(source: Array, target: Array, axis: int) -> Array:
     """Fit the factor for each channel that best turns `source` into `target`; NaN for a silent channel."""
     first, second = by_channel(source, axis), by_channel(target, axis)
     with np.errstate(all="ignore"):
-        dots, energies = (
-            np.einsum("ijk,ijk->j", first, other, dtype=np.float64) for other in (second, first)
-        )
-        return dots / energies
+        dots = np.einsum("ijk,ijk->j", first, second, dtype=np.float64)
+        return dots / np.einsum("ijk,ijk->j", first, first, dtype=np.float64)
 
 
-def remove_gain(expected: Array, found: Array, axis: int) -> Array:
-    """Divide each channel of `found` by the factor that relates it to `expected`."""
-    gains = fit_gains(expected, found, axis)
+def remove_gain(expected: Array, actual: Array, axis: int) -> Array:
+    """Divide each channel of `actual` by the factor that relates it to `expected`."""
+    gains = fit_gains(expected, actual, axis)
     gains = np.where(np.isfinite(gains) & (gains != 0), gains, 1)
     with np.errstate(all="ignore"):
-        cube = by_channel(found, axis)
+        cube = by_channel(actual, axis)
         result = np.divide(
             cube, gains[:, np.newaxis], out=np.empty(cube.shape, expected.dtype), casting="unsafe"
         )
@@ -244,7 +242,5 @@ def add_by_key(
     first: Mapping[K, Any], second: Mapping[K, Any], add: Callable[[Any, Any], Any] = operator.add
 ) -> dict[K, Any]:
     """Join two tables of sums."""
-    return {
-        **first,
-        **{key: add(first[key], value) if key in first else value for key, value in second.items()},
-    }
+    added = {key: add(first[key], value) if key in first else value for key, value in second.items()}
+    return {**first, **added}

@@ -44,8 +44,10 @@ def parse_size(text: str) -> int:
 
 def to_bytes(name: str, size: Any) -> int | None:
     """Read the argument `name`: a number of bytes, text such as "2GB", or None."""
-    if size is None or isinstance(size, str):
-        return None if size is None else parse_size(size)
+    if size is None:
+        return None
+    if isinstance(size, str):
+        return parse_size(size)
     with suppress(TypeError, ValueError):
         if size >= 0:
             return int(min(size, sys.maxsize))
@@ -72,7 +74,7 @@ def find_budget(max_memory: int | None) -> int:
 
 
 def find_chunk_budget(max_memory: int | None, is_rerun: bool) -> int:
-    """The rest is for runtimes' own buffers. Where each chunk `is_rerun` from the inputs, fewer are better."""
+    """Find the bytes for one chunk, leaving room for runtimes. Where each `is_rerun` from the inputs, take more."""
     budget = int(find_budget(max_memory) * _CHUNKS_SHARE)
     return budget if is_rerun else min(budget, _LARGEST_USEFUL_CHUNK)
 

@@ -84,10 +84,10 @@ def _make_parser(kind: Any) -> Parser:
 
 
 def _parse_record(kind: Any, hints: dict[str, Any], required: Iterable[str], value: object) -> Any:
-    found = _check(dict, value)
-    if missing := [name for name in required if name not in found]:
-        raise SchemaError(f"lacks {first_few(missing, 6)}, and holds {first_few(found)}")
-    return kind(**{name: parse_as(hints[name], found[name], name) for name in hints if name in found})
+    given = _check(dict, value)
+    if missing := [name for name in required if name not in given]:
+        raise SchemaError(f"lacks {first_few(missing, 6)}, and holds {first_few(given)}")
+    return kind(**{name: parse_as(hints[name], given[name], name) for name in hints if name in given})
 
 
 def _check(kind: type, value: Any) -> Any:

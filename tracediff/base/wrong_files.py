@@ -124,11 +124,7 @@ FORMATS = (
         _dump("Save each layer's result in Hailo's emulator as a .npy file"),
         b"\x01HEF",
     ),
-    Format(
-        "a Sophgo model",
-        r"\.(bmodel|cvimodel)",
-        _dump("Run `model_deploy --compare_all --debug`"),
-    ),
+    Format("a Sophgo model", r"\.(bmodel|cvimodel)", _dump("Run `model_deploy --compare_all --debug`")),
     Format(
         "an ncnn model",
         r"\.(param|ncnn\.bin)",
@@ -144,22 +140,15 @@ FORMATS = (
 )
 
 
-def find_format(path: Path, start: bytes) -> Format | None:
-    """Know a file by its `start` if that says enough, since users rename files; or else by its name."""
-    by_content = (f for f in FORMATS if f.start and re.match(f.start, start, re.DOTALL))
-    by_name = (f for f in FORMATS if re.search(f"({f.names})$", path.name.lower()))
-    return next(by_content, None) or next(by_name, None)
-
-
 def refuse_lfs_pointer(path: Path) -> None:
-    if _read_start(path).startswith(_LFS_POINTER):
+    if read_start(path).startswith(_LFS_POINTER):
         raise TracediffError(
             f"{path} is only a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
         )
 
 
 def refuse_archive(path: Path) -> None:
-    start = _read_start(path)
+    start = read_start(path)
     kinds = [kind for magic, kind in _ARCHIVES.items() if start.startswith(magic)]
     if kinds or start[_TAR_MARK] == b"ustar":
         raise TracediffError(
@@ -168,20 +157,27 @@ def refuse_archive(path: Path) -> None:
 
 
 def refuse_other_format(path: Path, advice: str | None = None) -> None:
-    """Refuse a file or folder in a known format, with `advice` in place of that for a model."""
-    if path.exists() and (found := find_format(path, _read_start(path))):
-        raise TracediffError(f"{path} is {found.what}. {advice or found.advice}.")
+    """Refuse a file or folder in a known format, with `advice` in place of that for a model.
+
+    Its first bytes count before its name, since users rename files.
+    """
+    start = read_start(path)
+    by_content = (f for f in FORMATS if f.start and re.match(f.start, start, re.DOTALL))
+    by_name = (f for f in FORMATS if re.search(f"({f.names})$", path.name.lower()))
+    if path.exists() and (known := next(by_content, None) or next(by_name, None)):
+        raise TracediffError(f"{path} is {known.what}. {advice or known.advice}.")
 
 
 def refuse_unless_onnx_like(path: Path) -> None:
     """Name a wrong file by its first bytes, since it may be too large to parse."""
-    if not _read_start(path).startswith(_ONNX_START):
+    if not read_start(path).startswith(_ONNX_START):
         refuse_lfs_pointer(path)
         refuse_other_format(path)
         refuse_archive(path)
 
 
-def _read_start(path: Path) -> bytes:
+def read_start(path: Path) -> bytes:
+    """Read enough of a file to know its format; nothing if it is no regular file."""
     if not path.is_file():  # a pipe can be read only once
         return b""
     with path.open("rb") as file:

@@ -15,11 +15,11 @@ from tracediff.data.inputs.samples import Inputs
 from tracediff.experiments.counterparts import activation_bounds, find_counterpart, find_equalization
 from tracediff.experiments.layers import UNBOUNDED, Layers, Operator, Quantizer, SharedScale
 from tracediff.experiments.plan import Edit, Gain, InputGain, Range, Weights
-from tracediff.graph.builder import AXIS_OPSET
 from tracediff.graph.float16 import uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.ops import (
     ACTIVATIONS,
+    AXIS_OPSET,
     CONVERSIONS,
     DEQUANTIZERS,
     FAKE_QUANTIZERS,
@@ -38,7 +38,8 @@ from tracediff.graph.ops import (
 from tracediff.graph.qoperator import split_operators
 from tracediff.graph.quantized import WEIGHTS, QuantizedGraph, find_positions, find_weight_positions
 from tracediff.graph.quantizers import QdqPair, find_nodes_around, find_quantizers, group_quantizers
-from tracediff.graph.splice import convert_opset, share_weights_folder
+from tracediff.graph.rewrite import convert_opset
+from tracediff.graph.splice import share_weights_folder
 from tracediff.graph.topology import Node, ValueGroups
 from tracediff.measure.candidate_layer import CandidateLayer, LayerWeights
 from tracediff.measure.paired_traces import PairedTraces

@@ -1,7 +1,7 @@
 """Add nodes and weights to a model, and edit its own."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -12,11 +12,10 @@ from onnx import helper, numpy_helper
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
 from tracediff.graph.model import Model, sort_nodes
-from tracediff.graph.ops import CONTRIB
+from tracediff.graph.ops import AXIS_OPSET, CONTRIB, FULL_OPSET
 from tracediff.graph.rewrite import rebuild_model, rename_tensors
 from tracediff.graph.topology import Node
 
-AXIS_OPSET, FULL_OPSET = 13, 21  # from which ONNX's own Q/DQ take an axis, and every type
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -28,12 +27,8 @@ class GraphBuilder:
         self.weights: list[onnx.TensorProto] = []
         self._added: dict[tuple[str, ...], onnx.NodeProto] = {}
         self._edited: dict[Node, onnx.NodeProto] = {}
-        self._taken = {
-            *model.stored,
-            *topology.producers,
-            *topology.inputs,
-            *(n.name for n in topology.nodes),
-        }
+        self._taken = {*model.stored, *topology.producers, *topology.inputs}
+        self._taken.update(node.name for node in topology.nodes)
 
     def name(self, stem: str) -> str:
         """Make a name that nothing has."""
@@ -106,9 +101,13 @@ class GraphBuilder:
         sort_nodes(graph)
         whole = Model(onnx.ModelProto(graph=graph), model.path, model.weights_folder)
         needed = [whole.node_proto(node) for node in whole.topology.upstream(outputs, ())[0]]
-        built = rebuild_model(model, needed, outputs, weights=self.weights)
+        return self.assemble(needed, outputs)
+
+    def assemble(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> Model:
+        """Make a model of exactly these nodes, in this order, with the stored weights that they read."""
+        built = rebuild_model(self.model, nodes, outputs, weights=self.weights)
         built.proto.ir_version = max(4, built.proto.ir_version)  # before it, every weight had to be an input
-        if CONTRIB in {node.domain for node in needed} - {item.domain for item in built.proto.opset_import}:
+        if CONTRIB in {node.domain for node in nodes} - {item.domain for item in built.proto.opset_import}:
             built.proto.opset_import.add(domain=CONTRIB, version=1)
         return built
 

@@ -5,49 +5,47 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from tracediff.base.arrays import Array, Shape, shape_text
 from tracediff.base.errors import TracediffError, first_few, pluralize, warn
 from tracediff.base.levels import QuantParams, code_range
+from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.encodings import Encoding, read_encodings
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, load_model, sort_nodes
-from tracediff.graph.ops import CONTRIB, DEQUANTIZE, LINEAR_OPS, MOVES, QUANTIZE
+from tracediff.graph.ops import (
+    AXIS_OPSET,
+    CONTRIB,
+    DEQUANTIZE,
+    FULL_OPSET,
+    KEEPS_ENCODING,
+    LINEAR_OPS,
+    QUANTIZE,
+)
 from tracediff.graph.quantized import QuantizedGraph
-from tracediff.graph.rewrite import rebuild_model, rename_tensors
+from tracediff.graph.rewrite import convert_opset, rename_tensors
 from tracediff.graph.shapes import find_element_types
-from tracediff.graph.splice import convert_opset
-
-_AXIS_OPSET, _FULL_OPSET = 13, 21  # from which ONNX's own Q/DQ take an axis, and every type
-# The first operand of these keeps its levels, so AIMET writes no encoding for their results.
-_KEEPS_LEVELS = MOVES | {
-    "MaxPool",
-    "Slice",
-    "Split",
-    "Gather",
-    "Expand",
-    "Tile",
-    "DepthToSpace",
-    "SpaceToDepth",
-}
 
 
 def find_encodings(model: Path) -> Path | None:
     """Find the file that AIMET exports beside a float model."""
     beside = (model.parent / f"{model.stem}.{suffix}" for suffix in ("encodings", "ENCODINGS"))
-    found = next(filter(Path.is_file, beside), None)
-    return None if found is None or load_model(model).topology.is_quantized else found
+    path = next(filter(Path.is_file, beside), None)
+    return None if path is None or load_model(model).topology.is_quantized else path
 
 
 def load_quantized(path: Path, float_model: Path | None) -> Model:
     """Load a quantized model, or AIMET's encodings with the export beside them or else with `float_model`."""
     if path.suffix.lower() == ".onnx":
-        if not (model := load_mapped(path)).topology.is_quantized and not find_encodings(path):
+        model = load_mapped(path)
+        if encodings := find_encodings(path):
+            return apply_encodings(model, encodings)
+        if not model.topology.is_quantized:
             raise TracediffError(
                 f"--encodings {path} is a float model. Give the quantized one that was compiled."
             )
-        return apply_encodings(model, found) if (found := find_encodings(path)) else model
+        return model
     beside = path.parent / f"{path.stem}.onnx"
     if (exported := beside if beside.is_file() else float_model) is None:
         raise TracediffError(f"{path} has no model beside it. Name the float model with --model.")
@@ -63,7 +61,7 @@ def apply_encodings(model: Model, path: Path) -> Model:
         e.block_size or "float8" in e.dtype or types.get(n) == TensorProto.FLOAT16
         for n, e in encodings.items()
     ):
-        model = convert_opset(model, max(model.opset, _FULL_OPSET))
+        model = convert_opset(model, max(model.opset, FULL_OPSET))
     rewriter = _Rewriter(model, types)
     for name, encoding in encodings.items():
         try:
@@ -91,38 +89,30 @@ def _select_encodings(model: Model, types: dict[str, int], path: Path) -> dict[s
             f"{path.name} describes {pluralize(len(unknown), 'tensor')} that the main graph of {model.path.name} "
             f"lacks: {first_few(unknown, 3)}. So less is quantized here than on the target.",
         )
-    real = (TensorProto.FLOAT, TensorProto.FLOAT16)
-    found = {n: e for n, e in given.items() if n in known and types.get(n, real[0]) in real}
+    not_real = {name for name, kind in types.items() if kind not in (TensorProto.FLOAT, TensorProto.FLOAT16)}
+    kept = {name: encoding for name, encoding in given.items() if name in known and name not in not_real}
     for node in topology.nodes:
-        if node.op == "Clip" and node.inputs[0] not in found and node.outputs[0] in found:
+        if node.op == "Clip" and node.inputs[0] not in kept and node.outputs[0] in kept:
             # It is fused into the layer before, which a runtime does only with plain bounds.
             for bound in set(node.inputs).difference(topology.operands(node)):
-                found.pop(bound, None)
-        source = found.get(node.inputs[0]) if node.op in _KEEPS_LEVELS else None
-        if (
-            source
-            and source.scale.size == 1
-            and "int" in source.dtype
-            and node.inputs[0] in topology.activations
-        ):
-            found |= {
-                name: source
-                for name in node.outputs
-                if name not in given and types.get(name, real[0]) in real
-            }
+                kept.pop(bound, None)
+        is_handed_on = node.op in KEEPS_ENCODING and node.inputs[0] in topology.activations
+        source = kept.get(node.inputs[0]) if is_handed_on else None
+        if source and source.scale.size == 1 and "int" in source.dtype:
+            kept |= {name: source for name in node.outputs if name not in given and name not in not_real}
     # 32 bits are as good as float, but a bias in them lets a runtime use its integer kernels.
     return {
-        n: e for n, e in found.items() if "32" not in e.dtype or (e.dtype == "int32" and n in model.stored)
+        n: e for n, e in kept.items() if "32" not in e.dtype or (e.dtype == "int32" and n in model.stored)
     }
 
 
 class _Rewriter:
-    """Names its tensors as onnxruntime's quantizer does."""
+    """Adds Q/DQ to a model, and names their tensors as onnxruntime's quantizer does."""
 
     def __init__(self, model: Model, types: dict[str, int]) -> None:
-        self._model, self._types = model, types
+        self._model, self._types, self._builder = model, types, GraphBuilder(model)
         self._nodes: list[onnx.NodeProto] = []
-        self._weights: list[TensorProto] = []
+
         self._reads: dict[str, str] = {}  # what the model's own nodes are to read instead
         self._writes: dict[str, str] = {}
 
@@ -135,9 +125,8 @@ class _Rewriter:
             self._reads[name] = result
         kind = self._types.get(name, TensorProto.FLOAT)
         if encoding.dtype.endswith("float16"):
-            narrow = self._add_node(
-                "Cast", [source], f"{name}_Cast", to=getattr(TensorProto, encoding.dtype.upper())
-            )
+            half = getattr(TensorProto, encoding.dtype.upper())
+            narrow = self._add_node("Cast", [source], f"{name}_Cast", to=half)
             self._add_node("Cast", [narrow], result, to=kind)
         else:
             self._add_quantizers(name, source, result, encoding, helper.tensor_dtype_to_np_dtype(kind))
@@ -146,11 +135,7 @@ class _Rewriter:
         own = [rename_tensors(node, self._reads, self._writes) for node in self._model.proto.graph.node]
         graph = onnx.GraphProto(node=[*self._nodes, *own])
         sort_nodes(graph)
-        model = rebuild_model(self._model, graph.node, self._model.topology.outputs, weights=self._weights)
-        model.proto.ir_version = max(4, model.proto.ir_version)
-        if {node.domain for node in self._nodes} - {"", *(item.domain for item in model.proto.opset_import)}:
-            model.proto.opset_import.add(domain=CONTRIB, version=1)
-        return model
+        return self._builder.assemble(graph.node, self._model.topology.outputs)
 
     def _add_quantizers(
         self, name: str, source: str, result: str, encoding: Encoding, real: np.dtype
@@ -163,16 +148,14 @@ class _Rewriter:
                 raise ValueError(f"its zero point {first_few(params.zero_point.ravel(), 3)} is no {held}")
             scale, zero_point = (params.spread(n, values.shape) for n in (params.scale, params.zero_point))
             rounded = params.dequantize(np.rint(values / scale + zero_point).clip(*params.code_range))
-            self._add_weight(result, rounded.astype(real))
+            self._builder.store(result, rounded.astype(real))
             return
         kind = helper.tensor_dtype_to_np_dtype(getattr(TensorProto, held.upper()))
         numbers = [
-            self._add_weight(f"{name}_scale", params.scale.astype(real)),
-            self._add_weight(f"{name}_zero_point", params.zero_point.astype(kind)),
+            self._builder.store(f"{name}_scale", params.scale.astype(real)),
+            self._builder.store(f"{name}_zero_point", params.zero_point.astype(kind)),
         ]
-        is_standard = self._model.opset >= (
-            _AXIS_OPSET if held in ("int8", "uint8", "int32") else _FULL_OPSET
-        )
+        is_standard = self._model.opset >= (AXIS_OPSET if held in ("int8", "uint8", "int32") else FULL_OPSET)
         settings = {
             "domain": "" if is_standard else CONTRIB,
             "axis": params.axis if params.scale.ndim else None,
@@ -180,7 +163,7 @@ class _Rewriter:
         }
         if values is not None and params.code_range:
             stored = params.quantize(values.astype(np.float32)).astype(np.float64).clip(*params.code_range)
-            codes = self._add_weight(f"{name}_quantized", stored.astype(kind))
+            codes = self._builder.store(f"{name}_quantized", stored.astype(kind))
         else:
             source = source if held == params.dtype else self._add_limits(name, source, params, real)
             self._add_node(QUANTIZE, [source, *numbers], codes, **settings)
@@ -191,7 +174,7 @@ class _Rewriter:
         if params.limits is None:
             raise ValueError(f"ONNX has no {params.dtype} with several scales")
         for op, limit in zip(("Max", "Min"), params.limits, strict=True):
-            bound = self._add_weight(f"{name}_{op}_bound", np.array(limit, real))
+            bound = self._builder.store(f"{name}_{op}_bound", np.array(limit, real))
             source = self._add_node(op, [source, bound], f"{name}_{op}")
         return source
 
@@ -236,10 +219,6 @@ class _Rewriter:
     def _add_node(self, op: str, inputs: list[str], result: str, **settings: Any) -> str:
         self._nodes.append(helper.make_node(op, inputs, [result], f"{result}_node", **settings))
         return result
-
-    def _add_weight(self, name: str, values: Array) -> str:
-        self._weights.append(numpy_helper.from_array(values, name))
-        return name
 
 
 def _find_container(dtype: str, is_stored: bool) -> str:

@@ -30,8 +30,8 @@ class Encoding:
 def read_encodings(path: Path) -> dict[str, Encoding]:
     """Read each tensor's encoding. An entry's fields tell its version, since the oldest files state none."""
     if not path.is_file():
-        found = "is a folder" if path.is_dir() else "does not exist"
-        raise TracediffError(f"--encodings {path} {found}. Give the .encodings file that AIMET exported.")
+        state = "is a folder" if path.is_dir() else "does not exist"
+        raise TracediffError(f"--encodings {path} {state}. Give the .encodings file that AIMET exported.")
     try:
         document = load_json(path)
     except ValueError as error:
@@ -82,9 +82,8 @@ def _read_version_0(channels: list[dict[str, Any]], is_weight: bool) -> Encoding
 
 def _read_channel(channel: dict[str, Any], bits: int) -> tuple[float, float]:
     if "scale" in channel and "offset" in channel:
-        return channel["scale"], abs(
-            channel["offset"]
-        )  # the first exporters for TensorFlow left out its sign
+        # The first exporters for TensorFlow left out the offset's sign.
+        return channel["scale"], abs(channel["offset"])
     # Qualcomm's converters take the same file with only the range.
     low, high = min(channel["min"], 0), max(channel["max"], 0)
     scale = (high - low) / (2**bits - 1)
@@ -107,9 +106,7 @@ def _read_version_2(entry: dict[str, Any]) -> Encoding:
     if "per_block_int_scale" in entry:
         scale = np.multiply(entry["per_block_int_scale"], entry["per_channel_float_scale"], dtype=float)
     elif isinstance(nested := entry["y_scale"], dict):  # a scale for each block, itself quantized per channel
-        step, zero = (
-            np.array(value, float) for value in (nested["x_scale"], nested.get("x_zero_point") or 0)
-        )
+        step, zero = np.array(nested["x_scale"], float), np.array(nested.get("x_zero_point") or 0, float)
         params = QuantParams(step, zero, "int32", nested.get("axis", -1), nested.get("block_size") or 0)
         scale = params.dequantize(np.array(nested["x"], float)).astype(float)
     else:
@@ -122,7 +119,7 @@ def _read_version_2(entry: dict[str, Any]) -> Encoding:
 def _from_unsigned(
     bits: int, scale: Array, zero_point: Array, is_signed: bool, block_size: int = 0
 ) -> Encoding:
-    """Before version 2, an offset counts from the lowest code, whatever the type."""
+    """Make an encoding from an offset that counts from the lowest code, as all do before version 2."""
     if is_signed:
         return Encoding(f"int{bits}", scale, zero_point - 2 ** (bits - 1), block_size=block_size)
     return Encoding(f"uint{bits}", scale, zero_point, block_size=block_size)

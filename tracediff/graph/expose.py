@@ -69,14 +69,11 @@ def save_model(model: Model, target: Path) -> None:
         for file in sorted(set(model.weight_files) - moved.keys()):
             digest = file_sha256(file)
             duplicate = home / f"{target.name}.{digest[:_DIGEST_LENGTH]}.data"
-            is_there = duplicate in moved.values() or (
-                duplicate.is_file() and file_sha256(duplicate) == digest
-            )
-            if not is_there:
+            is_there = duplicate.is_file() and file_sha256(duplicate) == digest
+            if not is_there and duplicate not in moved.values():
                 unfinished = copies.enter_context(write_atomically(duplicate))
-                unfinished.touch(
-                    target.stat().st_mode if target.exists() else 0o666
-                )  # as private as the model
+                # The copy is as private as the model.
+                unfinished.touch(target.stat().st_mode if target.exists() else 0o666)
                 shutil.copyfile(file, unfinished)
             moved[file] = duplicate
             advice = "To share them instead, write beside the model."

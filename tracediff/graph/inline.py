@@ -27,14 +27,14 @@ def rename_everywhere(graph: onnx.GraphProto, rename: Callable[[str], str]) -> N
         tensor.name = rename(tensor.name)
     for node in graph.node:
         for names in (node.input, node.output):
-            names[:] = [name and rename(name) for name in names]
+            names[:] = [rename(name) if name else "" for name in names]
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 rename_everywhere(attribute.g, rename)
 
 
 def inline_functions(model: onnx.ModelProto) -> None:
-    """A function's tensors are named after the call, so that they keep their names in a quantized copy.
+    """Expand each call in place. Its tensors are named after it, so that they keep their names in a quantized copy.
 
     onnx's own inliner numbers them instead.
     """
@@ -76,7 +76,7 @@ def _bind(function: onnx.FunctionProto, call: onnx.NodeProto, prefix: str) -> on
     rename_everywhere(body, lambda name: bound.get(name, prefix + name))
     given = {attribute.name: attribute for attribute in [*function.attribute_proto, *call.attribute]}
     for node in list(walk_nodes(body.node)):
-        node.name = node.name and prefix + node.name
+        node.name = prefix + node.name if node.name else ""
         for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
             node.attribute.remove(attribute)
             if attribute.ref_attr_name in given:

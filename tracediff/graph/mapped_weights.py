@@ -23,11 +23,9 @@ class _Field(NamedTuple):
 
 
 def load_mapped(path: Path) -> Model:
-    """For running only: the large weights are marked as external data, held in the model's own file."""
-    with (
-        suppress(OSError, ValueError, DecodeError),
-        path.open("rb") as file,
-    ):  # `load_model` says what is wrong
+    """Load a model for running only: its large weights are marked as external data, held in its own file."""
+    # `load_model` says what is wrong.
+    with suppress(OSError, ValueError, DecodeError), path.open("rb") as file:
         proto, places = _read_without_weights(file, path.stat().st_size)
         is_plain = path.resolve().name.isascii() and not any(external_tensors(proto.graph))
         if places and is_plain and proto.graph.output and proto.opset_import:
@@ -46,7 +44,7 @@ def _point_at(tensor: onnx.TensorProto, location: str, start: int, end: int) -> 
 def _read_without_weights(
     file: BinaryIO, size: int
 ) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, _Field]]]:
-    """Protobuf's own parser would copy them all. Also give each weight's place in the file."""
+    """Parse all but the large weights, which protobuf's own parser would copy, and give their places in the file."""
     proto, places = onnx.ModelProto(), []
     for graph in _parse_but(file, 0, size, proto, onnx.ModelProto.GRAPH_FIELD_NUMBER):
         for weight in _parse_but(
@@ -61,12 +59,14 @@ def _read_without_weights(
 def _parse_but(file: BinaryIO, start: int, end: int, message: Message, number: int) -> Iterator[_Field]:
     """Parse a part of the file into `message`, except for the large fields with this `number`."""
     parsed = start
-    for field in [*_list_fields(file, start, end), _Field(0, end, end, end)]:
-        if not field.number or (field.number == number and field.end - field.content >= _SMALLEST_MAPPED):
+    for field in list(_list_fields(file, start, end)):
+        if field.number == number and field.end - field.content >= _SMALLEST_MAPPED:
             file.seek(parsed)
             message.MergeFromString(file.read(field.start - parsed))
             parsed = field.end
-            yield from [field] * bool(field.number)
+            yield field
+    file.seek(parsed)
+    message.MergeFromString(file.read(end - parsed))
 
 
 def _list_fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:

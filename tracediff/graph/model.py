@@ -24,7 +24,12 @@ from onnx import helper, numpy_helper
 from tracediff.base.arrays import Array, shape_text
 from tracediff.base.errors import TracediffError
 from tracediff.base.paths import PathLike, to_path
-from tracediff.base.wrong_files import refuse_lfs_pointer, refuse_other_format, refuse_unless_onnx_like
+from tracediff.base.wrong_files import (
+    read_start,
+    refuse_lfs_pointer,
+    refuse_other_format,
+    refuse_unless_onnx_like,
+)
 from tracediff.graph.inline import inline_functions
 from tracediff.graph.topology import Node, Topology
 
@@ -108,7 +113,7 @@ class Model:
             ) from error
 
     def embedded(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
-        """A copy of an external tensor that holds its data."""
+        """Copy an external tensor, with its data inside."""
         offset, length = _extent(tensor)
         with (self.weights_folder / location(tensor).value).open("rb") as file:
             file.seek(offset)
@@ -135,19 +140,18 @@ def file_sha256(path: Path) -> str:
 def load_model(path: Path) -> Model:
     refuse_unless_onnx_like(path)
     if not path.is_file():
-        found = "is a folder" if path.is_dir() else "does not exist"
-        raise TracediffError(f"Expected an ONNX model file, but {path} {found}. Check the path.")
+        state = "is a folder" if path.is_dir() else "does not exist"
+        raise TracediffError(f"Expected an ONNX model file, but {path} {state}. Check the path.")
     try:
         proto = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
         proto = onnx.ModelProto()
     if not (proto.graph.output and proto.opset_import):
         refuse_other_format(path)
-        with path.open("rb") as file:
-            start = file.read(24)
+
         raise TracediffError(
             f"{path} is not an ONNX model, or is truncated: it has {path.stat().st_size:,} bytes and "
-            f"starts with {start!r}. Export or copy the model again."
+            f"starts with {read_start(path)[:24]!r}. Export or copy the model again."
         )
     return make_model(proto, path)
 
@@ -201,7 +205,7 @@ def external_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 def sort_nodes(graph: onnx.GraphProto) -> None:
     """Put producers before consumers, moving as little as possible."""
     producers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
-    needs = [{producers[name] for name in _reads(node) if name in producers} for node in graph.node]
+    needs = [{producers[name] for name in list_reads(node) if name in producers} for node in graph.node]
     if all(earlier < place for place, needed in enumerate(needs) for earlier in needed):
         return
     sorter, ready, ordered = TopologicalSorter(dict(enumerate(needs))), list[int](), []
@@ -219,31 +223,32 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
 
 
 def _check_intact(graph: onnx.GraphProto, path: Path) -> None:
-    """Protobuf parses many damaged files, and gives bytes for a name that is not UTF-8."""
+    """Refuse damage that protobuf lets through: an unknown type, or a name that is not UTF-8 and reads as bytes."""
     texts: list[object] = [graph.name, *(tensor.name for tensor in graph.initializer)]
     texts += [value.name for value in [*graph.input, *graph.output]]
     texts += [text for node in graph.node for text in (node.name, node.op_type, *node.input, *node.output)]
     kinds = {value.type.tensor_type.elem_type for value in graph.input}
     kinds |= {tensor.data_type for tensor in graph.initializer}
-    found = [f"the name {text!r}, which is not UTF-8" for text in texts if isinstance(text, bytes)]
-    found += [f"the unknown type {kind}" for kind in kinds.difference(onnx.TensorProto.DataType.values())]
-    if found:
-        raise TracediffError(f"{path} is damaged: it holds {found[0]}. Export or copy the model again.")
+    damage = [f"the name {text!r}, which is not UTF-8" for text in texts if isinstance(text, bytes)]
+    damage += [f"the unknown type {kind}" for kind in kinds.difference(onnx.TensorProto.DataType.values())]
+    if damage:
+        raise TracediffError(f"{path} is damaged: it holds {damage[0]}. Export or copy the model again.")
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def list_reads(node: onnx.NodeProto) -> list[str]:
+    """List a node's inputs, then the outer tensors that its bodies read."""
     captured = []
     for body in bodies(node):
         local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
         local.update(name for inner in body.node for name in inner.output)
-        read = [name for inner in body.node for name in _reads(inner)] + [out.name for out in body.output]
+        read = [name for inner in body.node for name in list_reads(inner)] + [out.name for out in body.output]
         captured += [name for name in read if name not in local]
     return [*node.input, *dict.fromkeys(captured)]
 
 
 def _node(node: onnx.NodeProto) -> Node:
     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), None)
-    return Node(node.name, node.op_type, tuple(_reads(node)), tuple(node.output), axis)
+    return Node(node.name, node.op_type, tuple(list_reads(node)), tuple(node.output), axis)
 
 
 def _input_spec(value: onnx.ValueInfoProto) -> InputSpec:
@@ -256,8 +261,8 @@ def _input_spec(value: onnx.ValueInfoProto) -> InputSpec:
 
 
 def location(tensor: onnx.TensorProto) -> onnx.StringStringEntryProto:
-    found = (entry for entry in tensor.external_data if entry.key == "location")
-    return next(found, onnx.StringStringEntryProto())
+    entries = (entry for entry in tensor.external_data if entry.key == "location")
+    return next(entries, onnx.StringStringEntryProto())
 
 
 def _extent(tensor: onnx.TensorProto) -> tuple[int, int]:

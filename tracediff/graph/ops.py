@@ -12,34 +12,26 @@ ACTIVATIONS = frozenset({"Relu", "Clip"})
 WEIGHTED_OPS = LINEAR_OPS | {"LSTM", "GRU", "RNN", "Attention", "MoE"}
 # Hand on the values that they read, and so their scale: all of those values, or some of them.
 SAME_VALUES = MOVES | {"MaxPool"}
-SOME_VALUES = ACTIVATIONS | {"Resize", "Slice", "Split", "Gather", "Pad", "Expand", "Concat", "AveragePool"}
+_PICKS = {"Slice", "Split", "Gather", "Expand"}
+KEEPS_SCALE = SAME_VALUES | ACTIVATIONS | _PICKS | {"Resize", "Pad"}  # with codes in and out
+SOME_VALUES = (KEEPS_SCALE - SAME_VALUES) | {"Concat", "AveragePool"}
+# AIMET writes no encoding for the results of these, which keep their first operand's.
+KEEPS_ENCODING = SAME_VALUES | _PICKS | {"Tile", "DepthToSpace", "SpaceToDepth"}
 RANDOM_OPS = frozenset({"RandomNormal", "RandomUniform", "Bernoulli", "Multinomial"})
 RANDOM_OPS |= {"RandomNormalLike", "RandomUniformLike"}
 # Give integers that follow from real values, and so may differ between two sides.
 SELECTIONS = frozenset({"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero"})
 
 # onnxruntime's quantizers round what these read and write. The second kind only hand on codes that they are given.
-QUANTIZED_OPS = LINEAR_OPS | {
-    "Add",
-    "Mul",
-    "Concat",
-    "Where",
-    "CumSum",
-    "Softmax",
-    "Sigmoid",
-    "LeakyRelu",
-    "Split",
-    "Pad",
-}
-QUANTIZED_OPS |= {"GlobalAveragePool", "BatchNormalization", "InstanceNormalization", "LayerNormalization"}
-PASS_CODES = (
-    (MOVES - {"Identity"})
-    | ACTIVATIONS
-    | {"MaxPool", "AveragePool", "Resize", "Slice", "TopK", "Gather", "GatherElements"}
-)
+_NORMALIZATIONS = {"BatchNormalization", "InstanceNormalization", "LayerNormalization"}
+QUANTIZED_OPS = LINEAR_OPS | _NORMALIZATIONS | {"Add", "Mul", "Concat", "Where", "CumSum", "Split", "Pad"}
+QUANTIZED_OPS |= {"Softmax", "Sigmoid", "LeakyRelu", "GlobalAveragePool"}
+PASS_CODES = (SAME_VALUES - {"Identity"}) | ACTIVATIONS
+PASS_CODES |= {"AveragePool", "Resize", "Slice", "TopK", "Gather", "GatherElements"}
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 CONTRIB = "com.microsoft"  # onnxruntime's domain, whose Q/DQ take 4 and 16 bits, and an axis, at any opset
+AXIS_OPSET, FULL_OPSET = 13, 21  # from which ONNX's own Q/DQ take an axis, and every type
 FIX_NEURON = "FixNeuron"  # Vitis AI's
 QONNX_QUANTIZERS = frozenset({"Quant", "IntQuant"})
 # A Q/DQ pair in one node.

@@ -29,7 +29,7 @@ WEIGHT_INPUTS = {
 
 
 def _read_inputs(model: Model, node: Node, *positions: int) -> list[Array | None]:
-    return [model.constant(node.inputs[at]) if at < len(node.inputs) else None for at in positions]
+    return [model.constant(node.input(at)) for at in positions]
 
 
 def _unpack(packed: Array, bits: int) -> Array:
@@ -82,14 +82,13 @@ def _read_n_bits(model: Model, node: Node) -> Weights:
 
 
 def _read_bitsandbytes(model: Model, node: Node) -> Weights:
-    """Its blocks run through the flat matrix, whatever the rows."""
+    """Read a MatMulBnb4, whose blocks run through the flat matrix, whatever the rows."""
     given, (packed, scales) = model.attributes(node), _read_inputs(model, node, 1, 2)
     if packed is not None and scales is not None:
         codes = _unpack(packed.reshape(-1, 1), 4)[:, ::-1].ravel()[: given["N"] * given["K"]]
         levels = (_NF4 if given["quant_type"] else _FP4).astype(np.float32)
-        params = QuantParams(
-            scales.astype(np.float32).ravel(), np.zeros(()), "float4", 0, given["block_size"]
-        )
+        scales = scales.astype(np.float32).ravel()
+        params = QuantParams(scales, np.zeros(()), "float4", 0, given["block_size"])
         values = params.dequantize(levels[codes]).reshape(given["N"], given["K"])
         yield values.T if given.get("transB", 1) else values, params
 

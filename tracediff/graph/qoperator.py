@@ -7,13 +7,12 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tracediff.graph.model import Model
-from tracediff.graph.ops import DEQUANTIZE, LINEAR_OPS, QUANTIZE, float_op
+from tracediff.graph.ops import AXIS_OPSET, DEQUANTIZE, LINEAR_OPS, QUANTIZE, float_op
 from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph, find_positions
 from tracediff.graph.rewrite import extract_part, rebuild_model
 from tracediff.graph.topology import Node
 
 _OWN_ATTRIBUTES = ("channels_last", "opset")  # which the float operators lack
-_FIRST_PER_CHANNEL_OPSET = 13
 
 
 def split_operators(model: Model) -> Model:
@@ -29,7 +28,7 @@ def split_operators(model: Model) -> Model:
             continue
         op, codes, inputs = float_op(node.op), node.outputs[0], []
         operands = [list(node.inputs[at : at + 3]) for at in positions.operands]
-        if bias := _find_bias(node):
+        if positions.bias and (bias := node.input(positions.bias)):
             params = graph.operands(node)[BIAS].params
             assert params
             scale = np.asarray(params.scale, np.float32)
@@ -56,30 +55,22 @@ def join_operators(model: Model, original: Model) -> Model:
         return model
     topology, joined = model.topology, dict[Node, onnx.NodeProto]()
     for node in (node for node in topology.nodes if node.op in templates):
-        sources, readers = (
-            [topology.producers.get(n) for n in node.inputs if n],
-            topology.consumers(node.outputs[0]),
-        )
+        sources = [topology.producers.get(name) for name in node.inputs if name]
+        readers = topology.consumers(node.outputs[0])
         operands = [source for source in sources if source and source.op == DEQUANTIZE]
-        bias = [operands.pop().inputs[0]] if node.op in LINEAR_OPS and operands[BIAS:] else []
+        bias = [operands.pop().inputs[0]] if node.op in LINEAR_OPS and len(operands) > BIAS else []
         if (
             len(operands) + len(bias) < len(sources)
             or [reader.op for reader in readers] != [QUANTIZE]
             or not all(_has_8_bits(model, step) for step in [*operands, *readers])
-            or any(
-                name not in model.stored or model.stored[name].data_type != TensorProto.INT32 for name in bias
-            )
+            or not all(_is_stored_int32(model, name) for name in bias)
         ):
             continue
         inputs, scaling = [name for step in operands for name in step.inputs], list(readers[0].inputs[1:])
         order = {"Concat": scaling + inputs, "Gemm": inputs + (bias or [""]) + scaling}
-        template = templates[node.op]
+        template, inputs = templates[node.op], order.get(node.op, inputs + scaling + bias)
         new = helper.make_node(
-            template.op_type,
-            order.get(node.op, inputs + scaling + bias),
-            readers[0].outputs,
-            node.name,
-            domain=template.domain,
+            template.op_type, inputs, readers[0].outputs, node.name, domain=template.domain
         )
         new.attribute.extend(item for item in model.node_proto(node).attribute if item.name != "beta")
         new.attribute.extend(item for item in template.attribute if item.name in _OWN_ATTRIBUTES)
@@ -96,21 +87,20 @@ def _list_splittable(model: Model) -> Iterable[Node]:
         params = [
             graph.params(node, at) for at in (positions.output_scale, *(at + 1 for at in positions.operands))
         ]
-        fits_opset = model.opset >= _FIRST_PER_CHANNEL_OPSET or all(p and p.scale.size == 1 for p in params)
+        fits_opset = model.opset >= AXIS_OPSET or all(p and p.scale.size == 1 for p in params)
         given = model.attributes(node)
         is_plain = not given.get("channels_last") and (given.get("alpha", 1) == 1 or node.op != "QGemm")
         if all(params) and fits_opset and is_plain:
             yield node
 
 
-def _find_bias(node: Node) -> str:
-    positions = find_positions(node)
-    return (*node.inputs, "")[positions.bias] if positions and positions.bias else ""
-
-
 def _has_several(model: Model, scale: str) -> bool:
-    """A bias's scale is not stored yet, and has an axis in any case."""
+    """Whether there is a scale for each channel. A bias's is not stored yet, and has an axis in any case."""
     return (values := model.constant(scale)) is None or values.size > 1
+
+
+def _is_stored_int32(model: Model, name: str) -> bool:
+    return name in model.stored and model.stored[name].data_type == TensorProto.INT32
 
 
 def _has_8_bits(model: Model, conversion: Node) -> bool:

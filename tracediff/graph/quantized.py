@@ -21,12 +21,11 @@ from tracediff.graph.ops import (
     DEQUANTIZERS,
     FAKE_QUANTIZERS,
     FIX_NEURON,
+    KEEPS_SCALE,
     LINEAR_OPS,
     MOVES,
     QONNX_QUANTIZERS,
     QUANTIZERS,
-    SAME_VALUES,
-    SOME_VALUES,
     TENSORRT_FP8,
     WRITES_CODES,
     float_op,
@@ -53,7 +52,6 @@ _POSITIONS = {
     "QGemm": _Positions((0, 3), 7, bias=6),
     "QLinearWhere": _Positions((1, 4), 7),
 }
-_KEEPS_SCALE = SAME_VALUES | SOME_VALUES - {"Concat", "AveragePool"}  # with codes in and out
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,8 @@ class QuantizedGraph:
         if node.op in FAKE_QUANTIZERS:
             return self._read_qonnx(node) if node.op in QONNX_QUANTIZERS else None
         model = self.model
-        codes, scale_name, zero_name = (*("", *node.inputs)[scale_at:], "", "", "")[:3]
+        codes = node.input(scale_at - 1) if scale_at else ""
+        scale_name, zero_name = node.input(scale_at), node.input(scale_at + 1)
         scale, zero_point = model.constant(scale_name), model.constant(zero_name)
         if scale is None or scale.dtype.kind in "iub" or (zero_name and zero_point is None):
             return None
@@ -117,46 +116,48 @@ class QuantizedGraph:
         return dict(_ACTIVATION_PARAMS[self.model])
 
     def _read_activation_params(self) -> dict[str, QuantParams]:
-        topology, found = self.topology, dict[str, QuantParams]()
+        topology, params = self.topology, dict[str, QuantParams]()
         for node in topology.nodes:
             written = None
             if node.op in WRITES_CODES:
                 written = self.params(node)
             elif positions := find_positions(node):
                 written = self.params(node, positions.output_scale)
-            elif node.op in _KEEPS_SCALE:
-                written = found.get(node.inputs[0])
+            elif node.op in KEEPS_SCALE:
+                written = params.get(node.inputs[0])
             if written:
-                found |= {name: written for name in node.outputs if name in topology.activations}
+                params |= {name: written for name in node.outputs if name in topology.activations}
         for node in reversed(topology.nodes):
             if node.op in DEQUANTIZERS - QUANTIZERS or find_positions(node):
                 for position, name in enumerate(node.inputs):
                     if name in topology.activations and (read := self.params(node, position + 1)):
-                        found[name] = replace(read, dtype=found.get(name, read).dtype)
-        return found
+                        params[name] = replace(read, dtype=params.get(name, read).dtype)
+        return params
 
     def operands(self, node: Node) -> list[Operand]:
         """List the inputs that `node` has as a float operator, in that order."""
         positions = find_positions(node)
         if node.op.endswith("Integer"):  # a later node applies the scales, so here they are 1
             codes = self.model.constant(node.inputs[1])
-            zero_point = self.model.constant((*node.inputs, "", "")[3])
+            zero_point = self.model.constant(node.input(3))
             zero = np.asarray(0 if zero_point is None else zero_point, np.float32)
             params = None if codes is None else QuantParams(np.ones_like(zero), zero, codes.dtype.name)
-            found = [Operand(node.inputs[0], None), Operand(node.inputs[1], params)]
+            operands = [Operand(node.inputs[0], None), Operand(node.inputs[1], params)]
         elif positions:
-            found = [Operand(node.inputs[at], self.params(node, at + 1)) for at in positions.operands]
+            operands = [Operand(node.inputs[at], self.params(node, at + 1)) for at in positions.operands]
         else:
             return [self._find_dequantized(name) for name in node.inputs if name]
-        if float_op(node.op) in LINEAR_OPS and (weights := found[WEIGHTS].params):
-            found[WEIGHTS] = replace(found[WEIGHTS], params=replace(weights, axis=self.output_axis(node)))
-        if positions and positions.bias and (bias := (*node.inputs, "")[positions.bias]):
-            data, weights = (operand.params for operand in found)
+        if float_op(node.op) in LINEAR_OPS and (weights := operands[WEIGHTS].params):
+            operands[WEIGHTS] = replace(
+                operands[WEIGHTS], params=replace(weights, axis=self.output_axis(node))
+            )
+        if positions and positions.bias and (bias := node.input(positions.bias)):
+            data, weights = (operand.params for operand in operands)
             params = None
             if data and weights:
                 params = QuantParams(data.scale.max() * weights.scale, np.zeros(()), "int32", 0)
-            found.append(Operand(bias, params))
-        return found
+            operands.append(Operand(bias, params))
+        return operands
 
     def output_params(self, node: Node, through: Container[str] = ()) -> QuantParams | None:
         """Find how the node's result is quantized, at once or after operators of the kinds in `through`."""
@@ -189,12 +190,9 @@ class QuantizedGraph:
         node, stored = self.topology.producers.get(tensor), self.model.stored
         if node and node.op == "Cast":
             return helper.tensor_dtype_to_np_dtype(self.model.attributes(node)["to"])
-        name = self.topology.origin(
-            node.inputs[1] if node and node.op == DEQUANTIZE else tensor, {"Identity"}
-        )
-        return helper.tensor_dtype_to_np_dtype(
-            stored[name].data_type if name in stored else TensorProto.FLOAT
-        )
+        typed = node.inputs[1] if node and node.op == DEQUANTIZE else tensor
+        held = stored.get(self.topology.origin(typed, {"Identity"}))
+        return helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT if held is None else held.data_type)
 
     def producer(self, tensor: str, through: Container[str] = CONVERSIONS) -> Node | None:
         """The node that computed `tensor`, looking past operators of the kinds in `through`."""
@@ -203,7 +201,7 @@ class QuantizedGraph:
     def consumers(self, node: Node) -> list[Node]:
         """The nodes that use this one's result, looking past Q/DQ."""
         direct = self.topology.consumers(node.outputs[0])
-        return [found for n in direct for found in (self.consumers(n) if n.op in CONVERSIONS else [n])]
+        return [reader for n in direct for reader in (self.consumers(n) if n.op in CONVERSIONS else [n])]
 
     def stored_codes(self, operand: Operand) -> Array | None:
         """A weight's integers, whether the file holds them or the floats that they are rounded from."""
@@ -229,15 +227,15 @@ class QuantizedGraph:
         """Read the node's weights, bias and other constants, in order."""
         if node.op in READERS:
             read, bias_at = READERS[node.op]
-            bias = map(self.stored_value, node.inputs[bias_at : bias_at + 1] if bias_at else ())
-            return [*starmap(StoredValue, read(self.model, node)), *filter(None, bias)]
+            bias = self.stored_value(node.input(bias_at)) if bias_at else None
+            return [*starmap(StoredValue, read(self.model, node)), *([bias] if bias else [])]
         if node.op == "Gather" and (params := self.activation_params.get(node.outputs[0])):
             codes = self.model.constant(node.inputs[0])  # a table that is dequantized after the look-up
             return [] if codes is None else [StoredValue(params.dequantize(codes), params)]
         if not (find_positions(node) or node.op.endswith("Integer")):
             return list(filter(None, map(self.stored_value, node.inputs)))
-        found = ((self.stored_codes(operand), operand.params) for operand in self.operands(node))
-        return [StoredValue(p.dequantize(codes), p) for codes, p in found if codes is not None and p]
+        stored = ((self.stored_codes(operand), operand.params) for operand in self.operands(node))
+        return [StoredValue(p.dequantize(codes), p) for codes, p in stored if codes is not None and p]
 
     def _find_dequantized(self, tensor: str) -> Operand:
         node = self.producer(tensor, through=MOVES)
@@ -251,16 +249,12 @@ class QuantizedGraph:
         return Operand(codes, params)
 
     def _read_qonnx(self, node: Node) -> QuantParams | None:
-        """Its scale is shaped to broadcast, and its width is an input."""
-        scale, zero_point, bits = map(self.model.constant, (*node.inputs, "", "", "")[1:4])
+        """Read a QONNX quantizer. Its scale is shaped to broadcast, and its width is an input."""
+        scale, zero_point, bits = (self.model.constant(node.input(at)) for at in (1, 2, 3))
         if scale is None or zero_point is None or bits is None or bits.size != 1:
             return None
-        axes = {
-            axis - held.ndim
-            for held in (scale, zero_point)
-            for axis, size in enumerate(held.shape)
-            if size > 1
-        }
+        shapes = scale.shape, zero_point.shape
+        axes = {axis - len(shape) for shape in shapes for axis, size in enumerate(shape) if size > 1}
         if len(axes) > 1:
             return None
         dtype = f"{'' if self.model.attributes(node).get('signed', 1) else 'u'}int{bits.item():.0f}"

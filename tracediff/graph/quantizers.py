@@ -49,7 +49,7 @@ class QdqPair:
 
 def find_quantizers(graph: QuantizedGraph) -> list[QdqPair]:
     """Find the quantizers with one stored scale, whose integers stay inside the model. Others are left alone."""
-    topology, found = graph.topology, []
+    topology, pairs = graph.topology, []
     for node in topology.nodes:
         if node.op != QUANTIZE or not topology.operands(node):
             continue
@@ -57,21 +57,21 @@ def find_quantizers(graph: QuantizedGraph) -> list[QdqPair]:
         params = [p for step in [node, *readers] if (p := graph.params(step)) and p.limits]
         if readers and len(params) == 1 + len(readers):
             read = next((other for other in params if not other.is_same(params[0])), params[0])
-            found.append(QdqPair(node, tuple(readers), params[0], read))
-    return found
+            pairs.append(QdqPair(node, tuple(readers), params[0], read))
+    return pairs
 
 
 def _find_dequantizers(topology: Topology, codes: str) -> list[Node]:
     """Find the DequantizeLinear nodes that read `codes`; none unless every use ends in one."""
-    found = []
+    readers = []
     for node in topology.consumers(codes):
         if node.op == DEQUANTIZE:
-            found.append(node)
+            readers.append(node)
         elif node.op in SAME_VALUES and (further := _find_dequantizers(topology, node.outputs[0])):
-            found += further
+            readers += further
         else:
             return []
-    return [] if codes in topology.outputs else found
+    return [] if codes in topology.outputs else readers
 
 
 def group_quantizers(topology: Topology, quantizers: list[QdqPair]) -> list[tuple[QdqPair, ...]]:

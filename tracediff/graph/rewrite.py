@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx.version_converter
 from onnx import helper
 
 from tracediff.graph.inline import rename_everywhere, walk_nodes
-from tracediff.graph.model import Model, bodies, sort_nodes
+from tracediff.graph.model import Model, bodies, list_reads, sort_nodes
 from tracediff.graph.ops import ACTIVATIONS, DEQUANTIZE, DEQUANTIZERS, MOVES, QUANTIZE, QUANTIZERS
 from tracediff.graph.topology import Branch, Node, Route, Topology
 
@@ -29,7 +30,7 @@ def rebuild_model(
     inputs: Types | None = None,
     weights: Iterable[onnx.TensorProto] = (),
 ) -> Model:
-    """A model of `nodes` with only the weights and inputs that they read.
+    """Make a model of `nodes` with only the weights and inputs that they read.
 
     `inputs` and `weights` add to the model's own, or replace those of the same name. Inferred shapes are
     dropped, because they can be stale.
@@ -43,8 +44,9 @@ def rebuild_model(
     graph.node.extend(nodes)
     declared = {value.name: value for value in source.graph.output}
     graph.output.extend(declared.get(name, onnx.ValueInfoProto(name=name)) for name in dict.fromkeys(outputs))
+    read = {name for node in graph.node for name in list_reads(node)}
     made = {name for node in graph.node for name in node.output}
-    needed = (_names_read(graph) | {value.name for value in graph.output}) - made
+    needed = (read | {value.name for value in graph.output}) - made
     available = {value.name: value for value in source.graph.input}
     for name, dtype in (inputs or {}).items():
         available[name] = helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
@@ -57,12 +59,12 @@ def rebuild_model(
 
 
 def expose_tensors(model: Model, tensors: Iterable[str]) -> Model:
-    """The whole model, with `tensors` as further outputs."""
+    """Add `tensors` to the model's outputs."""
     return rebuild_model(model, model.proto.graph.node, [*model.topology.outputs, *tensors])
 
 
 def prevent_fusion(model: Model, tensors: Collection[str]) -> Model:
-    """A model in which nothing fuses across `tensors`, as if they were exposed, but which does not keep them."""
+    """Keep anything from fusing across `tensors`, as exposing them would, but without keeping their values."""
     if not tensors:
         return model
     # onnxruntime starts from the last node that nothing reads. In this order, each tensor is soon let go.
@@ -73,12 +75,12 @@ def prevent_fusion(model: Model, tensors: Collection[str]) -> Model:
 
 
 def extract_part(model: Model, outputs: Collection[str], inputs: Types) -> Model:
-    """Only the nodes that compute `outputs` from `inputs`."""
+    """Keep only the nodes that compute `outputs` from `inputs`."""
     nodes, _ = model.topology.upstream(outputs, inputs)
     return rebuild_model(model, map(model.node_proto, nodes), outputs, inputs)
 
 
-def computed_name(tensor: str) -> str:
+def _computed_name(tensor: str) -> str:
     """In a cut or injected model, the name of what the tensor's own node computes."""
     return f"{tensor}::tracediff_computed"
 
@@ -92,23 +94,23 @@ def error_name(tensor: str) -> str:
 
 
 def cut_at(model: Model, cuts: Types, outputs: Collection[str]) -> Model:
-    """A model in which every reader of a tensor in `cuts` is fed from outside.
+    """Feed every reader of a tensor in `cuts` from outside.
 
-    What the nodes compute for `outputs`, which must be among the cuts, comes out under `computed_name`.
+    What the nodes compute for `outputs`, which must be among the cuts, comes out under `_computed_name`.
     """
     nodes, _ = model.topology.upstream(outputs, cuts)
     renamed = [_with_outputs_renamed(model.node_proto(node), cuts) for node in nodes]
-    return rebuild_model(model, renamed, map(computed_name, outputs), cuts)
+    return rebuild_model(model, renamed, map(_computed_name, outputs), cuts)
 
 
 def add_error_inputs(model: Model, points: Types, outputs: Collection[str]) -> Model:
-    """A model that adds the input `error_name(tensor)` to each tensor in `points`."""
+    """Add the new input `error_name(tensor)` to each tensor in `points`."""
     nodes = []
     for node in model.topology.upstream(outputs, ())[0]:
         nodes.append(_with_outputs_renamed(model.node_proto(node), points))
         for name in node.outputs:
             if name in points:
-                nodes.append(helper.make_node("Add", [computed_name(name), error_name(name)], [name]))
+                nodes.append(helper.make_node("Add", [_computed_name(name), error_name(name)], [name]))
     return rebuild_model(model, nodes, outputs, {error_name(name): dtype for name, dtype in points.items()})
 
 
@@ -139,13 +141,16 @@ def follow_route(model: Model, route: Route) -> Model:
 
 
 def take_branch(model: Model, node: Node, taken: Branch, is_first: bool) -> Model:
-    """A name that the branch shares with another gets a prefix: then/ or else/, after any but the first If's name."""
+    """Put the branch in place of its If, which gives a model that can be traced and cut.
+
+    A name that it shares with another gets a prefix: then/ or else/, after any but the first If's name.
+    """
     side, proto = taken.name, copy.deepcopy(model.proto)
     graph, place = proto.graph, model.topology.index(node)
     attribute = next(item for item in graph.node[place].attribute if item.name == f"{side}_branch")
     branch, prefix = copy.deepcopy(attribute.g), f"{side}/" if is_first else f"{node.outputs[0]}/{side}/"
     attribute.ClearField("g")
-    shared = set(list_defined(branch)).intersection(list_defined(graph))
+    shared = set(_list_defined(branch)).intersection(_list_defined(graph))
     rename_everywhere(branch, lambda name: prefix + name if name in shared else name)
     used = {other.name for other in graph.node} - {""}
     for inner in (inner for inner in branch.node if inner.name in used):
@@ -162,14 +167,28 @@ def take_branch(model: Model, node: Node, taken: Branch, is_first: bool) -> Mode
     return replace(model, proto=proto)
 
 
-def list_defined(graph: onnx.GraphProto) -> Iterator[str]:
+def _list_defined(graph: onnx.GraphProto) -> Iterator[str]:
     """The names of the tensors in a graph and its bodies."""
     yield from (value.name for value in graph.input)
     yield from (tensor.name for tensor in graph.initializer)
     for node in graph.node:
         yield from filter(None, node.output)
         for body in bodies(node):
-            yield from list_defined(body)
+            yield from _list_defined(body)
+
+
+def convert_opset(model: Model, opset: int) -> Model:
+    if model.opset == opset:
+        return model
+    try:
+        return replace(model, proto=onnx.version_converter.convert_version(model.proto, opset))
+    except (
+        RuntimeError,
+        ValueError,
+        onnx.shape_inference.InferenceError,
+        onnx.version_converter.ConvertError,
+    ):
+        return model  # few operators differ between opsets, and the runtime refuses those that do not fit
 
 
 def list_traceable(model: Model) -> list[str]:
@@ -214,12 +233,4 @@ def rename_tensors(
 
 
 def _with_outputs_renamed(node: onnx.NodeProto, tensors: Collection[str]) -> onnx.NodeProto:
-    return rename_tensors(node, {}, {name: computed_name(name) for name in node.output if name in tensors})
-
-
-def _names_read(graph: onnx.GraphProto) -> set[str]:
-    names = {name for node in graph.node for name in node.input}
-    for node in graph.node:
-        for body in bodies(node):
-            names |= _names_read(body) | {value.name for value in body.output}
-    return names
+    return rename_tensors(node, {}, {name: _computed_name(name) for name in node.output if name in tensors})

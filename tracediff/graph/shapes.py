@@ -15,7 +15,7 @@ _LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads small constants and o
 
 
 def infer_types(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, onnx.TypeProto]:
-    """What ONNX's own inference knows. It stops at operators from other domains."""
+    """Run ONNX's own inference, which stops at operators from other domains."""
     source = model.proto
     graph = onnx.GraphProto(name="shapes", node=source.graph.node)
     for value in source.graph.input:
@@ -48,7 +48,7 @@ def is_complete(kind: onnx.TypeProto) -> bool:
     return kind.WhichOneof("value") is not None
 
 
-def static_shape(kind: onnx.TypeProto) -> Shape | None:
+def _static_shape(kind: onnx.TypeProto) -> Shape | None:
     dims = kind.tensor_type.shape.dim
     if kind.tensor_type.HasField("shape") and all(dim.HasField("dim_value") for dim in dims):
         return tuple(dim.dim_value for dim in dims)
@@ -56,8 +56,8 @@ def static_shape(kind: onnx.TypeProto) -> Shape | None:
 
 
 def estimate_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> tuple[dict[str, int], set[str]]:
-    """Elements per tensor; and those of unknown shape, which are taken to be as large as their largest operand."""
-    shapes = {name: static_shape(kind) for name, kind in infer_types(model, input_shapes).items()}
+    """Count each tensor's elements, and list those of unknown shape, taken to be as large as their largest operand."""
+    shapes = {name: _static_shape(kind) for name, kind in infer_types(model, input_shapes).items()}
     sizes = {name: math.prod(shape) for name, shape in shapes.items() if shape is not None}
     for node in model.topology.nodes:
         largest = max((sizes.get(name, 1) for name in model.topology.operands(node)), default=1)
@@ -67,7 +67,7 @@ def estimate_sizes(model: Model, input_shapes: Mapping[str, Shape]) -> tuple[dic
 
 
 def find_non_tensors(model: Model) -> set[str]:
-    """Sequences, maps and optionals that come out of an operator which could as well give a tensor."""
+    """Find the sequences, maps and optionals that come out of an operator which could as well give a tensor."""
     if not any(node.op in ("Identity", "If", "Loop") for node in model.topology.nodes):
         return set()
     types = infer_types(model, {})
@@ -82,11 +82,8 @@ def find_element_types(model: Model) -> dict[str, int]:
     types |= {name: tensor.data_type for name, tensor in model.stored.items()}
     for node, proto in zip(model.topology.nodes, graph.node, strict=True):
         for position, name in enumerate(node.outputs):
-            if (
-                name
-                and not types.get(name)
-                and (kind := stated.get(name) or _guess_type(proto, position, types))
-            ):
+            is_unknown = name and not types.get(name)
+            if is_unknown and (kind := stated.get(name) or _guess_type(proto, position, types)):
                 types[name] = kind
     return types
 
@@ -101,12 +98,8 @@ def _guess_type(node: onnx.NodeProto, position: int, types: Mapping[str, int]) -
         return TensorProto.INT32
     if op.startswith(("Equal", "Less", "Greater", "Is")):
         return TensorProto.BOOL
-    if (
-        any(bodies(node))
-        or (is_integer_op(op) and op not in WEIGHT_ONLY_OPS)
-        or op in QUANTIZERS
-        or "Sequence" in op
-    ):
+    writes_codes = op in QUANTIZERS or (is_integer_op(op) and op not in WEIGHT_ONLY_OPS)
+    if writes_codes or any(bodies(node)) or "Sequence" in op:
         return None
     real = (kind for kind in given if kind in (TensorProto.FLOAT, TensorProto.FLOAT16))
     return next(real, None) if op == "Where" or node.domain or op in DEQUANTIZERS else next(iter(given), None)

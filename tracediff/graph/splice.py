@@ -3,11 +3,10 @@
 import copy
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx.version_converter
 from onnx import helper
 
 from tracediff.base.arrays import Array
@@ -37,32 +36,15 @@ def share_weights_folder(first: Model, second: Model) -> tuple[Model, Model]:
     folders, drive = [first.weights_folder, second.weights_folder], first.weights_folder.drive.lower()
     folder, moved = Path(os.path.commonpath([path for path in folders if path.drive.lower() == drive])), []
     for model in (first, second):
-        proto = (
-            copy.deepcopy(model.proto)
-            if model.weight_files and model.weights_folder != folder
-            else model.proto
-        )
-        for tensor in external_tensors(proto.graph) if proto is not model.proto else ():
+        is_moved = model.weight_files and model.weights_folder != folder
+        proto = copy.deepcopy(model.proto) if is_moved else model.proto
+        for tensor in external_tensors(proto.graph) if is_moved else ():
             if (file := model.weights_folder / location(tensor).value).is_relative_to(folder):
                 location(tensor).value = file.relative_to(folder).as_posix()
             else:
                 tensor.CopyFrom(model.embedded(tensor))
         moved.append(Model(proto, model.path, folder))
     return moved[0], moved[1]
-
-
-def convert_opset(model: Model, opset: int) -> Model:
-    if model.opset == opset:
-        return model
-    try:
-        return replace(model, proto=onnx.version_converter.convert_version(model.proto, opset))
-    except (
-        RuntimeError,
-        ValueError,
-        onnx.shape_inference.InferenceError,
-        onnx.version_converter.ConvertError,
-    ):
-        return model  # few operators differ between opsets, and the runtime refuses those that do not fit
 
 
 def float_name(tensor: str) -> str:
@@ -141,11 +123,8 @@ class Splice:
         held, given = point.tensor, self._find_real_type(tensor)
         if (params := self._graph.activation_params.get(held)) and point.float_type.kind == "f":
             readers = [node.outputs[0] for node in topology.consumers(held) if node.op in DEQUANTIZERS]
-            held = (
-                readers[0]
-                if readers
-                else self._builder.convert(DEQUANTIZE, held, f"{held}::tracediff_real", params)
-            )
+            real = f"{held}::tracediff_real"
+            held = readers[0] if readers else self._builder.convert(DEQUANTIZE, held, real, params)
         if tensor in self._unrounded and members[0] not in self._graph.activation_params:
             held = members[0]
         read = self._cast(held, f"{held}::tracediff_read", given, point.float_type)
@@ -181,7 +160,7 @@ class Splice:
     def _find_real_type(self, tensor: str) -> np.dtype:
         """The type in which the candidate holds this value when it is not quantized."""
         for node in filter(None, map(self._candidate.topology.producers.get, self._list_members(tensor)[1:])):
-            if node.inputs[1:] and (scale := self._candidate.constant(node.inputs[1])) is not None:
+            if (scale := self._candidate.constant(node.input(1))) is not None:
                 return scale.dtype
         point = self._points[tensor]
         is_coded = point.tensor in self._graph.activation_params and point.float_type.kind == "f"

@@ -59,6 +59,10 @@ class Node:
         named = tuple(dropwhile(lambda name: not name, self.outputs))
         object.__setattr__(self, "outputs", named or self.outputs)
 
+    def input(self, position: int) -> str:
+        """Name the input at `position`; "" if it is omitted."""
+        return self.inputs[position] if position < len(self.inputs) else ""
+
     @property
     def cache_scales(self) -> list[str]:
         """The scales with which an attention operator quantizes its keys and values."""
@@ -132,11 +136,11 @@ class Topology:
 
     def downstream(self, tensors: Iterable[str]) -> set[str]:
         """These tensors, and all that follow from them."""
-        found = set(tensors)
+        reached = set(tensors)
         for node in self.nodes:
-            if not found.isdisjoint(node.inputs):
-                found.update(filter(None, node.outputs))
-        return found
+            if not reached.isdisjoint(node.inputs):
+                reached.update(filter(None, node.outputs))
+        return reached
 
     def index(self, node: Node) -> int:
         return self._indices[node.outputs]
@@ -152,7 +156,7 @@ class Topology:
         )
 
     def channel_axis(self, tensor: str) -> int:
-        """1 for an NCHW convolution's tensors, a Concat's own axis, otherwise the last."""
+        """Find the axis of channels: 1 for an NCHW convolution's tensors, a Concat's own axis, otherwise the last."""
         node = self.producers.get(tensor)
         if node and node.op == "Concat" and node.axis is not None:
             return node.axis
@@ -160,15 +164,15 @@ class Topology:
 
     @cached_property
     def _channels_first(self) -> set[str]:
-        found: set[str] = set()
+        tensors: set[str] = set()
         convolutional = {node.op for node in self.nodes if any(word in node.op for word in _CHANNELS_FIRST)}
         for node in reversed(self.nodes):
-            if node.op in convolutional or (node.op not in _NEW_AXES and found.intersection(node.outputs)):
-                found.update(self.operands(node))
+            if node.op in convolutional or (node.op not in _NEW_AXES and tensors.intersection(node.outputs)):
+                tensors.update(self.operands(node))
         for node in self.nodes:
-            if node.op in convolutional or (node.op not in _NEW_AXES and found.intersection(node.inputs)):
-                found.update(node.outputs)
-        return found
+            if node.op in convolutional or (node.op not in _NEW_AXES and tensors.intersection(node.inputs)):
+                tensors.update(node.outputs)
+        return tensors
 
 
 class ValueGroups:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracediff.backends.live import ConvertedInput
 from tracediff.backends.tflite.flatbuffer import Flatbuffer
-from tracediff.base.arrays import Array
 from tracediff.base.errors import TracediffError, collect_warnings
 from tracediff.base.levels import QuantParams
 from tracediff.data.inputs.images import PRESETS, normalisation
@@ -40,11 +40,11 @@ class Form:
         is_real = self.params and not self.holds_codes
         return InputSpec(self.name, np.dtype(np.float32) if is_real else self.own.dtype, shape)
 
-    def convert(self, values: Array) -> Array:
-        """To real values in the interpreter's layout."""
-        if self.is_channels_first:
-            values = np.ascontiguousarray(np.moveaxis(values, 1, -1))
-        return self.params.dequantize(values) if self.params and self.holds_codes else values
+    def to_input(self, name: str) -> ConvertedInput:
+        """Say how to make real values in the interpreter's layout, for the trace's input `name`."""
+        return ConvertedInput(
+            name, self.spec, self.is_channels_first, self.params if self.holds_codes else None
+        )
 
 
 def choose_forms(file: Flatbuffer, inputs: Inputs) -> Sequence[Form]:

@@ -16,7 +16,7 @@ from tracediff.base.arrays import Array
 from tracediff.base.errors import TracediffError, first_few
 from tracediff.base.levels import QuantParams
 from tracediff.base.progress import STDERR, silence
-from tracediff.base.wrong_files import refuse_lfs_pointer
+from tracediff.base.wrong_files import read_start, refuse_lfs_pointer
 from tracediff.graph.model import InputSpec
 from tracediff.graph.ops import DEQUANTIZE, QUANTIZE
 from tracediff.graph.quantized import WEIGHTS, StoredValue
@@ -83,10 +83,7 @@ _SAME = 0
 
 
 def is_tflite(path: Path) -> bool:
-    if path.suffix.lower() == ".tflite" or not path.is_file():
-        return path.suffix.lower() == ".tflite"
-    with path.open("rb") as file:
-        return file.read(8)[4:] == MAGIC
+    return path.suffix.lower() == ".tflite" or read_start(path)[4:8] == MAGIC
 
 
 class Flatbuffer:
@@ -129,7 +126,7 @@ class Flatbuffer:
         return self._types[self.tensors[name].type].lower()
 
     def dtype(self, name: str) -> np.dtype | None:
-        """None for what the interpreter cannot hand over as numbers: text, a resource, or packed codes."""
+        """Find numpy's type. None for what the interpreter cannot hand over: text, a resource, or packed codes."""
         return np.dtype(self.type_name(name)) if _IN_NUMPY.fullmatch(self.type_name(name)) else None
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -178,9 +175,8 @@ class Flatbuffer:
         elif source != name:
             values = values.astype(np.float32)
         if axes := self.kernel_axes.get(name):
-            return StoredValue(
-                values.transpose(axes), params and replace(params, axis=axes.index(params.axis))
-            )
+            values = values.transpose(axes)
+            params = replace(params, axis=axes.index(params.axis)) if params else None
         return StoredValue(values, params)
 
     def constant(self, name: str) -> Array | None:
@@ -188,8 +184,8 @@ class Flatbuffer:
 
     def stored_operands(self, node: Node) -> list[StoredValue]:
         """A node's weights, bias and other real constants, in order."""
-        found = (self.stored(name) for name in node.inputs if name in self.tensors)
-        return [stored for stored in found if stored and stored.values.dtype.kind == "f"]
+        operands = (self.stored(name) for name in node.inputs if name in self.tensors)
+        return [stored for stored in operands if stored and stored.values.dtype.kind == "f"]
 
     @cached_property
     def is_quantized(self) -> bool:
@@ -258,23 +254,20 @@ def find_fused_activation(file: Flatbuffer, node: Node) -> str | None:
 
 
 def read_options(file: Flatbuffer, node: Node) -> dict[str, Any]:
-    """Only those that a converter can get wrong without changing the result's shape."""
+    """Read, as ONNX's attributes, the options that a converter can get wrong without changing the result's shape."""
     given = _read_fields(file, node)
-    found: dict[str, Any] = {key: given[key] for key in ("alpha", "beta") if key in given}
+    options: dict[str, Any] = {key: given[key] for key in ("alpha", "beta") if key in given}
     if "approximate" in given:
-        found["approximate"] = b"tanh" if given["approximate"] else b"none"
+        options["approximate"] = b"tanh" if given["approximate"] else b"none"
     if node.op == "Resize":
-        found["mode"] = b"linear" if "BILINEAR" in file.builtin(file.operators[node.name]) else b"nearest"
-        found["coordinate_transformation_mode"] = (
-            b"align_corners"
-            if given.get("alignCorners")
-            else b"half_pixel"
-            if given.get("halfPixelCenters")
-            else b"asymmetric"
+        options["mode"] = b"linear" if "BILINEAR" in file.builtin(file.operators[node.name]) else b"nearest"
+        unaligned = b"half_pixel" if given.get("halfPixelCenters") else b"asymmetric"
+        options["coordinate_transformation_mode"] = (
+            b"align_corners" if given.get("alignCorners") else unaligned
         )
     if node.op in ("Conv", "MaxPool", "AveragePool") and "strideH" in given and "strideD" not in given:
-        found |= _read_window(file, node, given)
-    return found
+        options |= _read_window(file, node, given)
+    return options
 
 
 def _read_window(file: Flatbuffer, node: Node, given: dict[str, Any]) -> dict[str, Any]:
@@ -283,19 +276,15 @@ def _read_window(file: Flatbuffer, node: Node, given: dict[str, Any]) -> dict[st
         file.shape(node.inputs[WEIGHTS])[1:3] if is_conv else (given["filterHeight"], given["filterWidth"])
     )
     gaps = [given.get(f"dilation{side}Factor", 1) for side in "HW"]
-    found = {"dilations": gaps} if is_conv else {"kernel_shape": list(kernel)}
+    options = {"dilations": gaps} if is_conv else {"kernel_shape": list(kernel)}
     before, after = (file.shape(name)[1:3] for name in (node.inputs[0], node.outputs[0]))
-    if (
-        given["padding"] == _SAME
-        and len(before) == len(after) == 2
-        and file.topology.op(node.inputs[0]) != "Pad"
-    ):
-        reach = (
-            (np.array(after) - 1) * [given["strideH"], given["strideW"]] + (np.array(kernel) - 1) * gaps + 1
-        )
+    is_padded = given["padding"] == _SAME and file.topology.op(node.inputs[0]) != "Pad"
+    if is_padded and len(before) == len(after) == 2:
+        strides = [given["strideH"], given["strideW"]]
+        reach = (np.array(after) - 1) * strides + (np.array(kernel) - 1) * gaps + 1
         total = np.maximum(reach - before, 0)
-        found["pads"] = np.concatenate([total // 2, total - total // 2]).tolist()
-    return found
+        options["pads"] = np.concatenate([total // 2, total - total // 2]).tolist()
+    return options
 
 
 def _read_fields(file: Flatbuffer, node: Node) -> dict[str, Any]:

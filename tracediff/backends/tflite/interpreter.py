@@ -5,36 +5,29 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tracediff.base.arrays import Array
-from tracediff.base.errors import TracediffError
+from tracediff.base.errors import TracediffError, import_extra
 
 # Each --provider, with the resolver that gives its kernels. The first is the plain interpreter's.
 PROVIDERS = {"XNNPACK": "AUTO", "BUILTIN": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "REFERENCE": "BUILTIN_REF"}
 
 
-def import_litert(module: str) -> Any:
-    try:
-        return import_module(f"ai_edge_litert.{module}")
-    except ImportError as error:
-        raise TracediffError(
-            f"A TFLite model needs LiteRT, which could not be imported ({error}). "
-            "Install the extra: pip install '.[tflite]' in tracediff's folder, or pip install ai-edge-litert."
-        ) from error
+def _import_litert(module: str) -> Any:
+    return import_extra(f"ai_edge_litert.{module}", "A TFLite model needs LiteRT", "tflite", "ai-edge-litert")
 
 
 def import_schema() -> Any:
-    return import_litert("schema_py_generated")
+    return _import_litert("schema_py_generated")
 
 
 def load_interpreter(content: bytes, provider: str) -> Any:
-    """Raises ValueError if the flatbuffer is not sound."""
-    litert = import_litert("interpreter")
+    """Load a flatbuffer. Raises ValueError if it is not sound."""
+    litert = _import_litert("interpreter")
     resolver = litert.OpResolverType[PROVIDERS[provider]]
     return litert.Interpreter(model_content=content, experimental_op_resolver_type=resolver)
 
@@ -53,7 +46,8 @@ def run_flatbuffer(content: bytes, inputs: Sequence[Array], provider: str, path:
         interpreter.invoke()
         return [np.asarray(interpreter.get_tensor(d["index"])) for d in interpreter.get_output_details()]
     except (ValueError, RuntimeError) as error:
-        advice = " Try --provider BUILTIN, which leaves the delegate out." * ("xnn" in str(error).lower())
+        is_delegate = "xnn" in str(error).lower()
+        advice = " Try --provider BUILTIN, which leaves the delegate out." if is_delegate else ""
         reason = " ".join(str(error).split()).removesuffix(".")
         raise TracediffError(f"LiteRT could not run {path}: {reason}.{advice}") from error
 

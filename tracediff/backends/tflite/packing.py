@@ -41,7 +41,7 @@ class TfliteModel(Model):
 
 
 def load_float_model(path: Path) -> TfliteModel | None:
-    """None if the file is quantized."""
+    """Load a float file; None if it is quantized."""
     file = Flatbuffer(path)
     if file.is_quantized:
         return None
@@ -74,7 +74,7 @@ def compile_as_stored(file: Flatbuffer, part: Topology, provider: str) -> Run:
 
 
 def compile_in_float(file: Flatbuffer, part: Topology, read_constant: ReadConstant) -> Run:
-    """Quantized tensors become float32. Besides the file's operators, the part may hold Adds with no name."""
+    """Compile a part with its quantized tensors as float32. It may also hold Adds with no name."""
     content = _Packer(file, read_constant, is_float=True).pack(part)
     return partial(_run_part, content, part, "BUILTIN", file.path)
 
@@ -129,11 +129,11 @@ class _Packer:
         return operator
 
     def _add_input(self, name: str) -> int:
-        """One that the file lacks is an error to add: float32, of the shape that it is fed."""
+        """Add an input. One that the file lacks is an error to add: float32, of the shape that it is fed."""
         return self._add_tensor(name, self._file.tensors.get(name) or self._schema.TensorT())
 
     def _find_tensor(self, name: str) -> int:
-        """A tensor that nothing has written yet is a constant, or a recurrent layer's state."""
+        """Find a tensor's index. One that nothing has written yet is a constant, or a recurrent layer's state."""
         if name not in self._indices:
             original, values = self._file.tensors[name], self._read_constant(name)
             if values is None:

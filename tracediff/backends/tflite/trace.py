@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tracediff.backends.live import LiveTrace
-from tracediff.backends.options import RunOptions
+from tracediff.backends.live import ConvertedInput, LiveTrace
+from tracediff.backends.options import RunOptions, shorten_provider
 from tracediff.backends.saturation import describe_cpu
 from tracediff.backends.session import Run
 from tracediff.backends.tflite.feed import choose_forms
@@ -22,17 +22,15 @@ from tracediff.base.errors import TracediffError, collect_warnings, first_few, w
 from tracediff.base.progress import STDERR, silence
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import TraceInfo
-from tracediff.graph.model import file_sha256
+from tracediff.graph.model import InputSpec
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, QUANTIZE
 from tracediff.graph.topology import Node, Topology
 
-_rehearsed: set[tuple[str | None, str]] = set()  # each file's hash, with the provider
+_probed: set[tuple[str | None, str]] = set()  # each file's hash, with the provider
 
 
 class TfliteTrace(LiveTrace):
-    """An integer input follows a QuantizeLinear that is not in the file, so that the real values are traced too."""
-
-    follows_reference = False
+    """Runs a file. A QuantizeLinear is put before each integer input, so that the real values are traced too."""
 
     def __init__(self, path: Path, inputs: Inputs, options: RunOptions) -> None:
         self.file = file = Flatbuffer(path)
@@ -59,8 +57,6 @@ class TfliteTrace(LiveTrace):
         info = TraceInfo(
             kind="tflite",
             path=path,
-            model_path=path.absolute(),
-            model_sha256=file_sha256(path),
             runtime={"version": version("ai-edge-litert"), "provider": self._provider, "cpu": describe_cpu()},
             warnings=tuple(warnings),
             topology=topology,
@@ -69,21 +65,17 @@ class TfliteTrace(LiveTrace):
         )
         traced = [name for name in topology.activations if name not in untraced]
         super().__init__(traced, [form.spec for form in self._forms], inputs, info)
-        self.specs = [
-            replace(
-                form.own, name=self._fed[form.own.name], dtype=self.feed(0)[self._fed[form.own.name]].dtype
-            )
-            for form in self._forms
-        ]
-        if file.is_quantized and (info.model_sha256, self._provider) not in _rehearsed:
+        feed = self.feed(0)
+        named = ((form, self._fed[form.own.name]) for form in self._forms)
+        self.specs = [replace(form.own, name=name, dtype=feed[name].dtype) for form, name in named]
+        if file.is_quantized and (self.info.model_sha256, self._provider) not in _probed:
             self._refuse_if_crashing()
-            _rehearsed.add((info.model_sha256, self._provider))
+            _probed.add((self.info.model_sha256, self._provider))
         with silence(STDERR):  # the first delegate of a process announces itself
-            self.compile(None)(self.feed(0))
+            self.compile(None)(feed)
 
-    def feed(self, sample: int) -> Tensors:
-        given = self.inputs.feed(sample, [form.spec for form in self._forms])
-        return {self._fed[form.own.name]: form.convert(given[form.name]) for form in self._forms}
+    def _convert_inputs(self, specs: Sequence[InputSpec], inputs: Inputs) -> list[ConvertedInput]:
+        return [form.to_input(self._fed[form.own.name]) for form in self._forms]
 
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         wanted = list(dict.fromkeys([*self.outputs, *(n for n in names or () if n not in self._fed)]))
@@ -98,7 +90,7 @@ class TfliteTrace(LiveTrace):
         return run
 
     def sizes(self) -> dict[str, int]:
-        """The file's shapes are those for its default input, and are taken to grow with the one that is fed."""
+        """Estimate the sizes from the file's, which are for its default input, and grow with the one that is fed."""
         sizes, feed = {name: math.prod(self.file.shape(name)) for name in self.file.names}, self.feed(0)
         growth = max((feed[real].size / (sizes[name] or 1) for name, real in self._fed.items()), default=1)
         grown = {name: int(sizes[name] * growth) for name in self.names if name in sizes}
@@ -181,7 +173,8 @@ class TfliteTrace(LiveTrace):
             node = nodes[first]
             scales = [params.step for n in (*node.inputs, *node.outputs) if n and (params := file.params(n))]
             where = f" in the {file.builtin(file.operators[node.name])} that gives {node.name}"
-            where += f", whose scales are {first_few(f'{s:.3g}' for s in scales if s)}" * any(scales)
+            if any(scales):
+                where += f", whose scales are {first_few(f'{s:.3g}' for s in scales if s)}"
         raise TracediffError(
             f"LiteRT itself crashes on {file.path}{where}. Its integer kernels abort on some "
             "scales: keep that operator in float or calibrate it again, or try another --provider "
@@ -193,7 +186,7 @@ class TfliteTrace(LiveTrace):
 
 
 def _choose_provider(wanted: str | None) -> str:
-    provider = (wanted or "CPU").upper().removesuffix("EXECUTIONPROVIDER").replace("CPU", "XNNPACK")
+    provider = shorten_provider(wanted).upper().replace("CPU", "XNNPACK")
     if provider not in PROVIDERS:
         raise TracediffError(f"LiteRT has no provider {wanted!r} here. It has {first_few(PROVIDERS)}.")
     return provider

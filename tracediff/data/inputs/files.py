@@ -63,7 +63,9 @@ def load_sample(path: Path, specs: Sequence[InputSpec], preprocessing: Preproces
         )
     spec = _only_input(path, specs)
     return {
-        spec.name: load_image(path, spec, preprocessing) if suffix in IMAGE_SUFFIXES else load_raw(path, spec)
+        spec.name: load_image(path, spec, preprocessing)
+        if suffix in IMAGE_SUFFIXES
+        else _load_raw(path, spec)
     }
 
 
@@ -91,7 +93,7 @@ def load_arrays(path: Path, specs: Sequence[InputSpec], mapped: bool = False) ->
 
 
 def _choose_keys(path: Path, shapes: dict[str, Shape], specs: Sequence[InputSpec]) -> dict[InputSpec, str]:
-    """Each input takes the array of its name. A sole input otherwise takes the only array that fits it."""
+    """Choose for each input the array of its name; or else, for a sole input, the only array that fits it."""
     if all(spec.name in shapes for spec in specs):
         return {spec: spec.name for spec in specs}
     if len(specs) == 1:
@@ -116,7 +118,7 @@ def _only_input(path: Path, specs: Sequence[InputSpec]) -> InputSpec:
 
 
 def _load_test_data_set(folder: Path, specs: Sequence[InputSpec]) -> Tensors:
-    """Each file goes to the input that it names, or else to the one at its index."""
+    """Load each file for the input that it names, or else for the one at its index."""
     by_name = {spec.name: spec for spec in specs}
     values: dict[str, Any] = {}
     for index, spec in enumerate(specs):
@@ -136,7 +138,8 @@ def _load_test_data_set(folder: Path, specs: Sequence[InputSpec]) -> Tensors:
     return values
 
 
-def load_raw(path: Path, spec: InputSpec) -> Array:
+def _load_raw(path: Path, spec: InputSpec) -> Array:
+    """Read a headerless file, which states neither its shape nor its layout."""
     if spec.shape is None or spec.dtype is None or spec.dtype.kind == "O" or spec.shape[1:].count(None) > 1:
         raise TracediffError(f"{path} has no header, and the shape of {spec} is open. Give a .npy file.")
     shape = [size or -1 for size in spec.shape]
@@ -145,7 +148,7 @@ def load_raw(path: Path, spec: InputSpec) -> Array:
     needed, held = abs(math.prod(shape)) * spec.dtype.itemsize, path.stat().st_size
     if held % needed or not held or (held != needed and -1 not in shape):
         raise TracediffError(
-            f"The input {spec} takes {'a multiple of ' * (-1 in shape)}{needed:,} bytes, but {path} has "
+            f"The input {spec} takes {'a multiple of ' if -1 in shape else ''}{needed:,} bytes, but {path} has "
             f"{held:,}. Write it as headerless little-endian {spec.dtype}."
         )
     check_fits_memory(held, path)
@@ -172,7 +175,7 @@ def _correct_layout(values: Array, path: Path, spec: InputSpec) -> Array:
         warn(
             "raw-layout",
             f"The {subject} was read as {own}, but its values do not bear that out. If it is {other}"
-            f"{', as for Qualcomm' * is_qualcomm_like}, transpose it and save it as .npy.",
+            f"{', as for Qualcomm' if is_qualcomm_like else ''}, transpose it and save it as .npy.",
         )
     return values
 
@@ -185,7 +188,7 @@ def _measure_roughness(values: Array, channel_axis: int) -> float:
 
 
 def load_iterations(path: Path, runner: str | None = None) -> list[Tensors]:
-    """Load the tensors of each iteration in a file of inputs or of outputs."""
+    """Load the tensors of each iteration in Polygraphy's JSON of inputs or outputs, which holds encoded .npy files."""
     try:
         document = load_json(path)
         if isinstance(document, dict) and "lst" in document:

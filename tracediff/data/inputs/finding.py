@@ -94,16 +94,16 @@ def _split_name(text: str) -> tuple[str | None, Path]:
     """Split NAME=PATH. Both may hold "=", so take the reading whose path exists."""
     readings = [(None, text), *((text[: m.start()], text[m.end() :]) for m in re.finditer("=", text))]
     for name, path in readings:
-        if path and os.path.exists(found := to_path("inputs", path)):  # noqa: PTH110 (never raises)
-            return name or None, found
+        if path and os.path.exists(existing := to_path("inputs", path)):  # noqa: PTH110 (never raises)
+            return name or None, existing
     raise TracediffError(f"The input {text} does not exist. Give a file, a folder, or NAME=PATH.")
 
 
 def _expand(path: Path, name: str | None, tokenizer: Tokenizer | None, files: list[Path]) -> list[Parts]:
     """List the samples of a folder, a text, a list or a plain file. Texts and lists are added to `files`."""
     if path.is_dir() and not is_test_data_set(path):
-        found = list_samples(path, SAMPLE_SUFFIXES | ({".txt"} if tokenizer else set()))
-        return [parts for file in found for parts in _expand(file, name, tokenizer, files)]
+        inside = _list_samples(path, SAMPLE_SUFFIXES | ({".txt"} if tokenizer else set()))
+        return [parts for file in inside for parts in _expand(file, name, tokenizer, files)]
     refuse_lfs_pointer(path)
     if path.is_dir() or not has_suffix(path, TEXT_SUFFIXES if tokenizer else LIST_SUFFIXES):
         if tokenizer and has_suffix(path, LIST_SUFFIXES | {".jsonl"}):
@@ -135,7 +135,7 @@ def _make_labels(samples: list[Parts]) -> list[str]:
 
 
 def _unpack_polygraphy(inputs: Inputs) -> Inputs:
-    """A file from Polygraphy's --save-inputs holds any number of samples."""
+    """Replace each file from Polygraphy's --save-inputs with the samples that it holds."""
     files = [parts[None] for parts in inputs.samples if has_suffix(parts.get(None), {".json"})]
     if len(files) < len(inputs):
         return inputs
@@ -157,7 +157,7 @@ def natural_order(path: Path) -> list[tuple[int, str]]:
     return [(int(digits or 0), text) for digits, text in re.findall(r"([0-9]+)|([^0-9]+)", path.name.lower())]
 
 
-def list_samples(folder: Path, suffixes: Container[str]) -> list[Path]:
+def _list_samples(folder: Path, suffixes: Container[str]) -> list[Path]:
     """List the samples in natural order, and warn of every other file."""
     if _looks_like_trace(folder):
         raise TracediffError(
@@ -170,7 +170,7 @@ def list_samples(folder: Path, suffixes: Container[str]) -> list[Path]:
         has_text = any(name.lower().endswith(".txt") for name in others)
         raise TracediffError(
             f"Expected .npy, .npz, .bin, .raw or image files, or test_data_set_N folders, in {folder}, "
-            f"but found {first_few(others)}." + " For text, add --tokenizer." * has_text
+            f"but found {first_few(others)}." + (" For text, add --tokenizer." if has_text else "")
         )
     name = name_folder(folder)
     if others:

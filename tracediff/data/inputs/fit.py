@@ -109,7 +109,7 @@ class Row:
     load_stack: Callable[[Path, tuple[InputSpec, ...]], Tensors]  # cached, and shared among the rows
 
     def load(self, specs: Sequence[InputSpec]) -> Tensors:
-        """An array that is not stacked, such as a setting, serves every row."""
+        """Load this row. An array that is not stacked, such as a setting, serves every row."""
         values = dict(self.load_stack(self.path, tuple(specs)))
         for spec in specs:
             array = values[spec.name]
@@ -126,11 +126,11 @@ def count_rows(shapes: Mapping[InputSpec, Shape], label: str, expected: int | No
     rows = {spec: shape[0] for spec, shape in shapes.items() if is_stack(shape, spec)}
     counts = {count for spec, count in rows.items() if not fits_input(shapes[spec], spec)}
     if len(counts) > 1:
-        found = first_few(f"{count} for {spec.name}" for spec, count in rows.items())
+        listed = first_few(f"{count} for {spec.name}" for spec, count in rows.items())
         raise TracediffError(
-            f"In {label}, the inputs have different numbers of samples: {found}. Give each as many."
+            f"In {label}, the inputs have different numbers of samples: {listed}. Give each as many."
         )
-    count = counts.pop() if counts else expected if expected in rows.values() else None
+    count = next(iter(counts), expected if expected in rows.values() else None)
     if count is not None and not 0 < count <= MOST_SAMPLES:
         raise TracediffError(
             f"{label} holds {count:,} samples. Give at least one, and at most {MOST_SAMPLES:,}."

@@ -116,9 +116,8 @@ def record_preprocessing(preprocessing: Preprocessing) -> dict[str, Any] | None:
     if not (statistics := normalisation(preprocessing)):
         return None
     mean, std = map(list, statistics)
-    return {"preset": preprocessing.preset, "mean": mean, "std": std} | pick_fields(
-        preprocessing, "bgr", "resize"
-    )
+    geometry = pick_fields(preprocessing, "bgr", "resize")
+    return {"preset": preprocessing.preset, "mean": mean, "std": std, **geometry}
 
 
 def unit_warnings(preprocessing: Preprocessing) -> list[WarningRecord]:

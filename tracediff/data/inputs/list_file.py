@@ -32,7 +32,7 @@ _LONGEST_LINE = 100_000
 
 
 def read_list(path: Path) -> list[Entry]:
-    """Labels beside the paths, comments and empty lines are ignored. Lines above that title no column get a warning."""
+    """Read each line's files, past labels, comments and empty lines. Warn of lines above that title no column."""
     entries, above = list[Entry](), list[str]()
     header = ""  # the last line above the paths, even if it is a comment, as numpy writes it
     text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
@@ -52,9 +52,9 @@ def read_list(path: Path) -> list[Entry]:
         else:
             above.append(header := line)
     if not entries:
-        found = f"it starts with {above[0][:60]!r}" if above else "it is empty"
+        state = f"it starts with {above[0][:60]!r}" if above else "it is empty"
         raise TracediffError(
-            f"{path} lists no sample files: {found}. A list is UTF-8 text with a "
+            f"{path} lists no sample files: {state}. A list is UTF-8 text with a "
             "path on each line. For lines of text, add --tokenizer."
         )
     has_titles = any(isinstance(key, Column) and key.title for key in entries[0])
@@ -66,8 +66,8 @@ def read_list(path: Path) -> list[Entry]:
 def _parse_line(line: str, source: Path, header: str) -> Entry | None:
     """Try each way to split the line, and take the first under which all its paths exist."""
     if named := _NAMED.findall(line):
-        found = {name: path for name, text in named if (path := _locate(text, source))}
-        return found if len(found) == len(named) else None
+        entry = {name: path for name, text in named if (path := _locate(text, source))}
+        return entry if len(entry) == len(named) else None
     for cells, titles in zip(_split_every_way(line), _split_every_way(header), strict=True):
         places = [n for n, text in enumerate(cells) if _has_sample_suffix(text) or "test_data_set" in text]
         paths = [path for place in places if (path := _locate(cells[place], source))]
@@ -96,10 +96,10 @@ def _locate(text: str, source: Path) -> Path | None:
     text = os.path.expanduser(text.strip("\"' "))  # noqa: PTH111 (never raises)
     places = [folder / name for folder in (source.parent, Path()) for name in (text, text.replace("\\", "/"))]
     existing = [place for place in places if os.path.exists(place)]  # noqa: PTH110 (never raises)
-    found = [place for place in existing if not place.is_dir() or is_test_data_set(place)]
-    if found and not found[0].samefile(found[-1]):
+    samples = [place for place in existing if not place.is_dir() or is_test_data_set(place)]
+    if samples and not samples[0].samefile(samples[-1]):
         warn(
             "ambiguous-paths",
             f"Paths in {source.name} exist both beside it and in the current folder. Those beside it were read.",
         )
-    return found[0] if found else None
+    return samples[0] if samples else None

@@ -42,16 +42,16 @@ class Resize:
 
 def parse_resize(text: str) -> Resize:
     number = "([1-9][0-9]*)"
-    found = re.fullmatch(
+    match = re.fullmatch(
         rf"(?:(torchvision)[:, ]*{number}(?=:|$)|({'|'.join(METHODS)}))?[:, ]*(?:{number}(?:[x, ]+{number})?)?",
         text.lower(),
     )
-    if not found:
+    if not match:
         raise TracediffError(
             f"Cannot read --resize {text!r}. Give one of {', '.join(METHODS)}; a size such as 480x640 "
             "(height first); or both, as in crop:224x224."
         )
-    cropping, shorter, method, height, width = found.groups()
+    cropping, shorter, method, height, width = match.groups()
     for sides in filter(all, [(shorter, shorter), (height, width or height)]):
         _check_size(*map(float, sides))
     size = (int(height), int(width or height)) if height else None

@@ -100,7 +100,7 @@ class Inputs:
             }
             shapes = _read_array_shapes(parts, specs)
             count = count_rows(
-                {spec: shape for found in shapes.values() for spec, shape in found.items()},
+                {spec: shape for own in shapes.values() for spec, shape in own.items()},
                 label,
                 self.expected if len(self) == 1 != self.expected else None,
             )
@@ -126,9 +126,8 @@ class Inputs:
             shapes = _read_array_shapes(parts, specs)
             count, runs = divide_batch({s: shape for own in shapes.values() for s, shape in own.items()})
             for rows in runs:
-                labels.append(
-                    f"{label}#{rows.start}" + (f"-{rows.stop - 1}" if rows.stop > rows.start + 1 else "")
-                )
+                span = f"{rows.start}-{rows.stop - 1}" if rows.stop > rows.start + 1 else rows.start
+                labels.append(f"{label}#{span}")
                 samples.append({**parts} | {key: Row(parts[key], rows, count, load_stack) for key in shapes})
             if not runs:
                 labels.append(label)
@@ -136,7 +135,7 @@ class Inputs:
         return replace(self, labels=labels, samples=samples)
 
     def _choose_rows(self, number: int, stacks: Parts, count: int) -> Sequence[int]:
-        """A stack for one input, beside a folder for another, gives each of that folder's samples one row."""
+        """Choose all rows; or one for each sample, where the stack is beside a folder for another input."""
         first, last = self.samples[0], self.samples[-1]
         is_shared = all(first.get(key) == last.get(key) for key in stacks)
         if count == 1 or len(self) == 1 or len(stacks) == len(first) or not is_shared:

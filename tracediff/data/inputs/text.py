@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.base.arrays import Array, Tensors
-from tracediff.base.errors import TracediffError, first_few, warn
+from tracediff.base.errors import TracediffError, first_few, import_extra, warn
 from tracediff.base.schema import load_json
 from tracediff.base.wrong_files import refuse_lfs_pointer
 from tracediff.graph.model import InputSpec
@@ -122,7 +122,7 @@ class Line:
 
 
 def read_lines(path: Path, tokenizer: Tokenizer) -> list[Line]:
-    """Each line that is not blank is a sample."""
+    """Read each line that is not blank as a sample."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         if "\0" in text:
@@ -139,13 +139,7 @@ def read_lines(path: Path, tokenizer: Tokenizer) -> list[Line]:
 
 def _load_tokenizer(path: Path) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """Load a tokenizer that neither pads nor cuts, and the padding and truncation that its file states."""
-    try:
-        import tokenizers
-    except ImportError as error:
-        raise TracediffError(
-            f"--tokenizer needs the tokenizers package, which could not be imported ({error}). "
-            "Install the extra: pip install '.[text]' in tracediff's folder, or pip install tokenizers."
-        ) from error
+    tokenizers = import_extra("tokenizers", "--tokenizer needs the tokenizers package", "text", "tokenizers")
     advice = "Give the model's tokenizer.json, which AutoTokenizer's save_pretrained() writes. Nothing is downloaded."
     if not path.is_file():
         raise TracediffError(f"The tokenizer {path} does not exist. {advice}")

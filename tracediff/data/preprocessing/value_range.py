@@ -50,7 +50,7 @@ def find_fitting_presets(low: float, high: float, step: float, are_codes: bool) 
         least, most = (end * 2.0 ** (radix or 0) for end in (least, most))
         slack = min(max(step, (most - least) / 100), (most - least) / 16)
         fill = (high - low) / (most - least)
-        if low >= least - slack * (least < 0) and high <= most + slack and fill >= _LEAST_FILL:
+        if low >= (least - slack if least < 0 else least) and high <= most + slack and fill >= _LEAST_FILL:
             fits.append(PresetFit(preset, radix, fill))
     fits.sort(key=lambda fit: -fit.fill)
     return [fit for fit in fits if fit.fill >= _TELLING_FILL] or fits
@@ -126,7 +126,7 @@ def _expects_pixels(model: Model, tensor: str) -> bool:
         return _expects_pixels(model, node.outputs[0])
     if node.op not in ("Sub", "Add", "Div", "Mul"):
         return False
-    stored = [found.values for found in QuantizedGraph(model).stored_operands(node)]
+    stored = [operand.values for operand in QuantizedGraph(model).stored_operands(node)]
     if len(stored) != 1 or stored[0].size > 4:
         return False
     with np.errstate(divide="ignore"):

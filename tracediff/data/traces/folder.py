@@ -79,15 +79,15 @@ def _load_array(path: Path, stored: StoredFile) -> Array:
         value = load_npy(path)
         if (type_name(value), value.shape) == (stored.dtype, stored.shape):
             return value
-        found = f"{value.dtype}, {shape_text(value.shape)}"
+        held = f"{value.dtype}, {shape_text(value.shape)}"
     else:
         dtype = np.dtype(stored.dtype).newbyteorder("<") if stored.dtype in _PLAIN_TYPES else None
         size = path.stat().st_size
         if dtype and min(stored.shape, default=0) >= 0 and size == math.prod(stored.shape) * dtype.itemsize:
             check_fits_memory(size, path)
             return np.fromfile(path, dtype).reshape(stored.shape)
-        found = f"{size:,} bytes"
+        held = f"{size:,} bytes"
     raise TracediffError(
-        f"{path} should hold {stored.dtype}, {shape_text(stored.shape)}, but holds {found}. "
+        f"{path} should hold {stored.dtype}, {shape_text(stored.shape)}, but holds {held}. "
         "It was truncated or edited: dump or copy the trace again."
     )

@@ -11,6 +11,7 @@ import numpy as np
 from tracediff.base.errors import TracediffError, WarningRecord
 from tracediff.base.levels import QuantParams
 from tracediff.base.schema import load_json, parse_as
+from tracediff.base.wrong_files import read_start
 from tracediff.data.traces.trace import Branching, TraceInfo
 from tracediff.graph.model import file_sha256
 from tracediff.graph.topology import Topology
@@ -66,10 +67,8 @@ class _Manifest:
 
 def is_trace(folder: Path) -> bool:
     """Whether tracediff wrote this folder. The marker comes first, so a damaged manifest still counts."""
-    if not (folder / MANIFEST).is_file():
+    if not (start := read_start(folder / MANIFEST)[:200]):
         return False
-    with (folder / MANIFEST).open("rb") as file:
-        start = file.read(200)
     try:
         return f'"format": "{FORMAT}"'.encode() in start or load_json(folder / MANIFEST)["format"] == FORMAT
     except (ValueError, KeyError, TypeError):
@@ -179,10 +178,10 @@ def _find_model(folder: Path, model: _ModelEntry) -> Path:
     places = [Path(model["path"])]
     if relative := model.get("relative_path"):
         places.insert(0, Path(os.path.normpath(folder.resolve() / relative)))
-    found = [place for place in dict.fromkeys(places) if os.path.isfile(place)]  # noqa: PTH113 (never raises)
-    if len(found) > 1:
-        found.sort(key=lambda place: file_sha256(place) != model["sha256"])
-    return found[0] if found else places[-1]
+    existing = [place for place in dict.fromkeys(places) if os.path.isfile(place)]  # noqa: PTH113 (never raises)
+    if len(existing) > 1:
+        existing.sort(key=lambda place: file_sha256(place) != model["sha256"])
+    return existing[0] if existing else places[-1]
 
 
 def _to_json_value(value: Any) -> Any:

@@ -58,10 +58,10 @@ def gather_statistics(
     trace: Trace, max_memory: int | None, count_levels: bool = True
 ) -> dict[str, TensorStats]:
     """Read the whole trace, and sum up each tensor that holds numbers."""
-    found: dict[str, TensorStats] = {}
+    statistics: dict[str, TensorStats] = {}
     for _, chunk, tensors in trace.stream(trace.names, max_memory, "Reading tensors"):
         for name in (name for name in chunk if is_numeric(tensors.get(name))):
             levels = np.empty(0, np.float32) if count_levels else None
             first = TensorStats(tensors[name].shape, tensors[name].dtype.name, levels)
-            found.setdefault(name, first).add(trace.real(name, tensors[name]))
-    return found
+            statistics.setdefault(name, first).add(trace.real(name, tensors[name]))
+    return statistics

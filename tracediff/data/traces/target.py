@@ -13,9 +13,9 @@ def check_target(folder: Path, force: bool, files_read: Iterable[Path] = ()) -> 
     """Refuse a folder that a trace cannot be renamed into, or whose contents must not be replaced."""
     resolved = folder.resolve()
     if resolved == Path.cwd() or os.path.ismount(resolved):  # as a Docker volume is
-        found = "the current folder" if resolved == Path.cwd() else "a mount point"
+        what = "the current folder" if resolved == Path.cwd() else "a mount point"
         raise TracediffError(
-            f"-o {folder} is {found}, and a trace needs a folder of its own. Name one inside it, such as "
+            f"-o {folder} is {what}, and a trace needs a folder of its own. Name one inside it, such as "
             f"-o {folder / 'trace'}."
         )
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):

@@ -163,9 +163,8 @@ class Trace(ABC):
 
     def feed(self, sample: int) -> Tensors:
         """What the model was fed, as far as the trace holds it."""
-        names = (
-            [name for name in self.info.topology.inputs if name in self.names] if self.info.topology else []
-        )
+        inputs = self.info.topology.inputs if self.info.topology else ()
+        names = [name for name in inputs if name in self.names]
         values = self.reader(names)(sample)
         return {name: values[name] for name in names}
 

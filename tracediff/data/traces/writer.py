@@ -47,12 +47,10 @@ def _write_trace(
     folder.mkdir()
     with collect_warnings() as warnings:
         sizes, coded = trace.sizes(), trace.info.quantizations
-        _check_room(
-            folder, sum(sizes.get(n, 0) * (1 if n in coded else 4) for n in names) * len(trace.samples)
-        )
-        samples = _write_tensors(
-            trace, names, _TensorWriter(folder, names, file_format, len(trace.samples)), max_memory
-        )
+        sample_bytes = sum(sizes.get(name, 0) * (1 if name in coded else 4) for name in names)
+        _check_room(folder, sample_bytes * len(trace.samples))
+        writer = _TensorWriter(folder, names, file_format, len(trace.samples))
+        samples = _write_tensors(trace, names, writer, max_memory)
     untraced = dict.fromkeys(set(trace.names) - set(names), "left out by --include or --exclude")
     for name in (name for name in names if any(name not in sample.tensors for sample in samples)):
         untraced[name] = "a map or an empty optional, not a tensor"
@@ -108,7 +106,7 @@ class _TensorWriter:
             self._use_inspector_names(names)
 
     def _use_inspector_names(self, names: list[str]) -> None:
-        """TI's inspector looks for the tensor's name with "/" as "_"."""
+        """Name the files as TI's inspector expects: after the tensor, with "/" as "_"."""
         plain = {name: name.replace("/", "_") for name in names}
         uses = Counter(stem.upper() for stem in [*plain.values(), *self.stems.values()])
         unfit = [name for name, stem in plain.items() if uses[stem.upper()] > 1 or not _can_name_file(stem)]
