@@ -374,3 +374,12 @@ def test_a_tensor_file_that_cannot_be_read_is_named(dumped, name, content):
     Path("d", name).write_bytes(content(dumped))
     report = tracediff.compare("m.onnx", "d", "x.npy")
     assert (warning_codes(report), name in report.warnings[0].message) == ({"unread-files"}, True)
+
+
+def test_an_npz_whose_offsets_point_before_its_start_is_refused_by_name():
+    np.savez("a.npz", x=np.zeros((1, 2), np.float32))
+    content = bytearray(Path("a.npz").read_bytes())
+    content[-3] = 1  # the highest byte of the directory's offset
+    Path("a.npz").write_bytes(content)
+    with pytest.raises(TracediffError, match=r"a\.npz is not a whole"):
+        load("a.npz")

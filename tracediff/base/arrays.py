@@ -24,6 +24,8 @@ Tensors = dict[str, Array]
 Shape = tuple[int, ...]
 
 _BLOCK = 1 << 24  # bytes
+# An offset that points before the file's start gives an OSError.
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, RuntimeError, UnicodeError, OSError)
 
 Kept = Callable[[], Array]
 
@@ -67,18 +69,14 @@ def read_npy_shape(path: Path) -> Shape:
 
 @contextmanager
 def open_npz(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        KeyError,
-        NotImplementedError,
-        RuntimeError,
-        UnicodeError,
-    ) as error:
-        raise TracediffError(f"{path} is not a whole .npz file: {error}. Save or copy it again.") from error
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield archive
+        except _ZIP_DAMAGE as error:
+            raise TracediffError(
+                f"{path} is not a whole .npz file: {error}. Save or copy it again."
+            ) from error
 
 
 def load_npz(path: Path, only: str | None = None) -> Tensors:
