@@ -30,8 +30,7 @@ from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.judging.kinds import parse_choices
 from tracediff.pairing.dumps.readers.table import is_dump_file
-from tracediff.pairing.eager.recording import is_module
-from tracediff.pairing.eager.scopes import name_failing_module
+from tracediff.pairing.eager.recording import is_module, name_failing_module
 from tracediff.sources import (
     OpenOptions,
     Source,

@@ -28,15 +28,14 @@ from tracediff.data.traces.trace import Trace
 from tracediff.graph.encoded_model import load_quantized
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
-from tracediff.pairing.dumped_model import open_with_model
-from tracediff.pairing.dumps.entries import Dump, DumpOptions
-from tracediff.pairing.dumps.model_scales import add_model_scales
+from tracediff.pairing.dumps.dump import Dump, DumpOptions
 from tracediff.pairing.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
+from tracediff.pairing.dumps.quantized_model import add_model_scales, open_with_model
 from tracediff.pairing.dumps.readers.table import is_dump_file, read_dump
-from tracediff.pairing.dumps.reference import DumpReference
 from tracediff.pairing.dumps.traces import MatchedDump, RawDump
 from tracediff.pairing.eager.recording import Recording
 from tracediff.pairing.eager.trace import HookedTrace, is_same_model
+from tracediff.pairing.values.reference import SampledReference
 
 Source = PathLike | Trace | Recording
 _Loaded = TypeVar("_Loaded")
@@ -86,7 +85,7 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
     traces, dumps, inputs = _open_all_but_dumps(sources, options)
     if 0 in traces:
         model = _find_float_model(traces[0], options.model)
-        reference = DumpReference(traces[0], model, options.run) if dumps else None
+        reference = SampledReference(traces[0], model, options.run) if dumps else None
     elif model := load_model(options.model) if options.model else _first_float_model(traces.values()):
         reference = _run_for_dumps(model, dumps, inputs, options)
         traces[0] = _open_reference_dump(dumps.pop(0), reference, traces.get(1)).with_inputs()
@@ -98,7 +97,7 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
             model = None
     else:
         traces = traces or _open_best_named(dumps)
-        reference = DumpReference(traces[min(traces)], None, options.run)
+        reference = SampledReference(traces[min(traces)], None, options.run)
         if isinstance(dumps.get(0), Recording):
             traces[0] = HookedTrace(dumps.pop(0), reference).with_inputs()
     ran_float_model = reference is not None and reference.trace not in traces.values()
@@ -116,7 +115,7 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
     return [traces[side] for side in sorted(traces)], model
 
 
-def _open_reference_dump(dump: Dump, reference: DumpReference, candidate: Trace | None) -> MatchedDump:
+def _open_reference_dump(dump: Dump, reference: SampledReference, candidate: Trace | None) -> MatchedDump:
     """Open a dump as the reference. A plain folder that is held against the float model holds a module's values."""
     is_export = candidate and is_same_model(reference, candidate)
     is_hooked = dump.kind == "generic" and not any(entry.file.is_raw for entry in dump.entries.values())
@@ -301,7 +300,7 @@ def _choose_reference_device(runner: Runner, options: OpenOptions) -> RunOptions
 
 def _run_for_dumps(
     model: Model, dumps: dict[int, Dump], inputs: Inputs | None, options: OpenOptions
-) -> DumpReference:
+) -> SampledReference:
     for warning in inputs.warnings if inputs else ():  # this run is neither side, so no trace carries them
         warn(warning.code, warning.message)
     return run_reference(model, inputs or find_dumped_inputs(model, dumps.values(), options.run), options.run)

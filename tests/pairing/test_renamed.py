@@ -25,7 +25,7 @@ import tracediff
 from scripts.benchmarks.helpers.faults import numbered
 from scripts.vendor_dumps import Layer, layers_of, write_anonymous
 from tracediff.base.layout import find_transpose
-from tracediff.pairing.dumps.value_sample import ValueSample
+from tracediff.pairing.values.sample import ValueSample
 
 FLOAT, FEED = CLASSIFIER / "float.onnx", feeds(CLASSIFIER, 1)
 CLIPPED = "/block3/depthwise/act/Clip_output_0"

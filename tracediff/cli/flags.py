@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tracediff.data.inputs.samples import Inputs
     from tracediff.diagnosis.result import Report
     from tracediff.experiments.settings import QuantizerSettings
-    from tracediff.pairing.dumps.entries import DumpOptions
+    from tracediff.pairing.dumps.dump import DumpOptions
 
 _input = partial(Option, rich_help_panel="Inputs", show_default=False)
 _run = partial(Option, rich_help_panel="Running a model", show_default=False)
@@ -150,7 +150,7 @@ class VendorFlags:
         return [self.map, *(self.layer_info or ())]
 
     def options(self) -> "DumpOptions":
-        from tracediff.pairing.dumps.entries import DumpOptions
+        from tracediff.pairing.dumps.dump import DumpOptions
 
         kind = self.source_kind.lower() if self.source_kind else None
         return DumpOptions(kind, tuple(self.layer_info or ()), self.map, self.write_map)

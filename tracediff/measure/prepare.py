@@ -25,9 +25,9 @@ from tracediff.measure.rescaling import find_rescaled, look_for_gains
 from tracediff.measure.sample_chunk import SampleChunk
 from tracediff.measure.setup import ComparisonSetup, Sides
 from tracediff.measure.stats import measure_chunk
-from tracediff.pairing.dumps.doubts import BY_VALUE
 from tracediff.pairing.pairs import pair_tensors
 from tracediff.pairing.unmatched import Unmatched
+from tracediff.pairing.values.revision import BY_VALUE
 
 _NOT_CUT = ("Sequence", "SplitToSequence", "Optional", "String", "ZipMap")  # these pass inside a layer
 

@@ -4,22 +4,27 @@ Tensors that carry one value through Q/DQ form a group. Groups are paired, and e
 reads it.
 """
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from tracediff.backends.options import RunOptions
 from tracediff.base.arrays import is_numeric
 from tracediff.base.layout import Order
 from tracediff.data.traces.trace import Doubt, Trace
 from tracediff.graph.model import Model
-from tracediff.graph.topology import Topology
-from tracediff.pairing.by_name import match_names
-from tracediff.pairing.by_structure import GraphMatch, StructureMatcher
-from tracediff.pairing.by_value import match_values
-from tracediff.pairing.by_weights import match_weights
-from tracediff.pairing.dumps.reference import DumpReference
-from tracediff.pairing.traced import Partner, TracedGroups
+from tracediff.graph.topology import Topology, ValueGroups
+from tracediff.pairing.by_graph import GraphMatch, StructureMatcher, TracedGroups, match_names, match_weights
 from tracediff.pairing.unmatched import HELPER, Unmatched
+from tracediff.pairing.values.alignment import Alignment, Clues
+from tracediff.pairing.values.decoder import Decoder
+from tracediff.pairing.values.entries import Entry, TensorFile
+from tracediff.pairing.values.matcher import Matcher
+from tracediff.pairing.values.reference import SampledReference
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,13 @@ class Pair:
     doubt: Doubt = Doubt.NONE
 
 
+class _Partner(NamedTuple):
+    group: str  # the candidate's
+    matched_by: str
+    order: Order | None = None
+    doubt: Doubt = Doubt.NONE
+
+
 def pair_tensors(
     reference: Trace,
     candidate: Trace,
@@ -42,9 +54,8 @@ def pair_tensors(
 ) -> tuple[list[Pair], list[Unmatched]]:
     """Find the pairs, in the reference's graph order, and what is left on each side. `model` is the float one."""
     ours, theirs = TracedGroups(reference), TracedGroups(candidate)
-    partners = _find_partners(
-        ours, theirs, model or reference.onnx_model, options or RunOptions(), uses_values
-    )
+    model, options = model or reference.onnx_model, options or RunOptions()
+    partners = _find_partners(ours, theirs, model, options, uses_values)
     pairs = []
     for group, own in ours.traced.items():
         if (partner := partners.get(group)) and (other := theirs.traced.get(partner.group)):
@@ -64,25 +75,24 @@ def _find_partners(
     model: Model | None,
     options: RunOptions,
     uses_values: bool,
-) -> dict[str, Partner]:
+) -> dict[str, _Partner]:
     named = match_names(reference, candidate)
     twins = match_weights(reference.trace, candidate, named)
     match = StructureMatcher(reference, candidate, named, twins).run()
-    partners = {group: Partner(members[0], how) for group, (members, how) in match.sure.items()}
+    partners = {group: _Partner(members[0], how) for group, (members, how) in match.sure.items()}
     if not (uses_values and _needs_values(reference, candidate, match)):
         return partners
-    found = match_values(
-        DumpReference(reference.trace, model, options), reference, candidate, match, options.max_memory
-    )
+    sampled = SampledReference(reference.trace, model, options)
+    by_value = _match_values(sampled, reference, candidate, match, options.max_memory)
 
     def stands(group: str) -> bool:
-        """A name holds whatever the values say, and so does a pair that they could not test."""
+        """Whether the graphs' pair holds whatever the values say: it is by name, or they could not test it."""
         partner = partners[group].group
         is_tested = group in reference.traced and partner in candidate.traced
         is_end = group in reference.topology.inputs or reference.is_output(group)
-        return partner in named or not is_tested or (is_end and group not in found)
+        return partner in named or not is_tested or (is_end and group not in by_value)
 
-    return found | {group: partners[group] for group in filter(stands, partners)}
+    return by_value | {group: partners[group] for group in filter(stands, partners)}
 
 
 def _needs_values(reference: TracedGroups, candidate: TracedGroups, match: GraphMatch) -> bool:
@@ -94,7 +104,7 @@ def _needs_values(reference: TracedGroups, candidate: TracedGroups, match: Graph
         return True
     for partner, (members, _) in match.sure.items():
         is_gap = reference.has_unpaired_inside(partner, match.sure)
-        if members[1:] or (is_gap and candidate.has_unpaired_inside(members[0], held)):
+        if len(members) > 1 or (is_gap and candidate.has_unpaired_inside(members[0], held)):
             return True
     if any(reference.of[name] not in match.sure for name in reference.topology.outputs):
         return not candidate.real <= held
@@ -110,18 +120,18 @@ def _is_helper(topology: Topology, tensor: str) -> bool:
 
 
 def _list_unmatched(
-    ours: TracedGroups, theirs: TracedGroups, partners: dict[str, Partner]
+    ours: TracedGroups, theirs: TracedGroups, partners: dict[str, _Partner]
 ) -> Iterator[Unmatched]:
     reference, candidate = ours.trace.info, theirs.trace.info
     for group in ours.members:
         partner, tensor = partners.get(group), ours.label(group)
         if group not in ours.traced:
             yield Unmatched(tensor, "reference", reference.untraced.get(group, "not traced"))
+        elif partner is None and reference.topology and tensor in reference.topology.inputs:
+            yield Unmatched(tensor, "reference", "an input, which the candidate does not hold")
         elif partner is None:
-            is_input = reference.topology and tensor in reference.topology.inputs
-            reason = "not in the candidate (fused into the next layer, or renamed)"
             yield Unmatched(
-                tensor, "reference", "an input, which the candidate does not hold" if is_input else reason
+                tensor, "reference", "not in the candidate (fused into the next layer, or renamed)"
             )
         elif partner.group not in theirs.traced:
             reason = candidate.untraced.get(partner.group, "not traced")
@@ -133,3 +143,58 @@ def _list_unmatched(
         yield Unmatched(name, "candidate", reason)
     for side, info in (("reference", reference), ("candidate", candidate)):
         yield from (Unmatched(name, side, reason) for name, reason in info.unpaired.items())
+
+
+def _match_values(
+    reference: SampledReference,
+    groups: ValueGroups,
+    candidate: TracedGroups,
+    match: GraphMatch,
+    max_memory: int | None,
+) -> dict[str, _Partner]:
+    """Find a partner for each of the reference's `groups` by value, matching the first sample as a dump is."""
+    with tempfile.TemporaryDirectory() as scratch:
+        entries = _save_entries(candidate, match, Path(scratch), max_memory)
+        clues, decoder = _gather_clues(entries, groups, candidate, match), Decoder(reference)
+        by_value = Matcher(Alignment(list(entries.values()), reference, decoder, clues)).run()
+        partners = {}
+        for tensor, pairing in by_value.pairings.items():
+            is_plain = decoder.has_own_shape(pairing.entry, tensor) and pairing.decoding.layout == "NCHW"
+            order = None if is_plain else pairing.decoding.order
+            partner = _Partner(pairing.entry.name, pairing.matched_by, order, by_value.doubts[tensor])
+            partners[groups.of[tensor]] = partner
+        return partners
+
+
+def _save_entries(
+    candidate: TracedGroups, match: GraphMatch, folder: Path, max_memory: int | None
+) -> dict[str, Entry]:
+    """Write the real values of the groups that are paired or could be, so that few are in memory at a time."""
+    held = {group for members, _ in match.sure.values() for group in members}
+    groups = held | candidate.real
+    wanted = {name: group for group, name in candidate.traced.items() if group in groups}
+    entries: dict[str, Entry] = {}
+    for _, chunk, values in candidate.trace.stream(list(wanted), max_memory, "Pairing", [0]):
+        for name in (name for name in chunk if is_numeric(values[name])):
+            real = candidate.trace.real(name, values[name])
+            if real.dtype.kind == "f" or wanted[name] in held:
+                np.save(path := folder / f"{len(entries)}.npy", real)
+                entries[wanted[name]] = Entry(wanted[name], TensorFile(path))
+    return entries
+
+
+def _gather_clues(
+    entries: Mapping[str, Entry], groups: ValueGroups, candidate: TracedGroups, match: GraphMatch
+) -> Clues:
+    clues = Clues(follows=lambda later, earlier: candidate.follows(later.name, earlier.name))
+    for partner, (members, how) in match.sure.items():
+        if held := [entries[group] for group in members if group in entries]:
+            clues.named[groups.label(partner)] = held
+            clues.reasons |= {(entry, groups.label(partner)): how for entry in held}
+    sure = {entry for held in clues.named.values() for entry in held}
+    clues.free = {entry: set() for entry in entries.values() if entry not in sure}
+    for (group, partner), how in match.hints.items():
+        if group in entries:
+            clues.free[entries[group]].add(groups.label(partner))
+            clues.reasons[entries[group], groups.label(partner)] = how
+    return clues

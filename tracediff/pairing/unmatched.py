@@ -1,4 +1,4 @@
-"""A tensor that was left out of a comparison."""
+"""A tensor that was left out of a comparison. It has its own module so that `show` needs no runtime."""
 
 from dataclasses import dataclass
 

@@ -25,8 +25,7 @@ from tracediff.diagnosis.causes.catalogue import (
 from tracediff.graph.model import Model
 from tracediff.graph.ops import LINEAR_OPS, MOVES, SELECTIONS
 from tracediff.graph.topology import Node
-from tracediff.pairing.eager.recording import Readout
-from tracediff.pairing.eager.scopes import is_inside, list_parents
+from tracediff.pairing.eager.recording import Readout, is_inside, list_parents
 from tracediff.pairing.eager.trace import HookedTrace
 
 _WITH_WEIGHTS = LINEAR_OPS | {"Gather", "BatchNormalization", "LayerNormalization", "PRelu"}
@@ -99,9 +98,9 @@ class ExportedLayer:
     def modules(self) -> list[str]:
         trace = self.trace
         if resized := trace.find_resized(self.tensor):
-            return [trace.found.resized[resized].name]
-        if self.tensor in trace.found.skipped:
-            return [trace.found.skipped[self.tensor]]
+            return [trace.hooks.resized[resized].name]
+        if self.tensor in trace.hooks.skipped:
+            return [trace.hooks.skipped[self.tensor]]
         return trace.list_untraced(self.tensor)[:1] or trace.list_modules(self.tensor)
 
     @cached_property
@@ -109,7 +108,7 @@ class ExportedLayer:
         """Those in the layer's modules, or in the one that chooses among them."""
         parents = list_parents(self.modules[0] if self.modules else "")
         near = {*self.modules, next(p for p in parents if all(is_inside(m, p) for m in self.modules))}
-        if self.tensor in self.trace.found.skipped:
+        if self.tensor in self.trace.hooks.skipped:
             near.update(parents[:2])
         found = self.trace.recording.readouts if self.trace.recording else {}
         return {readout: values for readout, values in found.items() if readout.module in near}
@@ -158,14 +157,14 @@ def _find_other_shape(layer: ExportedLayer) -> Diagnosis | None:
     trace = layer.trace
     if not (tensor := trace.find_resized(layer.tensor)):
         return None
-    (wanted,) = trace.found.resized[tensor].file.read(["float32"])
+    (wanted,) = trace.hooks.resized[tensor].file.read(["float32"])
     shape = shape_text(trace.reference.shapes[tensor])
     return Diagnosis(FROZEN_SIZE, f"The module gives {shape_text(wanted.shape)}, but {tensor} is {shape}.")
 
 
 def _find_extra_step(layer: ExportedLayer) -> Diagnosis | None:
     reference = layer.trace.reference
-    wanted = layer.trace.found.match.pairings[layer.tensor].sampled
+    wanted = layer.trace.hooks.match.pairings[layer.tensor].sampled
     for node in layer.nodes[::-1] if layer.tensor in reference.topology.outputs else ():
         if (earlier := reference.sampled.get(node.inputs[0])) and earlier.size == wanted.size:
             last = reference.sampled[layer.tensor]
@@ -195,7 +194,7 @@ def _find_close_calls(layer: ExportedLayer) -> Diagnosis | None:
 
 
 def _find_skipped(layer: ExportedLayer) -> Diagnosis | None:
-    if layer.tensor not in layer.trace.found.skipped or layer.trace.has_nodes(layer.modules[0]):
+    if layer.tensor not in layer.trace.hooks.skipped or layer.trace.has_nodes(layer.modules[0]):
         return None
     return Diagnosis(
         SKIPPED,

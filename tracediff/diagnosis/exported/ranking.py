@@ -50,7 +50,7 @@ def check_export(
     modules = {name: trace.list_modules(name) for name in order}
     for name in stats.misshapen:
         resized = trace.find_resized(name)
-        modules[name] = [trace.found.resized[resized].name] if resized else trace.list_modules(name)
+        modules[name] = [trace.hooks.resized[resized].name] if resized else trace.list_modules(name)
     diagnoses: dict[str, Diagnosis] = {}
     examined = setup.in_graph_order(wrong[: thresholds.MOST_GROUPED_LAYERS])
     results: dict[str, dict[int, tuple[np.ndarray, np.ndarray]]] = {name: {} for name in examined}
@@ -84,7 +84,7 @@ def check_export(
         culprits,
         wrong,
         proof,
-        holds_inputs=bool(trace.recording) or set(setup.topology.inputs) <= trace.found.owners.keys(),
+        holds_inputs=bool(trace.recording) or set(setup.topology.inputs) <= trace.hooks.owners.keys(),
     )
 
 

@@ -15,7 +15,7 @@ from tracediff.data.preprocessing.value_range import describe_range, find_fittin
 from tracediff.data.traces.statistics import TensorStats
 from tracediff.data.traces.trace import Trace
 from tracediff.graph.ops import QUANTIZERS
-from tracediff.pairing.dumps.names import strip_quantizer_suffix
+from tracediff.pairing.values.names import strip_quantizer_suffix
 
 _NAMED_AS_INPUT = re.compile(r"x$|((.*[/_])?input|data|image|img|pixel)s?(?![a-z])(?!.*out)", re.IGNORECASE)
 _MOST_TRIES = 16  # pairs of an original and a tensor, until one matches

@@ -17,8 +17,8 @@ from tracediff.base.arrays import Shape
 from tracediff.base.atomic_write import write_atomically
 from tracediff.base.errors import TracediffError, first_few, warn
 from tracediff.base.paths import resolve_inside
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import ANY_TYPE, TensorFile, read_text
+from tracediff.pairing.dumps.dump import DumpFolder
+from tracediff.pairing.values.entries import ANY_TYPE, Entry, TensorFile, read_text
 
 MAP_COLUMNS = ("file", "tensor", "dtype", "shape", "layout", "scale", "zero_point", "guessed")
 LEFT_OUT = "-"
@@ -41,9 +41,8 @@ def write_map(path: Path, rows: Iterable[Row]) -> None:
     writer = csv.DictWriter(text, MAP_COLUMNS)
     writer.writeheader()
     for row in rows:
-        writer.writerow(
-            row | {column: _escape(cell) for column, cell in row.items() if isinstance(cell, str)}
-        )
+        escaped = {column: _escape(cell) for column, cell in row.items() if isinstance(cell, str)}
+        writer.writerow(row | escaped)
     content = text.getvalue().encode()
     if path.is_file() and (earlier := path.read_bytes()) not in (content, b""):
         _keep_earlier(path, earlier)
@@ -111,8 +110,8 @@ def _parse_rows(path: Path, header: list[str], lines: Mapping[int, list[str]], s
         cells = {key: cell for key, cell in zip_longest(header, line) if cell and key in (*MAP_COLUMNS, None)}
         try:
             if cells and not ("file" in cells and cells.keys() <= set(MAP_COLUMNS)):
-                found = first_few(line, 8)
-                raise ValueError(f"its cells ({found}) do not fit the header; write a shape as 1x3x8x8")
+                listed = first_few(line, 8)
+                raise ValueError(f"its cells ({listed}) do not fit the header; write a shape as 1x3x8x8")
             row = {column: _parse_cell(column, cell, separator) for column, cell in cells.items()}
             if row and rows.setdefault(row["file"], row) != row:
                 raise ValueError(f"{row['file']} has another row already")
@@ -172,11 +171,11 @@ def apply_map(folder: DumpFolder, entries: list[Entry], rows: list[Row]) -> list
         label = row["file"]
         resolve_inside(folder.root, label)
         in_samples = [entry for known, entry in by_label.items() if known == f"{entry.sample}/{label}"]
-        found = [by_label[label]] if label in by_label else in_samples
-        if not found:
-            found = _make_entries(folder, label)
-            entries = entries + found
-        changes[found[0].key] = row
+        meant = [by_label[label]] if label in by_label else in_samples
+        if not meant:
+            meant = _make_entries(folder, label)
+            entries = entries + meant
+        changes[meant[0].key] = row
     uses = Counter(row["tensor"] for row in changes.values() if row.get("tensor", LEFT_OUT) != LEFT_OUT)
     if repeated := [tensor for tensor, count in uses.items() if count > 1]:
         raise TracediffError(

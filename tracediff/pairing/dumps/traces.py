@@ -14,13 +14,14 @@ from tracediff.base.metrics import snr_between
 from tracediff.base.paths import name_folder
 from tracediff.data.preprocessing.same_input import differs_beyond_rounding
 from tracediff.data.traces.trace import Alias, Doubt, ReadSample, Trace, TraceInfo
-from tracediff.pairing.dumps.decoder import Decoding, decode_tensor, drop_unit_axes, read_arrays
-from tracediff.pairing.dumps.doubts import is_fitted, is_guessed
-from tracediff.pairing.dumps.entries import Dump, Entry, Key
+from tracediff.pairing.dumps.dump import Dump
 from tracediff.pairing.dumps.map_csv import LEFT_OUT, Row, file_label
-from tracediff.pairing.dumps.matcher import DumpMatch
-from tracediff.pairing.dumps.reference import DumpReference
-from tracediff.pairing.dumps.scales import find_stored_params
+from tracediff.pairing.values.decoder import Decoding, decode_tensor, drop_unit_axes, read_arrays
+from tracediff.pairing.values.entries import Entry, Key
+from tracediff.pairing.values.matcher import ValueMatch
+from tracediff.pairing.values.reference import SampledReference
+from tracediff.pairing.values.revision import is_fitted, is_guessed
+from tracediff.pairing.values.scales import find_stored_params
 
 
 class RawDump(Trace):
@@ -77,7 +78,7 @@ _NO_MATCH = "no match by name, and no clear one by size and value"
 
 
 class MatchedDump(Trace):
-    def __init__(self, dump: Dump, reference: DumpReference, match: DumpMatch, with_graph: bool) -> None:
+    def __init__(self, dump: Dump, reference: SampledReference, match: ValueMatch, with_graph: bool) -> None:
         """`with_graph` gives it the float model's graph, which a reference needs."""
         self.dump, self.reference, self.samples = dump, reference, list(dump.samples)
         self._match, self._pairings = match, match.pairings

@@ -38,8 +38,8 @@ def find_calls(
 
     def call(sample: int) -> Call:
         feed = inputs.feed(sample, specs)  # which also checks it
-        found = calls[sample] if calls and calls[sample] else _call_with(module, feed)
-        return Call(*tree_map_only(_ARRAYS, lambda values: _to_tensor(module, values), tuple(found)))
+        chosen = calls[sample] if calls and calls[sample] else _call_with(module, feed)
+        return Call(*tree_map_only(_ARRAYS, lambda values: _to_tensor(module, values), tuple(chosen)))
 
     return inputs, call
 
@@ -68,14 +68,10 @@ def _copy(values: Any) -> Any:
 def _split(module: Any, specs: Sequence[InputSpec], item: Any) -> tuple[Tensors, Call | None] | None:
     """Make a sample's feed, and its call if the feed does not say all. None for a path."""
     names = [spec.name for spec in specs]
-    if (
-        isinstance(item, Mapping)
-        and not set(item) <= set(names)
-        and set(item) <= set(_list_parameters(module))
-    ):
+    if isinstance(item, Mapping):
+        if set(item) <= set(names) or not set(item) <= set(_list_parameters(module)):
+            return tree_map_only(torch.Tensor, to_array, dict(item)), None
         call, named = Call((), dict(item)), dict(item)
-    elif isinstance(item, Mapping):
-        return tree_map_only(torch.Tensor, to_array, dict(item)), None
     elif isinstance(item, (*_ARRAYS, tuple, list)):
         call = Call((item,) if isinstance(item, _ARRAYS) else tuple(item), {})
         named = dict(zip(_list_parameters(module), call.args, strict=False))
@@ -104,7 +100,7 @@ def _list_parameters(module: Any) -> list[str]:
 
 
 def _call_with(module: Any, feed: Tensors) -> Call:
-    """By name where the export's inputs are named after forward's parameters, or else in order."""
+    """Pass a feed by name where the export's inputs are named after forward's parameters, or else in order."""
     return Call((), feed) if feed.keys() <= set(_list_parameters(module)) else Call(tuple(feed.values()), {})
 
 

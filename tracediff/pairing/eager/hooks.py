@@ -134,7 +134,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _find_caller() -> tuple[str, bool]:
-    """The line that called into torch, and whether it is in an installed package."""
+    """Find the line that called into torch, and whether it is in an installed package."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "numpy"):
         frame = frame.f_back

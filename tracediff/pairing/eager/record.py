@@ -16,11 +16,11 @@ from tracediff.base.progress import track
 from tracediff.data.inputs.images import Preprocessing
 from tracediff.data.inputs.samples import Inputs
 from tracediff.graph.model import Model
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import TensorFile
+from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.eager.calls import find_calls
 from tracediff.pairing.eager.hooks import Run, run_module
 from tracediff.pairing.eager.recording import Readout, Recording
+from tracediff.pairing.values.entries import Entry, TensorFile
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,7 @@ def _survey(runs: Iterable[Run]) -> tuple[dict[str, str], dict[Readout, Sequence
     readouts = defaultdict[Readout, dict[str, None]](dict)
     for run in runs:
         known = dict.fromkeys(run.values, ()) if histories is None else histories
-        histories = {
-            name: (*past, id(run.values[name])) for name, past in known.items() if name in run.values
-        }
+        histories = {n: (*past, id(run.values[n])) for n, past in known.items() if n in run.values}
         for readout, value in run.readouts:
             readouts[readout][value] = None
     first_with: dict[tuple[int, ...], str] = {}
@@ -105,7 +103,7 @@ def _survey(runs: Iterable[Run]) -> tuple[dict[str, str], dict[Readout, Sequence
 
 
 def _name_outputs(export: Model, run: Run, firsts: dict[str, str]) -> dict[str, str]:
-    """Exporters keep the order of the results. Where the count differs, only a dict's keys are sure."""
+    """Find each output's result. Exporters keep their order; where the count differs, only a dict's keys are sure."""
     outputs, results = export.topology.outputs, run.outputs
     if not results:
         raise TracediffError("The module returns no tensor. Return tensors, or tuples or dicts of them.")
@@ -132,8 +130,8 @@ def _warn_if_training_matters(path: Path, in_eval: Run, run_as_given: Callable[[
 
 
 def _warn_of_untested(readouts: dict[Readout, Sequence[str]], export: Model) -> None:
-    """An export that froze a value is right on the example that it was traced with."""
-    same = [readout for readout, values in readouts.items() if not (values[1:] or readout.is_library)]
+    """Warn of a readout that always gave one value: an export that froze it is right on such samples."""
+    same = [readout for readout, values in readouts.items() if len(values) == 1 and not readout.is_library]
     if same and not any(node.metadata_props for node in export.proto.graph.node):  # torch.export freezes none
         places = first_few((f"{readout.module or 'the top module'} {readout}" for readout in same), 3)
         warn(

@@ -10,9 +10,16 @@ from tracediff.base.errors import TracediffError, first_few, warn
 from tracediff.base.paths import name_folder
 from tracediff.base.wrong_files import refuse_lfs_pointer
 from tracediff.data.traces.manifest import MANIFEST, is_trace
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import ANY_TYPE, TensorFile, holds_numbers, looks_numeric, npz_members
-from tracediff.pairing.dumps.names import add_usual_hints
+from tracediff.pairing.dumps.dump import DumpFolder
+from tracediff.pairing.values.entries import (
+    ANY_TYPE,
+    Entry,
+    TensorFile,
+    holds_numbers,
+    looks_numeric,
+    npz_members,
+)
+from tracediff.pairing.values.names import add_usual_hints
 
 _SUFFIXES = (".npy", ".npz", ".bin", ".raw", ".txt")  # of two copies of a tensor, the first is read
 
@@ -26,9 +33,8 @@ def read(folder: DumpFolder) -> list[Entry]:
     paths = tensor_files(folder)
     stems = {path.with_suffix("") for path in paths}
     if not folder.options.map:  # which may say how to read the others
-        warn_of_unread(
-            folder, [p for p in folder.files if p.with_suffix("") not in stems and looks_numeric(p)]
-        )
+        others = (path for path in folder.files if path.with_suffix("") not in stems)
+        warn_of_unread(folder, list(filter(looks_numeric, others)))
     return list(map(add_usual_hints, entries_of(folder, paths)))
 
 
@@ -42,13 +48,11 @@ def warn_of_unread(folder: DumpFolder, paths: list[Path]) -> None:
 
 
 def _refuse_traces(folder: DumpFolder) -> None:
-    """Read as a dump, a trace would lose its names and scales."""
+    """Refuse a folder that holds a trace, which as a dump would lose its names and scales."""
     traces = [path.parent for path in folder.files if path.name == MANIFEST and is_trace(path.parent)]
     if traces and not (folder.options.kind or folder.options.map):
-        found = (
-            "is only a trace's manifest" if folder.path.is_file() else "is not a trace, but has one inside"
-        )
-        raise TracediffError(f"{folder.path} {found}. Give the trace's own folder: {first_few(traces)}.")
+        what = "is only a trace's manifest" if folder.path.is_file() else "is not a trace, but has one inside"
+        raise TracediffError(f"{folder.path} {what}. Give the trace's own folder: {first_few(traces)}.")
 
 
 def tensor_files(folder: DumpFolder) -> list[Path]:
@@ -59,7 +63,7 @@ def tensor_files(folder: DumpFolder) -> list[Path]:
 
 
 def entries_of(folder: DumpFolder, paths: list[Path]) -> list[Entry]:
-    """An entry for each tensor, named by its path below its sample's folder: a "/" in a name makes subfolders."""
+    """Make an entry for each tensor, named by its path below its sample's folder: a "/" makes subfolders."""
     if not paths:
         return []
     homes = _sample_folders(paths)
@@ -80,7 +84,7 @@ def entries_of(folder: DumpFolder, paths: list[Path]) -> list[Entry]:
 
 
 def _sample_folders(paths: list[Path]) -> dict[Path, Path]:
-    """The subfolders are samples if they hold the same names, and no tensors lie beside them."""
+    """Find each file's sample. Subfolders are samples if they hold the same names, and no tensor lies beside them."""
     base = Path(os.path.commonpath([path.parent for path in paths]))
     homes = {path: base / path.relative_to(base).parts[0] for path in paths}
     contents: dict[Path, list[str]] = {}

@@ -4,8 +4,8 @@ import re
 
 from tracediff.base.errors import first_few, warn
 from tracediff.base.paths import name_folder
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import TensorFile
+from tracediff.pairing.dumps.dump import DumpFolder
+from tracediff.pairing.values.entries import Entry, TensorFile
 
 _FILE = re.compile(r"layer_(?:output|input)_(.+)_(fl|fx)\.txt")
 
@@ -17,8 +17,8 @@ def recognises(folder: DumpFolder) -> bool:
 def read(folder: DumpFolder) -> list[Entry]:
     layers: dict[tuple[str, str], dict[str, TensorFile]] = {}
     for path in folder.files:
-        if found := _FILE.fullmatch(path.name):
-            layers.setdefault((folder.relative(path.parent), found[1]), {})[found[2]] = TensorFile(path)
+        if match := _FILE.fullmatch(path.name):
+            layers.setdefault((folder.relative(path.parent), match[1]), {})[match[2]] = TensorFile(path)
     # Only a fixed-point run writes integers, so a copy of it with none is the float run, not another sample.
     fixed = {sample for (sample, _), files in layers.items() if "fx" in files}
     quantized = {name for sample, name in layers if sample in fixed}

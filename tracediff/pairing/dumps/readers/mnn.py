@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.names import strip_suffixes
+from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.dumps.readers import generic
+from tracediff.pairing.values.entries import Entry
+from tracediff.pairing.values.names import strip_suffixes
 
 _AS_CONVOLUTION = "__matmul_converted"
 _HELPER = rf"_raster_\d+|{_AS_CONVOLUTION}"

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tracediff.data.inputs.files import load_iterations
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import TensorFile
-from tracediff.pairing.dumps.names import add_usual_hints
+from tracediff.pairing.dumps.dump import DumpFolder
+from tracediff.pairing.values.entries import Entry, TensorFile
+from tracediff.pairing.values.names import add_usual_hints
 
 
 def recognises(folder: DumpFolder) -> bool:

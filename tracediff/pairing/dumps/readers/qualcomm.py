@@ -7,10 +7,10 @@ from typing import Any
 
 from tracediff.base.errors import TracediffError
 from tracediff.base.schema import load_json
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import ANY_TYPE
-from tracediff.pairing.dumps.names import add_usual_hints
+from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.dumps.readers.generic import entries_of
+from tracediff.pairing.values.entries import ANY_TYPE, Entry
+from tracediff.pairing.values.names import add_usual_hints
 
 _RESULT = re.compile(r"Result_\d+")
 _NATIVE = "_native"
@@ -23,7 +23,7 @@ def recognises(folder: DumpFolder) -> bool:
 
 def read(folder: DumpFolder) -> list[Entry]:
     descriptions = [path for path in folder.files if path.name.endswith("_net.json")]
-    encodings = {name: found for path in descriptions for name, found in _read_encodings(path).items()}
+    encodings = {name: encoding for path in descriptions for name, encoding in _read_encodings(path).items()}
     entries = []
     for entry in entries_of(folder, _list_results(folder)):
         name = entry.name.removesuffix(_NATIVE)

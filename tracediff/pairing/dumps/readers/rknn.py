@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import TensorFile, read_text
-from tracediff.pairing.dumps.names import strip_suffixes
+from tracediff.pairing.dumps.dump import DumpFolder
+from tracediff.pairing.values.entries import Entry, TensorFile, read_text
+from tracediff.pairing.values.names import strip_suffixes
 
 _NAMES = "map_name_to_file.txt"
 _RUNS = ("simulator", "golden", "runtime")

@@ -8,7 +8,7 @@ from pathlib import Path
 from tracediff.base.errors import TracediffError, collect_warnings, first_few
 from tracediff.base.wrong_files import refuse_other_format
 from tracediff.data.traces.manifest import MANIFEST
-from tracediff.pairing.dumps.entries import Dump, DumpFolder, DumpOptions, Entry, group_into_samples
+from tracediff.pairing.dumps.dump import Dump, DumpFolder, DumpOptions, group_into_samples
 from tracediff.pairing.dumps.map_csv import apply_map, find_files, read_map
 from tracediff.pairing.dumps.readers import (
     generic,
@@ -21,6 +21,7 @@ from tracediff.pairing.dumps.readers import (
     tpu_mlir,
     xilinx,
 )
+from tracediff.pairing.values.entries import Entry
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def is_dump_file(path: Path) -> bool:
 
 
 def read_dump(path: Path, options: DumpOptions) -> Dump:
-    """`path` is a folder, an .npz, or Polygraphy's JSON, where FILE#RUNNER chooses one of several runners."""
+    """Read a folder, an .npz, or Polygraphy's JSON, where FILE#RUNNER chooses one of several runners."""
     file, mark, runner = str(path).partition(".json#")
     if mark and not path.exists():
         path, options = Path(f"{file}.json"), replace(options, runner=runner)
@@ -82,9 +83,8 @@ def _read_entries(kind: str, folder: DumpFolder) -> list[Entry]:
             entries = apply_map(folder, entries, rows)
     if not entries:
         for file in folder.files:
-            refuse_other_format(
-                file, _SAVE_TENSORS if len(folder.files) > 1 and file.suffix == ".pt" else None
-            )
+            may_be_tensor = len(folder.files) > 1 and file.suffix == ".pt"
+            refuse_other_format(file, _SAVE_TENSORS if may_be_tensor else None)
         wanted = f"a {kind} dump" if options.kind else f"a trace (it has no {MANIFEST}) or a vendor's dump"
         raise TracediffError(
             f"{path} is not {wanted}: found no tensor files among {first_few(map(folder.relative, folder.files))}. "
@@ -94,7 +94,7 @@ def _read_entries(kind: str, folder: DumpFolder) -> list[Entry]:
 
 
 def _refuse_model(folder: DumpFolder) -> None:
-    """Some models are folders, or keep their weights in a .bin file, and so would pass for a dump."""
+    """Refuse a model that would pass for a dump: a folder, or one with its weights in a .bin file."""
     refuse_other_format(folder.path)
     binaries = [path for path in folder.files if path.suffix.lower() == ".bin"]
     if len(binaries) == 1 == len(generic.tensor_files(folder)):

@@ -11,9 +11,9 @@ from tracediff.base.arrays import Shape
 from tracediff.base.errors import TracediffError, WarningRecord, first_few, pluralize, warn
 from tracediff.base.paths import name_folder
 from tracediff.data.inputs.finding import natural_order
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import TensorFile, read_text
-from tracediff.pairing.dumps.names import simplify_name, strip_suffixes
+from tracediff.pairing.dumps.dump import DumpFolder
+from tracediff.pairing.values.entries import Entry, TensorFile, read_text
+from tracediff.pairing.values.names import simplify_name, strip_suffixes
 
 _TAIL = r"_(?P<width>\d{5,})x(?P<height>\d{5,})(?:_float\.bin|\.y)"
 _PATTERNS = [
@@ -43,13 +43,13 @@ class TraceName:
 
 def parse_name(name: str) -> TraceName | None:
     """Parse the name of a TIDL trace file; None for any other file."""
-    found = next(filter(None, (pattern.fullmatch(name) for pattern in _PATTERNS)), None)
-    if found is None:
+    match = next(filter(None, (pattern.fullmatch(name) for pattern in _PATTERNS)), None)
+    if match is None:
         return None
-    sizes = [*found["outer"].split("_")[1:], found["height"], found["width"]]
-    subgraph = found["prefix"].partition("tidl_trace")[2].removeprefix("_").removesuffix("_")
+    sizes = [*match["outer"].split("_")[1:], match["height"], match["width"]]
+    subgraph = match["prefix"].partition("tidl_trace")[2].removeprefix("_").removesuffix("_")
     shape = tuple(map(int, sizes))
-    return TraceName(subgraph or found["prefix"], int(found["id"]), shape, found["core"] or "")
+    return TraceName(subgraph or match["prefix"], int(match["id"]), shape, match["core"] or "")
 
 
 def recognises(folder: DumpFolder) -> bool:
@@ -143,8 +143,8 @@ def parse_layer_info(path: Path) -> LayerNames:
     """Read a subgraph's `layer_info.txt`, which gives the name of each data id."""
     rows, source = [], "the layer_info.txt that TIDL's compiler wrote in tempDir"
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        if found := _ROW.fullmatch(line.strip()):
-            rows.append((int(found[1]), found[2]))
+        if match := _ROW.fullmatch(line.strip()):
+            rows.append((int(match[1]), match[2]))
         elif line.strip():
             raise TracediffError(
                 f"Line {number} of {path} should read 'index id name', but reads {line[:60]!r}. "
@@ -189,8 +189,8 @@ def _read_layer_names(folder: DumpFolder, subgraphs: list[str]) -> dict[str, Lay
 def _find_given_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if found := _filter_layer_info(DumpFolder(path).files):
-        return found
+    if files := _filter_layer_info(DumpFolder(path).files):
+        return files
     problem = "holds no layer_info.txt" if path.exists() else "does not exist"
     raise TracediffError(f"--layer-info {path} {problem}. TIDL's compiler writes it in artifacts/tempDir.")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 
 from tracediff.base.errors import TracediffError, first_few
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import npz_members
+from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.dumps.readers.generic import entries_of
+from tracediff.pairing.values.entries import Entry, npz_members
 
 _SIMULATED = "_tpu_outputs.npz"
 _CAST = re.compile(r"(.+)_([su]?i(?:4|8|16|32)|b?f16|f32)")
@@ -36,10 +36,10 @@ def read(folder: DumpFolder) -> list[Entry]:
 
 
 def _list_results(folder: DumpFolder) -> list[Path]:
-    """The working folder also holds weights, and the float run."""
+    """List the simulated runs, or a sole archive. The working folder also holds weights, and the float run."""
     archives = [path for path in folder.files if path.suffix.lower() == ".npz"]
     simulated = [path for path in archives if path.name.lower().endswith(_SIMULATED)]
-    return simulated or archives * (len(folder.files) == 1)
+    return archives if len(folder.files) == 1 else simulated
 
 
 def _add_hints(entry: Entry, names: set[str]) -> Entry:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tracediff.base.arrays import Shape
 from tracediff.graph.model import file_sha256
-from tracediff.pairing.dumps.entries import DumpFolder, Entry
-from tracediff.pairing.dumps.files import ANY_TYPE, CODES, TensorFile, has_shape_line, read_text
-from tracediff.pairing.dumps.names import add_usual_hints, is_parameter, simplify_name, strip_suffixes
+from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.dumps.readers.generic import entries_of, tensor_files
+from tracediff.pairing.values.entries import ANY_TYPE, CODES, Entry, TensorFile, has_shape_line, read_text
+from tracediff.pairing.values.names import add_usual_hints, is_parameter, simplify_name, strip_suffixes
 
 _REAL = "_float"
 _FIX_NEURON = r"_int8|_aquant"
@@ -117,11 +117,11 @@ def _read_decent_scales(path: Path) -> dict[str, float]:
     """Read each layer's output scale. A line is an index, a name, and pairs of bits and fix position."""
     scales = {}
     for line in read_text(path).splitlines():
-        if found := re.fullmatch(r"\s*\d+\s+(\S+)((?:\s+\d+\s+-?\d{1,2})+)\s*", line, re.ASCII):
-            positions = [int(word) for word in found[2].split()[1::2]]
+        if match := re.fullmatch(r"\s*\d+\s+(\S+)((?:\s+\d+\s+-?\d{1,2})+)\s*", line, re.ASCII):
+            positions = [int(word) for word in match[2].split()[1::2]]
             # A layer with weights lists its output second, and any other last. The file gives no types.
             if len(positions) != 3 or positions[1] == positions[2]:
-                scales[simplify_name(found[1])] = 2.0 ** -positions[1 if len(positions) == 4 else -1]
+                scales[simplify_name(match[1])] = 2.0 ** -positions[1 if len(positions) == 4 else -1]
     return scales
 
 
@@ -138,8 +138,8 @@ def read_vart(folder: DumpFolder) -> list[Entry]:
     """VART on the board: `<subgraph>/{input,internal,output}/<batch index>.<tensor>.bin`."""
     entries = []
     for path in folder.files:
-        if (found := _VART_FILE.fullmatch(path.name)) and folder.names_above(path)[-1] in _VART_FOLDERS:
-            batch_index, name = found.groups()
+        if (match := _VART_FILE.fullmatch(path.name)) and folder.names_above(path)[-1] in _VART_FOLDERS:
+            batch_index, name = match.groups()
             sample = (Path(folder.relative(path)).parent.parent.parent / batch_index).as_posix()
             entry = Entry(name, TensorFile(path), sample, dtypes=("int8",), layout="NHWC")
             stems = strip_suffixes(name, _VART_SUFFIXES)
@@ -158,16 +158,16 @@ def is_dnndk(folder: DumpFolder) -> bool:
 
 def read_dnndk(folder: DumpFolder) -> list[Entry]:
     """DNNDK on the board: `<kernel>_<node>_out<k>.bin`, with fix positions in `_fixinfo.txt`."""
-    ports = {path: found for path in folder.files if (found := _DNNDK_FILE.fullmatch(path.name))}
-    kernel = os.path.commonprefix([found["node"] for found in ports.values()])  # noqa: RUF071 (not paths)
-    written = {(path.parent, file_sha256(path)) for path, found in ports.items() if found["side"] == "out"}
+    ports = {path: match for path in folder.files if (match := _DNNDK_FILE.fullmatch(path.name))}
+    kernel = os.path.commonprefix([match["node"] for match in ports.values()])  # noqa: RUF071 (not paths)
+    written = {(path.parent, file_sha256(path)) for path, match in ports.items() if match["side"] == "out"}
     input_counts = Counter((path.parent, f["node"]) for path, f in ports.items() if f["side"] == "in")
     entries = []
-    for path, found in ports.items():
-        node, port, sample = found["node"], int(found["port"] or 0), folder.relative(path.parent)
+    for path, match in ports.items():
+        node, port, sample = match["node"], int(match["port"] or 0), folder.relative(path.parent)
         entry = Entry(path.stem, TensorFile(path), sample, dtypes=("int8",), layout="NHWC")
         scales = _read_dnndk_scales(path.with_name(f"{node}_fixinfo.txt"))
-        if found["side"] == "out":
+        if match["side"] == "out":
             port += input_counts[path.parent, node] or 1
             # Nothing marks where the kernel's name ends and the node's begins.
             tails = {cut.end(): node[cut.end() :] for cut in re.finditer("_", node)}
@@ -175,7 +175,7 @@ def read_dnndk(folder: DumpFolder) -> list[Entry]:
             entry = replace(entry, stems=stems, guesses=tuple(tails.values()))
         elif (path.parent, file_sha256(path)) in written:
             continue
-        entries.append(replace(entry, scale=scales.get(port), is_input=found["side"] == "in"))
+        entries.append(replace(entry, scale=scales.get(port), is_input=match["side"] == "in"))
     return entries
 
 

@@ -1,20 +1,23 @@
-"""Revise earlier pairs by what a later layer read.
+"""Revise earlier pairs by what a later layer read, and say which stay in doubt.
 
 A broken layer's values match nothing. But if its entry is put in its place, the next entry follows from it.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cache
 
 from tracediff.base import thresholds
-from tracediff.pairing.dumps.alignment import Alignment, Changes, Targets
-from tracediff.pairing.dumps.decoder import Pairing
-from tracediff.pairing.dumps.value_sample import ValueSample
+from tracediff.data.traces.trace import Doubt
+from tracediff.graph.ops import LINEAR_OPS
+from tracediff.pairing.values.alignment import Alignment, Changes, Targets
+from tracediff.pairing.values.decoder import Pairing
 
 _NODES_RECONSIDERED = 12  # before a tensor that matches badly
 # Of a zero point as a share of the codes' range, and of a scale as a third of its logarithm.
 _STEPS = (0.16, 0.08, 0.04, 0.02, 0.01, 0.005)
 _LEAST_GAIN_DB = 0.2
 _SAME_GAIN, _MOST_GAIN = 1.5, 6.0
+BY_VALUE = ("value", "next-layer", "position")
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,8 @@ class Reviser:
         def margin_db(trial: _Trial) -> float:
             name = trial.pairing.tensor
             least = thresholds.GOOD_PAIR_DB + 2 * targets[name].chance_db
-            return trial.fit_db - max(
-                least, before[name].fit_db + thresholds.CLEAR_DB if name in before else 0
-            )
+            better = before[name].fit_db + thresholds.CLEAR_DB if name in before else 0
+            return trial.fit_db - max(least, better)
 
         trials = [
             trial
@@ -54,7 +56,7 @@ class Reviser:
         most = max(map(margin_db, trials), default=0.0)
         best = next((trial for trial in trials if margin_db(trial) > most - thresholds.TIED_PAIR_DB), None)
         if best and best.fit_db > max(thresholds.BETTER_PAIR_DB, _best(before).fit_db):
-            best = self._refit(best, list(best.changes))
+            best = self._refit(best, next(iter(best.changes)))
         if not (best and margin_db(best) >= 0):
             return _best(before).fit_db < thresholds.SURE_PAIR_DB and self._refit_sources(_best(before))
         self.alignment.change(best.changes)
@@ -64,12 +66,11 @@ class Reviser:
     def move(self, tensor: str, pairing: Pairing) -> bool:
         """Give the tensor's entry to an earlier one, as `pairing` says, if its reader then fits clearly better."""
         alignment = self.alignment
-        readers = (name for name in alignment.paired if tensor in alignment.list_sources(name))
-        if (reader := next(readers, None)) is None:
+        if (reader := next(alignment.find_readers(tensor), None)) is None:
             return False
         changes, held = {pairing.tensor: pairing, tensor: None}, alignment.paired[reader]
-        trial = _Trial(changes, held, held.fit_db(alignment.predict([reader], changes).get(reader)))
-        trial = self._refit(trial, [pairing.tensor])
+        trial = _Trial(changes, held, held.fit_db(alignment.expect(reader, changes)))
+        trial = self._refit(trial, pairing.tensor)
         if trial.fit_db < alignment.measure_fit_db(reader) + thresholds.BETTER_PAIR_DB:
             return False
         alignment.change({tensor: None} | dict(trial.changes))
@@ -100,38 +101,34 @@ class Reviser:
 
     def _fit_entries(self, targets: Targets, changes: Changes) -> dict[str, _Trial]:
         """Find the entry that best fits each target."""
-        found, changed = {}, [pairing for pairing in changes.values() if pairing]
+        trials, changed = {}, [pairing for pairing in changes.values() if pairing]
+        used = {pairing.entry for pairing in changed}
         for name, target in targets.items():
-            entries = (
-                e for e in self.alignment.list_entries(name, target) if all(e != p.entry for p in changed)
-            )
+            entries = (entry for entry in self.alignment.list_entries(name, target) if entry not in used)
             pairings = [p for entry in entries for p in self.alignment.decoder.list_pairings(entry, name)]
             if pairings:
                 best = max(pairings, key=lambda pairing: pairing.fit_db(target))
                 trial = _Trial(changes, best, best.fit_db(target))
                 if not any(self._is_vacuous(trial, pairing) for pairing in changed):
-                    found[name] = trial
-        return found
+                    trials[name] = trial
+        return trials
 
     def _is_vacuous(self, trial: _Trial, changed: Pairing) -> bool:
-        """That one entry follows from another proves nothing if they are alike anyway, as two copies are."""
+        """Whether the later entry is like the changed one anyway, as a copy is, so that its fit proves nothing."""
         if self._is_own(changed):
             return False
         same = self.alignment.decoder.list_pairings(changed.entry, trial.pairing.tensor)
         return any(p.likeness_db(trial.pairing.sampled) > trial.fit_db - thresholds.CLEAR_DB for p in same)
 
     def _refit_sources(self, before: _Trial) -> bool:
-        """Codes mean what the next layer takes them to mean. A wrong zero point shows only so."""
+        """Refit the sources' codes to what this layer takes them to mean. A wrong zero point shows only so."""
         tensor = before.pairing.tensor
-        trials = (self._refit(before, [name]) for name in self.alignment.list_sources(tensor))
+        trials = (self._refit(before, name) for name in self.alignment.list_sources(tensor))
         best = max(trials, key=lambda trial: trial.fit_db, default=before)
         gain = best.fit_db - before.fit_db
         needed = thresholds.TIED_PAIR_DB if self.weak.issuperset(best.changes) else thresholds.CLEAR_DB
-        least = (
-            thresholds.SURE_PAIR_DB
-            if any(map(self._overrules, best.changes.values()))
-            else thresholds.GOOD_PAIR_DB
-        )
+        overrules = any(map(self._overrules, best.changes.values()))
+        least = thresholds.SURE_PAIR_DB if overrules else thresholds.GOOD_PAIR_DB
         if best.changes and gain >= needed and best.fit_db >= least:
             self.alignment.change(best.changes)
             self.refitted.update(best.changes.keys() - self.weak)
@@ -144,16 +141,14 @@ class Reviser:
         """Whether a scale is far from the one that the tensor's own values gave clearly."""
         if refitted is None or refitted.tensor in self.weak:
             return False
-        ratio = (refitted.decoding.scale or 1.0) / (
-            self.alignment.paired[refitted.tensor].decoding.scale or 1.0
-        )
+        own = self.alignment.paired[refitted.tensor]
+        ratio = (refitted.decoding.scale or 1.0) / (own.decoding.scale or 1.0)
         return max(ratio, 1 / ratio) > _SAME_GAIN
 
-    def _refit(self, trial: _Trial, sources: list[str]) -> _Trial:
+    def _refit(self, trial: _Trial, name: str) -> _Trial:
         """Search for the scale and zero point of a source's codes under which the later entry fits best."""
-        source = trial.changes.get(sources[0]) or self.alignment.paired.get(sources[0])
-        is_dropped = trial.changes.get(sources[0], source) is None
-        if source is None or is_dropped or not (source.decoding.needs_scale and source.decoding.scale):
+        source = trial.changes.get(name, self.alignment.paired.get(name))
+        if source is None or not (source.decoding.needs_scale and source.decoding.scale):
             return trial
         codes = source.decoding.quantize(source.sampled.values)
         span, tensor = float(codes.max() - codes.min()), trial.pairing.tensor
@@ -161,14 +156,11 @@ class Reviser:
         def move(start: _Trial, shift: float, gain: float) -> _Trial:
             old = (start.changes.get(source.tensor) or source).decoding
             zero_point, scale = old.zero_point + round(shift * span), (old.scale or 1.0) * 2 ** (3 * gain)
-            decoding = old.with_params(scale, zero_point)
             changes = {
                 **start.changes,
-                source.tensor: replace(
-                    source, decoding=decoding, sampled=ValueSample(decoding.dequantize(codes))
-                ),
+                source.tensor: source.with_scale(old.with_params(scale, zero_point), codes),
             }
-            target = self.alignment.predict([tensor], changes).get(tensor)
+            target = self.alignment.expect(tensor, changes)
             return _Trial(changes, trial.pairing, trial.pairing.fit_db(target))
 
         best = trial
@@ -186,3 +178,57 @@ class Reviser:
 
 def _best(trials: dict[str, _Trial]) -> _Trial:
     return max(trials.values(), key=lambda trial: trial.fit_db)
+
+
+def is_guessed(pairing: Pairing) -> bool:
+    return pairing.matched_by in BY_VALUE or "tensor" in pairing.entry.guessed
+
+
+def is_fitted(pairing: Pairing) -> bool:
+    return pairing.decoding.needs_scale or "scale" in pairing.entry.guessed
+
+
+def find_doubts(reviser: Reviser) -> dict[str, Doubt]:
+    """Find the layers whose error may be the work of a guessed pair or a fitted scale, and not a fault.
+
+    A layer is beyond doubt if the entries on both sides of it are borne out, and none can lie inside it.
+    """
+    alignment = reviser.alignment
+    paired, topology = alignment.paired, alignment.reference.topology
+    if not any(is_guessed(pairing) or is_fitted(pairing) for pairing in paired.values()):
+        return dict.fromkeys(paired, Doubt.NONE)
+    fits = cache(lambda name: alignment.measure_fit_db(name) >= thresholds.POOR_DB)
+    sources = {name: alignment.list_sources(name) for name in paired}
+    readers: dict[str, list[str]] = {name: [] for name in paired}
+    for name, read in sources.items():
+        for source in read:
+            readers[source].append(name)
+    is_nameless = alignment.clues.follows is None and 2 * sum(map(is_guessed, paired.values())) > len(paired)
+
+    def has_gap(name: str) -> bool:
+        return is_nameless and any(
+            alignment.has_entries(n) for n in alignment.list_computed(name) if n not in paired
+        )
+
+    def is_borne_out(name: str) -> bool:
+        pairing = paired[name]
+        is_open = is_fitted(pairing) or (is_guessed(pairing) and name in reviser.weak)
+        # A scale that was fitted across a gap may stand in for a fault inside it.
+        witnesses = (n for n in readers[name] if not (name in reviser.refitted and has_gap(n)))
+        return not is_open or any(map(fits, witnesses))
+
+    def find_doubt(name: str) -> Doubt:
+        if has_gap(name):
+            return Doubt.GAP
+        nodes = topology.upstream([name], paired)[0]
+        # An offset passes unchanged through a layer without weights, so it may come from further up.
+        has_weights = any(node.op in LINEAR_OPS for node in nodes)
+        passes_offset = not has_weights and any(is_fitted(paired[n]) for n in sources[name])
+        is_confirmed = is_borne_out(name) and all(is_borne_out(n) or fits(n) for n in sources[name])
+        # A file that is left over may be what the layer really read: with no scale, x and x / 2 look alike.
+        has_other_source = name in reviser.weak and any(map(has_gap, sources[name]))
+        if name in reviser.unsettled or passes_offset or has_other_source or not is_confirmed:
+            return Doubt.UNCONFIRMED
+        return Doubt.FITTED if is_fitted(paired[name]) else Doubt.NONE
+
+    return {name: find_doubt(name) for name in paired}

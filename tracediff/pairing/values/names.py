@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tracediff.pairing.dumps.entries import Entry
+from tracediff.pairing.values.entries import Entry
 
 # What quantizers append, and the stage of each: the next layer reads the dequantized value.
 _CONVERSIONS = {"_DequantizeLinear_Output": 1, "_QuantizeLinear_Output": -1, "_QuantizeLinear_Input": -2}
@@ -60,8 +60,8 @@ class NameIndex:
     def look_up(self, names: Iterable[str]) -> dict[str, int]:
         for name in names:
             for table in self._tables:
-                if found := table.get(simplify_name(name)):
-                    return {tensor: _rate_mangling(spelling, name) for spelling, tensor in found}
+                if entries := table.get(simplify_name(name)):
+                    return {tensor: _rate_mangling(spelling, name) for spelling, tensor in entries}
         return {}
 
 

@@ -1,4 +1,4 @@
-"""What a dump is matched against: the reference's names, shapes and values, and its float model if any."""
+"""What entries are matched against: the reference's names, shapes and values, and its float model if any."""
 
 import math
 from collections import defaultdict
@@ -16,9 +16,8 @@ from tracediff.data.traces.trace import Trace
 from tracediff.graph.model import Model
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.topology import Topology, ValueGroups
-from tracediff.pairing.dumps.names import NameIndex
-from tracediff.pairing.dumps.shortlist import Shortlist
-from tracediff.pairing.dumps.value_sample import ValueSample
+from tracediff.pairing.values.names import NameIndex
+from tracediff.pairing.values.sample import Shortlist, ValueSample
 
 _LONGEST_REPLAY = 16  # nodes with weights; further from a pair, the reference's own values are as good
 _LONGEST_FUSION = 5  # nodes, as in a decomposed GELU
@@ -26,7 +25,7 @@ _UNFUSED = ("Conv", "MatMul", "Gemm")
 _SIZED_BY_VALUES = {"NonMaxSuppression", "NonZero", "Unique", "Compress", "If", "Loop"}
 
 
-class DumpReference:
+class SampledReference:
     def __init__(
         self, trace: Trace, model: Model | None, options: RunOptions, has_values: bool = True
     ) -> None:
@@ -62,7 +61,7 @@ class DumpReference:
         return any(spec.shape is None or None in spec.shape[1:] for spec in specs)
 
     def shape_in(self, tensor: str, sample: int) -> Shape:
-        """The tensor's shape in a given sample, for a model whose shapes vary."""
+        """Find the tensor's shape in a given sample, for a model whose shapes vary."""
         if sample not in self._later_shapes:
             values = self._read(sample % len(self.trace.samples))
             self._later_shapes[sample] = {name: value.shape for name, value in values}
@@ -99,24 +98,27 @@ class DumpReference:
     def one_of_each_shape(self) -> list[str]:
         return list({self.shapes[name]: name for name in self.sampled}.values())
 
+    def get_sampled(self, tensors: Sequence[str]) -> dict[str, ValueSample]:
+        return {name: self.sampled[name] for name in tensors if name in self.sampled}
+
     def size(self, tensor: str) -> int:
         return math.prod(self.shapes.get(tensor, (0,)))
 
     def list_followers(self, tensor: str) -> list[str]:
         """List the later tensors of the same size that a toolchain could fuse into this one, nearest first."""
-        found, last = [], [tensor]
+        followers, last = [], [tensor]
         for _ in range(_LONGEST_FUSION):
             readers = [node for name in last for node in self.topology.consumers(name)]
             results = [node.outputs[0] for node in readers if not node.op.startswith(_UNFUSED)]
             last = [name for name in dict.fromkeys(results) if self.size(name) == self.size(tensor)]
-            found += last
-        return list(dict.fromkeys(found))
+            followers += last
+        return list(dict.fromkeys(followers))
 
     def predict(
         self, tensors: Sequence[str], paired: Container[str], values: Callable[[str], Array]
     ) -> dict[str, ValueSample]:
         """Replay `tensors` from the dump's `paired` ones, so that a fault upstream does not spoil the match."""
-        fallback = {name: self.sampled[name] for name in tensors if name in self.sampled}
+        fallback = self.get_sampled(tensors)
         computed = tuple(name for name in tensors if name in self.topology.producers)
         nodes, sources = self.topology.upstream(computed, paired)
         cuts = [name for name in sources if name in paired and name not in computed]

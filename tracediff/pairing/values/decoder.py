@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from tracediff.base.arrays import Array, Shape, is_numeric, subsample
 from tracediff.base.layout import arrange, is_regrouping, list_axis_orders, without_ones
-from tracediff.pairing.dumps.entries import Entry
-from tracediff.pairing.dumps.reference import DumpReference
-from tracediff.pairing.dumps.value_sample import ValueSample, take_sample
+from tracediff.pairing.values.entries import Entry
+from tracediff.pairing.values.reference import SampledReference
+from tracediff.pairing.values.sample import ValueSample, take_sample
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Decoding:
         return "NHWC" if self.order == _channels_last(len(self.order)) else "".join(map(str, self.order))
 
     def with_params(self, scale: float, zero_point: float) -> "Decoding":
-        """A quantizer's range holds zero, so a fitted zero point beyond the codes is an offset, and stays an error."""
+        """Set the scale, and the zero point within the codes' range: beyond it, that would hide an offset."""
         limits = np.iinfo(self.dtype)
         return replace(self, scale=scale, zero_point=float(np.clip(zero_point, limits.min, limits.max)))
 
@@ -55,7 +56,7 @@ def list_decodings(
     entry: Entry, arrays: list[Array], shape: Shape, dtype: np.dtype
 ) -> list[tuple[Decoding, Array]]:
     """List each way to read `arrays` as a tensor of this shape and type, with its unscaled values."""
-    found = []
+    decodings = []
     for array in arrays:
         if array.size != math.prod(shape) or not array.size:
             continue
@@ -67,8 +68,8 @@ def list_decodings(
         needs_scale = dtype.kind == "f" and array.dtype.kind in "iu" and entry.scale is None
         for order in _list_axis_orders(entry, entry.find_shape(array), shape):
             decoding = Decoding(array.dtype.name, order, needs_scale, entry.scale, entry.zero_point or 0.0)
-            found.append((decoding, arrange(array, shape, order)))
-    return found
+            decodings.append((decoding, arrange(array, shape, order)))
+    return decodings
 
 
 def drop_unit_axes(order: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
@@ -82,9 +83,12 @@ def _channels_last(rank: int) -> tuple[int, ...]:
 
 def _list_axis_orders(entry: Entry, stated: Shape | None, shape: Shape) -> list[tuple[int, ...]]:
     same, last = tuple(range(len(shape))), _channels_last(len(shape))
-    usual = [same, last, *[(0, 3, 1, 2)] * (len(shape) == 4)]  # the last is for a channels-last model
+    usual = (
+        [same, last, (0, 3, 1, 2)] if len(shape) == 4 else [same, last]
+    )  # the third: a channels-last model
     if "layout" in entry.mapped and entry.layout:
-        given = tuple(map(int, entry.layout)) if entry.layout.isdigit() else usual[entry.layout == "NHWC"]
+        named = last if entry.layout == "NHWC" else same
+        given = tuple(map(int, entry.layout)) if entry.layout.isdigit() else named
         return [given] if len(given) == len(shape) else []
     if stated and (others := list_axis_orders(shape, stated)):
         # A stated shape that is the tensor's own settles the order, even if two of its sizes are equal.
@@ -134,6 +138,9 @@ class Pairing:
     def is_real(self) -> bool:
         return bool(self.decoding.scale) or not self.decoding.needs_scale
 
+    def with_scale(self, decoding: Decoding, codes: Array) -> "Pairing":
+        return replace(self, decoding=decoding, sampled=ValueSample(decoding.dequantize(codes)))
+
     def likeness_db(self, target: ValueSample | None) -> float:
         return target.likeness_db(self.sampled) if target else 0.0
 
@@ -150,7 +157,7 @@ class Pairing:
 class Decoder:
     """Decodes entries as the reference's tensors, and learns which types and layouts are usual in the dump."""
 
-    def __init__(self, reference: DumpReference) -> None:
+    def __init__(self, reference: SampledReference) -> None:
         self._reference = reference
         self.arrays = lru_cache(maxsize=4)(read_arrays)
         self._shapes: dict[Entry, dict[int, Shape | None]] = {}
@@ -162,7 +169,7 @@ class Decoder:
         self._exact_types = Counter[str]()
 
     def list_shapes(self, entry: Entry) -> dict[int, Shape | None]:
-        """For each number of values that the file may hold, the shape that it states."""
+        """Map each number of values that the file may hold to the shape that it states."""
         if entry not in self._shapes:
             self._shapes[entry] = {array.size: entry.find_shape(array) for array in self.arrays(entry)}
         return self._shapes[entry]
@@ -188,25 +195,24 @@ class Decoder:
             return []
         shape, dtype = self._reference.shapes[tensor], self._reference.dtypes[tensor]
         if (key := (entry, shape, dtype.kind)) not in self._sampled:
-            found = list_decodings(entry, self.arrays(entry), shape, dtype)
+            decodings = list_decodings(entry, self.arrays(entry), shape, dtype)
             self._plausible[entry] = {a.dtype.name for a in self.arrays(entry) if not _is_implausible(a)}
-            self._sampled[key] = [(d, ValueSample(d.dequantize(take_sample(a)))) for d, a in found]
+            self._sampled[key] = [(d, ValueSample(d.dequantize(take_sample(a)))) for d, a in decodings]
         pairings = [Pairing(entry, tensor, decoding, sampled) for decoding, sampled in self._sampled[key]]
-        return sorted(pairings, key=self._count_confirmations, reverse=True) if pairings[1:] else pairings
+        return (
+            sorted(pairings, key=self._count_confirmations, reverse=True) if len(pairings) > 1 else pairings
+        )
 
     def score(self, entry: Entry, tensor: str, target: ValueSample | None) -> float:
-        """How well the entry agrees with `target`, in the best way to read it as this tensor."""
-        return max(
-            (pairing.agreement_db(target) for pairing in self.list_pairings(entry, tensor)), default=0.0
-        )
+        """Measure how well the entry agrees with `target`, in the best way to read it as this tensor."""
+        return max((p.agreement_db(target) for p in self.list_pairings(entry, tensor)), default=0.0)
 
     def list_alike(self, entry: Entry) -> list[str]:
         """List the few tensors whose values in the reference are most like the entry's."""
         shapes = (name for name in self._reference.one_of_each_shape if self.has_shape(entry, name))
         pairings = (pairing for name in shapes for pairing in self.list_pairings(entry, name))
-        return list(
-            dict.fromkeys(n for p in pairings for n in self._reference.list_alike(p.tensor, p.sampled))
-        )
+        alike = (name for p in pairings for name in self._reference.list_alike(p.tensor, p.sampled))
+        return list(dict.fromkeys(alike))
 
     def choose(self, entry: Entry, tensor: str, target: ValueSample | None) -> Pairing | None:
         """Choose a file's type and layout: the dump's usual ones, unless others fit `target` much better."""
@@ -216,12 +222,17 @@ class Decoder:
         usual, best = pairings[0], max(pairings, key=lambda pairing: pairing.likeness_db(target))
         return best if best.likeness_db(target) >= usual.likeness_db(target) + target.chance_db else usual
 
+    def choose_each(
+        self, entries: Iterable[Entry], tensor: str, target: ValueSample | None
+    ) -> Iterator[Pairing]:
+        return filter(None, (self.choose(entry, tensor, target) for entry in entries))
+
     def has_usual_type(self, pairing: Pairing) -> bool:
         is_open = pairing.entry.file.is_raw and self._types
         return not is_open or self._types[_classify(pairing.decoding.dtype)] > 0
 
     def has_credible_type(self, pairing: Pairing) -> bool:
-        """False for an unusual type: a truncated file of floats has the size of a whole one of narrower numbers."""
+        """Whether the type is usual. A truncated file of floats has the size of a whole one of narrower numbers."""
         is_integer = self._reference.dtypes[pairing.tensor].kind != "f"
         is_likeliest = _classify(pairing.decoding.dtype) == _classify(pairing.entry.dtypes[0])
         return is_integer or is_likeliest or self.has_usual_type(pairing)
@@ -244,7 +255,7 @@ class Decoder:
         return self._types[_classify(decoding.dtype)], *layouts, is_hinted, exact
 
     def _list_layout_keys(self, pairing: Pairing) -> list[tuple[int, bool | None, str]]:
-        """A layout counts among the tensors of its family (convolutional or not), and among all of its rank."""
+        """List where a layout counts: among the tensors of its family (convolutional or not), and all of its rank."""
         is_convolutional = self._reference.topology.channel_axis(pairing.tensor) == 1
         rank, layout = len(pairing.decoding.order), pairing.decoding.layout
         return [(rank, is_convolutional, layout), (rank, None, layout)]

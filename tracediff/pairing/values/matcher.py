@@ -11,24 +11,21 @@ from dataclasses import dataclass, replace
 from tracediff.base import thresholds
 from tracediff.base.levels import radix
 from tracediff.data.traces.trace import Doubt
-from tracediff.pairing.dumps.alignment import Alignment, Targets
-from tracediff.pairing.dumps.decoder import Decoder, Pairing
-from tracediff.pairing.dumps.doubts import find_doubts
-from tracediff.pairing.dumps.entries import Dump, Entry
-from tracediff.pairing.dumps.pair_by_name import match_by_name
-from tracediff.pairing.dumps.pair_by_value import find_best_follower, is_fused_into, pair_by_value
-from tracediff.pairing.dumps.reference import DumpReference
-from tracediff.pairing.dumps.revision import Reviser
-from tracediff.pairing.dumps.scales import fit_scale
-from tracediff.pairing.dumps.value_sample import ValueSample
+from tracediff.graph.ops import MOVES
+from tracediff.pairing.values.alignment import Alignment, Targets
+from tracediff.pairing.values.decoder import Pairing
+from tracediff.pairing.values.entries import Entry
+from tracediff.pairing.values.revision import Reviser, find_doubts
+from tracediff.pairing.values.sample import ValueSample
+from tracediff.pairing.values.scales import fit_scale
 
 _ALTERNATIVES_KEPT = 3  # for each tensor, while later entries are still free
 _LEFT_OVERS_TRIED = 16  # for each tensor, at the end
 
 
 @dataclass(frozen=True)
-class DumpMatch:
-    """What each file of a dump was found to hold."""
+class ValueMatch:
+    """What each entry was found to hold."""
 
     pairings: Mapping[str, Pairing]  # by the reference's tensor, in graph order
     refused: Mapping[Entry, str]  # with the reason
@@ -38,12 +35,6 @@ class DumpMatch:
     copies: frozenset[Entry] = frozenset()  # those unmatched that repeat a paired one
 
 
-def match_dump(dump: Dump, reference: DumpReference) -> DumpMatch:
-    decoder = Decoder(reference)
-    clues = match_by_name(dump, reference, decoder)
-    return Matcher(Alignment(list(dump.entries.values()), reference, decoder, clues)).run()
-
-
 class Matcher:
     def __init__(self, alignment: Alignment) -> None:
         self._alignment, self._reviser = alignment, Reviser(alignment)
@@ -51,7 +42,7 @@ class Matcher:
         self._moved: set[Entry] = set()  # away from the tensor that their name means
         self._powers_of_two = 0  # how many more of the fitted scales are powers of two than are not
 
-    def run(self) -> DumpMatch:
+    def run(self) -> ValueMatch:
         alignment, clues = self._alignment, self._clues
         for tensor in filter(alignment.has_entries, self._reference.shapes):
             self._visit(tensor)
@@ -62,26 +53,27 @@ class Matcher:
                 self._fill_gap(tensor)
         for tensor in sorted(self._reviser.weak & alignment.paired.keys() - clues.named.keys()):
             self._move_to_fused_end(tensor)
-        pairings = {
-            name: alignment.paired[name] for name in self._reference.shapes if name in alignment.paired
-        }
+        paired = alignment.paired
+        pairings = {name: paired[name] for name in self._reference.shapes if name in paired}
         wrong_size = list(dict.fromkeys(clues.wrong_size))
         left_over = alignment.left_over
         copies = frozenset(filter(alignment.is_copy, left_over))
         alignment.taken |= copies  # they can fill no gap
-        return DumpMatch(pairings, clues.refused, wrong_size, left_over, find_doubts(self._reviser), copies)
+        return ValueMatch(pairings, clues.refused, wrong_size, left_over, find_doubts(self._reviser), copies)
 
     def _visit(self, tensor: str) -> None:
-        targets, is_named = self._choose_targets(tensor), tensor in self._clues.named
-        found = (
-            self._pair_named(tensor, targets) if is_named else pair_by_value(self._alignment, tensor, targets)
+        targets = self._choose_targets(tensor)
+        target, is_named = targets.get(tensor), tensor in self._clues.named
+        chosen = (
+            self._pair_named(tensor, targets)
+            if is_named
+            else _pair_by_value(self._alignment, tensor, targets)
         )
-        target = targets.get(tensor)
-        if isinstance(found, Pairing):
-            self._decoder.learn(found, target)
-            self._adopt(found, target)
-        elif found:
-            self._keep_alternatives(tensor, list(map(_as_confirmed, found[:_ALTERNATIVES_KEPT])), target)
+        if isinstance(chosen, Pairing):
+            self._decoder.learn(chosen, target)
+            self._adopt(chosen, target)
+        elif chosen:
+            self._keep_alternatives(tensor, list(map(_as_confirmed, chosen[:_ALTERNATIVES_KEPT])), target)
 
     def _adopt(self, pairing: Pairing, target: ValueSample | None) -> None:
         if pairing.fit_db(target) < thresholds.POOR_DB:
@@ -107,17 +99,14 @@ class Matcher:
             return {tensor: known}
         tensors = [tensor, *self._reference.list_followers(tensor)]
         targets = alignment.predict(tensors)
-        for _ in (
-            self._reference.topology.producers[tensor].inputs if self._reference.topology.op(tensor) else ()
-        ):
+        producer = self._reference.topology.producers.get(tensor)
+        for _ in producer.inputs if producer else ():
             if not self._reviser.revise(tensors, targets):
                 break
             targets = alignment.predict(tensors)
         if likeness(known) > likeness(targets.get(tensor)) + thresholds.CLEAR_DB:
             # An entry before this one is not what the layer read.
-            return {
-                name: self._reference.sampled[name] for name in tensors if name in self._reference.sampled
-            }
+            return self._reference.get_sampled(tensors)
         return targets
 
     def _pair_named(self, tensor: str, targets: Targets) -> Pairing | None:
@@ -153,19 +142,19 @@ class Matcher:
         return "map" if entry.tensor else self._clues.reasons.get((entry, tensor), how)
 
     def _find_fused_end(self, pairing: Pairing, targets: Targets) -> str | None:
-        """A fused layer may go by the name of its first node, and hold its last node's result."""
+        """Find the later tensor that the entry holds, if it is a fused layer's that goes by its first node's name."""
         tensor, target = pairing.tensor, targets.get(pairing.tensor)
-        follower, score = find_best_follower(self._alignment, pairing.entry, tensor, targets)
+        follower, score = _find_best_follower(self._alignment, pairing.entry, tensor, targets)
         is_fused = score >= max(pairing.agreement_db(target) + thresholds.CLEAR_DB, thresholds.GOOD_PAIR_DB)
         is_open = follower not in self._clues.named and tensor not in self._reference.topology.inputs
         return follower if is_fused and is_open else None
 
     def _pair_output(self, tensor: str) -> None:
-        """Nothing reads an output, so a broken one is known only as the one entry left that has its size."""
+        """Give an output the one entry left that has its size. Nothing reads it, so a broken one shows no other way."""
         alignment, reference = self._alignment, self._reference
         if tensor in alignment.paired or tensor not in reference.shapes or not alignment.list_sources(tensor):
             return
-        target = alignment.predict([tensor]).get(tensor)
+        target = alignment.expect(tensor)
         entries = alignment.list_entries(tensor, target)
         rivals = (name for name in reference.shapes if reference.size(name) == reference.size(tensor))
         rivals = (name for name in rivals if name not in alignment.paired and name != tensor)
@@ -179,35 +168,30 @@ class Matcher:
         alignment = self._alignment
         if tensor not in alignment.paired or tensor not in self._reviser.weak:
             return
-        nodes = self._reference.topology.upstream([tensor], alignment.paired)[0]
-        inner = [name for node in nodes for name in node.outputs if name in self._reference.shapes]
-        inner = [
-            n for n in inner[-_LEFT_OVERS_TRIED:] if n not in alignment.paired and n not in self._clues.named
-        ]
+        nearest = alignment.list_computed(tensor)[-_LEFT_OVERS_TRIED:]
+        inner = [name for name in nearest if name not in alignment.paired and name not in self._clues.named]
         # The next layer also follows, roughly, from a broken addend that was taken for the sum.
         held = alignment.paired[tensor]
         for name in inner if held.matched_by == "next-layer" else ():
-            target = alignment.predict([name]).get(name)
+            target = alignment.expect(name)
             earlier = self._decoder.choose(held.entry, name, target)
             if earlier and self._reviser.move(tensor, self._fit_scale(_as_confirmed(earlier), target)):
                 return
         for name in filter(alignment.has_entries, inner):
-            target = alignment.predict([name]).get(name)
+            target = alignment.expect(name)
             entries = alignment.list_entries(name, target, _LEFT_OVERS_TRIED)
-            found = filter(None, (self._decoder.choose(entry, name, target) for entry in entries))
-            self._keep_alternatives(
-                name, [_as_confirmed(p) for p in found if self._decoder.has_usual_type(p)], target
-            )
+            usual = filter(self._decoder.has_usual_type, self._decoder.choose_each(entries, name, target))
+            self._keep_alternatives(name, list(map(_as_confirmed, usual)), target)
         if inner:
             self._reviser.revise([tensor], alignment.predict([tensor]))
 
     def _move_to_fused_end(self, tensor: str) -> None:
-        """Values that the next Relu or Clip leaves as they are have been through it."""
+        """Move the entry past the next Relu or Clip, if that leaves its values as they are."""
         alignment, pairing, shapes = self._alignment, self._alignment.paired[tensor], self._reference.shapes
         for follower in self._reference.list_followers(tensor):
             is_open = follower not in alignment.paired and shapes[follower] == shapes[tensor]
-            is_open = is_open and is_fused_into(alignment, tensor, follower)
-            target = alignment.predict([follower]).get(follower) if is_open else None
+            is_open = is_open and _is_fused_into(alignment, tensor, follower)
+            target = alignment.expect(follower) if is_open else None
             if target and target.closeness_db(pairing.sampled) >= thresholds.NEGLIGIBLE_DB:
                 alignment.change({tensor: None, follower: replace(pairing, tensor=follower)})
                 self._reviser.weak.add(follower)
@@ -223,8 +207,105 @@ class Matcher:
             self._powers_of_two += -1 if radix(scale, tolerance=0.02) is None else 1
         if self._powers_of_two >= 3:  # then any other gain is a fault, not a scale
             decoding = replace(decoding, scale=2.0 ** round(math.log2(scale)))
-        return replace(pairing, decoding=decoding, sampled=ValueSample(decoding.dequantize(codes)))
+        return pairing.with_scale(decoding, codes)
 
 
 def _as_confirmed(pairing: Pairing) -> Pairing:
     return replace(pairing, matched_by="next-layer") if pairing.matched_by == "value" else pairing
+
+
+def _pair_by_value(alignment: Alignment, tensor: str, targets: Targets) -> Pairing | list[Pairing]:
+    """Choose the entry that clearly holds `tensor`. If none does, list those that might."""
+    target, decoder, clues = targets.get(tensor), alignment.decoder, alignment.clues
+    topology = alignment.reference.topology
+    chosen = decoder.choose_each(alignment.list_entries(tensor, target), tensor, target)
+    pairings = sorted(chosen, key=lambda pairing: -pairing.agreement_db(target))
+    pairings = [
+        replace(p, matched_by=clues.reasons.get((p.entry, tensor), "mangled-name"))
+        if tensor in clues.free[p.entry]
+        else p
+        for p in pairings
+    ]
+    hinted = [pairing for pairing in pairings if pairing.matched_by != "value"]
+    available = [p for p in pairings if target and not _fits_elsewhere(alignment, p, targets)]
+    if alike := [p for p in available if target and p.agreement_db(target) >= target.chance_db]:
+        score = alike[0].agreement_db(target)
+        close = [p for p in alike if p.agreement_db(target) > score - thresholds.BETTER_PAIR_DB]
+        best = min(close, key=lambda pairing: (pairing not in hinted, *_rank_copy(alignment, pairing)))
+        are_copies = all(best.likeness_db(other.sampled) >= thresholds.SURE_PAIR_DB for other in close)
+        is_expected = best in hinted or tensor in topology.outputs
+        needed = thresholds.HINTED_PAIR_DB if is_expected else thresholds.GOOD_PAIR_DB
+        if (best in hinted or are_copies) and score >= needed:
+            return best
+    if tensor in topology.inputs:
+        inputs = decoder.choose_each(
+            (entry for entry in alignment.left_over if entry.is_input), tensor, target
+        )
+        if len(credible := list(filter(decoder.has_credible_type, inputs))) == 1:
+            return replace(credible[0], matched_by="structure")
+    return list(filter(decoder.has_usual_type, dict.fromkeys([*hinted, *available])))
+
+
+def _find_best_follower(
+    alignment: Alignment, entry: Entry, tensor: str, targets: Targets
+) -> tuple[str, float]:
+    """Find the later tensor that the entry fits best, and its score. In a tie: an output, or the nearest."""
+    scores = {name: alignment.decoder.score(entry, name, targets[name]) for name in targets if name != tensor}
+    best = [name for name, score in scores.items() if score > max(scores.values()) - 0.01]
+    outputs = [name for name in best if name in alignment.reference.topology.outputs]
+    name = (outputs or best or [tensor])[0]
+    return name, scores.get(name, 0.0)
+
+
+def _rank_copy(alignment: Alignment, pairing: Pairing) -> tuple[int, bool, int]:
+    """Rank copies: first the one that the next layer reads, then one in the tensor's own shape, then the earliest."""
+    entry = pairing.entry
+    return -entry.stage, not alignment.decoder.has_own_shape(entry, pairing.tensor), alignment.places[entry]
+
+
+def _fits_elsewhere(alignment: Alignment, pairing: Pairing, targets: Targets) -> bool:
+    """Whether the entry may as well hold another tensor of the same size."""
+    entry, tensor, reference = pairing.entry, pairing.tensor, alignment.reference
+    score = max(thresholds.HINTED_PAIR_DB, pairing.agreement_db(targets[tensor]))
+    for follower in targets.keys() - {tensor}:
+        lead = alignment.decoder.score(entry, follower, targets[follower]) - score
+        is_tied = lead > -thresholds.BETTER_PAIR_DB and (entry, tensor) not in alignment.clues.reasons
+        if lead > thresholds.TIED_PAIR_DB or (is_tied and _wins_tie(alignment, pairing, follower, targets)):
+            return True
+    for other in alignment.decoder.list_alike(entry):
+        if other in targets:
+            continue
+        held = alignment.paired.get(other)
+        rival = alignment.decoder.score(entry, other, held.sampled if held else reference.sampled[other])
+        is_open = not held and other not in alignment.clues.named and pairing.matched_by == "value"
+        is_close = is_open and rival > score - thresholds.BETTER_PAIR_DB
+        is_better = rival > score + thresholds.TIED_PAIR_DB
+        if is_better or (is_close and tensor not in reference.list_followers(other)):
+            return True
+    return False
+
+
+def _wins_tie(alignment: Alignment, pairing: Pairing, follower: str, targets: Targets) -> bool:
+    """Whether an entry that fits a tensor and its follower alike is rather the follower's."""
+    entry, decoder, follows = pairing.entry, alignment.decoder, alignment.clues.follows
+    tensor, target = pairing.tensor, targets[follower]
+    if alignment.reference.topology.op(tensor) in MOVES and not decoder.has_own_shape(entry, tensor):
+        return decoder.has_own_shape(entry, follower) or _is_fused_into(alignment, tensor, follower)
+    if follows:
+        # Nothing was fused if the candidate goes on to compute the follower.
+        later = (other for other in alignment.list_entries(follower, target) if follows(other, entry))
+        least = decoder.score(entry, follower, target) - thresholds.TIED_PAIR_DB
+        for rival in decoder.choose_each(later, follower, target):
+            if rival.agreement_db(target) > least and not rival.sampled.is_same(pairing.sampled):
+                return False
+    return _is_fused_into(alignment, tensor, follower)
+
+
+def _is_fused_into(alignment: Alignment, tensor: str, follower: str) -> bool:
+    """Whether a toolchain could fuse the tensor into its follower, as it cannot if something else reads it."""
+    topology = alignment.reference.topology
+    if follower == tensor or follower in alignment.clues.named:
+        return False
+    is_end = topology.op(follower) not in MOVES or follower in topology.outputs
+    between = topology.upstream([follower], {tensor, *alignment.paired})[0]
+    return is_end and all(node in between for node in topology.consumers(tensor))

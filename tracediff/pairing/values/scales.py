@@ -7,16 +7,15 @@ import numpy as np
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
 from tracediff.base.metrics import energy
-from tracediff.pairing.dumps.decoder import Decoding
-from tracediff.pairing.dumps.entries import Entry
-from tracediff.pairing.dumps.files import CODES
-from tracediff.pairing.dumps.value_sample import ValueSample
+from tracediff.pairing.values.decoder import Decoding
+from tracediff.pairing.values.entries import CODES, Entry
+from tracediff.pairing.values.sample import ValueSample
 
 _KEPT = 0.7  # of the values, in a fit; the rest may be the layer's fault
 _RECTIFIED = 0.1  # so many exact zeros, and nothing below them, come from a Relu
 _FEW_LEVELS = 32
 _LOOSE = 0.1  # of the energy, left unexplained
-_OFF_LEVEL = 0.05  # of a step
+OFF_LEVEL = 0.05  # of a step
 
 
 def fit_scale(decoding: Decoding, codes: Array, expected: Array) -> Decoding:
@@ -53,13 +52,13 @@ def _match_size(x: Array, y: Array) -> float:
 
 def _search_rounding(x: Array, y: Array, zero_points: list[float]) -> tuple[float, float] | None:
     """Search for the scale that rounds `y` to the codes `x`. A line through a few wide steps has the wrong slope."""
-    found, most = None, _KEPT
+    best, most = None, _KEPT
     for zero_point in dict.fromkeys(zero_points):
         scales = (_match_size(x - zero_point, y) or 1.0) * np.geomspace(0.4, 1.6, 281)
         hits = (np.rint(y / scales[:, np.newaxis]) == x - zero_point).mean(axis=1)
         if hits.max() > most:
-            found, most = (float(np.median(scales[hits == hits.max()])), zero_point), hits.max()
-    return found
+            best, most = (float(np.median(scales[hits == hits.max()])), zero_point), hits.max()
+    return best
 
 
 def _fit_line(x: Array, y: Array, has_offset: bool) -> tuple[float, float, float]:
@@ -87,7 +86,7 @@ def find_stored_params(entry: Entry, decoding: Decoding, stored: Array) -> Quant
     for codes in sorted(arrays, key=lambda codes: (codes.dtype.kind == "i") != (codes.max() in (127, 32767))):
         x = ValueSample(codes).values.astype(np.float64)
         scale, zero_point, _ = _fit_line(x, real, has_offset=True)
-        if scale > 0 and np.abs((x - round(zero_point)) - real / scale).max() < _OFF_LEVEL:
+        if scale > 0 and np.abs((x - round(zero_point)) - real / scale).max() < OFF_LEVEL:
             return _make_params(scale, round(zero_point), codes, entry.codes.is_text)
     return None
 

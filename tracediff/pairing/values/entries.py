@@ -1,4 +1,4 @@
-"""The files that vendors keep a tensor in: .npy, .npz, text, or bare bytes."""
+"""A stored tensor, with hints on how to read and name it; and its file: .npy, .npz, text, or bare bytes."""
 
 import math
 import re
@@ -9,13 +9,14 @@ from string import ascii_letters, digits
 
 import numpy as np
 
-from tracediff.base.arrays import Array, load_npy, load_npz, open_npz
-from tracediff.base.errors import TracediffError
+from tracediff.base.arrays import Array, Shape, load_npy, load_npz, open_npz, shape_text
+from tracediff.base.errors import TracediffError, WarningRecord
 from tracediff.base.resources import check_fits_memory
 from tracediff.base.wrong_files import refuse_lfs_pointer
 
-BYTE_CODES = ("int8", "uint8")
-CODES = (*BYTE_CODES, "int16", "uint16")
+Key = tuple[str, str]
+
+CODES = ("int8", "uint8", "int16", "uint16")
 ANY_TYPE = ("float32", "float16", *CODES, "float64", "int32", "int64")
 
 _SHAPE_LINE = re.compile(r"\s*shape:([\d \t]+).*", re.IGNORECASE)
@@ -69,6 +70,54 @@ class TensorFile:
         return [load_npy(self.path) if self.member is None else load_npz(self.path, self.member)[self.member]]
 
 
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of one sample, as the toolchain saved it."""
+
+    name: str  # the toolchain's own
+    file: TensorFile
+    sample: str = ""
+    part: str = ""  # tells apart entries of one name, such as those of two subgraphs
+
+    dtypes: tuple[str, ...] = ("float32",)  # what a file with no header may hold, the likeliest first
+    shape: Shape | None = None  # as stored
+    layout: str | None = None
+    scale: float | None = None  # real = (code - zero_point) * scale
+    zero_point: float | None = None
+    codes: TensorFile | None = None  # the integers behind a file of real values
+
+    stems: tuple[str, ...] = ()  # other names that surely mean the same value
+    guesses: tuple[str, ...] = ()  # names that hold only if the values bear them out
+    stage: int = 0  # of several copies of a value, the next layer reads the one with the highest
+    is_input: bool = False  # of the model, if nothing else is
+    refusal: str | None = None  # why it must be paired with nothing
+    if_unpaired: WarningRecord | None = None
+
+    tensor: str | None = None  # by the user's map
+    mapped: frozenset[str] = frozenset()  # the columns that the map filled in: the user's word, not a guess
+    guessed: frozenset[str] = frozenset()  # those that --write-map guessed, and the user has not confirmed
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # matching looks entries up all the time, and hashing every field is slow
+
+    @property
+    def key(self) -> Key:
+        return self.part, self.name
+
+    def find_shape(self, array: Array) -> Shape | None:
+        """Find the shape in which the file's `array` was stored, if the dump or the file states it."""
+        if self.shape is not None and math.prod(self.shape) == array.size:
+            return self.shape
+        return array.shape if array.ndim > 1 else None
+
+    def describe_mismatch(self, arrays: list[Array], tensor: str, shape: Shape) -> str:
+        """Say, for a message, how the size of the file's `arrays` differs from that of `tensor`."""
+        held = f"{arrays[0].size:,} values" if arrays else "no numbers"
+        if self.file.is_raw:
+            held = f"{self.file.path.stat().st_size:,} bytes"
+        return f"size mismatch: it holds {held}, but {tensor} is {shape_text(shape)}, {math.prod(shape):,} values"
+
+
 def read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
@@ -99,12 +148,11 @@ def looks_numeric(path: Path) -> bool:
 
 def _strip_to_numbers(text: str) -> str:
     """Remove header lines, comments, and the brackets of a printed list or array."""
-    lines = (
-        (re.sub(r"(?<!\S)#.*", "", text) if "#" in text else text).lstrip().split("\n", _MOST_HEADER_LINES)
-    )
+    uncommented = re.sub(r"(?<!\S)#.*", "", text) if "#" in text else text
+    lines = uncommented.lstrip().split("\n", _MOST_HEADER_LINES)
     # A line of numbers may be the whole file, so only its start is looked at.
     starts = (_FIRST_NUMBER.match(_unwrap(line[:_PEEKED]) + "\n") for line in lines)
-    first = next((number for number, found in enumerate(starts) if found), 0)
+    first = next((number for number, match in enumerate(starts) if match), 0)
     return _unwrap("\n".join(lines[first:]))
 
 

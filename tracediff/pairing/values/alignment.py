@@ -1,18 +1,17 @@
 """The pairs found so far between a candidate's entries and the reference's tensors, and what they predict."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
 from tracediff.base.arrays import Array, Shape
-from tracediff.pairing.dumps.decoder import Decoder, Pairing
-from tracediff.pairing.dumps.entries import Entry
-from tracediff.pairing.dumps.reference import DumpReference
-from tracediff.pairing.dumps.shortlist import LENGTH, Shortlist
-from tracediff.pairing.dumps.value_sample import ValueSample
+from tracediff.pairing.values.decoder import Decoder, Pairing
+from tracediff.pairing.values.entries import Entry
+from tracediff.pairing.values.reference import SampledReference
+from tracediff.pairing.values.sample import SHORTLIST_LENGTH, Shortlist, ValueSample
 
 Targets = dict[str, ValueSample]  # the values expected of a tensor, and of those that may be fused with it
 Changes = Mapping[str, Pairing | None]  # other pairs for some tensors; None for no pair
@@ -40,7 +39,7 @@ class Clues:
 
 class Alignment:
     def __init__(
-        self, entries: Sequence[Entry], reference: DumpReference, decoder: Decoder, clues: Clues
+        self, entries: Sequence[Entry], reference: SampledReference, decoder: Decoder, clues: Clues
     ) -> None:
         self.reference, self.decoder, self.clues = reference, decoder, clues
         self.paired: dict[str, Pairing] = {}
@@ -66,9 +65,8 @@ class Alignment:
                 self.taken.discard(old.entry)
             if pairing is None:
                 continue
-            self._in_order.update(
-                self.places[e] < self.places[pairing.entry] for e in self._list_read(tensor)
-            )
+            place = self.places[pairing.entry]
+            self._in_order.update(self.places[entry] < place for entry in self._list_read(tensor))
             self.paired[tensor] = pairing
             self.taken.add(pairing.entry)
             if pairing.is_real:
@@ -79,18 +77,33 @@ class Alignment:
         sources = self.reference.topology.upstream([tensor], self.paired)[1]
         return [name for name in sources if name in self.paired]
 
+    def find_readers(self, tensor: str) -> Iterator[str]:
+        """Yield the paired tensors whose layers read this one."""
+        return (name for name in self.paired if tensor in self.list_sources(name))
+
+    def list_computed(self, tensor: str) -> list[str]:
+        """List the reference's tensors that the tensor's layer computes, with itself."""
+        nodes = self.reference.topology.upstream([tensor], self.paired)[0]
+        return [name for node in nodes for name in node.outputs if name in self.reference.shapes]
+
     def predict(self, tensors: Sequence[str], changes: Changes | None = None) -> Targets:
         real = dict(self._real)
         for name, pairing in (changes or {}).items():
             real.pop(name, None)
-            real |= {name: pairing} if pairing and pairing.is_real else {}
+            if pairing and pairing.is_real:
+                real[name] = pairing
         return self.reference.predict(tensors, real, lambda name: self._decode(real[name]))
 
-    def measure_fit_db(self, tensor: str) -> float:
-        """How well a paired tensor's entry follows from the entries before it."""
-        return self.paired[tensor].fit_db(self.predict([tensor]).get(tensor))
+    def expect(self, tensor: str, changes: Changes | None = None) -> ValueSample | None:
+        return self.predict([tensor], changes).get(tensor)
 
-    def list_entries(self, tensor: str, target: ValueSample | None, length: int = LENGTH) -> list[Entry]:
+    def measure_fit_db(self, tensor: str) -> float:
+        """Measure how well a paired tensor's entry follows from the entries before it."""
+        return self.paired[tensor].fit_db(self.expect(tensor))
+
+    def list_entries(
+        self, tensor: str, target: ValueSample | None, length: int = SHORTLIST_LENGTH
+    ) -> list[Entry]:
         """List the entries that may hold the tensor: those that a clue points to, and those most like `target`."""
         if tensor in self.clues.named:
             return self.clues.named[tensor]
@@ -116,7 +129,7 @@ class Alignment:
         )
 
     def _list_read(self, tensor: str) -> list[Entry]:
-        """A dump's copy of an input may be written at any time, so it says nothing about order."""
+        """List the entries that the layer reads, apart from inputs, whose copies a dump may write at any time."""
         sources = (name for name in self.list_sources(tensor) if name not in self.reference.topology.inputs)
         return [self.paired[name].entry for name in sources]
 

@@ -1,20 +1,16 @@
-"""What every reader gives: the entries of a dump, with hints on how to read and name them."""
+"""A dump's folder, and its entries by sample."""
 
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from tracediff.base.arrays import Array, Shape, shape_text
 from tracediff.base.errors import WarningRecord, first_few, pluralize, warn
 from tracediff.base.paths import name_folder
 from tracediff.data.inputs.finding import natural_order
 from tracediff.graph.model import Model
-from tracediff.pairing.dumps.files import TensorFile
-
-Key = tuple[str, str]
+from tracediff.pairing.values.entries import Entry, Key
 
 
 @dataclass(frozen=True)
@@ -25,54 +21,6 @@ class DumpOptions:
     write_map: Path | None = None
     is_borrowed: bool = False  # given for another dump, so they hold only where they fit this one
     runner: str | None = None  # of several in one file
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One tensor of one sample, as the toolchain saved it."""
-
-    name: str  # the toolchain's own
-    file: TensorFile
-    sample: str = ""
-    part: str = ""  # tells apart entries of one name, such as those of two subgraphs
-
-    dtypes: tuple[str, ...] = ("float32",)  # what a file with no header may hold, the likeliest first
-    shape: Shape | None = None  # as stored
-    layout: str | None = None
-    scale: float | None = None  # real = (code - zero_point) * scale
-    zero_point: float | None = None
-    codes: TensorFile | None = None  # the integers behind a file of real values
-
-    stems: tuple[str, ...] = ()  # other names that surely mean the same value
-    guesses: tuple[str, ...] = ()  # names that hold only if the values bear them out
-    stage: int = 0  # of several copies of a value, the next layer reads the one with the highest
-    is_input: bool = False  # of the model, if nothing else is
-    refusal: str | None = None  # why it must be paired with nothing
-    if_unpaired: WarningRecord | None = None
-
-    def __hash__(self) -> int:
-        return hash(self.name)  # matching looks entries up all the time, and hashing every field is slow
-
-    tensor: str | None = None  # by the user's map
-    mapped: frozenset[str] = frozenset()  # the columns that the map filled in: the user's word, not a guess
-    guessed: frozenset[str] = frozenset()  # those that --write-map guessed, and the user has not confirmed
-
-    @property
-    def key(self) -> Key:
-        return self.part, self.name
-
-    def find_shape(self, array: Array) -> Shape | None:
-        """Find the shape in which the file's `array` was stored, if the dump or the file states it."""
-        if self.shape is not None and math.prod(self.shape) == array.size:
-            return self.shape
-        return array.shape if array.ndim > 1 else None
-
-    def describe_mismatch(self, arrays: list[Array], tensor: str, shape: Shape) -> str:
-        """Say, for a message, how the size of the file's `arrays` differs from that of `tensor`."""
-        held = f"{arrays[0].size:,} values" if arrays else "no numbers"
-        if self.file.is_raw:
-            held = f"{self.file.path.stat().st_size:,} bytes"
-        return f"size mismatch: it holds {held}, but {tensor} is {shape_text(shape)}, {math.prod(shape):,} values"
 
 
 @dataclass(frozen=True)
@@ -90,11 +38,11 @@ class DumpFolder:
     def files(self) -> list[Path]:
         if not self.path.is_dir():
             return [self.path]
-        found = []
+        paths = []
         for parent, folders, names in os.walk(self.path):
             folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-            found += [Path(parent, name) for name in names if not name.startswith(".")]
-        return sorted(filter(Path.is_file, found), key=lambda path: _sort_key(self.relative(path)))
+            paths += [Path(parent, name) for name in names if not name.startswith(".")]
+        return sorted(filter(Path.is_file, paths), key=lambda path: _sort_key(self.relative(path)))
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()

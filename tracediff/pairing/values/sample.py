@@ -1,7 +1,9 @@
 """How well two tensors agree, judged on a fixed sample of their elements."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,6 +16,9 @@ _SIZE, _SKETCH = 8192, 512
 _FEW = 8  # values; so few correlate by chance
 # A layer and its activation are in the same order too, so that evidence must lose to a plain fit.
 _ORDER_CAP_DB, _ORDER_PENALTY_DB = thresholds.POOR_DB - 1, thresholds.BETTER_PAIR_DB
+K = TypeVar("K")
+
+SHORTLIST_LENGTH = 8
 
 
 def take_sample(array: Array) -> Array:
@@ -56,7 +61,7 @@ class ValueSample:
         return likeness if likeness >= _ORDER_CAP_DB else max(likeness, self._order_db(other))
 
     def _take_finite(self, other: "ValueSample") -> tuple["ValueSample", "ValueSample"] | None:
-        """Where some values overflowed, the rest still tell which tensor it is."""
+        """Keep the values that are finite on both sides: where some overflowed, the rest still tell the tensor."""
         finite = self._finite & other._finite
         is_partial = _FEW <= np.count_nonzero(finite) < self.size
         return (ValueSample(self.values[finite]), ValueSample(other.values[finite])) if is_partial else None
@@ -102,3 +107,27 @@ def _to_decibels(unexplained: float) -> float:
 @lru_cache(maxsize=64)
 def _choose_indices(size: int) -> Array:
     return np.sort(np.random.default_rng(size).choice(size, _SIZE, replace=False))
+
+
+class Shortlist(Generic[K]):
+    """Finds the few samples that are most like a given one, without comparing it with each in full."""
+
+    def __init__(self, members: Sequence[tuple[K, ValueSample]]) -> None:
+        """The samples are of one size. A key may have several."""
+        self._keys = [key for key, _ in members]
+        self._sketches = np.array([sampled.sketch for _, sampled in members])
+
+    def find(
+        self,
+        target: ValueSample | None,
+        is_open: Callable[[K], bool] = lambda key: True,
+        length: int = SHORTLIST_LENGTH,
+    ) -> list[K]:
+        likeness = self._sketches @ target.sketch if target and self._keys else np.zeros(len(self._keys))
+        nearest: dict[K, None] = {}
+        ranked = (self._keys[place] for place in np.argsort(-likeness, kind="stable").tolist())
+        for key in filter(is_open, ranked):
+            nearest[key] = None
+            if len(nearest) == length:
+                break
+        return list(nearest)

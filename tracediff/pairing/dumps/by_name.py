@@ -5,14 +5,15 @@ from difflib import get_close_matches
 
 from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, first_few
-from tracediff.pairing.dumps.alignment import Clues
-from tracediff.pairing.dumps.decoder import Decoder
-from tracediff.pairing.dumps.entries import Dump, Entry
-from tracediff.pairing.dumps.names import is_parameter
-from tracediff.pairing.dumps.reference import DumpReference
+from tracediff.pairing.dumps.dump import Dump
+from tracediff.pairing.values.alignment import Clues
+from tracediff.pairing.values.decoder import Decoder
+from tracediff.pairing.values.entries import Entry
+from tracediff.pairing.values.names import is_parameter
+from tracediff.pairing.values.reference import SampledReference
 
 
-def match_by_name(dump: Dump, reference: DumpReference, decoder: Decoder) -> Clues:
+def match_by_name(dump: Dump, reference: SampledReference, decoder: Decoder) -> Clues:
     clues, entries = Clues(), dump.entries.values()
     numbered = {e for e in entries if e.name.isdecimal() and not e.tensor and reference.names.meant_by(e)}
     belied = sum(_is_belied(entry, reference, decoder) for entry in numbered)
@@ -34,7 +35,7 @@ def match_by_name(dump: Dump, reference: DumpReference, decoder: Decoder) -> Clu
     return clues
 
 
-def _is_belied(entry: Entry, reference: DumpReference, decoder: Decoder) -> bool:
+def _is_belied(entry: Entry, reference: SampledReference, decoder: Decoder) -> bool:
     """Whether the entry has another size than the tensor that it names, or clearly another tensor's values."""
     tensor = next(iter(reference.names.meant_by(entry)))
     if not decoder.has_size(entry, tensor):
@@ -47,7 +48,7 @@ def _is_belied(entry: Entry, reference: DumpReference, decoder: Decoder) -> bool
 
 
 def _assign(
-    clues: Clues, entry: Entry, meant: dict[str, int], reference: DumpReference, decoder: Decoder
+    clues: Clues, entry: Entry, meant: dict[str, int], reference: SampledReference, decoder: Decoder
 ) -> None:
     """Give the entry to one of the tensors that its name means, or refuse it."""
     pairings = {name: p for name in meant if (p := decoder.choose(entry, name, reference.sampled.get(name)))}
@@ -74,7 +75,7 @@ def _check_shape(entry: Entry, decoder: Decoder) -> None:
         raise TracediffError(f"Cannot read {entry.file.path} ({mismatch}). Correct the row's shape or dtype.")
 
 
-def _check_map(entry: Entry, reference: DumpReference, decoder: Decoder) -> None:
+def _check_map(entry: Entry, reference: SampledReference, decoder: Decoder) -> None:
     if entry.tensor is None:
         return
     row = f"The map gives {entry.file.path.name} as {entry.tensor!r}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,22 +10,25 @@ from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.ort import OrtTrace
 from tracediff.base.arrays import Array, Tensors
 from tracediff.base.errors import TracediffError, first_few, warn
-from tracediff.base.levels import QuantParams
+from tracediff.base.levels import QuantParams, code_range
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import Doubt, ReadSample, Trace
-from tracediff.graph.model import file_sha256
+from tracediff.graph.model import Model, file_sha256
+from tracediff.graph.quantized import QuantizedGraph
+from tracediff.graph.shapes import estimate_sizes
 from tracediff.graph.topology import Node, ValueGroups
-from tracediff.pairing.dumps.entries import Dump
-from tracediff.pairing.dumps.model_scales import add_float_names
+from tracediff.pairing.dumps.dump import Dump
 from tracediff.pairing.dumps.open import open_matched
-from tracediff.pairing.dumps.reference import DumpReference
 from tracediff.pairing.pairs import pair_tensors
-
-_OFF_LEVEL = 0.05  # of a step
+from tracediff.pairing.values.decoder import read_arrays
+from tracediff.pairing.values.entries import CODES, Entry, Key
+from tracediff.pairing.values.names import NameIndex
+from tracediff.pairing.values.reference import SampledReference
+from tracediff.pairing.values.scales import OFF_LEVEL
 
 
 def open_with_model(
-    dump: Dump, reference: DumpReference, inputs: Inputs | None, options: RunOptions
+    dump: Dump, reference: SampledReference, inputs: Inputs | None, options: RunOptions
 ) -> Trace:
     """Match a dump. The model behind it, if that was named, tells which float tensor each of its own stands for."""
     if (model := dump.quantized_model) is None:
@@ -34,12 +38,12 @@ def open_with_model(
     run = OrtTrace(model, inputs, plain_options(options, "none"))
     pairs, _ = pair_tensors(reference.trace, run, reference.model, options)
     sure = {pair.tensor: pair.candidate_tensor for pair in pairs if pair.doubt < Doubt.UNCONFIRMED}
-    matched = open_matched(add_float_names(dump, model, sure), reference)
+    matched = open_matched(_add_float_names(dump, model, sure), reference)
     return DumpedModel(matched, run, {pair.tensor: pair.candidate_tensor for pair in pairs})
 
 
 class DumpedModel(Trace):
-    """It holds the dump's values under the model's names: as codes, wherever they lie on the model's levels."""
+    """A dump's values under the model's names: as codes, wherever they lie on the model's levels."""
 
     def __init__(self, dump: Trace, run: OrtTrace, twins: Mapping[str, str]) -> None:
         """`twins` gives the model's tensor for each of the reference's."""
@@ -79,9 +83,7 @@ class DumpedModel(Trace):
             topology=model.topology,
             quantizations=coded,
             holds_real_values=False,
-            untraced={
-                name: "not in the dump" for name in model.topology.activations if name not in self._sources
-            },
+            untraced={n: "not in the dump" for n in model.topology.activations if n not in self._sources},
             aliases={twin: dump.info.aliases[name] for twin, name in self._sources.items()},
             unpaired=dump.info.unpaired | lost,
         )
@@ -114,4 +116,65 @@ class DumpedModel(Trace):
 def _is_on_levels(real: Array, params: QuantParams) -> bool:
     if params.step is None:
         return False
-    return bool((np.abs(params.dequantize(params.quantize(real)) - real) <= _OFF_LEVEL * params.step).all())
+    return bool((np.abs(params.dequantize(params.quantize(real)) - real) <= OFF_LEVEL * params.step).all())
+
+
+def add_model_scales(dump: Dump, model: Model) -> Dump:
+    """Give the files the model's scales. One may be named after the codes, or after the real tensor."""
+    groups, declared = ValueGroups(model.topology), QuantizedGraph(model).activation_params
+    params = {
+        name: declared[codes]
+        for group, members in groups.members.items()
+        if (codes := groups.choose_traced(group, members, declared)) in declared and codes
+        for name in members
+    } | declared
+    shapes = {spec.name: tuple(size or 1 for size in spec.shape) for spec in model.inputs if spec.shape}
+    names, sizes, changes = NameIndex(params), estimate_sizes(model, shapes)[0], {}
+    for key, entry in dump.entries.items():
+        if (name := _find_meant(entry, names)) in params and name and entry.scale is None:
+            changes[key] = _find_scale(entry, params[name], sizes.get(name))
+    return replace(_change_entries(dump, changes), quantized_model=model)
+
+
+def _add_float_names(dump: Dump, model: Model, twins: Mapping[str, str]) -> Dump:
+    """Give the files their float names. `twins` has the model's tensor for each, whatever a quantizer named it."""
+    groups, changes = ValueGroups(model.topology), {}
+    meanings = {name: tensor for tensor, twin in twins.items() for name in groups.list_members(twin)}
+    names = NameIndex(meanings)
+    for key, entry in dump.entries.items():
+        if (name := _find_meant(entry, names)) in meanings and name:
+            is_unrounded = name == groups.of.get(name) and entry.scale is None
+            changes[key] = {"stems": (meanings[name], *entry.stems), "stage": entry.stage - int(is_unrounded)}
+    return _change_entries(dump, changes)
+
+
+def _find_meant(entry: Entry, names: NameIndex) -> str | None:
+    meant = {} if entry.refusal else names.meant_by(entry)
+    closest = [name for name in meant if meant[name] == min(meant.values())]
+    return closest[0] if len(closest) == 1 else None
+
+
+def _change_entries(dump: Dump, changes: Mapping[Key, dict[str, Any]]) -> Dump:
+    samples = {
+        label: {key: replace(entry, **changes.get(key, {})) for key, entry in entries.items()}
+        for label, entries in dump.samples.items()
+    }
+    return replace(dump, samples=samples)
+
+
+def _find_scale(entry: Entry, params: QuantParams, size: int | None) -> dict[str, Any]:
+    """Find the entry's type, scale and zero point; nothing if it holds real values, or codes of another width."""
+    if params.step is None or params.dtype not in CODES:
+        return {}
+    dtypes = sorted(entry.dtypes, key=lambda name: "int" in name and name != params.dtype)
+    arrays = read_arrays(replace(entry, dtypes=tuple(dtypes)))
+    stored = next((array for array in arrays if array.size == size), arrays[0] if arrays else None)
+    if stored is None or stored.dtype.kind not in "iu":
+        return {}
+    # Numbers in text, or widened ones, are the model's own codes. Some toolchains turn signed ones unsigned.
+    dtype = stored.dtype.name if stored.dtype.itemsize == np.dtype(params.dtype).itemsize else params.dtype
+    low, high = code_range(dtype)
+    if not low <= stored.min(initial=0) <= stored.max(initial=0) <= high:
+        return {}
+    zero_point = params.zero_point.item() + low - code_range(params.dtype)[0]
+    return {"dtypes": (stored.dtype.name,), "scale": params.scale.item(), "zero_point": zero_point}
