@@ -135,7 +135,7 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination) -> R
     elif stats.score.is_sound:
         outcomes = []
     else:
-        outcomes = try_everywhere(trials, found.impacts.blames)
+        outcomes = try_everywhere(trials, found.impacts.blames, {group.cause.code for group in found.groups})
         share = measure_activations_share(trials) if trials.can_run else None
     return replace(
         ranking,

@@ -1,7 +1,8 @@
 """Open an experiment on the two sides of a comparison. This is the one place that asks what the candidate is."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, cached_property
 
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.live import LiveTrace
@@ -9,12 +10,15 @@ from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.session import Run, Session
 from tracediff.backends.table import run_loaded
 from tracediff.backends.tflite.trace import TfliteTrace
+from tracediff.base import thresholds
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError
+from tracediff.base.metrics import snr_between
 from tracediff.experiments.building import build_model
 from tracediff.experiments.experiment import Built, Candidate, Expected, Experiment
 from tracediff.experiments.layers import Layers
 from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.pieces import PiecewiseRuns, choose_cuts
 from tracediff.experiments.plan import Plan
 from tracediff.experiments.tflite import TfliteCandidate, TfliteLayers
 from tracediff.graph.model import Model, count_bytes
@@ -23,6 +27,7 @@ from tracediff.judging.padding import find_padding
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.sources import find_recorded_inputs
 
+_LEAST_SPLIT_WORK = 5_000_000  # values and bytes of weights; a smaller model compiles as fast as it is cut
 _MOST_KEPT_BYTES = 1 << 29  # of feeds, and as much of the reference's results; further samples are read again
 
 
@@ -51,7 +56,8 @@ class OnnxCandidate:
 
     is_prediction = False
 
-    def __init__(self, layers: OnnxLayers, watched: Sequence[str] = ()) -> None:
+    def __init__(self, layers: OnnxLayers, watched: Sequence[str] = (), is_whole: bool = False) -> None:
+        """Unless it `is_whole`, a large model runs in pieces where that gives the same results."""
         setup, sides = layers.setup, layers.paired.sides
         self._layers, self._exposed = (
             layers,
@@ -62,15 +68,17 @@ class OnnxCandidate:
             sides.options if isinstance(sides.candidate, LiveTrace) else plain_options(sides.options, level)
         )
         self._feed = _keep_samples(sides.candidate.feed, sides.options)
+        work = sum(setup.sizes.values()) + sum(map(count_bytes, layers.model.stored.values()))
+        self._may_split = not (is_whole or sides.candidate.info.device) and work >= _LEAST_SPLIT_WORK
 
     def apply(self, plan: Plan) -> Built:
         if apart := self._layers.setup.reshaped.intersection(self._exposed):
             raise TracediffError(f"The candidate holds {min(apart)} in another shape.")
         model, outputs = build_model(self._layers, plan, self._exposed)
-        run_model = self._compile(model)
+        run_model = self._pieces.compile(model) if self._pieces else self._compile(model)
 
         def run(sample: int) -> Tensors:
-            results = run_model(self._feed(sample))
+            results = run_model(sample, self._feed(sample))
             return {name: results[held] for name, held in outputs.items()}
 
         nodes = (node for node in model.proto.graph.node if node.op_type != "Constant")
@@ -82,10 +90,29 @@ class OnnxCandidate:
         """Trace the changed model, to compare it afresh."""
         return run_loaded(build_model(self._layers, plan)[0], self._layers.inputs, self._options)
 
-    def _compile(self, model: Model) -> Run:
+    def _compile(self, model: Model) -> Callable[[int, Tensors], Tensors]:
+        run: Run
         if self._options.runtime == RunOptions.runtime:
-            return Session(model, self._options).run
-        return run_loaded(model, self._layers.inputs, self._options).compile(None)
+            run = Session(model, self._options).run
+        else:
+            run = run_loaded(model, self._layers.inputs, self._options).compile(None)
+        return lambda _, feed: run(feed)
+
+    @cached_property
+    def _pieces(self) -> PiecewiseRuns | None:
+        """A cut can change what the runtime fuses, so the pieces must first give what the whole model gave."""
+        layers, options = self._layers, self._options
+        for sample, observed in layers.paired.observed.items() if self._may_split else ():
+            pieces = PiecewiseRuns(choose_cuts(layers.setup), options, _find_room(options))
+            with suppress(TracediffError, KeyError):  # something that is no array crosses a cut
+                model, outputs = build_model(layers, Plan(), self._exposed)
+                results = pieces.compile(model)(sample, self._feed(sample))
+                both = [(observed[name], results[outputs[name]]) for name in observed.keys() & outputs.keys()]
+                if both and all(
+                    a.shape == b.shape and snr_between(a, b) >= thresholds.FLOAT_NOISE_DB for a, b in both
+                ):
+                    return pieces
+        return None
 
 
 class _Reference:
@@ -116,12 +143,13 @@ class _Reference:
         return model.compile(extract_part(model.model, self._names, {}))
 
 
+def _find_room(options: RunOptions) -> int:
+    return min(options.max_memory // 4, _MOST_KEPT_BYTES) if options.max_memory else _MOST_KEPT_BYTES
+
+
 def _keep_samples(read: Callable[[int], Tensors], options: RunOptions) -> Callable[[int], Tensors]:
     """Cache what `read` gives, as far as there is room."""
-    kept, room = (
-        dict[int, Tensors](),
-        min((options.max_memory or 4 * _MOST_KEPT_BYTES) // 4, _MOST_KEPT_BYTES),
-    )
+    kept, room = dict[int, Tensors](), _find_room(options)
 
     def read_kept(sample: int) -> Tensors:
         nonlocal room

@@ -25,6 +25,7 @@ _FOLDED = {*ACTIVATIONS, "BatchNormalization", "Add", "Mul", "Identity", "Dropou
 _PASSES_GAIN = {*CONVERSIONS, *ACTIVATIONS, "LeakyRelu", "PRelu", "Pad", "Flatten", "Reshape", "Identity"}
 _PASSES_GAIN |= {"MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean"}
 _SLIGHT_DB = 3.0
+_PROBED_CHANNELS, _ALL = 32, slice(None)
 
 Readers = dict[int, Callable[[], Array]]  # of a node's constants, by index
 
@@ -163,9 +164,9 @@ def find_equalization(topology: Topology, operators: Mapping[Node, Operator]) ->
     gains = dict[str, Array]()
     for node, operator in operators.items():
         if operator.is_linear and not gains.keys() & {node.inputs[0], node.outputs[0]}:
-            plain_db, scaled_db, gain = _fit_output_gain(operator)
+            plain_db, scaled_db, _ = _fit_output_gain(operator, channels=slice(_PROBED_CHANNELS))
             if scaled_db > plain_db + thresholds.CLEAR_DB:
-                gains |= _follow_gain(topology, operators, node, gain) or {}
+                gains |= _follow_gain(topology, operators, node, _fit_output_gain(operator)[2]) or {}
     return gains
 
 
@@ -190,11 +191,14 @@ def _follow_gain(
     return gains
 
 
-def _fit_output_gain(operator: Operator, input_gain: Array | None = None) -> tuple[float, float, Array]:
+def _fit_output_gain(
+    operator: Operator, input_gain: Array | None = None, channels: slice = _ALL
+) -> tuple[float, float, Array]:
     """Give the SNR of the stored weights without and with a gain per output channel, and that gain."""
     held = operator.parameters[WEIGHTS]
     assert held.read_exact
     stored, exact = held.read_stored(), operator.rescale(held.read_exact(), WEIGHTS, input_gain, None)
+    stored, exact = (values[:, channels] if operator.axis else values[channels] for values in (stored, exact))
     gain = fit_gains(exact, stored, operator.axis or 0)
     gain = np.where(np.isfinite(gain) & (gain > 0), gain, 1).astype(np.float32)
     return snr_between(stored, exact), snr_between(stored, exact * operator.per_output(gain)), gain

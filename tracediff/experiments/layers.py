@@ -27,6 +27,8 @@ from tracediff.measure.paired_traces import PairedTraces
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 
+_MEASURED_WEIGHTS = 50_000
+
 
 @dataclass(frozen=True, eq=False)
 class Quantizer:
@@ -352,10 +354,21 @@ class Layers:
 
     def measure(self, plan: Plan, operator: Operator, index: int) -> float:
         """Measure the SNR of a parameter under `plan`."""
-        key = (operator, index, plan.get(Weights, operator.name, index), *_list_gains(plan, operator))
-        if key not in self._snrs:
-            stored = self.encode(plan, operator, index).values
-            self._snrs[key] = snr_between(self.exact(plan, operator, index), stored)
+        held, edit = operator.parameters[index], plan.get(Weights, operator.name, index)
+        if (key := (operator, index, edit, *_list_gains(plan, operator))) not in self._snrs:
+            exact = self.exact(plan, operator, index)
+            # Of large weights, some of each output channel's stand for the rest.
+            every = slice(None, None, exact.size // _MEASURED_WEIGHTS | 1)
+            part = (
+                ((every,) if operator.axis else (slice(None), every))
+                if operator.is_linear and index == WEIGHTS
+                else ...
+            )
+            if edit and type(edit) is Weights and edit.format.bits == 8 and not edit.format.block_size:
+                self._snrs[key] = snr_between(exact[part], edit.format.fit(exact).round(exact[part]))
+            else:
+                stored = self.encode(plan, operator, index).values if edit else held.read_stored()
+                self._snrs[key] = snr_between(exact[part], stored[part])
         return self._snrs[key]
 
     def list_calibrated(self, layers: Collection[str] | None = None) -> list[SharedScale]:

@@ -10,6 +10,7 @@ import onnx
 import onnx.version_converter
 from onnx import helper
 
+from tracediff.base.arrays import Tensors
 from tracediff.graph.inline import rename_everywhere, walk_nodes
 from tracediff.graph.model import Model, bodies, list_reads, sort_nodes
 from tracediff.graph.ops import ACTIVATIONS, DEQUANTIZE, DEQUANTIZERS, MOVES, QUANTIZE, QUANTIZERS
@@ -78,6 +79,14 @@ def extract_part(model: Model, outputs: Collection[str], inputs: Types) -> Model
     """Keep only the nodes that compute `outputs` from `inputs`."""
     nodes, _ = model.topology.upstream(outputs, inputs)
     return rebuild_model(model, map(model.node_proto, nodes), outputs, inputs)
+
+
+def declare_inputs(part: Model, fed: Tensors) -> Model:
+    """Give some inputs of a part the types and ranks of their values, in place. Some kernels are chosen by rank."""
+    for value in (value for value in part.proto.graph.input if isinstance(fed.get(value.name), np.ndarray)):
+        kind = helper.np_dtype_to_tensor_dtype(fed[value.name].dtype)
+        value.CopyFrom(helper.make_tensor_value_info(value.name, kind, [None] * fed[value.name].ndim))
+    return part
 
 
 def _computed_name(tensor: str) -> str:

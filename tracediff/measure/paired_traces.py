@@ -31,6 +31,7 @@ class PairedTraces:
         self.deployed_readers = trusted, sides.candidate.deployed_reader()
         self.spool = Spool(sides.spare_bytes)  # for what is kept of the chunks
         self.expected: dict[int, Tensors] = {}  # the reference's judged tensors, by sample
+        self.observed: dict[int, Tensors] = {}  # the candidate's, on one sample
         self._cache = _Cache()
 
     @cached_property
@@ -60,8 +61,9 @@ class PairedTraces:
         chunks = split_into_chunks(sizes, self.sides.chunk_values / 2, setup.sources)
         return self.with_setup(replace(setup, chunks=chunks))
 
-    def keep_expected(self, sample: int, judged: Tensors) -> None:
+    def keep_expected(self, sample: int, judged: Tensors, observed: Tensors) -> None:
         """Spare the experiments a run of the reference, as far as there is room."""
+        self.observed |= {} if self.observed else {sample: observed}
         size = sum(values.nbytes for values in judged.values())
         if self.float_model and size * (len(self.expected) + 1) < self.sides.spare_bytes / 4:
             self.expected[sample] = judged

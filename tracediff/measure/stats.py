@@ -162,7 +162,7 @@ def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats
     judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
     first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
     split = None
-    paired.keep_expected(chunk.sample, first)
+    paired.keep_expected(chunk.sample, first, second)
     if paired.cpu_run:
         on_cpu = paired.cpu_run.read(chunk.sample, first)
         split = SplitScore(

@@ -142,7 +142,7 @@ def _measure_held_out(layers: OnnxLayers, states: list[State], samples: list[int
     if not samples:
         return {}
     progress.tell(f"Measuring on {pluralize(len(samples), 'held-out sample')}.")
-    experiment = open_experiment(layers.paired, OnnxCandidate(layers), samples)
+    experiment = open_experiment(layers.paired, OnnxCandidate(layers, is_whole=True), samples)
     return {state: experiment.measure(state.plan) for state in states}
 
 

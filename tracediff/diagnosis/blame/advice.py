@@ -33,8 +33,11 @@ def try_on_culprits(
     return [proof, *_drop_repeats(tried)]
 
 
-def try_everywhere(trials: Trials, shares: Mapping[str, float]) -> list[Outcome]:
-    """For loss that is spread out, try the leading layers in float, whole operators, and every remedy."""
+def try_everywhere(trials: Trials, shares: Mapping[str, float], causes: set[str]) -> list[Outcome]:
+    """For loss that is spread out, try the leading layers in float, whole operators, and every remedy.
+
+    `causes` are those of the leading layers.
+    """
     count = max(1, round(thresholds.LISTED_LAYERS * len(trials.stats.lossy_layers)))
     leaders = trials.try_in_float(
         trials.layers.add_readers(heapq.nlargest(count, shares, shares.__getitem__))
@@ -45,12 +48,20 @@ def try_everywhere(trials: Trials, shares: Mapping[str, float]) -> list[Outcome]
         return found
     least_db = _find_least_db(leaders)
     for what, layers in _list_operator_sets(trials.layers, shares).items():
+        if sum(shares.get(name, 0) for name in layers) < thresholds.NOTABLE_SHARE * sum(shares.values()):
+            continue
         outcome = trials.try_plan(Plan.in_float(layers), "", trials.unchanged, least_db)
         count = len(outcome.settings.float_nodes)
         found.append(replace(outcome, action=f"Leave {what} unquantized ({pluralize(count, 'node')})"))
+    # New ranges cost a pass to calibrate. They cannot help where 16 bits do not, unless something is clipped.
+    wider = try_remedy(trials, USE_16_BITS, None, least_db)
+    is_in_vain = (
+        wider and wider.is_verified and wider.gain_db < thresholds.LEAST_GAIN_DB and "clipping" not in causes
+    )
+    remedies = [remedy for remedy in ADVISED if not (is_in_vain and remedy.parts == "calibrated")]
     return [
         *found,
-        *_drop_repeats(try_remedy(trials, r, None, least_db) for r in track(ADVISED, "Trying remedies")),
+        *_drop_repeats(try_remedy(trials, r, None, least_db) for r in track(remedies, "Trying remedies")),
     ]
 
 
