@@ -59,6 +59,7 @@ NOTABLE_LOSS_DB, SURE_LOSS_DB = 3.0, 10.0  # against a baseline: twice the error
 # For one injection; with few outputs, one sample is chance.
 INJECTED_WORK = 50_000_000
 MOST_INJECTED_SAMPLES = 8
+PLENTY_OF_VALUES = 4096  # in one sample's outputs; half as many samples then do
 # For all injections, and their least and most number.
 SPLITTING_WORK = 1_000_000_000
 SPLITTING_RUNS = (6, 160)

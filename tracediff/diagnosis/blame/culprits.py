@@ -14,6 +14,8 @@ from tracediff.diagnosis.causes.catalogue import Severity
 from tracediff.judging.score import Score
 
 _MOST_GROWTH = 5
+_AMPLE_DB = thresholds.SURELY_OK_DB + thresholds.CLEAR_DB  # beyond it, no further gain makes a culprit
+_ORDINARY = {"coarse", "rounding", "weights"}  # the causes that a sound quantizer leaves
 _ABOUT_RESULTS = {"clipping", "coarse", "rounding", "mask", "overflow"}  # and not about how they are computed
 
 Groups = list[SuspectGroup]
@@ -131,36 +133,39 @@ def _try_groups(groups: Groups, trials: Trials, rival: Outcome | None = None, le
 
 
 def _split_leaders(groups: Groups) -> Groups:
-    """Layers that only look alike may not share a fault, so each group's leader is weighed apart from the rest."""
-    is_few = len(groups) <= thresholds.MOST_CULPRITS
-    return [
-        part
-        for g in groups
-        for part in (g.split() if is_few and g.cause.severity is not Severity.FAULT else [g])
-    ]
+    """Set a clear leader apart from its group, since layers that only look alike may not share its fault."""
+
+    def has_leader(group: SuspectGroup) -> bool:
+        is_ahead = group.blames[0] >= thresholds.DOMINANT_SHARE * group.blame
+        return (
+            is_ahead
+            and group.cause.severity is not Severity.FAULT
+            and len(groups) <= thresholds.MOST_CULPRITS
+        )
+
+    return [part for group in groups for part in (group.split() if has_leader(group) else [group])]
 
 
 def _shrink(chosen: Groups, outcome: Outcome, trials: Trials, lossy: int) -> Proof:
-    """Run without each group in turn. Keep it if it is a culprit by itself, or wins back about as much as any."""
+    """Run without each group in turn, and let go of those that gain nothing or are only ordinary loss."""
 
     def leave_out(group: SuspectGroup) -> Outcome:
-        """What the group adds to the mending of all the others."""
+        """Measure what the group adds to the mending of all the others."""
         others = [other for other in chosen if other is not group]
         bar = min(_find_bar_db([group], lossy), thresholds.SURE_LOSS_DB)
         return outcome.against(_try_groups(others, trials, outcome, -bar)) if others else outcome
 
-    tried = chosen[: thresholds.LEADING_LAYERS]
-    wins = {group: _find_win(leave_out(group)) for group in tried}
-    ample_db = thresholds.SURELY_OK_DB + thresholds.CLEAR_DB
-    for group in sorted(tried, key=lambda own: (wins[own], own.blame)):
-        if len(chosen) == 1:
-            break
+    wins = {group: _find_win(leave_out(group)) for group in chosen[: thresholds.LEADING_LAYERS]}
+    *rest, leader = sorted(wins, key=lambda group: (wins[group], group.blame))
+    for group in rest:
         added, others = leave_out(group), [other for other in chosen if other is not group]
         wins[group] = _find_win(added)
-        is_idle = added.gain_db < thresholds.LEAST_GAIN_DB or added.before.snr_db >= ample_db
-        is_needed = added.after.agrees > added.before.agrees or _is_proven([group], added, lossy)
-        is_minor = 2 * wins[group] < max(wins[other] for other in others if other in wins) and not is_needed
-        if (is_idle and added.before.agrees >= added.after.agrees and added.before.is_finite) or is_minor:
+        if added.after.agrees > added.before.agrees or added.after.is_finite > added.before.is_finite:
+            continue
+        is_idle = added.gain_db < thresholds.LEAST_GAIN_DB or added.before.snr_db >= _AMPLE_DB
+        # Where the settings wreck the outputs in several places, each of them counts.
+        is_apart = leader.cause.code not in _ORDINARY or added.before.snr_db >= thresholds.WRECKING_IMPACT_DB
+        if is_idle or (is_apart and 2 * wins[group] < wins[leader] and not _is_proven([group], added, lossy)):
             fewer = _try_groups(others, trials)
             if is_idle or _is_proven(others, fewer, lossy) or not _is_proven(chosen, outcome, lossy):
                 chosen, outcome = others, fewer

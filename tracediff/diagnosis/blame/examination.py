@@ -45,9 +45,13 @@ class Examination:
         """Stretches with under `least_share` of the error are not split. `effort` multiplies the rations."""
         self._paired, self._model, self._stats = paired, model, stats
         self._work = work = int(estimate_work(model.model, stats) / effort) or 1
-        self.samples = choose_samples(
-            stats, thresholds.INJECTED_WORK // work, thresholds.MOST_INJECTED_SAMPLES
+        values = max(
+            (math.prod(stats.layers[n].shape) for n in paired.setup.judge.tensors if n in stats.layers),
+            default=0,
         )
+        is_plenty = values >= thresholds.PLENTY_OF_VALUES
+        most = thresholds.EXAMINED_SAMPLES if is_plenty and effort == 1 else thresholds.MOST_INJECTED_SAMPLES
+        self.samples = choose_samples(stats, thresholds.INJECTED_WORK // work, most)
         self._injection, self.impacts = Injection(paired, model, stats, self.samples), Impacts()
         if self._injection.layers and stats.score.snrs:
             runs = np.clip(
@@ -59,8 +63,7 @@ class Examination:
         self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)
         self._looks: list[SecondPass] = []
-        sizes = (math.prod(stats.layers[n].shape) for n in paired.setup.judge.tensors if n in stats.layers)
-        self.is_chance = max(sizes, default=0) * len(stats.by_sample) < thresholds.LEAST_JUDGED_VALUES
+        self.is_chance = values * len(stats.by_sample) < thresholds.LEAST_JUDGED_VALUES
 
     def prepare_trials(self) -> Trials:
         samples = choose_samples(
