@@ -128,7 +128,8 @@ def find_levels(values: Array, declared: QuantParams | None = None) -> Levels:
     finite = values[np.isfinite(values)]
     if not finite.size:
         return Levels(None, 0.0, 0.0)
-    return Levels(recover_step(finite), float(finite.min()), float(finite.max()))
+    is_uneven = declared and not declared.code_range  # float8's levels are all multiples of its smallest
+    return Levels(None if is_uneven else recover_step(finite), float(finite.min()), float(finite.max()))
 
 
 def recover_step(values: Array) -> float | None:
