@@ -23,7 +23,7 @@ Groups = list[SuspectGroup]
 
 @dataclass(frozen=True)
 class Proof:
-    groups: Groups = field(default_factory=list)  # the one that wins most back comes first
+    groups: Groups = field(default_factory=list)  # the one whose layers each win most back comes first
     outcome: Outcome | None = None  # with those groups in float
     is_proven: bool = False
     wins: dict[SuspectGroup, float] = field(default_factory=dict)  # the noise that each tried group took away
@@ -169,7 +169,7 @@ def _shrink(chosen: Groups, outcome: Outcome, trials: Trials, lossy: int) -> Pro
             fewer = _try_groups(others, trials)
             if is_idle or _is_proven(others, fewer, lossy) or not _is_proven(chosen, outcome, lossy):
                 chosen, outcome = others, fewer
-    ranked = sorted(chosen, key=lambda group: -wins.get(group, 0))
+    ranked = sorted(chosen, key=lambda group: -wins.get(group, 0) / len(group.layers))
     return Proof(ranked, outcome, _is_proven(chosen, outcome, lossy), wins if outcome.is_verified else {})
 
 
