@@ -38,7 +38,8 @@ def load_settings(path: PathLike, **yours: Any) -> dict[str, Any]:
             own = overrides.get(name, [{}])[0]
             # A scale of your own would win over the new range.
             overrides[name] = [{k: v for k, v in own.items() if k not in ("scale", "zero_point")} | entry]
-        merged[_OPTIONS] = options | exported[_OPTIONS] | _join_lists(options, exported[_OPTIONS]) | {_OVERRIDES: overrides}
+        lists = _join_lists(options, exported[_OPTIONS])
+        merged[_OPTIONS] = options | exported[_OPTIONS] | lists | {_OVERRIDES: overrides}
     return merged
 
 
