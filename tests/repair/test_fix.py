@@ -386,9 +386,9 @@ def test_the_encodings_beside_a_model_are_repaired_as_its_quantizers(case):
 def test_every_session_gets_the_custom_operators(case, monkeypatch):
     model, libraries, create = case.quantized(), [], session.create_session
 
-    def recording(model, options, **more):
+    def recording(model, options, *more, **named):
         libraries.append(list(options.custom_ops))
-        return create(model, replace(options, custom_ops=()), **more)
+        return create(model, replace(options, custom_ops=()), *more, **named)
 
     monkeypatch.setattr(session, "create_session", recording)
     case.fix(model, "--custom-ops", "mine.so", "--target-snr", 90, "--max-float", 40)
