@@ -90,7 +90,7 @@ def test_a_quantized_depth_model_that_makes_stairs_of_a_wall_is_coarse(inspect, 
     )
     result = inspect(model, "-i", RAMP, "--preprocess", "yolo")
     assert result.found == [("coarse", "depth")]
-    assert "13 levels, a step of 0.25" in result.prose
+    assert (result.rows["depth"]["levels"], result.rows["depth"]["step"]) == (13, 0.25)
 
 
 @pytest.mark.parametrize(

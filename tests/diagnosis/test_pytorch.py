@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import naive_snr, plain_outputs, warning_codes
+from support import leading_case, naive_snr, plain_outputs, warning_codes
 
 import tracediff
 from tracediff import TracediffError
@@ -102,7 +102,7 @@ def test_a_frozen_branch_is_named(export):
     net = Net(lambda x: x.tanh() if x.max() > 3 else x.sigmoid())
     report = tracediff.compare(net, export(net), pictures())
     assert blamed(report) == ("localized", "norm: operator")
-    assert "froze a branch" in report.verdict.summary
+    assert leading_case(report) == ("operator", "frozen branch")
 
 
 def test_a_frozen_branch_that_left_no_node_is_named_and_not_the_weights_around_it(export):
@@ -147,7 +147,7 @@ def test_a_module_in_bfloat16_hides_no_fault_and_is_none(export):
 
 def test_the_export_of_a_wrapper_is_pointed_out(export):
     path = export(nn.Sequential(net := Net(), nn.Softmax(1)).eval())
-    assert "give that wrapper" in tracediff.compare(net, path, pictures()).verdict.summary
+    assert leading_case(tracediff.compare(net, path, pictures())) == ("operator", "extra step")
 
 
 def test_another_model_blames_no_module(export):
@@ -159,8 +159,8 @@ def test_an_export_in_training_mode_is_named(export):
     path = export(net := Net(), training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False)
     report = tracediff.compare(net, path, pictures())
     assert report.verdict.status == "localized"
-    assert "stem.1" in report.verdict.summary
-    assert "exported in training mode" in report.verdict.summary
+    training = [row.module for row in report.rows if report.data.cause_details.get(row.tensor) == "training"]
+    assert {"stem.1"} <= set(training)
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])

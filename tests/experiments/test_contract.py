@@ -15,6 +15,7 @@ from scripts.benchmarks.helpers.jobs.converting import quantize_4bit
 from tracediff.data.inputs.finding import find_inputs
 from tracediff.experiments.candidates import open_candidate, open_experiment
 from tracediff.experiments.experiment import Experiment
+from tracediff.experiments.exported import ExportCandidate, read_results
 from tracediff.experiments.injection import Injection, PredictedCandidate
 from tracediff.experiments.plan import Gain, Plan
 from tracediff.measure.prepare import prepare
@@ -63,9 +64,26 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=FORMS)
+def open_export(folder):
+    """A module's hooked values, by numpy, against an export with other weights in its first and last layer."""
+    (x,), hooked = X[0].values(), {}
+    hooked["q"] = x @ W["u"] / 4
+    hooked["r"] = np.maximum(hooked["q"], 0)
+    np.savez(folder / "hooks.npz", x=x, **hooked, y=hooked["r"] @ W["v"])
+    graph = "g (float[64,16] x) => (float[64,16] y) { q = MatMul(x, u) r = Relu(q) y = MatMul(r, v) }"
+    export = write_model(folder / "export.onnx", graph, u=W["u"] / 4.1, v=W["v"] / 1.1)
+    (reference, trace), model = open_sides([folder / "hooks.npz", export], OpenOptions())
+    paired, layers = prepare(Sides(reference, trace, model, load_traced_model(trace))), list("qry")
+    candidate = ExportCandidate(paired, paired.float_model, read_results(paired, layers, [0]), [0])
+    experiment = Experiment(candidate, candidate.expect, paired.setup.judge, [0])
+    return experiment, layers, measure_samples(paired, [0]).score
+
+
+@pytest.fixture(params=[*FORMS, "export"])
 def opened(request, tmp_path):
     """An experiment on a candidate of each kind, its layers, and the score that the comparison observed."""
+    if request.param == "export":
+        return open_export(tmp_path)
     source, target = write_model(tmp_path / "f.onnx", GRAPH, 17, u=W["u"] / 4, v=W["v"]), tmp_path / "q.onnx"
     samples = {"dump": X[:1], "tflite": PICTURES}.get(request.param, X)
     sources = source, FORMS[request.param](source, target) or target

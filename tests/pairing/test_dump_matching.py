@@ -202,7 +202,7 @@ def test_a_baseline_puts_the_regression_ahead_of_an_older_and_larger_fault(fast,
     top = report.layers.iloc[0]
     assert (top.tensor, report.run["ranked_by"]) == ("b", "baseline")
     assert top.baseline_snr_db == pytest.approx(naive_snr(x, x - 0.4 * first), abs=0.05)
-    assert "baseline" in report.verdict.summary
+    assert report.run["baseline"]["name"] == "old.npz"
     same = tracediff.compare(model, tmp_path / "old.npz", baseline=tmp_path / "old.npz", fast=fast)
     assert "No one layer is clearly worse" in same.verdict.summary
 
@@ -296,8 +296,8 @@ def test_any_map_is_read_or_refused_with_a_message(tmp_path_factory, text):
 def test_a_suspect_is_called_the_culprit_only_if_no_guess_could_have_made_it(healthy, tmp_path):
     *sound, last = healthy
     spoiled = [*sound, replace(last, real=np.roll(last.real, 1), codes=np.roll(last.codes, 1))]
-    guessed = tracediff.compare(FLOAT, write_anonymous(tmp_path / "codes", spoiled), FEED).verdict
-    assert (guessed.status, "had to be guessed" in guessed.summary) == ("inconclusive", True)
+    guessed = tracediff.compare(FLOAT, write_anonymous(tmp_path / "codes", spoiled), FEED)
+    assert (guessed.verdict.status, guessed.data.verdict_rule) == ("inconclusive", "guessed_pairs")
     known = tracediff.compare(FLOAT, write_tidl(tmp_path / "real", spoiled, floats=False), FEED).verdict
     assert (known.status, known.culprits) == ("localized", ["logits"])
 

@@ -50,11 +50,18 @@ def test_the_module_with_the_wrong_number_is_named(case, tmp_path):
         ["c"],
         "norm",
     )
-    assert "0.25 times the module's" in report.verdict.summary
+    assert "0.25 times the module's" in report.rows[0].evidence
+    assert report.verdict.answers["confidence"][0].startswith("Checked by a run")
     (got,) = plain_outputs(model, [{"x": hooked["x"]}])
     assert report.to_dict()["outputs"][0]["snr_db"] == pytest.approx(
         naive_snr(hooked["head"].ravel(), got), abs=0.01
     )
+
+
+def test_a_proof_that_cannot_run_gives_its_reason(case, tmp_path):
+    report = tracediff.compare(tmp_path / "hooks", case(np.float32(np.nan))[1])
+    assert (report.verdict.status, report.verdict.culprits) == ("localized", ["c"])
+    assert report.verdict.answers["confidence"][0].startswith("No run was possible. ")
 
 
 def test_the_bundle_does_not_pass_off_the_export_as_the_float_layer(case, cli, tmp_path):

@@ -1,6 +1,7 @@
 """A converter renamed the tensors, and may have fused, reordered or transposed the layers too."""
 
 import csv
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -157,7 +158,8 @@ def test_a_guess_stays_one_in_a_written_map(healthy, tmp_path, cli):
     np.savez(tmp_path / "in.npz", **FEED[0])
     command = "compare", FLOAT, write_anonymous(tmp_path / "dump", spoiled), "-i", tmp_path / "in.npz"
     for flag in ("--write-map", "--map"):
-        assert "INCONCLUSIVE" in cli(*command, flag, tmp_path / "map.csv").out
+        cli(*command, flag, tmp_path / "map.csv", "--json", saved := tmp_path / f"report{flag}.json")
+        assert json.loads(saved.read_bytes())["verdict"]["status"] == "inconclusive"
     rows = list(csv.DictReader((tmp_path / "map.csv").read_text().splitlines()))
     assert all("scale" in row["guessed"] for row in rows)
 

@@ -8,7 +8,7 @@ from tracediff.diagnosis.result import Layer, Report, Verdict
 
 
 def against_baseline(report: Report, baseline: Report) -> Report:
-    """Both reports are against the same reference."""
+    """Rank the report's layers anew. Both reports are against the same reference."""
     earlier = {row.tensor: row for row in baseline.rows}
     losses = _losses_db(report, earlier)
     # A layer that got slightly worse may only be feeling the one that got much worse.
@@ -16,7 +16,7 @@ def against_baseline(report: Report, baseline: Report) -> Report:
     is_blamed = any(row.own_snr_db is not None for row in report.rows)
 
     def standing(row: Layer) -> tuple[int, float]:
-        """Blame already weighs a layer's impact, and the share of it that it inherited."""
+        """Put the layers that got worse first, in order of blame, which weighs impact and inherited error."""
         loss = losses.get(row.tensor)
         return (2, row.rank) if loss is None else (0, row.rank) if loss >= bar and is_blamed else (1, -loss)
 
@@ -46,7 +46,7 @@ def _loss_db(before: float, after: float) -> float:
 
 
 def _losses_db(report: Report, earlier: dict[str, Layer]) -> dict[str, float]:
-    """In each layer's own SNR; without a replay, in its accumulated SNR beyond what was lost before it."""
+    """Measure the loss in each layer's own SNR; without a replay, in its SNR beyond what was lost before it."""
     rows = {row.tensor: row for row in report.rows}
     losses, lost_before = {}, 0.0
     for name in filter(earlier.__contains__, report.run["graph_order"]):

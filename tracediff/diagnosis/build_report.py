@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tracediff.backends.loops import name_inner
 from tracediff.backends.ort import OrtTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import WarningRecord, first_few, merge_warnings, pluralize
 from tracediff.base.metrics import ErrorSums
+from tracediff.base.paths import name_folder
 from tracediff.data.traces.trace import TraceInfo
 from tracediff.diagnosis.blame.trials import Outcome
 from tracediff.diagnosis.evidence import Evidence
 from tracediff.diagnosis.loops import LoopEvidence
-from tracediff.diagnosis.provenance import describe
 from tracediff.diagnosis.result import (
     DeviceRun,
     Iterations,
@@ -49,8 +50,8 @@ def build_report(
     reference, candidate = sides.reference.info, sides.candidate.info
     run = RunInfo(
         tracediff=__version__,
-        reference=describe(reference),
-        candidate=describe(candidate),
+        reference=_describe_side(reference),
+        candidate=_describe_side(candidate),
         samples=len(evidence.labels),
         traced_samples=len(evidence.labels) - len(stats.untraced),
         worst_sample=evidence.labels[ranking.samples[0]],
@@ -246,3 +247,16 @@ def _list_warnings(setup: ComparisonSetup, stats: ComparisonStats) -> Iterator[W
             f"The candidate holds {first_few(transposed, 3)} transposed; they were compared after reordering."
         )
         yield WarningRecord("transposed", message)
+
+
+def _describe_side(info: TraceInfo) -> dict[str, Any]:
+    """Say how a side was made, with file names only: reports are sent to others, and folders name the user."""
+    return {
+        "name": name_folder(info.path) if info.path.is_dir() else info.path.name,
+        "kind": info.kind,
+        "model": info.model_path and info.model_path.name,
+        "sha256": info.model_sha256,
+        "runtime": info.runtime,
+        "preprocessing": info.preprocessing,
+        "observer_snr_db": info.observer_snr_db,
+    }

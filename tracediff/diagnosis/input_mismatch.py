@@ -1,18 +1,22 @@
 """Whether the two sides saw the same input, and if not, what the candidate's preprocessing did."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracediff.backends.live import LiveTrace
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, is_numeric
+from tracediff.base.errors import TracediffError, warn
 from tracediff.base.metrics import snr_between
 from tracediff.data.inputs.images import picture_in
+from tracediff.data.inputs.resize import list_resizes
 from tracediff.data.preprocessing.affine_fit import LayoutChange, fit_affine, likely_preset, preset_statistics
 from tracediff.data.preprocessing.mistakes import Statistics, explain_fit, find_mistake
 from tracediff.data.preprocessing.same_input import FirstLayer, is_only_quantized, is_same_scene
 from tracediff.diagnosis.causes.catalogue import INPUT, Diagnosis
-from tracediff.diagnosis.other_resize import find_other_resize
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.raw_inputs import find_first_layer, read_unquantized
 from tracediff.measure.stats import ComparisonStats
@@ -27,53 +31,36 @@ class InputMismatch:
 
 def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: int) -> InputMismatch | None:
     for name in paired.setup.topology.inputs:
-        found = stats.layers.get(name)
-        differs = found is not None and found.accumulated.snr_db < thresholds.SAME_INPUT_DB
-        if mismatch := _try_other_resizes(paired, name, sample):
-            return mismatch
-        if mismatch := (differs and _compare_input(paired, name, sample)) or _infer_from_first_layer(
-            paired, stats, name, sample
+        if mismatch := (
+            _try_other_resizes(paired, name, sample)
+            or _compare_input(paired, stats, name, sample)
+            or _infer_from_first_layer(paired, stats, name, sample)
         ):
             return mismatch
     return None
 
 
-def _try_other_resizes(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:
-    found = find_other_resize(paired, name, find_first_layer(paired.setup, name), sample)
-    # For a slight difference, its warning will do.
-    if found is None or found.snr_db >= thresholds.SAME_INPUT_DB:
-        return None
-    advice = (
-        f"Compare again with --resize {found.resize}. If the model was not trained that way, change the "
-        "candidate's resize instead."
-    )
-    evidence = (
-        f"With that resize, this tensor matches to {found.better_snr_db:.0f} dB, not {found.snr_db:.0f} dB."
-    )
-    problem = f"it is the same picture after another resize or crop ({found.resize})"
-    return InputMismatch(found.tensor, problem, Diagnosis(replace(INPUT, advice=advice), evidence))
+def _make_mismatch(tensor: str, problem: str, evidence: str, advice: str) -> InputMismatch:
+    return InputMismatch(tensor, problem, Diagnosis(replace(INPUT, advice=advice), evidence))
 
 
-def _compare_input(paired: PairedTraces, name: str, sample: int) -> InputMismatch | None:
-    values = paired.read(name, sample)
-    if values is None:
+def _compare_input(
+    paired: PairedTraces, stats: ComparisonStats, name: str, sample: int
+) -> InputMismatch | None:
+    differs = name in stats.layers and stats.layers[name].accumulated.snr_db < thresholds.SAME_INPUT_DB
+    if not (differs and (values := paired.read(name, sample))):
         return None
     reference, candidate = values.reference, read_unquantized(paired, name, sample, values.candidate)
     snr = snr_between(reference, candidate)
-    if (
-        snr >= thresholds.SAME_INPUT_DB
-        or not np.isfinite(candidate).all()
-        or is_only_quantized(reference, candidate)
-    ):
+    is_finite = np.isfinite(candidate).all()
+    if snr >= thresholds.SAME_INPUT_DB or not is_finite or is_only_quantized(reference, candidate):
         return None
     first, second = picture_in(reference), picture_in(candidate)
     advice = "Give both sides the same samples, in the same order."
-    if first is None or second is None or candidate.min() == candidate.max():
-        problem = (
-            f"it is all {candidate.min():g}"
-            if candidate.min() == candidate.max()
-            else "it holds other values"
-        )
+    if candidate.min() == candidate.max():
+        problem = f"it is all {candidate.min():g}"
+    elif first is None or second is None:
+        problem = "it holds other values"
     elif relation := fit_affine(first, second):
         right, caveat = _right_statistics(paired, first)
         explained = explain_fit(relation, right, paired.sides.candidate.info.kind)
@@ -86,13 +73,13 @@ def _compare_input(paired: PairedTraces, name: str, sample: int) -> InputMismatc
     else:
         problem = "it looks like another picture"
     evidence = f"The candidate's input matches the reference's to only {snr:.1f} dB: {problem}."
-    return InputMismatch(name, problem, Diagnosis(replace(INPUT, advice=advice), evidence))
+    return _make_mismatch(name, problem, evidence, advice)
 
 
 def _infer_from_first_layer(
     paired: PairedTraces, stats: ComparisonStats, name: str, sample: int
 ) -> InputMismatch | None:
-    """Where the input looks right or is not seen, the first layer can still show what it was given."""
+    """Infer what the first layer was given, where the input looks right or is not seen."""
     layer = find_first_layer(paired.setup, name) if paired.float_model else None
     if not (paired.float_model and layer in stats.layers and layer):
         return None
@@ -113,9 +100,8 @@ def _infer_from_first_layer(
     is_plain_gain = np.ptp(relation.gain) < 0.02 * np.abs(relation.gain).max() and (
         np.abs(relation.offset).max() < 0.05 * np.abs(relation.gain).max() * picture.std()
     )
-    if relation.fit_db < max(
-        plain + 10, thresholds.NAMED_FIT_DB if is_named else thresholds.UNNAMED_FIT_DB
-    ) or (is_plain_gain and not is_named):
+    least = max(plain + 10, thresholds.NAMED_FIT_DB if is_named else thresholds.UNNAMED_FIT_DB)
+    if relation.fit_db < least or (is_plain_gain and not is_named):
         return None
     explained = explain_fit(relation, right, paired.sides.candidate.info.kind)
     if explained is None or _reads_right_input(paired, name, layer, sample):
@@ -124,26 +110,72 @@ def _infer_from_first_layer(
         f"This first layer matches float to {relation.fit_db:.0f} dB instead of {plain:.0f} dB if its input is "
         f"altered so that {explained[0]}."
     )
-    return InputMismatch(
-        layer, explained[0] + caveat, Diagnosis(replace(INPUT, advice=explained[1]), evidence)
-    )
+    return _make_mismatch(layer, explained[0] + caveat, evidence, explained[1])
 
 
 def _reads_right_input(paired: PairedTraces, name: str, layer: str, sample: int) -> bool:
-    """If the layer is sound on the input that was seen, the fault is in that input's quantizer."""
+    """Whether the layer is sound on the input that was seen, so that the fault is in that input's quantizer."""
     values = paired.read(layer, sample) if name in paired.setup.pairs else None
-    return (
-        values is not None
-        and values.replayed is not None
-        and snr_between(values.replayed, values.unscaled) > thresholds.POOR_DB
-    )
+    if values is None or values.replayed is None:
+        return False
+    return snr_between(values.replayed, values.unscaled) > thresholds.POOR_DB
 
 
 def _right_statistics(paired: PairedTraces, picture: Array) -> tuple[Statistics | None, str]:
-    """The reference's mean and std, as given or as its values suggest, and a caveat if that is a guess."""
+    """Find the reference's mean and std, as given or as its values suggest, and a caveat if that is a guess."""
     if given := paired.sides.reference.info.preprocessing:
         mean, std = (np.resize(np.array(given[key], float), len(picture)) for key in ("mean", "std"))
         return (mean, std), ""
     preset, is_certain = likely_preset(picture) or (None, True)
     caveat = "" if is_certain else f" (judging by its range, the reference's has the {preset} normalisation)"
     return preset_statistics(len(picture))[preset] if preset else None, caveat
+
+
+def _try_other_resizes(paired: PairedTraces, source: str, sample: int) -> InputMismatch | None:
+    """Where tracediff resized the image at `source`, find a resize that fits the candidate clearly better."""
+    reference, model = paired.sides.reference, paired.float_model
+    if not (isinstance(reference, LiveTrace) and reference.inputs.has_image(sample)):
+        return None
+    tensor = (
+        source if source in paired.setup.pairs else find_first_layer(paired.setup, source) if model else None
+    )
+    values = paired.read(tensor, sample) if tensor else None
+    if isinstance(paired.sides.candidate, LiveTrace) or not (tensor and values):  # a model got the same image
+        return None
+    feed, observed = reference.feed(sample), values.unscaled
+    run = model.compile_part([tensor], {}) if model and tensor != source else dict
+
+    def measure(image: Array) -> float:
+        expected = run(feed | {source: image})[tensor]
+        return snr_between(expected.clip(observed.min(), observed.max()), observed)
+
+    scores = {
+        resize: measure(image)
+        for resize, image in _resize_again(reference, source, sample)
+        if image.shape == feed[source].shape
+    }
+    snr, best = measure(feed[source]), max(scores, key=scores.__getitem__, default=None)
+    if best is None or not scores[best] >= max(snr + thresholds.BETTER_PAIR_DB, thresholds.POOR_DB):
+        return None
+    warn(
+        "other-resize",
+        f"The candidate's image was resized as by --resize {best}: {tensor} then agrees to {scores[best]:.0f} dB, "
+        f"not {snr:.0f} dB. Add that flag.",
+    )
+    if snr >= thresholds.SAME_INPUT_DB:  # for a slight difference, the warning will do
+        return None
+    return _make_mismatch(
+        tensor,
+        f"it is the same picture after another resize or crop ({best})",
+        f"With that resize, this tensor matches to {scores[best]:.0f} dB, not {snr:.0f} dB.",
+        f"Compare again with --resize {best}. If the model was not trained that way, change the candidate's resize "
+        "instead.",
+    )
+
+
+def _resize_again(reference: LiveTrace, source: str, sample: int) -> Iterator[tuple[str, Array]]:
+    inputs = reference.inputs
+    for resize in list_resizes(inputs.preprocessing.resize):
+        other = replace(inputs, preprocessing=replace(inputs.preprocessing, resize=resize))
+        with suppress(TracediffError):  # such as a long strip, which torchvision's way makes too large
+            yield resize, other.feed(sample, reference.specs)[source]

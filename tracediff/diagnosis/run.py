@@ -21,10 +21,10 @@ from tracediff.base.levels import find_levels
 from tracediff.base.metrics import snr_db
 from tracediff.diagnosis.build_report import build_report
 from tracediff.diagnosis.evidence import Evidence, investigate
-from tracediff.diagnosis.provenance import warn_of_differences
 from tracediff.diagnosis.result import LayerSnapshot, Report
 from tracediff.diagnosis.survey import Survey, survey_samples
 from tracediff.diagnosis.verdict import Decision, decide
+from tracediff.diagnosis.wrong_comparison import warn_of_differences
 from tracediff.judging.kinds import Choice
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.prepare import prepare

@@ -84,7 +84,7 @@ def _describe_figure(score: Score) -> str:
     )
 
 
-def describe_change(outcome: Outcome) -> str:
+def describe_change(outcome: Outcome, reference: str = "float") -> str:
     """As in "89% of labels are kept instead of 39%, and the SNR is 24.1 dB instead of 1.2 dB"."""
     before, after = outcome.before, outcome.after
     was = f"{before.snr_db:z.1f} dB" if before.is_finite else "NaN"
@@ -94,7 +94,7 @@ def describe_change(outcome: Outcome) -> str:
         else "the outputs still hold NaN"
     )
     if after.snr_db >= SNR_LIMIT_DB:
-        text = "the outputs are those of float"
+        text = f"the outputs are those of {reference}"
     old = before.agreement
     new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
     return (
@@ -104,7 +104,9 @@ def describe_change(outcome: Outcome) -> str:
     )
 
 
-def describe_proof(outcome: Outcome, culprits: Collection[str], sample_count: int) -> str:
+def describe_proof(
+    outcome: Outcome, culprits: Collection[str], sample_count: int, reference: str = "float"
+) -> str:
     what = "that layer" if len(culprits) == 1 else "those layers"
     if set(outcome.tensors) - set(culprits):
         what += f" and {'its' if len(culprits) == 1 else 'their'} neighbours"
@@ -113,7 +115,7 @@ def describe_proof(outcome: Outcome, culprits: Collection[str], sample_count: in
         f"Checked by a run{samples}" if outcome.is_verified else f"This is a prediction{samples}, and no run"
     )
     why = f" No run was possible. {outcome.not_run}" if outcome.not_run else ""
-    return f"{opening}: with {what} in float, {describe_change(outcome)}.{why}"
+    return f"{opening}: with {what} in {reference}, {describe_change(outcome, reference)}.{why}"
 
 
 def describe_remedy(outcome: Outcome, sample_count: int) -> str:

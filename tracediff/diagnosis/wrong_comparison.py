@@ -1,15 +1,15 @@
 """Notice that the comparison itself is wrong, so that no layer is blamed for it."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tracediff.base import thresholds
-from tracediff.base.arrays import Array
-from tracediff.base.errors import WarningRecord, first_few
+from tracediff.base.arrays import Array, is_numeric
+from tracediff.base.errors import WarningRecord, first_few, warn
 from tracediff.base.metrics import SNR_LIMIT_DB, snr_between
+from tracediff.data.preprocessing.same_input import is_same_feed
 from tracediff.data.traces.trace import Trace
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.weights import fit_weights
@@ -23,6 +23,7 @@ from tracediff.measure.setup import ComparisonSetup, Sides
 from tracediff.measure.stats import ComparisonStats
 
 _MOST_COMPARED_SAMPLES = 64
+_READS_NAN = ("IsNaN", "IsInf", "Imputer", "TreeEnsemble")
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,11 @@ class WrongComparison:
 def find_wrong_comparison(
     paired: PairedTraces, stats: ComparisonStats, ranking: Ranking, warnings: Sequence[WarningRecord]
 ) -> WrongComparison | None:
-    wrong_feed = (
-        None if paired.sides.hooked else _find_wrong_feed(warnings)
-    )  # an export must agree on any input
-    found = _find_nan(paired, stats) or wrong_feed or _find_swapped_sides(paired.sides)
-    if found or stats.score.is_surely_sound:
-        return found
+    # An export must agree on any input.
+    wrong_feed = None if paired.sides.hooked else _find_wrong_feed(warnings)
+    mistake = _find_nan(paired, stats) or wrong_feed or _find_swapped_sides(paired.sides)
+    if mistake or stats.score.is_surely_sound:
+        return mistake
     return (
         _find_noise(paired.setup)
         or _find_other_weights(paired, stats)
@@ -54,12 +54,8 @@ def list_remarks(
 ) -> Iterator[str]:
     runtime, model = sides.candidate.info.runtime, sides.candidate_model
     is_identical = stats.score.snr_db >= thresholds.FLOAT_NOISE_DB
-    if (
-        is_identical
-        and not sides.hooked
-        and _is_plain_float(sides.candidate, model)
-        and runtime.get("provider", "CPU").startswith("CPU")
-    ):
+    is_on_cpu = runtime.get("provider", "CPU").startswith("CPU")
+    if is_identical and is_on_cpu and not sides.hooked and _is_plain_float(sides.candidate, model):
         is_same = sides.candidate.info.model_sha256 == sides.reference.info.model_sha256
         yield (
             f"The candidate is {'the same' if is_same else 'a'} float model, with no quantization in it. "
@@ -71,7 +67,7 @@ def list_remarks(
         hidden = f"; a CPU hides the loss by computing in float32 ({plain:.1f} dB)" if is_hidden else ""
         yield f"It was judged as float16 hardware would run it, with {runtime['float16']}{hidden}."
     varying = setup.judge.data_shaped.intersection(stats.misshapen).difference(setup.judge.detections)
-    for name in [name for name in setup.judge.judged if name in varying][:1]:
+    if name := next((name for name in setup.judge.judged if name in varying), None):
         yield f"The length of {name} depends on the data; in the samples where it differs, only that is judged."
     if "noise" in runtime and not setup.random:
         yield "The model is random, so both sides were given the same noise."
@@ -96,9 +92,7 @@ def _is_reduced(trace: Trace, model: Model | None) -> bool:
 
 def _find_nan(paired: PairedTraces, stats: ComparisonStats) -> WrongComparison | None:
     labels = paired.sides.reference.samples
-    expects_nan = any(
-        re.match("IsNaN|IsInf|Imputer|TreeEnsemble", node.op) for node in paired.setup.topology.nodes
-    )
+    expects_nan = any(node.op.startswith(_READS_NAN) for node in paired.setup.topology.nodes)
     if stats.nan_inputs and not expects_nan:
         samples = first_few((labels[sample] for sample in sorted(stats.nan_inputs)), 3)
         text = (
@@ -117,13 +111,13 @@ def _find_nan(paired: PairedTraces, stats: ComparisonStats) -> WrongComparison |
 
 
 def _find_wrong_feed(warnings: Sequence[WarningRecord]) -> WrongComparison | None:
-    found = (WrongComparison(w.code, "input", w.message) for w in warnings if w.code == "normalised-twice")
-    return next(found, None)
+    mistakes = (WrongComparison(w.code, "input", w.message) for w in warnings if w.code == "normalised-twice")
+    return next(mistakes, None)
 
 
 def _find_swapped_sides(sides: Sides) -> WrongComparison | None:
-    is_reduced = _is_reduced(sides.reference, sides.reference.onnx_model) or bool(
-        sides.reference.info.quantizations
+    is_reduced = sides.reference.info.quantizations or _is_reduced(
+        sides.reference, sides.reference.onnx_model
     )
     if not (is_reduced and _is_plain_float(sides.candidate, sides.candidate_model)):
         return None
@@ -144,17 +138,24 @@ def _find_noise(setup: ComparisonSetup) -> WrongComparison | None:
     return WrongComparison("random", "inconclusive", text)
 
 
-def _find_other_weights(paired: PairedTraces, stats: ComparisonStats) -> WrongComparison | None:
-    """A fault changes a few layers' weights. Another checkpoint changes nearly all."""
-    setup, sides = paired.setup, paired.sides
-    own = {
+def list_weighted_snrs(setup: ComparisonSetup, stats: ComparisonStats) -> dict[str, float]:
+    """Give the own SNR of each layer that has weights."""
+    return {
         name: layer.own_snr_db
         for name, layer in stats.layers.items()
         if layer.own_snr_db is not None and any(map(setup.topology.has_weights, setup.nodes(name)))
     }
-    least = max(thresholds.LEAST_PEERS, thresholds.MOST * len(own))
+
+
+def is_other_checkpoint(differing: int, weighted: int) -> bool:
+    """Whether nearly all layers with weights differ. A fault changes only a few."""
+    return differing >= max(thresholds.LEAST_PEERS, thresholds.MOST * weighted)
+
+
+def _find_other_weights(paired: PairedTraces, stats: ComparisonStats) -> WrongComparison | None:
+    sides, own = paired.sides, list_weighted_snrs(paired.setup, stats)
     other = [name for name in own if own[name] < thresholds.SURELY_OK_DB]
-    if len(other) < least or sides.float_model is None:
+    if not is_other_checkpoint(len(other), len(own)) or sides.float_model is None:
         return None
     if sides.candidate_model or sides.candidate.read_stored:
         layers = (read_layer_weights(paired, sides.float_model, name) for name in other)
@@ -166,7 +167,7 @@ def _find_other_weights(paired: PairedTraces, stats: ComparisonStats) -> WrongCo
             for name in other
         )
         evidence = "the results are unlike what the float weights give"
-    if count < least:
+    if not is_other_checkpoint(count, len(own)):
         return None
     text = (
         f"In {count} of {len(own)} layers with weights, {evidence}. So the candidate was probably made from another "
@@ -178,15 +179,14 @@ def _find_other_weights(paired: PairedTraces, stats: ComparisonStats) -> WrongCo
 def _find_other_frame(
     paired: PairedTraces, stats: ComparisonStats, ranking: Ranking
 ) -> WrongComparison | None:
-    """Where the candidate's input is not seen, a first layer that no fault explains was fed something else."""
+    """Find a first layer that no fault explains. Where the candidate's input is not seen, it was fed another."""
     setup, sample = paired.setup, ranking.samples[0]
     for name in (name for name in setup.topology.inputs if name not in setup.pairs):
         tensor = find_first_layer(setup, name)
         values = paired.read(tensor, sample) if tensor in stats.layers and tensor else None
-        if (
-            not (tensor and values)
-            or (snr := snr_between(values.reference, values.candidate)) >= thresholds.OK_DB
-        ):
+        if not (tensor and values):
+            continue
+        if (snr := snr_between(values.reference, values.candidate)) >= thresholds.OK_DB:
             continue
         labels, opening = paired.sides.reference.samples, "The candidate's trace holds no input, and"
         if (twin := _find_twin_sample(paired, tensor, values.candidate, snr)) is not None:
@@ -195,8 +195,8 @@ def _find_other_frame(
                 "another order. Give -i the frames in the order in which the dump was made."
             )
             return WrongComparison("other-order", "input", text)
-        found = ranking.diagnoses.get(tensor)
-        if not (paired.float_model and found and found.cause.code == "unexplained"):
+        diagnosis = ranking.diagnoses.get(tensor)
+        if not (paired.float_model and diagnosis and diagnosis.cause.code == "unexplained"):
             continue
         if setup.is_stretch(tensor):  # any fault inside it would look the same
             continue
@@ -220,3 +220,41 @@ def _find_twin_sample(paired: PairedTraces, tensor: str, candidate: Array, own_s
         if values.shape == candidate.shape and snr_between(values, candidate) > least:
             return sample
     return None
+
+
+def warn_of_differences(reference: Trace, candidate: Trace, same_inputs: bool) -> None:
+    """Warn where the sides were made differently. `same_inputs` is whether they are meant to be fed alike."""
+    first, second = reference.info, candidate.info
+    if same_inputs and first.topology and second.topology and first.runtime and second.runtime:
+        _warn_of_inputs(reference, candidate)
+    if same_inputs and (one := first.preprocessing) and (other := second.preprocessing):
+        keys = [key for key in ("mean", "std", "bgr", "resize") if one.get(key) != other.get(key)]
+        settings = ({key: side.get(key) for key in keys} for side in (one, other))
+        _warn_of_setting("different-preprocessing", "preprocessing", *settings)
+    if first.kind == second.kind:
+        levels, versions = ((first.runtime.get(k), second.runtime.get(k)) for k in ("opt_level", "version"))
+        _warn_of_setting("different-opt-level", "optimization levels", *levels)
+        _warn_of_setting("different-runtime-version", "runtime versions", *versions)
+
+
+def _warn_of_setting(code: str, words: str, reference: object, candidate: object) -> None:
+    if reference != candidate:
+        warn(code, f"The traces were made with different {words}: {reference} against {candidate}.")
+
+
+def _warn_of_inputs(reference: Trace, candidate: Trace) -> None:
+    differing = []
+    for sample, label in enumerate(reference.samples):
+        first, second = reference.feed(sample), candidate.feed(sample)
+        if not all(_is_same_input(first[name], second[name]) for name in first.keys() & second.keys()):
+            differing.append(label)
+    if differing:
+        samples = first_few(differing, 3)
+        warn("different-inputs", f"The two sides were given different inputs, in samples {samples}.")
+
+
+def _is_same_input(first: Array, second: Array) -> bool:
+    """Whether two inputs are equal, also where a converted model takes its channels last."""
+    return is_same_feed(first, second) or (
+        is_numeric(first) and first.ndim > 2 and is_same_feed(np.moveaxis(first, 1, -1), second)
+    )

@@ -141,7 +141,7 @@ def _read_utf8(path: Path) -> str:
 
 
 def _read_fix_info(path: Path) -> list[CaffeLayer]:
-    """Each line is an index, a name, then pairs of bits and position."""
+    """Read the layers. Each line is an index, a name, then pairs of bits and position."""
     layers, passed_over = [], []
     for number, line in enumerate(_read_utf8(path).replace("\N{MINUS SIGN}", "-").split("\n"), start=1):
         words = [word.strip("\"'") for word in re.findall(r"[^\s,;|]+", line.partition(" #")[0])]

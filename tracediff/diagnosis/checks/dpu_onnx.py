@@ -44,9 +44,9 @@ def check_onnx(graph: QuantizedGraph) -> CheckResult:
             f"{graph.model.path} is a float model, and the DPU's rules are about quantized ones. Give the "
             "quantizer's output: a QDQ model, deploy.caffemodel or quantize_info.txt."
         )
-    found = [_read_layer(graph, node, kind) for node in topology.nodes if (kind := _find_kind(graph, node))]
+    layers = [_read_layer(graph, node, kind) for node in topology.nodes if (kind := _find_kind(graph, node))]
     is_quark = "quark" in graph.model.proto.producer_name.lower()
-    return check_layers(found, [QUARK] if is_quark else [VITIS, QUARK])
+    return check_layers(layers, [QUARK] if is_quark else [VITIS, QUARK])
 
 
 def _find_kind(graph: QuantizedGraph, node: Node) -> str | None:

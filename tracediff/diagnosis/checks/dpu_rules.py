@@ -65,7 +65,7 @@ def check_layers(read: Sequence[FixedLayer | Finding | None], quantizers: Sequen
     layers = [layer for layer in read if isinstance(layer, FixedLayer)]
     skipped = [layer for layer in read if isinstance(layer, Finding)]
     shifts = [(layer, shift) for layer in layers for shift in RULES[layer.kind](layer)]
-    findings = [found for layer, shift in shifts if (found := _check_shift(layer, shift, quantizers))]
+    findings = [finding for layer, shift in shifts if (finding := _check_shift(layer, shift, quantizers))]
     cuts = [shift.value for _, shift in shifts if shift.code == "shift_cut"]
     scope = f"Checked {pluralize(len(layers), 'layer')} against the DPU's shift rules"
     scope += f"; shift_cut runs from {min(cuts)} to {max(cuts)}." if cuts else "."
@@ -82,8 +82,7 @@ def _check_shift(layer: FixedLayer, shift: Shift, quantizers: Sequence[str]) -> 
     bounds = {quantizer: shift.bounds.get(quantizer, (-inf, inf)) for quantizer in quantizers}
     broken = {name: (low, high) for name, (low, high) in bounds.items() if not low <= shift.value <= high}
     for quantizer, (low, high) in broken.items():
-        allowed = {inf: f"{low} or more", low: f"only {low}"}.get(high, f"{low} to {high}")
-        allowed = f"{high} or less" if low == -inf else allowed
+        allowed = _describe_bounds(low, high)
         who = "the DPU" if shift.bounds == _both(low, high) else quantizer
         evidence = f"{shift.arithmetic} = {shift.value}, and {who} allows {allowed}."
         if shift.code == "shift_cut":
@@ -96,6 +95,12 @@ def _check_shift(layer: FixedLayer, shift: Shift, quantizers: Sequence[str]) -> 
     return None
 
 
+def _describe_bounds(low: float, high: float) -> str:
+    if low == -inf:
+        return f"{high} or less"
+    return f"{low} or more" if high == inf else f"only {low}" if high == low else f"{low} to {high}"
+
+
 def _both(low: float, high: float) -> Bounds:
     return {VITIS: (low, high), QUARK: (low, high)}
 
@@ -105,7 +110,7 @@ def _format_terms(*positions: int) -> list[str]:
 
 
 def _list_weighted_shifts(layer: FixedLayer, quark: tuple[float, float] = (0, 16)) -> Iterator[Shift]:
-    """`quark` is its bounds on shift_cut, which are the usual ones only for what it takes as a convolution."""
+    """List a weighted layer's shifts. `quark` is its bounds on shift_cut, the usual ones only for a convolution."""
     data, weights, *biases = layer.inputs
     i, w, o = _format_terms(data, weights, layer.output)
     cut = data + weights - layer.output

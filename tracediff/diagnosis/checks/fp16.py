@@ -71,14 +71,14 @@ def check_tensors(model: Model, statistics: dict[str, TensorStats], masks: set[s
         if masked.intersection(node.inputs):
             masked.update(n for n in node.outputs if n not in statistics or statistics[n].low <= MASK_LEVEL)
     for name in topology.activations:
-        found, producer = statistics.get(name), topology.producers.get(name)
-        if found is None or "float" not in found.dtype:
+        stats, producer = statistics.get(name), topology.producers.get(name)
+        if stats is None or "float" not in stats.dtype:
             continue
-        peak = max(0.0 if name in masked else min(found.low, 0.0), max(found.high, 0.0), key=abs)
+        peak = max(0.0 if name in masked else min(stats.low, 0.0), max(stats.high, 0.0), key=abs)
         node_name = (producer.name or None) if producer else None
-        has_overflowed = found.dtype == "float16" and found.infinities and not _holds_infinity(model, name)
+        has_overflowed = stats.dtype == "float16" and stats.infinities and not _holds_infinity(model, name)
         if abs(peak) >= _OVERFLOWS or has_overflowed:
-            inherited = producer and next((n for n in producer.inputs if n in overflowing), None)
+            inherited = next((n for n in producer.inputs if n in overflowing), None) if producer else None
             origin = f"after {inherited} overflowed" if inherited else "and the overflow starts here"
             evidence = f"{name} reaches {'infinity' if has_overflowed else format(peak, '.4g')}, {origin}."
             overflowing.add(name)
@@ -90,6 +90,6 @@ def check_tensors(model: Model, statistics: dict[str, TensorStats], masks: set[s
 def _holds_infinity(model: Model, tensor: str) -> bool:
     """Whether a constant upstream is infinite, or as good as infinite, on purpose, as masks are."""
     nodes, _ = model.topology.upstream([tensor], ())
-    small = (n for node in nodes for n in node.inputs if n in model.stored and not model.stored[n].dims[1:])
+    small = (n for node in nodes for n in node.inputs if n in model.stored and len(model.stored[n].dims) < 2)
     values = (model.constant(name) for name in small)
     return any(v is not None and v.dtype.kind == "f" and (v <= -FLOAT16_MAX).any() for v in values)

@@ -134,7 +134,8 @@ def _find_width(graph: QuantizedGraph, operand: Operand) -> float | None:
     source = graph.producer(operand.tensor, through=CONVERSIONS | MOVES)
     widths = [_BOUNDED.get(float_op(source.op))] if source else []
     for params in (operand.params, source and graph.output_params(source)):
-        widths += [params.limits[1] - params.limits[0]] if params and params.limits else []
+        if params and params.limits:
+            widths.append(params.limits[1] - params.limits[0])
     return min(filter(None, widths), default=None)
 
 
@@ -155,11 +156,8 @@ def _check_dropped_relu(graph: QuantizedGraph, node: Node) -> str | None:
 def _check_saturation(graph: QuantizedGraph, node: Node) -> str | None:
     """Find weights that can overflow on AVX2, which adds two neighbouring byte products in 16 bits."""
     data, weights = graph.operands(node)[:2]
-    if not (
-        node.op.endswith("Integer")
-        or node.op in WEIGHT_INPUTS
-        or (data.params and data.params.dtype in ("uint8", "int8"))
-    ):
+    reads_bytes = data.params and data.params.dtype in ("uint8", "int8")
+    if not (reads_bytes or node.op.endswith("Integer") or node.op in WEIGHT_INPUTS):
         return None
     codes = graph.stored_codes(weights)
     if codes is None or codes.ndim < 2 or graph.is_depthwise(node, codes):

@@ -32,12 +32,12 @@ _NOT_ENOUGH = {
 def check_file(
     path: Path, target: str | None, inputs: Inputs | None, options: RunOptions, encodings: Path | None = None
 ) -> CheckResult:
-    """`target` is "dpu", "fp16", or None for the hazards of quantization in general."""
+    """Check a file for a `target`: "dpu", "fp16", or None for the hazards of quantization in general."""
     suffix = path.suffix.lower()
     if not path.is_file():
         refuse_other_format(path)
-        found = "is a folder" if path.is_dir() else "does not exist"
-        raise TracediffError(f"{path} {found}. Give an ONNX model, deploy.caffemodel or quantize_info.txt.")
+        state = "is a folder" if path.is_dir() else "does not exist"
+        raise TracediffError(f"{path} {state}. Give an ONNX model, deploy.caffemodel or quantize_info.txt.")
     refuse_lfs_pointer(path)
     if suffix in _NOT_ENOUGH:
         raise TracediffError(f"Cannot check {path}: {_NOT_ENOUGH[suffix]}. Give the model as ONNX.")
@@ -89,9 +89,8 @@ def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> Che
     if options.runtime != RunOptions.runtime:
         warn("unused-option", f"--for fp16 needs every tensor in float32, so {options.runtime} was not used.")
         options = plain_options(options)
-    trace = open_source(
-        model.path, OpenOptions(inputs, run=replace(options, opt_level="none"), encodings=NO_ENCODINGS)
-    )
+    unfused = replace(options, opt_level="none")
+    trace = open_source(model.path, OpenOptions(inputs, run=unfused, encodings=NO_ENCODINGS))
     for record in trace.info.warnings:
         warn(record.code, record.message)
     statistics = gather_statistics(trace, options.max_memory, count_levels=False)

@@ -1,6 +1,6 @@
 """Name the module in which a layer of the export goes wrong, and say why."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +22,7 @@ from tracediff.diagnosis.causes.catalogue import (
     Cause,
     Diagnosis,
 )
+from tracediff.experiments.exported import Results
 from tracediff.graph.model import Model
 from tracediff.graph.ops import LINEAR_OPS, MOVES, SELECTIONS
 from tracediff.graph.topology import Node
@@ -75,6 +76,14 @@ SKIPPED = OPERATOR.narrow(
     "Look for a branch or a flag that was different at the export, or a write through .data.",
     meaning="the export leaves it out",
 )
+UNDEFINED = OVERFLOW.narrow(
+    "undefined",
+    "Look for a fully masked row, a division by zero, or values too large for the export's type.",
+    meaning="values turn NaN or infinite",
+)
+OTHER_ORDER = LAYOUT.narrow(
+    "order", "Check the permutes, reshapes and indices there for a frozen size or order."
+)
 STALE_WEIGHTS = OTHER_WEIGHTS.narrow(
     "other weights",
     "Export this very module again, after loading its checkpoint.",
@@ -88,7 +97,7 @@ class ExportedLayer:
     model: Model
     tensor: str
     nodes: list[Node]
-    results: Mapping[int, tuple[Array, Array]]  # by sample: the module's and the layer's, on the same inputs
+    results: Results
 
     @property
     def samples(self) -> list[tuple[Array, Array]]:
@@ -105,13 +114,13 @@ class ExportedLayer:
 
     @cached_property
     def readouts(self) -> dict[Readout, Sequence[str]]:
-        """Those in the layer's modules, or in the one that chooses among them."""
+        """The readouts in the layer's modules, or in the one that chooses among them."""
         parents = list_parents(self.modules[0] if self.modules else "")
         near = {*self.modules, next(p for p in parents if all(is_inside(m, p) for m in self.modules))}
         if self.tensor in self.trace.hooks.skipped:
             near.update(parents[:2])
-        found = self.trace.recording.readouts if self.trace.recording else {}
-        return {readout: values for readout, values in found.items() if readout.module in near}
+        recorded = self.trace.recording.readouts if self.trace.recording else {}
+        return {readout: values for readout, values in recorded.items() if readout.module in near}
 
     def list_constants(self) -> list[tuple[Node, Array]]:
         stored = ((node, self.model.constant(name)) for node in self.nodes for name in node.inputs)
@@ -127,13 +136,17 @@ class ExportedLayer:
 
 
 def diagnose(layer: ExportedLayer) -> Diagnosis:
-    return next(found for test in _TESTS if (found := test(layer)))
+    return next(diagnosis for test in _TESTS if (diagnosis := test(layer)))
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    return snr_between(first, second) >= thresholds.FLOAT_NOISE_DB
 
 
 def _find_training(layer: ExportedLayer) -> Diagnosis | None:
     model = layer.model
     for node in layer.nodes:
-        is_dropping = node.op == "Dropout" and node.inputs[2:] and np.any(model.constant(node.inputs[2]))
+        is_dropping = node.op == "Dropout" and len(node.inputs) > 2 and np.any(model.constant(node.inputs[2]))
         if is_dropping or model.attributes(node).get("training_mode"):
             return Diagnosis(TRAINING, f"The {node.op} {node.name} has training_mode set.")
     return None
@@ -141,10 +154,9 @@ def _find_training(layer: ExportedLayer) -> Diagnosis | None:
 
 def _find_readout(layer: ExportedLayer) -> Diagnosis | None:
     # A check that every sample passes alike is the least likely.
-    for readout, values in sorted(
-        layer.readouts.items(), key=lambda item: (not item[1][1:], item[0].is_branch)
-    ):
-        if values[1:] or not (readout.is_library and readout.is_branch):
+    ranked = sorted(layer.readouts.items(), key=lambda item: (len(item[1]) == 1, item[0].is_branch))
+    for readout, values in ranked:
+        if len(values) > 1 or not (readout.is_library and readout.is_branch):
             gives = "" if " " in values[0] else f", which gives {first_few(values, 3)}"  # one number, or many
             evidence = f"{layer.trace.name_module(readout.module)} {readout}{gives}."
             if readout.is_branch:
@@ -168,18 +180,14 @@ def _find_extra_step(layer: ExportedLayer) -> Diagnosis | None:
     for node in layer.nodes[::-1] if layer.tensor in reference.topology.outputs else ():
         if (earlier := reference.sampled.get(node.inputs[0])) and earlier.size == wanted.size:
             last = reference.sampled[layer.tensor]
-            is_right = [
-                snr_between(wanted.values, v.values) >= thresholds.FLOAT_NOISE_DB for v in (earlier, last)
-            ]
-            if is_right == [True, False]:
-                return Diagnosis(
-                    EXTRA_STEP, f"{node.inputs[0]} is the module's result, but a {node.op} follows."
-                )
+            if _is_same(wanted.values, earlier.values) and not _is_same(wanted.values, last.values):
+                evidence = f"{node.inputs[0]} is the module's result, but a {node.op} follows."
+                return Diagnosis(EXTRA_STEP, evidence)
     return None
 
 
 def _find_close_calls(layer: ExportedLayer) -> Diagnosis | None:
-    """No order is promised among equal scores, and rounding carries a few values over any threshold."""
+    """Find ties, among which no order is promised, or a few values that rounding carried over a threshold."""
     read = layer.trace.reference.trace.read
     for node in (node for node in layer.nodes if node.op == "TopK"):
         axis = layer.model.attributes(node).get("axis", -1)
@@ -205,26 +213,15 @@ def _find_skipped(layer: ExportedLayer) -> Diagnosis | None:
 
 def _find_non_finite(layer: ExportedLayer) -> Diagnosis | None:
     count = sum(np.count_nonzero(np.isfinite(wanted) & ~np.isfinite(got)) for wanted, got in layer.samples)
-    cause = OVERFLOW.narrow(
-        "undefined",
-        "Look for a fully masked row, a division by zero, or values too large for the export's type.",
-        meaning="values turn NaN or infinite",
-    )
-    return (
-        Diagnosis(cause, f"{count:,} values are NaN or infinite where the module's are not.")
-        if count
-        else None
-    )
+    evidence = f"{count:,} values are NaN or infinite where the module's are not."
+    return Diagnosis(UNDEFINED, evidence) if count else None
 
 
 def _find_other_order(layer: ExportedLayer) -> Diagnosis | None:
     wanted, got = (np.sort(values, axis=None) for values in layer.samples[0])
-    if wanted.dtype.kind != "f" or snr_between(wanted, got) < thresholds.FLOAT_NOISE_DB:
+    if wanted.dtype.kind != "f" or not _is_same(wanted, got):
         return None
-    cause = LAYOUT.narrow(
-        "order", "Check the permutes, reshapes and indices there for a frozen size or order."
-    )
-    return Diagnosis(cause, "The export has the module's values, but in other places.")
+    return Diagnosis(OTHER_ORDER, "The export has the module's values, but in other places.")
 
 
 def _find_one_number(layer: ExportedLayer) -> Diagnosis | None:
@@ -237,23 +234,19 @@ def _find_one_number(layer: ExportedLayer) -> Diagnosis | None:
         (OFFSET, "is off by {}", offsets, np.add),
     ]
     for cause, wording, numbers, apply in fits:
-        if all(
-            wanted.size > 1 and snr_between(got, apply(wanted, number)) >= thresholds.FLOAT_NOISE_DB
-            for (wanted, got), number in zip(samples, numbers, strict=True)
-        ):
+        fitted = zip(samples, numbers, strict=True)
+        if all(wanted.size > 1 and _is_same(got, apply(wanted, number)) for (wanted, got), number in fitted):
             low, high = f"{min(numbers):.4g}", f"{max(numbers):.4g}"
             evidence = f"Every value {wording.format(low if low == high else f'{low} to {high}')}"
             evidence += "." if low == high else ", depending on the sample."
             meaning = FROZEN_NUMBER.meaning if low != high else cause.meaning.partition(",")[0]
-            return Diagnosis(
-                cause.narrow("one number", _LOOK_FOR_FROZEN, meaning=meaning),
-                evidence + layer.describe_numbers(),
-            )
+            narrowed = cause.narrow("one number", _LOOK_FOR_FROZEN, meaning=meaning)
+            return Diagnosis(narrowed, evidence + layer.describe_numbers())
     return None
 
 
 def _find_other_weights(layer: ExportedLayer) -> Diagnosis | None:
-    """Exporters copy these operators one to one, so only what they store can differ."""
+    """Find a layer of operators that exporters copy one to one, so that only what they store can differ."""
     weighted = [
         node for node, values in layer.list_constants() if node.op in _WITH_WEIGHTS and values.size > 1
     ]

@@ -1,25 +1,24 @@
 """Find the layers of an export that differ from the module, and run it with each one mended."""
 
-from collections.abc import Collection
-from contextlib import suppress
+import math
 from dataclasses import dataclass
 from statistics import median_high
 
-import numpy as np
-
-from tracediff.backends.float_model import FloatModel, Injector
+from tracediff.backends.float_model import FloatModel
 from tracediff.base import thresholds
-from tracediff.base.arrays import Tensors
-from tracediff.base.errors import TracediffError
 from tracediff.base.metrics import SNR_LIMIT_DB, noise
 from tracediff.diagnosis.blame.examination import choose_samples, estimate_work
 from tracediff.diagnosis.blame.shares import Impacts
+from tracediff.diagnosis.blame.trials import Outcome
 from tracediff.diagnosis.causes.catalogue import Diagnosis, Severity
 from tracediff.diagnosis.exported.causes import ExportedLayer, diagnose
 from tracediff.diagnosis.ranking import Ranking
+from tracediff.diagnosis.wrong_comparison import list_weighted_snrs
+from tracediff.experiments.experiment import Experiment
+from tracediff.experiments.exported import ExportCandidate, read_results
+from tracediff.experiments.plan import Plan
+from tracediff.experiments.settings import QuantizerSettings
 from tracediff.graph.float16 import uses_float16
-from tracediff.judging.padding import find_padding
-from tracediff.judging.score import Score, pool
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.setup import ComparisonSetup
 from tracediff.measure.stats import ComparisonStats
@@ -31,9 +30,9 @@ class ExportCheck:
     ranking: Ranking
     modules: dict[str, list[str]]  # by tensor, as a user would name them
     is_exact: bool  # the outputs agree as closely as the two sides' precision allows
-    culprits: list[str]
     wrong: list[str]  # all layers that differ, whether that matters or not
-    proof: tuple[Score, Score, int] | None  # as it is, and with the culprits mended; on so many samples
+    proof: Outcome | None  # with the module's results at the culprits, if there are any
+    sample_count: int
     holds_inputs: bool  # or else the hooks may have seen other inputs than those given
 
 
@@ -41,108 +40,67 @@ def check_export(
     paired: PairedTraces, trace: HookedTrace, model: FloatModel, stats: ComparisonStats
 ) -> ExportCheck:
     setup = paired.setup
-    own = {name: layer.own_snr_db for name, layer in stats.layers.items()}
-    order = sorted(own, key=lambda name: SNR_LIMIT_DB + 1 if own[name] is None else own[name] or 0.0)
-    least = thresholds.OK_DB if uses_float16(model.model) else _choose_least_db(setup, own)
-    wrong = [name for name in order if (snr := own[name]) is not None and snr < least]
+    own = {name: layer.own_snr_db for name, layer in stats.layers.items() if layer.own_snr_db is not None}
+    order = sorted(stats.layers, key=lambda name: own.get(name, math.inf))
+    least = thresholds.OK_DB if uses_float16(model.model) else _choose_least_db(setup, stats)
+    wrong = [name for name in order if own.get(name, math.inf) < least]
     work = thresholds.INJECTED_WORK // estimate_work(model.model, stats)
     samples = choose_samples(stats, work, thresholds.EXAMINED_SAMPLES)
     modules = {name: trace.list_modules(name) for name in order}
     for name in stats.misshapen:
         resized = trace.find_resized(name)
         modules[name] = [trace.hooks.resized[resized].name] if resized else trace.list_modules(name)
+    results = read_results(paired, setup.in_graph_order(wrong[: thresholds.MOST_GROUPED_LAYERS]), samples)
     diagnoses: dict[str, Diagnosis] = {}
-    examined = setup.in_graph_order(wrong[: thresholds.MOST_GROUPED_LAYERS])
-    results: dict[str, dict[int, tuple[np.ndarray, np.ndarray]]] = {name: {} for name in examined}
-    for sample in samples:
-        for name in examined:
-            if (values := paired.read(name, sample)) and values.replayed is not None:
-                results[name][sample] = values.replayed.copy(), values.unscaled.copy()
-    for name in filter(results.__getitem__, examined):
-        layer = ExportedLayer(trace, model.model, name, setup.computing_nodes(name), results[name])
+    for name, by_sample in results.items():
+        layer = ExportedLayer(trace, model.model, name, setup.computing_nodes(name), by_sample)
         diagnoses[name], modules[name] = diagnose(layer), layer.modules
     is_half = least < thresholds.NEGLIGIBLE_DB
     is_exact = stats.score.is_surely_sound if is_half else stats.score.snr_db >= thresholds.FLOAT_NOISE_DB
-    faulty = [name for name, found in diagnoses.items() if found.cause.severity is not Severity.HEALTHY]
-    impacts, culprits, proof = Impacts(), [], None
+    faulty = [name for name in diagnoses if diagnoses[name].cause.severity is not Severity.HEALTHY]
+    impacts, proof = Impacts(), None
     if faulty and not is_exact:
-        mender = _Mender(paired, model, results, samples)
-        # A layer's impact is what is left when all the others are mended.
-        snrs = {name: score.snr_db for name in mender.layers if (score := mender.run(mender.layers - {name}))}
-        blames = {name: noise(snrs.get(name, stats.score.snr_db)) for name in faulty}
-        floor = min(thresholds.NEGLIGIBLE_SHARE * max(blames.values()), noise(thresholds.NEGLIGIBLE_DB))
-        culprits = sorted((name for name in blames if blames[name] >= floor), key=lambda name: -blames[name])
-        before, after = mender.run(()), mender.run(culprits)
-        proof = (before, after, len(samples)) if before and after and mender.layers >= set(culprits) else None
-        left = noise(proof[1].snr_db) / noise(proof[0].snr_db) if proof else 0.0
-        impacts = Impacts(snrs, blames, noise(stats.score.snr_db), max(0.0, 1 - left))
+        impacts, proof = _run_trials(
+            ExportCandidate(paired, model, results, samples), setup, stats, faulty, samples
+        )
+    culprits = proof.tensors if proof else []
     order = list(dict.fromkeys([*culprits, *order]))
     return ExportCheck(
         Ranking("blame", order, samples, impacts=impacts, diagnoses=diagnoses, faulty=frozenset(culprits)),
-        {name: list(map(trace.name_module, found)) for name, found in modules.items()},
+        {name: list(map(trace.name_module, inside)) for name, inside in modules.items()},
         is_exact,
-        culprits,
         wrong,
         proof,
+        sample_count=len(trace.samples),
         holds_inputs=bool(trace.recording) or set(setup.topology.inputs) <= trace.hooks.owners.keys(),
     )
 
 
-def _choose_least_db(setup: ComparisonSetup, own: dict[str, float | None]) -> float:
-    """The own SNR of a layer that is right. It is lower where the module ran in 16 bits, or in a GPU's TF32."""
-    weighted = [
-        snr
-        for name, snr in own.items()
-        if snr is not None and any(map(setup.topology.has_weights, setup.nodes(name)))
-    ]
-    usual = median_high(weighted or [SNR_LIMIT_DB])
+def _run_trials(
+    candidate: ExportCandidate,
+    setup: ComparisonSetup,
+    stats: ComparisonStats,
+    faulty: list[str],
+    samples: list[int],
+) -> tuple[Impacts, Outcome]:
+    """Measure each layer's impact as what is left with all the others mended; then mend the culprits."""
+    experiment = Experiment(candidate, candidate.expect, setup.judge, samples)
+    alone = {name: experiment.run(Plan.in_float(candidate.layers - {name})) for name in candidate.layers}
+    snrs = {name: trial.snr_db for name, trial in alone.items() if trial.score.snrs}
+    blames = {name: noise(snrs.get(name, stats.score.snr_db)) for name in faulty}
+    floor = min(thresholds.NEGLIGIBLE_SHARE * max(blames.values()), noise(thresholds.NEGLIGIBLE_DB))
+    culprits = sorted((name for name in blames if blames[name] >= floor), key=lambda name: -blames[name])
+    before, after = experiment.run(Plan()), experiment.run(Plan.in_float(culprits))
+    has_run = bool(before.score.snrs and after.score.snrs)
+    reason = None if has_run else after.not_run or "No output has the module's shape."
+    proof = Outcome("", culprits, QuantizerSettings(setup.topology), after, before, has_run, reason)
+    explained = max(0.0, 1 - noise(after.snr_db) / noise(before.snr_db)) if has_run else 1.0
+    return Impacts(snrs, blames, noise(stats.score.snr_db), explained), proof
+
+
+def _choose_least_db(setup: ComparisonSetup, stats: ComparisonStats) -> float:
+    """Choose the own SNR of a layer that is right. It is lower where the module ran in 16 bits, or in TF32."""
+    usual = median_high(list(list_weighted_snrs(setup, stats).values()) or [SNR_LIMIT_DB])
     if usual < thresholds.HALF_PRECISION_DB:
         return thresholds.NEGLIGIBLE_DB
     return min(thresholds.NEGLIGIBLE_DB, usual - thresholds.WRONG_LAYER_DB)
-
-
-class _Mender:
-    """Runs the export with some layers' own errors taken off, and scores it against the module."""
-
-    def __init__(
-        self,
-        paired: PairedTraces,
-        model: FloatModel,
-        results: dict[str, dict[int, tuple[np.ndarray, np.ndarray]]],
-        samples: list[int],
-    ) -> None:
-        setup, self._judge = paired.setup, paired.setup.judge
-        self._corrections: dict[int, Tensors] = {sample: {} for sample in samples}
-        for name, by_sample in results.items():
-            if all(got.dtype.kind == "f" and not np.isnan(got).any() for _, got in by_sample.values()):
-                for sample, (wanted, got) in by_sample.items():
-                    self._corrections[sample][name] = np.where(wanted == got, 0, wanted - got).astype(
-                        got.dtype
-                    )
-        types = {name: values.dtype for held in self._corrections.values() for name, values in held.items()}
-        self.layers = set(types)
-        self._injector = Injector(model, [types], types, self._judge.tensors)
-        judged = {name: setup.pairs[name].reference_tensor for name in setup.judged_tensors}
-        read = paired.sides.reference.reader(list(judged.values()))
-        self._samples = {}
-        for sample in samples:
-            feed, values = paired.feed(sample), read(sample)
-            outputs = {name: values[own] for name, own in judged.items()}
-            self._samples[sample] = self._injector.run_exact(feed), outputs, find_padding(feed)
-
-    def run(self, layers: Collection[str]) -> Score | None:
-        with suppress(TracediffError):  # the changed values drove an index or a shape out of range
-            scores = []
-            for sample, (plain, wanted, padding) in self._samples.items():
-                changes = {
-                    name: values.view for name, values in self._corrections[sample].items() if name in layers
-                }
-                got = self._injector.run_with_errors(plain, changes)
-                alike = {
-                    name: got[name]
-                    for name in wanted
-                    if name in got and got[name].shape == wanted[name].shape
-                }
-                scores.append(self._judge.score(wanted, alike, padding))
-            return score if (score := pool(scores)).snrs else None
-        return None

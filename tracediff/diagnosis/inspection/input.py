@@ -33,8 +33,8 @@ class InputReview:
     notes: list[str]
 
     def to_dict(self) -> dict[str, object]:
-        found = pick_fields(self, "tensor", "values", "scale", "radix", "fits", "notes")
-        return found | {"applied": self.applied and self.applied.to_dict()}
+        fields = pick_fields(self, "tensor", "values", "scale", "radix", "fits", "notes")
+        return fields | {"applied": self.applied and self.applied.to_dict()}
 
 
 def find_inputs(trace: Trace, statistics: dict[str, TensorStats], originals: Sequence[Path]) -> list[str]:
@@ -53,14 +53,14 @@ def find_inputs(trace: Trace, statistics: dict[str, TensorStats], originals: Seq
     return square if len(square) == 1 < len(statistics) else []
 
 
-def review_input(trace: Trace, name: str, found: TensorStats, originals: Sequence[Path]) -> InputReview:
-    params, step = _find_params(trace, name), found.step()
+def review_input(trace: Trace, name: str, stats: TensorStats, originals: Sequence[Path]) -> InputReview:
+    params, step = _find_params(trace, name), stats.step()
     is_scaled = name in trace.info.quantizations
-    is_integer = "int" in found.dtype or found.dtype == "bool"
-    are_codes = not is_scaled and found.holds_whole_numbers() and (is_integer or found.high - found.low > 1)
-    is_picture = _could_be_picture(trace, found)
+    is_integer = "int" in stats.dtype or stats.dtype == "bool"
+    are_codes = not is_scaled and stats.holds_whole_numbers() and (is_integer or stats.high - stats.low > 1)
+    is_picture = _could_be_picture(trace, stats)
     scale = params.step if params else None
-    notes = [_describe_values(found, is_integer, are_codes and is_picture, is_scaled)]
+    notes = [_describe_values(stats, is_integer, are_codes and is_picture, is_scaled)]
     if not trace.info.topology:
         notes.insert(0, "This looks like the input; --model would confirm it.")
     if params and scale:
@@ -70,21 +70,21 @@ def review_input(trace: Trace, name: str, found: TensorStats, originals: Sequenc
         scale = step
         notes.append(f"The values lie on a grid, as codes with {_describe_scale(step)} would.")
     fits, applied = None, None
-    if is_picture and found.low <= found.high:
-        fitting = find_fitting_presets(found.low, found.high, scale or 0.0, are_codes)
+    if is_picture and stats.low <= stats.high:
+        fitting = find_fitting_presets(stats.low, stats.high, scale or 0.0, are_codes)
         fits = [fit.preset for fit in fitting]
         applied = _fit_originals(trace, name, originals)
         if not (applied and fits):
-            notes += describe_range(found.low, found.high, fitting, are_codes)[: 1 if applied else None]
+            notes += describe_range(stats.low, stats.high, fitting, are_codes)[: 1 if applied else None]
         notes += applied.describe(are_codes) if applied else _explain_no_fit(trace, originals)
     kind = "codes" if are_codes or is_integer else "real"
     return InputReview(name, kind, scale, radix(scale) if scale else None, fits, applied, notes)
 
 
-def _could_be_picture(trace: Trace, found: TensorStats) -> bool:
-    if found.dtype in ("bool", "int64") or math.prod(found.shape) < _SMALLEST_PICTURE:
+def _could_be_picture(trace: Trace, stats: TensorStats) -> bool:
+    if stats.dtype in ("bool", "int64") or math.prod(stats.shape) < _SMALLEST_PICTURE:
         return False
-    return bool(image_channel_axis(found.shape)) or (len(found.shape) <= 2 and not trace.info.topology)
+    return bool(image_channel_axis(stats.shape)) or (len(stats.shape) <= 2 and not trace.info.topology)
 
 
 def _find_params(trace: Trace, name: str) -> QuantParams | None:
@@ -94,13 +94,13 @@ def _find_params(trace: Trace, name: str) -> QuantParams | None:
     return next((trace.info.quantizations[n] for n in names if n in trace.info.quantizations), None)
 
 
-def _describe_values(found: TensorStats, is_integer: bool, are_codes: bool, is_scaled: bool) -> str:
-    if found.low > found.high:
+def _describe_values(stats: TensorStats, is_integer: bool, are_codes: bool, is_scaled: bool) -> str:
+    if stats.low > stats.high:
         return "It holds no finite value."
-    span = f"from {found.low:.4g} to {found.high:.4g}"
+    span = f"from {stats.low:.4g} to {stats.high:.4g}"
     if is_integer and is_scaled:
         return f"It holds integer codes, which stand for values {span}."
-    if are_codes and (found.low < 0 or found.high > 255):
+    if are_codes and (stats.low < 0 or stats.high > 255):
         return f"It holds whole numbers {span}, so probably integer codes. Their radix or scale is not known."
     if are_codes:
         return f"It holds whole numbers {span}: pixels, or integer codes whose radix or scale is not known."
