@@ -174,7 +174,7 @@ def windows(prefix):
 
 
 @pytest.mark.wine
-def test_all_seven_commands_run_on_windows(windows, prefix):
+def test_all_commands_run_on_windows(windows, prefix):
     Path("模型 1/images").mkdir(parents=True)
     for name, folder in {"float": Path("模型 1"), "int8_broken": prefix / "drive_c"}.items():
         model = onnx.load(CLASSIFIER / f"{name}.onnx")
@@ -201,6 +201,21 @@ def test_all_seven_commands_run_on_windows(windows, prefix):
     windows("expose", broken, "-o", r"out\exposed.onnx")
     onnx.checker.check_model("out/exposed.onnx")
     windows("fix", reference, broken, *inputs, "-o", r"out\fixed.onnx", "--target-snr", "20")
+    program = (
+        f"import numpy, onnxruntime; session = onnxruntime.InferenceSession({reference!r}); "
+        "session.run(None, {'image': numpy.zeros([1, *session.get_inputs()[0].shape[1:]], 'f')}); exit(3)"
+    )
+    windows(
+        "record",
+        "-o",
+        "feeds",
+        "--",
+        f"Z:{install_windows_python()}/python/python.exe",
+        "-c",
+        program,
+        status=3,
+    )
+    assert "image" in np.load("feeds/float/000000.npz")
     # What Windows wrote opens here.
     assert tracediff.compare("trace", "out/fixed.onnx", fast=True).verdict.snr_db > 20
 

@@ -17,6 +17,7 @@ from tracediff.base.errors import TracediffError, explain_system_errors
 from tracediff.base.paths import to_path
 from tracediff.cli.commands import check, compare, dump, expose, fix, inspect, show
 from tracediff.cli.console import complain, guard_streams, say
+from tracediff.cli.record import record
 from tracediff.version import __version__
 
 
@@ -48,6 +49,8 @@ app = typer.Typer(
 )
 for command in (dump, compare, show, inspect, expose, check, fix):
     app.command()(_with_flag_groups(command))
+# The flags after the program's name are its own.
+app.command(context_settings={"allow_interspersed_args": False})(_with_flag_groups(record))
 
 
 def _print_version(wanted: bool) -> None:

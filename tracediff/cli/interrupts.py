@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from subprocess import Popen
+
 _SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
 _ECHO_S = 0.5  # `timeout` sends its signal twice, and the second must not interrupt the cleaning up
 
@@ -50,3 +54,18 @@ def raise_on_interrupt() -> None:
     for handler in map(signal.getsignal, _SIGNALS):
         if isinstance(handler, _Handler):
             handler.has_work = True
+
+
+def wait_for_program(program: "Popen[bytes]") -> int:
+    """Leave it to a program what these signals do, and give its status as a shell would."""
+
+    def pass_on(number: int, _: object) -> None:
+        if signal.Signals(number).name in ("SIGTERM", "SIGHUP"):  # a terminal sends Ctrl-C to the program too
+            program.send_signal(number)
+
+    handled = [number for number in _SIGNALS if isinstance(signal.getsignal(number), _Handler)]
+    earlier = {number: signal.signal(number, pass_on) for number in handled}
+    status = program.wait()
+    for number, action in earlier.items():
+        signal.signal(number, action)
+    return status if status >= 0 else 128 - status
