@@ -26,10 +26,14 @@ def test_the_public_names_are_these():
         for name in tracediff.__all__
         if callable(value := getattr(tracediff, name)) and name not in ("Report", "Trace", "TracediffError")
     }
+    task = "metric labels evaluate max_drop lower_is_better"
     assert signatures == {
         "dump": "model inputs output format include exclude force preprocessing options encodings",
         "open_trace": "path model",
-        "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings diagnose",
+        "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings diagnose "
+        + task,
+        "fix": "float_model quantized inputs output target_snr max_float time_limit preprocessing options judge "
+        f"encodings {task}",
         "Preprocessing": "preset mean std scale bgr resize tokenizer",
         "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
     }

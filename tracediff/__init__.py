@@ -8,7 +8,7 @@ from tracediff.version import __version__
 # Until the program has started, Ctrl-C gives a traceback, so not even typing is imported.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from tracediff.api import compare, dump, open_trace
+    from tracediff.api import compare, dump, fix, open_trace
     from tracediff.backends.options import RunOptions
     from tracediff.base.errors import TracediffError
     from tracediff.data.inputs.images import Preprocessing
@@ -24,6 +24,7 @@ __all__ = [
     "__version__",
     "compare",
     "dump",
+    "fix",
     "open_trace",
 ]
 

@@ -2,16 +2,25 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tracediff.backends.insides import include_insides
 from tracediff.backends.options import RunOptions
 from tracediff.backends.session import releasing_arena
-from tracediff.backends.table import find_native_runner
-from tracediff.base.errors import TracediffError, check_type, explain_system_errors, to_list
+from tracediff.backends.table import find_native_runner, load_encoded
+from tracediff.base.errors import (
+    TracediffError,
+    check_type,
+    collect_warnings,
+    explain_system_errors,
+    merge_warnings,
+    to_list,
+)
 from tracediff.base.paths import PathLike, to_path
 from tracediff.base.wrong_files import refuse_archive, refuse_other_format
 from tracediff.data.inputs.finding import Given, find_inputs
@@ -25,12 +34,16 @@ from tracediff.data.traces.writer import save_trace
 from tracediff.diagnosis.comparison import run_comparison
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.run import CompareOptions
-from tracediff.graph.expose import select_names
+from tracediff.graph.expose import save_model, select_names
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import UNTIL_EXIT, ModelSource, to_model_path
 from tracediff.judging.kinds import parse_choices
+from tracediff.judging.user_metric import Function, make_metric
 from tracediff.pairing.dumps.readers.table import is_dump_file
 from tracediff.pairing.eager.recording import is_module, name_failing_module
+from tracediff.repair.result import RepairResult
+from tracediff.repair.run import RepairOptions, repair
+from tracediff.report.outputs import check_outputs
 from tracediff.sources import (
     OpenOptions,
     Source,
@@ -108,6 +121,11 @@ def compare(
     judge: str | Sequence[str] | Mapping[str, str | None] | None = None,
     encodings: PathLike | None = None,
     diagnose: int | None = None,
+    metric: Function | str | None = None,
+    labels: PathLike | Mapping[str, Any] | Sequence[Any] | None = None,
+    evaluate: str | Sequence[str] | None = None,
+    max_drop: float | str | None = None,
+    lower_is_better: bool = False,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
@@ -116,6 +134,7 @@ def compare(
     `judge` names the outputs that count, each as "GLOB" or "GLOB=KIND".
     `encodings` is the candidate's file from AIMET, or the quantized model that a dump was made from.
     Of many samples, all are judged, and `diagnose` so many are traced.
+    `metric(outputs, expected)`, `labels` or the command `evaluate` give a figure that decides the verdict.
     """
     check_type("fast", fast, int | np.bool_ | None, "True or False")
     if is_module(candidate):
@@ -132,8 +151,53 @@ def compare(
             samples = None if inputs is None else _find_inputs(inputs, preprocessing)
             trusted = _to_source("reference", reference, files)
         opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
-        wanted = CompareOptions(fast, judge=parse_choices(judge), diagnose=diagnose)
+        task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
+        wanted = CompareOptions(fast, judge=parse_choices(judge), diagnose=diagnose, metric=task)
         return run_comparison(trusted, candidate, baseline, opening, wanted)
+
+
+@_guard()
+def fix(
+    float_model: ModelSource,
+    quantized: ModelSource,
+    inputs: Given,
+    output: PathLike,
+    *,
+    target_snr: float | None = None,
+    max_float: float = 10,
+    time_limit: float | None = None,
+    preprocessing: Preprocessing | str | None = None,
+    options: RunOptions | None = None,
+    judge: str | Sequence[str] | Mapping[str, str | None] | None = None,
+    encodings: PathLike | None = None,
+    metric: Function | str | None = None,
+    labels: PathLike | Mapping[str, Any] | Sequence[Any] | None = None,
+    evaluate: str | Sequence[str] | None = None,
+    max_drop: float | str | None = None,
+    lower_is_better: bool = False,
+) -> RepairResult:
+    """Repair `quantized`, write the result to `output`, and prove it on held-out samples."""
+    for name, number in {"target_snr": target_snr, "time_limit": time_limit}.items():
+        check_type(name, number, Real | None, "a number")
+    check_type("max_float", max_float, Real, "a percentage")
+    task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
+    wanted = RepairOptions(
+        target_snr, max_float, _check_options(options), parse_choices(judge), time_limit, task
+    )
+    target, samples, scales = (
+        to_path("output", output),
+        _find_inputs(inputs, preprocessing),
+        _to_encodings(encodings),
+    )
+    paths = (
+        to_model_path("float_model", float_model, UNTIL_EXIT),
+        to_model_path("quantized", quantized, UNTIL_EXIT),
+    )
+    check_outputs([target], [*paths, scales], samples)
+    models = load_mapped(paths[0]), load_encoded(paths[1], scales)
+    with collect_warnings() as saving:
+        result = repair(*models, samples, wanted, lambda best: save_model(best, target))
+    return replace(result, warnings=list(merge_warnings(result.warnings, saving)))
 
 
 def _record(

@@ -40,7 +40,7 @@ class NoisyCandidate:
 def open_noisy(**errors):
     candidate = NoisyCandidate({Plan.in_float(name.strip("_")): size for name, size in errors.items()})
     judge = Judge({"y": "values"}, ("y",), (OutputMetric(("y",), "y", "y"),))
-    experiment = Experiment(candidate, lambda _: Expected({"y": SIGNAL}, Padding()), judge, SAMPLES)
+    experiment = Experiment(candidate, lambda _: Expected({"y": SIGNAL}, Padding(), ""), judge, SAMPLES)
     return candidate, experiment, experiment.run(Plan())
 
 

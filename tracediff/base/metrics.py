@@ -13,6 +13,7 @@ from tracediff.base.arrays import Array
 K = TypeVar("K")
 
 SNR_LIMIT_DB = 200.0
+Z = 1.96  # ranges are meant to hold in 19 cases of 20
 
 _BLOCK = 1 << 17  # elements: a few float32 blocks stay in cache, and their sums stay precise
 _SAFE_ENERGY = (1e-22, 1e36)  # mean and total squares within which float32 neither under- nor overflows
@@ -30,6 +31,11 @@ def snr_db(signal: float, error: float) -> float:
 def noise(snr: float) -> float:
     """Turn an SNR into the error's share of energy. Unlike decibels, independent errors add up in it."""
     return 10 ** (-snr / 10)
+
+
+def find_student_t(count: int) -> float:
+    """Find what takes the place of Z for a mean of so few values, two or more."""
+    return Z + 2.4 / (count - 1) + 3 / (count - 1) ** 2
 
 
 def snr_between(reference: Array, candidate: Array) -> float:

@@ -16,6 +16,7 @@ LEAST_SCORE = 0.25  # of a detection in a raw head; Ultralytics' default
 SURELY_OK_DB = 30.0  # 3% of error, which no user of the models tried could see
 OK_DB = 25.0  # enough if no one fault causes most of the error
 FEW_SAMPLES = 16  # with fewer, a loss on a sixth of all inputs can go unseen
+LEAST_ACCURACY = 0.2  # of a reference; below it, the labels or the preprocessing are wrong
 
 POOR_DB = 20.0  # 10% of error: a sample, a layer or a bias this bad is worth naming
 NEGLIGIBLE_DB = 60.0  # float16's own precision, far below any quantizer's error

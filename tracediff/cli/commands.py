@@ -12,6 +12,7 @@ from tracediff.cli.flags import (
     ExportFlags,
     FileFlags,
     InputFlags,
+    MetricFlags,
     RunFlags,
     TableFlags,
     TextFileFlags,
@@ -19,7 +20,7 @@ from tracediff.cli.flags import (
     choice,
 )
 from tracediff.cli.interrupts import raise_on_interrupt
-from tracediff.cli.outputs import check_outputs
+from tracediff.report.outputs import check_outputs
 
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
@@ -95,6 +96,7 @@ def compare(
     candidate: Annotated[Path, Argument(help="A model, a trace or a vendor's dump.")],
     inputs: InputFlags,
     run: RunFlags,
+    task: MetricFlags,
     vendor: VendorFlags,
     table: TableFlags,
     files: FileFlags,
@@ -148,6 +150,7 @@ def compare(
         parse_choices(judge),
         diagnose=diagnose,
         keeps_values=bool(files.html or files.bundle),
+        metric=task.load(),
     )
     preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
     options = OpenOptions(
@@ -155,7 +158,16 @@ def compare(
     )
     check_outputs(
         [*files.paths(), *exports.paths(), vendor.write_map],
-        [reference, candidate, model, baseline, encodings, *vendor.sources(), *run.sources()],
+        [
+            reference,
+            candidate,
+            model,
+            baseline,
+            encodings,
+            *vendor.sources(),
+            *run.sources(),
+            *task.sources(),
+        ],
         options.inputs,
     )
     with showing_work():
@@ -246,6 +258,7 @@ def fix(
     output: Annotated[Path, Option("--output", "-o", metavar="FIXED.onnx", help="The model to write.")],
     inputs: InputFlags,
     run: RunFlags,
+    task: MetricFlags,
     exports: ExportFlags,
     target_snr: Annotated[
         float | None, Option(metavar="DB", help="Stop at this SNR; exit with status 1 if it is missed.")
@@ -271,10 +284,12 @@ def fix(
     from tracediff.report.csv_json import write_json
     from tracediff.report.repair import describe_failure, render
 
-    goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge), time_limit)
+    goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge), time_limit, task.load())
     samples = inputs.require()
     check_outputs(
-        [output, json, *exports.paths()], [float_model, quantized, encodings, *run.sources()], samples
+        [output, json, *exports.paths()],
+        [float_model, quantized, encodings, *run.sources(), *task.sources()],
+        samples,
     )
     with showing_work():
         models = load_mapped(float_model), load_encoded(quantized, encodings)

@@ -1,5 +1,6 @@
 """The flags that several commands share, in groups. `app.py` hands each group to a command as one parameter."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -21,11 +22,13 @@ if TYPE_CHECKING:
     from tracediff.data.inputs.samples import Inputs
     from tracediff.diagnosis.result import Report
     from tracediff.experiments.settings import QuantizerSettings
+    from tracediff.judging.user_metric import UserMetric
     from tracediff.pairing.dumps.dump import DumpOptions
 
 _input = partial(Option, rich_help_panel="Inputs", show_default=False)
 _run = partial(Option, rich_help_panel="Running a model", show_default=False)
 _dump = partial(Option, rich_help_panel="Vendor dumps", show_default=False)
+_metric = partial(Option, rich_help_panel="Your metric", show_default=False)
 _table = partial(Option, rich_help_panel="Terminal table")
 _file = partial(Option, metavar="FILE", rich_help_panel="Report files")
 
@@ -128,6 +131,35 @@ class RunFlags:
             custom_ops=self.custom_ops or (),
             max_memory=parse_size(self.max_memory) if self.max_memory else None,
         )
+
+
+@dataclass(frozen=True)
+class MetricFlags:
+    metric: Annotated[
+        str | None,
+        _metric(metavar="FILE.py:NAME", help="NAME(outputs, expected) scores a sample; the mean decides."),
+    ] = None
+    labels: Annotated[
+        Path | None,
+        _metric(metavar="PATH", help="A table of sample and label, or class folders. Alone: top-1 accuracy."),
+    ] = None
+    evaluate: Annotated[
+        str | None, _metric(metavar="COMMAND", help="Scores {model}; the last number that it prints counts.")
+    ] = None
+    max_drop: Annotated[
+        str | None,
+        _metric(metavar="X", help="What is still ok: as 0.02, or as 1% (default) of the reference's figure."),
+    ] = None
+    lower_is_better: Annotated[bool, _metric("--lower-is-better", help="As for an error rate.")] = False
+
+    def load(self) -> "UserMetric | None":
+        from tracediff.judging.user_metric import make_metric
+
+        return make_metric(**vars(self))
+
+    def sources(self) -> list[Path | None]:
+        words = [*(self.evaluate or "").split(), (self.metric or "").rpartition(":")[0]]
+        return [self.labels, *map(Path, filter(os.path.isfile, words))]
 
 
 @dataclass(frozen=True)

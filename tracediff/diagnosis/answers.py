@@ -282,7 +282,7 @@ def _describe_difference(case: Case) -> str:
 
 
 def _describe_remedies(case: Case) -> list[str]:
-    best = [describe_remedy(outcome, len(case.labels)) for outcome in case.ranking.remedies[:1]]
+    best = [describe_remedy(outcome, len(case.labels)) for outcome in filter(None, [case.ranking.advised])]
     if case.ranking.can_run:
         return best or ["None of the usual quantizer settings that were tried gains a decibel."]
     return [*best, _UNTRIED]

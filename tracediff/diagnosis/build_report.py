@@ -102,6 +102,7 @@ def build_report(
         ],
         _split(evidence),
         list_worst_samples(stats, evidence.labels) if len(stats.by_sample) == len(evidence.labels) else [],
+        metric=stats.assess_task(setup.judge),
     )
 
 
@@ -133,6 +134,7 @@ def _remedy(outcome: Outcome) -> RemedyResult:
         plan=trial.plan.to_list(),
         file_bytes=trial.file_bytes,
         not_run=outcome.not_run,
+        metric=None if trial.not_run else outcome.tasks[1],
     )
 
 

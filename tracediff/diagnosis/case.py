@@ -14,5 +14,7 @@ class Case(Evidence):
 
     @property
     def is_sound(self) -> bool:
+        if (task := self.stats.assess_task(self.setup.judge)) and task.status != "inconclusive":
+            return task.status == "ok"
         least = thresholds.SURELY_OK_DB if self.culprits else thresholds.OK_DB
         return (self.snr_db or 0) >= least and self.stats.score.agrees

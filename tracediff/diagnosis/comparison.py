@@ -6,6 +6,7 @@ from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.base.errors import collect_warnings
 from tracediff.diagnosis.baseline import against_baseline
 from tracediff.diagnosis.branches import compare_routes
+from tracediff.diagnosis.metric import head_with_metric
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.roles import assign_roles
 from tracediff.diagnosis.run import CompareOptions
@@ -31,8 +32,11 @@ def run_comparison(
             Sides(opened, trace, None if wanted.fast else float_model, model, options.run)
             for trace, model in zip(candidates, models, strict=True)
         ]
+    if wanted.metric:
+        files = (trace.info.model_path for trace in (opened, candidates[0]))
+        wanted = replace(wanted, metric=wanted.metric.bind(opened.samples, *files))
     report = compare_routes(sides[0], wanted, warnings)
     if baseline is not None:
-        earlier = compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False))
+        earlier = compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False, metric=None))
         report = against_baseline(report, earlier)
-    return assign_roles(report)
+    return assign_roles(head_with_metric(report))

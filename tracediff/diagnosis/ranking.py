@@ -1,5 +1,6 @@
 """Rank the layers, and name the causes of the leading ones."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -55,13 +56,25 @@ class Ranking:
     @property
     def advised(self) -> Outcome | None:
         """The remedy to follow. A setting that keeps the culprits in integers is worth a few decibels."""
-        proof = self.proof.outcome
-        if not (proof and self.proof.is_proven):
-            return next(iter(self.remedies), None)
-        least = min(thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB)
-        close = [own for own in self.remedies if own is not proof and own.after.snr_db >= least]
-        # More bits have to gain clearly over new scales.
-        return max(close, key=lambda own: own.gain_db - (TO_16_BITS in own.settings.kinds), default=proof)
+        proof, close = self.proof.outcome if self.proof.is_proven else None, self.remedies
+        if proof:
+            least = min(thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB)
+            close = [own for own in close if own is not proof and own.after.snr_db >= least]
+            close = [own for own in close if own.after.fails_task <= proof.after.fails_task]
+
+        def merit(own: Outcome) -> tuple[float, float]:
+            """More bits have to gain clearly over new scales."""
+            return own.task_gain if own.after.fails_task else math.inf, own.gain_db - (
+                TO_16_BITS in own.settings.kinds
+            )
+
+        return max(close, key=merit, default=proof)
+
+    def with_advised(self, outcome: Outcome) -> "Ranking":
+        """Put `outcome` in the place of the advised one."""
+        old = self.advised
+        proof = replace(self.proof, outcome=outcome) if self.proof.outcome is old else self.proof
+        return replace(self, proof=proof, outcomes=[outcome if own is old else own for own in self.outcomes])
 
     def is_minor(self, tensor: str) -> bool:
         """Whether the layer is known to matter little, beside a fault elsewhere that matters much."""
@@ -98,8 +111,11 @@ def rank_by_blame(
 ) -> Ranking:
     found = Examination(paired, model, stats, thresholds.NEGLIGIBLE_SHARE)
     ranking = Ranking("blame", [], found.samples, values=found.diagnoses.values)
-    if tries_remedies and found.groups and not stats.score.is_surely_sound:
-        ranking = _run_trials(ranking, paired, found)
+    task = stats.assess_task(paired.setup.judge)
+    is_lost = task is not None and task.status == "loss"
+    is_fine = task.status == "ok" if task else stats.score.is_surely_sound
+    if tries_remedies and found.groups and not is_fine:
+        ranking = _run_trials(ranking, paired, found, is_lost)
     impacts, diagnoses = found.impacts, found.diagnoses
     culprits = ranking.proof.layers if ranking.proof.is_proven else []
     places = {name: place for place, name in enumerate(culprits)}
@@ -122,7 +138,8 @@ def rank_by_blame(
     return replace(ranking, order=order, impacts=impacts, diagnoses=causes, faulty=frozenset(faulty))
 
 
-def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination) -> Ranking:
+def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination, is_lost: bool) -> Ranking:
+    """The task `is_lost` if the user's metric says so, whatever the SNR."""
     trials = found.prepare_trials()
     stats, proof, share = trials.stats, found.prove(trials), None
     if miscalibration := _confirm_miscalibration(paired, trials, proof):
@@ -132,19 +149,20 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination) -> R
         is_open = trials.can_run and all(group.follows_from_settings for group in proof.groups)
         causes = {group.cause.code.replace("rounding", "coarse") for group in proof.groups if is_open}
         outcomes = try_on_culprits(trials, proof.outcome, proof.layers, causes)
-    elif stats.score.is_sound:
+    elif stats.score.is_sound and not is_lost:
         outcomes = []
     else:
         outcomes = try_everywhere(trials, found.impacts.blames, {group.cause.code for group in found.groups})
         share = measure_activations_share(trials) if trials.can_run else None
-    return replace(
+    ranking = replace(
         ranking,
         proof=proof,
-        outcomes=sorted(outcomes, key=lambda outcome: -outcome.gain_db),
+        outcomes=sorted(outcomes, key=lambda outcome: (-outcome.task_gain, -outcome.gain_db)),
         miscalibration=miscalibration,
         can_run=trials.can_run,
         activations_share=share,
     )
+    return ranking.with_advised(trials.evaluate(ranking.advised)) if ranking.advised else ranking
 
 
 def _confirm_miscalibration(paired: PairedTraces, trials: Trials, proof: Proof) -> str | None:

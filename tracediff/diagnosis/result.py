@@ -9,6 +9,7 @@ from tracediff.base.arrays import Array, Tensors
 from tracediff.base.errors import WarningRecord
 from tracediff.base.levels import Levels
 from tracediff.data.traces.trace import TraceInfo
+from tracediff.judging.user_metric import MetricResult
 from tracediff.pairing.unmatched import Unmatched
 
 if TYPE_CHECKING:  # `show` starts without these
@@ -128,6 +129,7 @@ class RemedyResult:
     plan: list[dict[str, Any]] = field(default_factory=list)
     file_bytes: int | None = None  # of the changed model, where one was built
     not_run: str | None = None  # why it could not be tried
+    metric: float | None = None  # the user's
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,7 @@ class ReportData:
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """Public: `verdict`, `outputs`, `layers`, `remedies`, `split`, `unmatched`, `warnings` and `to_dict`."""
+    """Public: `verdict`, `metric`, `outputs`, `layers`, `remedies`, `split`, `unmatched`, `warnings` and `to_dict`."""
 
     verdict: Verdict
     outputs: list[Output]
@@ -220,6 +222,7 @@ class Report:
     iterations: list[Iterations] = field(default_factory=list, repr=False)  # for each loop, by blame
     split: Split | None = None
     worst_samples: list[SampleScore] = field(default_factory=list, repr=False)
+    metric: MetricResult | None = None
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -236,6 +239,7 @@ class Report:
         return {
             "schema": SCHEMA,
             "verdict": asdict(self.verdict),
+            "metric": asdict(self.metric) if self.metric else None,
             "outputs": [asdict(output) for output in self.outputs],
             "layers": [asdict(row) for row in self.rows],
             "remedies": [asdict(remedy) for remedy in self.remedies],

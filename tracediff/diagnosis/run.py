@@ -26,6 +26,7 @@ from tracediff.diagnosis.survey import Survey, survey_samples
 from tracediff.diagnosis.verdict import Decision, decide
 from tracediff.diagnosis.wrong_comparison import warn_of_differences
 from tracediff.judging.kinds import Choice
+from tracediff.judging.user_metric import UserMetric
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.prepare import prepare
 from tracediff.measure.setup import ComparisonSetup, Sides
@@ -40,6 +41,7 @@ class CompareOptions:
     tries_remedies: bool = True  # or only ranks the layers and names their causes
     diagnose: int | None = None  # the most samples to trace
     keeps_values: bool = False  # of the leading layers, however large, for a page or a bundle
+    metric: UserMetric | None = None
 
     def __post_init__(self) -> None:
         if self.diagnose is not None and not (isinstance(self.diagnose, Integral) and self.diagnose > 0):
@@ -78,7 +80,7 @@ def compare_traces(sides: Sides, options: CompareOptions, earlier: Sequence[Warn
 @np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
 def examine(sides: Sides, options: CompareOptions, earlier: Sequence[WarningRecord]) -> ComparisonResult:
     with collect_warnings() as warnings:
-        paired = prepare(sides, options.judge)
+        paired = prepare(sides, options.judge, metric=options.metric)
         _check_paired(options.layers, paired.setup)
         survey = survey_samples(paired, options.diagnose)
         stats = measure_samples(paired, survey.traced if survey else range(len(sides.reference.samples)))

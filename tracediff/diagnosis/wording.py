@@ -95,6 +95,8 @@ def describe_change(outcome: Outcome, reference: str = "float") -> str:
     )
     if after.snr_db >= SNR_LIMIT_DB:
         text = f"the outputs are those of {reference}"
+    if None not in outcome.tasks:
+        return "the metric is {1:.4g} instead of {0:.4g}, and ".format(*outcome.tasks) + text
     old = before.agreement
     new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
     return (

@@ -130,7 +130,9 @@ class _Reference:
         if not self._is_ready:  # so that the float model's session is gone before the candidate's is made
             self._is_ready = all(self._read(other) is not None for other in self._samples)
             self._compile.cache_clear()
-        return Expected(self._read(sample), self._find_padding(sample))
+        return Expected(
+            self._read(sample), self._find_padding(sample), self._paired.sides.reference.samples[sample]
+        )
 
     def _run(self, sample: int) -> Tensors:
         if (kept := self._paired.expected.get(sample, {})).keys() >= set(self._names):

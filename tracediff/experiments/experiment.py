@@ -12,7 +12,7 @@ import numpy as np
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError
-from tracediff.base.metrics import energies, noise, snr_db
+from tracediff.base.metrics import Z, energies, noise, snr_db
 from tracediff.base.progress import track
 from tracediff.experiments.plan import Plan
 from tracediff.judging.judge import Judge
@@ -20,7 +20,6 @@ from tracediff.judging.padding import Padding
 from tracediff.judging.score import Score, pool
 
 SLIP_DB = 0.5  # what a metric may lose by chance
-Z = 1.96  # ranges are meant to hold in 19 cases of 20
 
 _AMPLE_DB = 40.0  # above this, one metric may give way to a worse one
 _SURE_GAIN_DB = 3.0  # a smaller gain must exceed its standard error
@@ -49,6 +48,7 @@ class Expected(NamedTuple):
 
     tensors: Tensors
     padding: Padding
+    label: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ class Trial:
         """
         excused = noise(thresholds.POOR_DB)  # so that such a metric does not come in with a jump
         noises = (min(1.0, noise(snr)) - excused * m.counts_if_poor for m, snr in self.score.snrs.items())
-        return snr_db(1, sum(noises))
+        return snr_db(1, sum(noises) + (self.score.task.noise if self.score.task else 0))
 
     @property
     def feature_db(self) -> float | None:
@@ -113,17 +113,18 @@ class Trial:
 
     def is_worse_than(self, other: "Trial") -> bool:
         """Whether any one metric lost more than chance explains."""
+        if self._loses_task(other):
+            return True
         old, new = other.score.snrs, self.score.snrs
         slip = SLIP_DB + self._find_chance_db(other)
         return any(max(new[m], 0) < min(old[m] - slip, _AMPLE_DB) for m in old.keys() & new.keys())
 
     def beats(self, other: "Trial", least_db: float) -> bool:
         """Whether it gains `least_db`. Any change rounds every later value anew, so a small gain must be steady."""
-        if (
-            self.not_run
-            or self.is_stopped
-            or (gain := self.gain_db(other := other.on(self.records))) < least_db
-        ):
+        if self.not_run or self.is_stopped:
+            return False
+        other = other.on(self.records)
+        if (gain := self.gain_db(other)) < least_db or self._loses_task(other):
             return False
         if gain >= _SURE_GAIN_DB or len(self.records) < 2:
             return True
@@ -139,6 +140,21 @@ class Trial:
         gains = [self.on([sample]).gain_db(other.on([sample])) for sample in self.records]
         doubt = 2 * statistics.stdev(gains) * math.sqrt(1 / count - 1 / len(other.records))
         return max(self.gain_db(same), self.snr_db - max(same.snr_db, 0)) + doubt >= least_db
+
+    def _loses_task(self, other: "Trial") -> bool:
+        """Whether the user's metric is worse, sample by sample, than chance explains."""
+        pairs = (
+            (record.score.task, other.records[n].score.task)
+            for n, record in self.on(other.records).records.items()
+        )
+        losses = [
+            ours.drop - theirs.drop
+            for ours, theirs in pairs
+            if ours and theirs and ours.count and theirs.count
+        ]
+        return len(losses) > 1 and statistics.mean(losses) > Z * statistics.stdev(losses) / math.sqrt(
+            len(losses)
+        )
 
     def _find_chance_db(self, other: "Trial") -> float:
         """Find how far luck moves the outputs' SNR when all before them is rounded anew. 0 without changed features."""
@@ -214,7 +230,7 @@ class Experiment:
         features = [energies(expected.tensors[name], found[name]) for name in self._watched]
         judged = (expected.tensors[name] for name in self._judge.tensors if name in expected.tensors)
         return Record(
-            self._judge.score(expected.tensors, found, expected.padding),
+            self._judge.score_sample(expected.tensors, found, expected.padding, expected.label),
             np.reshape(features, (-1, 2)),
             sum(values.size for values in judged if is_numeric(values)),
         )

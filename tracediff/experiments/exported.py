@@ -48,7 +48,9 @@ class ExportCandidate:
             feed, values = paired.feed(sample), read(sample)
             self._plain[sample] = self._injector.run_exact(feed)
             self._expected[sample] = Expected(
-                {n: values[own] for n, own in judged.items()}, find_padding(feed)
+                {n: values[own] for n, own in judged.items()},
+                find_padding(feed),
+                paired.sides.reference.samples[sample],
             )
 
     def expect(self, sample: int) -> Expected:

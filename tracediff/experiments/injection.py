@@ -30,6 +30,7 @@ class Injection:
         self, paired: PairedTraces, model: FloatModel, stats: ComparisonStats, samples: list[int]
     ) -> None:
         setup, self._judge, self.samples = paired.setup, paired.setup.judge, samples
+        self._labels = paired.sides.reference.samples
         self.layers = [
             n for n, s in stats.layers.items() if s.own is not None and s.own[1] and s.dtype.kind == "f"
         ]
@@ -67,7 +68,7 @@ class Injection:
         return self._compile().run_with_errors(self._exact[sample], errors)
 
     def expect(self, sample: int) -> Expected:
-        return Expected(self._exact[sample], self._padding[sample])
+        return Expected(self._exact[sample], self._padding[sample], self._labels[sample])
 
     def release(self) -> None:
         """Let go of the sessions, which hold a copy of the weights."""

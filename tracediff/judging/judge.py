@@ -35,6 +35,7 @@ from tracediff.judging.metrics import (
 )
 from tracediff.judging.padding import Padding
 from tracediff.judging.score import Score
+from tracediff.judging.user_metric import UserMetric
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +48,30 @@ class Judge:
     detections: tuple[str, ...] = ()  # the outputs that together hold them
     data_shaped: frozenset[str] = frozenset()  # the tensors whose length depends on computed values
     choices: Sequence[Choice] = ()  # the user's
+    user_metric: UserMetric | None = None
 
     @property
     def tensors(self) -> list[str]:
         """All that `score` reads."""
-        return list(dict.fromkeys([*(m.tensor for m in self.metrics), *self.units, *self.detections]))
+        return list(
+            dict.fromkeys(
+                [*(m.tensor for m in self.metrics), *self.units, *self.detections, *self._task_outputs]
+            )
+        )
+
+    @property
+    def _task_outputs(self) -> list[str]:
+        return list(self.kinds) if self.user_metric and self.user_metric.scores_samples else []
+
+    def score_sample(self, reference: Tensors, candidate: Tensors, padding: Padding, label: str) -> Score:
+        """Score a sample by the user's metric too."""
+        score = self.score(reference, candidate, padding)
+        if not (self.user_metric and self._task_outputs):
+            return score
+        ours, theirs = (
+            {n: side[n] for n in self._task_outputs if n in side} for side in (reference, candidate)
+        )
+        return replace(score, task=self.user_metric.score(ours, theirs, label))
 
     def has_classes(self, output: str) -> bool:
         return self.kinds[output] in (CLASSES, MASK)

@@ -1,7 +1,7 @@
 """The one figure for a model's loss, which serves the verdict, impact, `--fail-under` and `fix`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from tracediff.base.arrays import Array
 from tracediff.base.metrics import SNR_LIMIT_DB, add_by_key, noise, snr_db
 from tracediff.judging.agreement import Agreement
 from tracediff.judging.metrics import OutputMetric
+from tracediff.judging.user_metric import MetricResult, MetricSums
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +21,21 @@ class Score:
     energies: dict[OutputMetric, Array] = field(default_factory=dict)  # of signal and error
     # By the outputs that give each.
     agreements: dict[tuple[str, ...], Agreement] = field(default_factory=dict)
+    task: MetricSums | None = None  # the user's metric
 
     def __add__(self, other: "Score") -> "Score":
-        return Score(add_by_key(self.energies, other.energies), add_by_key(self.agreements, other.agreements))
+        task = self.task + other.task if self.task and other.task else self.task or other.task
+        return Score(
+            add_by_key(self.energies, other.energies), add_by_key(self.agreements, other.agreements), task
+        )
+
+    @cached_property
+    def task_result(self) -> MetricResult | None:
+        return self.task.assess(replace(self, task=None).is_sound) if self.task else None
+
+    @property
+    def fails_task(self) -> bool:
+        return self.task_result is not None and self.task_result.status == "loss"
 
     @cached_property
     def snrs(self) -> dict[OutputMetric, float]:
@@ -83,7 +96,7 @@ class Score:
 
     @property
     def agrees(self) -> bool:
-        return all(found.is_sound for found in self.agreements.values())
+        return all(found.is_sound for found in self.agreements.values()) and not self.fails_task
 
     def of(self, output: str) -> "Score":
         return Score(

@@ -17,6 +17,7 @@ from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import make_judge
 from tracediff.judging.kinds import Choice
 from tracediff.judging.metrics import find_small_slices
+from tracediff.judging.user_metric import UserMetric
 from tracediff.measure.own_error import keep_own_errors
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.range_symptoms import count_symptoms
@@ -33,7 +34,10 @@ _NOT_CUT = ("Sequence", "SplitToSequence", "Optional", "String", "ZipMap")  # th
 
 
 def prepare(
-    sides: Sides, choices: Sequence[Choice] = (), like: ComparisonSetup | None = None
+    sides: Sides,
+    choices: Sequence[Choice] = (),
+    like: ComparisonSetup | None = None,
+    metric: UserMetric | None = None,
 ) -> PairedTraces:
     """For a changed candidate, `like` is the first one's set-up. What that did not need is not searched for."""
     paired = PairedTraces(sides, _pair_sides(sides, like))
@@ -49,7 +53,9 @@ def prepare(
         for task in () if is_last else [measure_chunk, *tasks]:
             paired.apply_ahead(task, chunk)
     setup = paired.setup
-    judge = make_judge(setup.topology, setup.cuts, outputs, paired.feed(0), choices)
+    judge = replace(
+        make_judge(setup.topology, setup.cuts, outputs, paired.feed(0), choices), user_metric=metric
+    )
     paired = paired.with_setup(replace(setup, judge=judge, reshaped=setup.reshaped - judge.data_shaped))
     if raw := find_raw_inputs(paired):
         paired = paired.with_setup(_unpair_inputs(paired.setup, raw))

@@ -16,6 +16,7 @@ from tracediff.base.metrics import ErrorSums, add_by_key, argmax_matches, energi
 from tracediff.base.progress import track
 from tracediff.judging.judge import Judge
 from tracediff.judging.score import Score, pool
+from tracediff.judging.user_metric import MetricResult
 from tracediff.measure.cpu_run import SplitScore
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.sample_chunk import LayerValues, SampleChunk
@@ -108,6 +109,10 @@ class ComparisonStats:
         own = {name: layer.own_snr_db for name, layer in self.layers.items()}
         return [name for name, snr in own.items() if snr is not None and snr < thresholds.NEGLIGIBLE_DB]
 
+    def assess_task(self, judge: Judge) -> MetricResult | None:
+        """Give what the user's metric says of the candidate, if there is one."""
+        return (judge.user_metric.evaluated or self.score.task_result) if judge.user_metric else None
+
     def has_scored(self, output: str, judge: Judge) -> bool:
         """Whether the output itself was compared, and not only tensors before it."""
         if output in judge.data_shaped:
@@ -168,10 +173,11 @@ def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats
         split = SplitScore(
             judge.score(first, on_cpu, chunk.padding), judge.score(on_cpu, second, chunk.padding)
         )
+    label = paired.sides.reference.samples[chunk.sample]
     invalid = [name for name, values in chunk.feed().items() if _is_invalid_input(name, values)]
     return ComparisonStats(
         outputs=outputs,
-        by_sample={chunk.sample: judge.score(first, second, chunk.padding)},
+        by_sample={chunk.sample: judge.score_sample(first, second, chunk.padding, label)},
         nan_inputs={chunk.sample: invalid[0]} if invalid else {},
         split=split,
     )

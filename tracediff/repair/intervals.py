@@ -4,7 +4,8 @@ import math
 import statistics
 from collections.abc import Callable
 
-from tracediff.experiments.experiment import Trial, Z
+from tracediff.base.metrics import Z, find_student_t
+from tracediff.experiments.experiment import Trial
 from tracediff.judging.score import Score, pool
 
 Interval = tuple[float, float]
@@ -34,8 +35,7 @@ def _find_range(trial: Trial, read: Callable[[Score], float]) -> Interval | None
         return None
     folds = [pool(scores[start::count]) for start in range(count)]
     figures = [read(pool(folds[:at] + folds[at + 1 :])) for at in range(count)]
-    student = Z + 2.4 / (count - 1) + 3 / (count - 1) ** 2  # Student's t, for want of samples
-    margin = student * math.sqrt((count - 1) * statistics.pvariance(figures))
+    margin = find_student_t(count) * math.sqrt((count - 1) * statistics.pvariance(figures))
     return read(trial.score) - margin, read(trial.score) + margin
 
 

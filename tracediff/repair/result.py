@@ -10,6 +10,7 @@ from tracediff.experiments.remedies.table import Change, Remedy
 from tracediff.experiments.settings import QuantizerSettings
 from tracediff.graph.model import Model
 from tracediff.judging.agreement import Agreement
+from tracediff.judging.user_metric import MetricResult
 from tracediff.repair.intervals import Interval
 
 _SCHEMA = 1
@@ -64,6 +65,7 @@ class Figures:
     fused_quantizer_count: int
     file_bytes: int
     latency_ms: float
+    task: MetricResult | None  # the user's metric
 
     def to_dict(self) -> dict[str, object]:
         return {
@@ -71,6 +73,7 @@ class Figures:
                 self, "snr_db", "search_snr_db", "layer_count_outside_int8", "file_bytes", "latency_ms"
             ),
             "gauges": [asdict(metric) for metric in self.metrics],
+            "metric": self.task and asdict(self.task),
             "agreement": self.agreement and self.agreement.value,
             **pick_fields(self, "agreement_range", "snr_range_db", "fused_quantizer_count"),
         }
@@ -99,6 +102,10 @@ class RepairResult:
 
     @property
     def missed_target(self) -> bool:
+        return self.missed_snr or (self.after.task is not None and self.after.task.status != "ok")
+
+    @property
+    def missed_snr(self) -> bool:
         return self.target_snr_db is not None and self.after.snr_db < self.target_snr_db
 
     @property
@@ -113,6 +120,7 @@ class RepairResult:
             "schema": _SCHEMA,
             **pick_fields(self, "target_snr_db", "missed_target", "search_samples", "held_out_samples"),
             **pick_fields(self, "layer_count", "movable_layer_count", "moved_to_16_bits", "moved_to_float"),
+            "metric": self.after.task and asdict(self.after.task),
             "before": self.before.to_dict(),
             "after": self.after.to_dict(),
             "steps": [pick_fields(step, *step_fields) for step in self.steps],

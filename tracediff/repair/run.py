@@ -22,8 +22,10 @@ from tracediff.experiments.experiment import Trial
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import InFloat, Plan, Range
 from tracediff.experiments.settings import settings_from_plan
+from tracediff.graph.expose import save_model
 from tracediff.graph.model import Model
 from tracediff.judging.kinds import Choice
+from tracediff.judging.user_metric import MetricResult, UserMetric
 from tracediff.measure.prepare import prepare
 from tracediff.measure.setup import Sides
 from tracediff.repair.budget import Budget, Precision
@@ -47,6 +49,7 @@ class RepairOptions:
     options: RunOptions = field(default_factory=RunOptions)
     judge: Sequence[Choice] = ()
     time_limit_s: float | None = None
+    metric: UserMetric | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= (percent := self.max_float_percent) <= 100:
@@ -78,8 +81,10 @@ def repair(
     paired.release()
     experiment = open_experiment(paired, OnnxCandidate(layers, watched), layers.samples, watched)
     is_hurried = bool(wanted.time_limit_s) or _is_large(layers)
+    metric = layers.setup.judge.user_metric
+    task = metric.evaluated.status if metric and metric.evaluated else None
     search = Search(
-        layers, experiment, budget, Goal(wanted.target_snr_db, wanted.max_float_percent > 0, is_hurried)
+        layers, experiment, budget, Goal(wanted.target_snr_db, wanted.max_float_percent > 0, is_hurried, task)
     )
     states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(layers, plan)))
     keep(model := finish_model(layers, states[-1].plan))  # the last one may have been interrupted
@@ -88,8 +93,14 @@ def repair(
     results = _measure_held_out(layers, [states[0], states[-1]] if stopped_by else states, held_out)
     before, after = (results.get(state, state.trial) for state in (states[0], states[-1]))
     is_confirmed, rejected = bool(held_out) and after.beats(before, 0), None
-    if after.gain_db(before) < 0 or after.is_worse_than(before):
-        rejected, states, after = after, states[:1], before
+    tasks = [trial.score.task_result for trial in (before, after)]
+    if metric and metric.evaluated:
+        tasks = [
+            metric.evaluated,
+            metric.evaluate(partial(save_model, model)) if states[-1].plan else metric.evaluated,
+        ]
+    if after.gain_db(before) < 0 or after.is_worse_than(before) or _is_evaluated_worse(*tasks):
+        rejected, states, after, tasks = after, states[:1], before, tasks[:1] * 2
         keep(model := finish_model(layers, Plan()))
     plan = states[-1].plan
     failures = (
@@ -101,8 +112,8 @@ def repair(
         held_out_samples=[labels[sample] for sample in held_out],
         layer_count=len(budget.counted),
         movable_layer_count=budget.movable,
-        before=_measure_figures(layers, budget, finish_model(layers, Plan()), states[0], before),
-        after=_measure_figures(layers, budget, model, states[-1], after),
+        before=_measure_figures(layers, budget, finish_model(layers, Plan()), states[0], before, tasks[0]),
+        after=_measure_figures(layers, budget, model, states[-1], after, tasks[1]),
         steps=[
             Step.of(state.change, state.trial.snr_db, results[state].snr_db if state in results else None)
             for state in states
@@ -129,12 +140,12 @@ def pair_models(
     options, specs = wanted.options, [float_model.inputs, candidate.inputs]
     open_float = partial(OrtTrace, float_model, options=plain_options(options, options.opt_level))
     inputs = inputs.adapt(candidate.inputs).adapt(float_model.inputs)
-    inputs = drop_copies(
-        split_batches(inputs, specs, open_float, options.max_memory, ENOUGH_SAMPLES), float_model.inputs
-    )
+    inputs = split_batches(inputs, specs, open_float, options.max_memory, ENOUGH_SAMPLES)
+    metric = wanted.metric and wanted.metric.bind(inputs.labels, float_model.path, candidate.path)
+    inputs = drop_copies(inputs, float_model.inputs)
     searched, held_out = split_samples(len(inputs))
     sides = Sides(open_float(inputs), OrtTrace(candidate, inputs, options), float_model, candidate, options)
-    require_comparable(paired := prepare(sides, wanted.judge), candidate)
+    require_comparable(paired := prepare(sides, wanted.judge, metric=metric), candidate)
     return OnnxLayers(paired, float_model, candidate, inputs, searched), held_out
 
 
@@ -144,6 +155,13 @@ def _measure_held_out(layers: OnnxLayers, states: list[State], samples: list[int
     progress.tell(f"Measuring on {pluralize(len(samples), 'held-out sample')}.")
     experiment = open_experiment(layers.paired, OnnxCandidate(layers, is_whole=True), samples)
     return {state: experiment.measure(state.plan) for state in states}
+
+
+def _is_evaluated_worse(before: MetricResult | None, after: MetricResult | None) -> bool:
+    """A command's figure has no range, so any loss counts that leaves the model short of its target."""
+    if not (before and after and after.samples is None and after.status == "loss"):
+        return False
+    return (after.drop or 0) > (before.drop or 0)
 
 
 def _is_large(layers: OnnxLayers) -> bool:
@@ -170,7 +188,9 @@ def _offer(budget: Budget, forbidden: State | None, best: State) -> Option | Non
     )
 
 
-def _measure_figures(layers: OnnxLayers, budget: Budget, model: Model, state: State, trial: Trial) -> Figures:
+def _measure_figures(
+    layers: OnnxLayers, budget: Budget, model: Model, state: State, trial: Trial, task: MetricResult | None
+) -> Figures:
     score = trial.score
     return Figures(
         snr_db=trial.snr_db,
@@ -183,6 +203,7 @@ def _measure_figures(layers: OnnxLayers, budget: Budget, model: Model, state: St
         fused_quantizer_count=sum(edit.params is None for edit in state.plan.select(Range)),
         file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
         latency_ms=_measure_latency_ms(layers, model),
+        task=task,
     )
 
 

@@ -50,6 +50,7 @@ class Goal:
     target_snr_db: float | None
     allows_float: bool  # or else the model must run wherever it did
     is_hurried: bool  # a diagnosis would keep the user waiting, so all that needs none comes first
+    evaluated: str | None = None  # the candidate's status by the user's command, if there is one
 
 
 @dataclass(frozen=True, eq=False)
@@ -292,6 +293,15 @@ class Search:
 
     def _has_met_target(self) -> bool:
         result, target = self.state.trial, self._goal.target_snr_db
+        if self._goal.evaluated == "ok" and target is None:
+            return True
+        if task := result.score.task:
+            # That no answer changed on a few samples is luck, unless the outputs are sound too.
+            is_met = task.assess(result.score.is_sound).status == "ok" and (
+                task.spread > 0 or result.score.is_sound
+            )
+            if not is_met or target is None:
+                return is_met
         if target is None:
             return result.snr_db >= thresholds.FLOAT_NOISE_DB
         low, _ = find_snr_range(result) or (result.snr_db, None)
@@ -305,7 +315,10 @@ class Search:
 
     def _is_good(self, state: State | None = None) -> bool:
         """Without a target, a good model gives up nothing for more accuracy."""
-        return self._goal.target_snr_db is None and (state or self.state).trial.score.is_surely_sound
+        state = state or self.state
+        if self._goal.evaluated == "loss" and _gain_db(state, State(self._start)) < thresholds.CLEAR_DB:
+            return False
+        return self._goal.target_snr_db is None and state.trial.score.is_surely_sound
 
 
 def _gain_db(state: State, base: State) -> float:

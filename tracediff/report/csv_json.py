@@ -25,6 +25,7 @@ from tracediff.diagnosis.result import (
     Split,
     Verdict,
 )
+from tracediff.judging.user_metric import MetricResult
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.report.privacy import remove_folders_from_prose
 from tracediff.report.text import printable
@@ -98,6 +99,7 @@ class _Document:
     remedies: list[RemedyResult] = field(default_factory=list)
     iterations: list[Iterations] = field(default_factory=list)
     split: Split | None = None
+    metric: MetricResult | None = None
     worst_samples: list[SampleScore] = field(default_factory=list)
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from tracediff.base.errors import first_few, pluralize
 from tracediff.base.resources import size_text
 from tracediff.base.thresholds import CLEAR_DB, SURELY_OK_DB
+from tracediff.diagnosis.metric import describe_metric
 from tracediff.repair.result import Figures, RepairResult, Step
 from tracediff.report.text import Columns, Table, decibels, paragraphs, printable
 
@@ -30,6 +31,9 @@ def describe_failure(result: RepairResult) -> str | None:
     """Say why the exit status is 1, if it is."""
     if not result.missed_target:
         return f"The repair was rejected. {_suggest_next_step(result)}" if result.has_backfired else None
+    if result.after.task and not result.missed_snr:
+        advice = "" if result.after.task.status == "inconclusive" else f" {_suggest_next_step(result)}"
+        return f"The target is not met. {describe_metric(result.after.task)}{advice}"
     found = f"The best model found has an SNR of {result.after.snr_db:.1f} dB"
     return f"{found}, and --target-snr asks for {result.target_snr_db:g} dB. {_suggest_next_step(result)}"
 
@@ -55,6 +59,10 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
     before, after, held_out = result.before, result.after, result.held_out_samples
     samples = pluralize(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
     sentences = [record.message for record in result.warnings if record.code == "few-pairs"]
+    if before.task and after.task:
+        sentences.append(describe_metric(after.task))
+        if result.steps and before.task.candidate is not None:
+            sentences.append(f"Before the repair it was {before.task.candidate:.4g}.")
     if result.stopped_by:
         sentences.append(f"The search was stopped by {_STOPS[result.stopped_by]}.")
     if result.steps:
@@ -70,7 +78,7 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
         sentences.append(f"Wrote {output}.")
     else:
         label, reason = ("UNCHANGED: ", "bold"), "and no remedy gave a sure gain"
-        if result.target_snr_db is not None and not result.missed_target:
+        if (result.target_snr_db is not None or after.task) and not result.missed_target:
             reason = "which meets the target"
         elif result.rejected_snr_db is not None:
             reason = f"and the search's best model was worse on them ({result.rejected_snr_db:.1f} dB)"
@@ -79,7 +87,7 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
         sentences.append(
             f"Its SNR is {_describe_snr(before)} on {samples}, {reason}. Wrote it as it is to {output}."
         )
-    if result.target_snr_db is None and after.snr_db < SURELY_OK_DB:
+    if result.target_snr_db is None and not after.task and after.snr_db < SURELY_OK_DB:
         harm = (
             "the outputs are still ruined"
             if after.snr_db < CLEAR_DB

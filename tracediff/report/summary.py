@@ -182,6 +182,7 @@ def remedy_columns(report: Report) -> Columns:
     kind = kinds.pop() if len(kinds) == 1 else None
     columns: Columns = {
         "remedy": [remedy.action for remedy in remedies],
+        "metric": ["-" if remedy.metric is None else f"{remedy.metric:.4g}" for remedy in remedies],
         "SNR dB": [decibels(remedy.snr_db) for remedy in remedies],
         "agreement": [_describe_agreement(remedy.agreement, kind) for remedy in remedies],
         "figures": ["tried" if remedy.verified else "predicted" for remedy in remedies],

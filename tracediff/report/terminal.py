@@ -45,8 +45,9 @@ def _remedies(report: Report) -> Iterator[RenderableType]:
     for row in zip(*columns.values(), strict=True):
         cells = dict(zip(columns, row, strict=True))
         agreement = f", {cells['agreement']}" if "agreement" in cells else ""
+        metric = f"metric {cells['metric']}, " if cells.get("metric", "-") != "-" else ""
         yield indent(
-            f"{cells['remedy']}. {cells['figures'].title()}: {cells.get('SNR dB', '-')} dB{agreement}."
+            f"{cells['remedy']}. {cells['figures'].title()}: {metric}{cells.get('SNR dB', '-')} dB{agreement}."
         )
     if line := summary.describe_float_nodes(report):
         yield Text(printable(f"{line} --json lists them, and --export writes the advice for your quantizer."))

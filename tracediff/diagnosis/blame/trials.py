@@ -3,17 +3,21 @@
 import textwrap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.live import LiveTrace
 from tracediff.base import thresholds
-from tracediff.base.errors import pluralize
+from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.diagnosis.blame.shares import find_own_part
+from tracediff.experiments.building import finish_model
 from tracediff.experiments.candidates import open_candidate, open_experiment
 from tracediff.experiments.experiment import Experiment, Record, Trial
 from tracediff.experiments.injection import Injection, PredictedCandidate
+from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import Plan
 from tracediff.experiments.settings import QuantizerSettings, settings_from_plan
+from tracediff.graph.expose import save_model
 from tracediff.judging.score import Score
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.stats import ComparisonStats
@@ -30,6 +34,7 @@ class Outcome:
     observed: Trial  # the candidate as it is, on the same samples
     is_verified: bool  # by a real run
     not_run: str | None = None  # why there was none, though the candidate's model is at hand
+    evaluated: tuple[float | None, float | None] | None = None  # by the user's command, before and after
 
     @property
     def before(self) -> Score:
@@ -48,8 +53,20 @@ class Outcome:
         return self.after.snr_db - max(self.before.snr_db, 0.0)
 
     @property
+    def tasks(self) -> tuple[float | None, float | None]:
+        """The user's metric, before and after."""
+        before, after = self.before.task, self.after.task
+        return self.evaluated or ((before.value, after.value) if before and after else (None, None))
+
+    @property
+    def task_gain(self) -> float:
+        before, after = self.before.task, self.after.task
+        return before.drop - after.drop if before and after and before.count and after.count else 0.0
+
+    @property
     def helps(self) -> bool:
-        return self.gain_db >= thresholds.LEAST_GAIN_DB and self.trial.beats(self.observed, 0)
+        is_cure = self.before.fails_task and not self.after.fails_task and self.task_gain > 0
+        return (self.gain_db >= thresholds.LEAST_GAIN_DB or is_cure) and self.trial.beats(self.observed, 0)
 
     def against(self, other: "Outcome") -> "Outcome":
         """Set this trial against another in place of the candidate as it is, on the samples that both ran."""
@@ -108,6 +125,20 @@ class Trials:
             self._experiment = self._open()
             return self.try_plan(plan, action, rival, least_db)
         return self._describe(trial, action, is_verified=not trial.not_run)
+
+    def evaluate(self, outcome: Outcome) -> Outcome:
+        """Have the user's command score the changed model, where there are both."""
+        metric = self.setup.judge.user_metric
+        if not (metric and metric.command and metric.evaluated and outcome.is_verified):
+            return outcome
+        if not isinstance(self.layers, OnnxLayers):
+            return outcome
+        try:
+            result = metric.evaluate(partial(save_model, finish_model(self.layers, outcome.trial.plan)))
+        except TracediffError as error:  # the diagnosis is worth having without it
+            warn("not-run", f"{outcome.action}: this could not be evaluated. {error}")
+            return outcome
+        return replace(outcome, evaluated=(metric.evaluated.candidate, result.candidate))
 
     @property
     def unchanged(self) -> Outcome:

@@ -1,0 +1,64 @@
+"""Run a command that the user gave. No shell reads it, so a path or a name in it is never code."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tracediff.base.errors import TracediffError, to_list
+
+_SHOWN_LINES = 12
+
+
+def split_command(flag: str, given: str | Sequence[str]) -> tuple[str, ...]:
+    """Split a command into words, as a shell would. A list is taken as it is."""
+    if not isinstance(given, str):
+        words = list(
+            map(os.fspath, to_list(flag, given, str | os.PathLike, "a command, or a list of its words"))
+        )
+    else:
+        try:
+            words = shlex.split(given.replace("\\", "\\\\") if os.name == "nt" else given)
+        except ValueError as error:
+            raise TracediffError(
+                f"Cannot read {flag} {given!r}: {str(error).lower()}. Check its quotes."
+            ) from error
+    if not words:
+        raise TracediffError(f"{flag} takes a command, but found none.")
+    if operators := sorted({"|", "&&", "||", ";", ">", "2>&1"}.intersection(words)):
+        raise TracediffError(
+            f"{flag} runs no shell, so it cannot take {operators[0]!r}. Put the command in a script."
+        )
+    return tuple(map(os.path.expanduser, words))
+
+
+def run_command(
+    words: Sequence[str], out: Path, errors: Path | None = None, timeout_s: float | None = None
+) -> int | None:
+    """Give the exit status, or None if the time ran out. The command's children end with it if it is stopped.
+
+    What it prints goes to the file `out`, and so do its `errors` unless they have their own.
+    """
+    with out.open("ab") as printed, (errors or out).open("ab") as complaints:
+        try:
+            process = psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=printed, stderr=complaints)
+        except OSError as error:
+            raise TracediffError(f"Cannot run {words[0]}: {error.strerror}. Check the command.") from error
+    try:
+        return process.wait(timeout_s)
+    except psutil.TimeoutExpired:
+        return None
+    finally:
+        with suppress(psutil.Error):
+            for member in [*process.children(recursive=True), process]:
+                with suppress(psutil.Error):
+                    member.kill()
+
+
+def read_last_lines(log: Path) -> str:
+    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    return "\n".join(line[:300] for line in lines[-_SHOWN_LINES:])
