@@ -31,7 +31,7 @@ LEADING_SHARE = 0.6  # of all measured blame: one layer outweighs the rest toget
 NOTABLE_SHARE = 0.15  # mending less than this gains under 1 dB
 MOST_CULPRITS = 3  # findings; more is loss that is spread out
 MOST_CULPRIT_LAYERS = 0.3  # of the quantized layers, for suspects that do not stand out
-LONGEST_LAYER = 4  # nodes with weights; no runtime fuses more, so a longer one is a stretch of the model
+LONGEST_LAYER = 4  # nodes with weights; no runtime fuses more, so a longer one is a span of the model
 CLEAR_DROP_DB = 15.0  # with no replay; healthy layers lose up to 10 dB where small values meet
 CLEAR_DB = 6.0  # one bit: the least difference that rounding alone does not make
 
@@ -41,9 +41,9 @@ FAILING_SAMPLE_DB = 12.0  # under the median; a healthy model's samples lie with
 LISTED_SAMPLES = 10
 
 # Ranking
-LEADING_LAYERS = 8  # injected alone whatever their stretch does, and given a cause
+LEADING_LAYERS = 8  # injected alone whatever their span does, and given a cause
 EXAMINED_SAMPLES = 4  # for a cause; enough to fit a number per channel
-NEGLIGIBLE_SHARE = 0.01  # a stretch of layers with less is not split
+NEGLIGIBLE_SHARE = 0.01  # a span of layers with less is not split
 SECOND_FAULT_SHARE = 0.08  # the same, once only a second fault is sought
 WILD_INPUT_DB = 6.0  # a layer was never calibrated for inputs this wrong
 WRECKING_IMPACT_DB = 15.0  # a layer that alone leaves the outputs below this is faulty, whatever its peers do

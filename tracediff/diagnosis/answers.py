@@ -7,7 +7,7 @@ from tracediff.base.errors import first_few, pluralize
 from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.diagnosis.blame.trials import Outcome
 from tracediff.diagnosis.case import Case
-from tracediff.diagnosis.causes.catalogue import DEVICE_KERNEL, Diagnosis
+from tracediff.diagnosis.causes.catalogue import DEVICE_KERNEL, LayerCause
 from tracediff.diagnosis.result import Answers
 from tracediff.diagnosis.wording import (
     advise,
@@ -137,7 +137,7 @@ def too_few_pairs(case: Case) -> Answers:
     where = f"The error arises somewhere in the {len(case.setup.nodes(first))} nodes that end at {first}."
     return {
         "loss": f"{opening} to name a layer. {_describe_loss(case)}",
-        "where": where * case.setup.is_stretch(first),
+        "where": where * case.setup.is_span(first),
         "advice": "Dump more layers, or name the files with --write-map and --map."
         if case.is_dump
         else "Trace more layers, or compare with the very file that the candidate was made from.",
@@ -268,7 +268,7 @@ def describe_device(case: Case) -> str:
     return f"{split} What the device was fed is not known, and another input would have the same effect."
 
 
-def _describe_evidence(found: Diagnosis) -> str:
+def _describe_evidence(found: LayerCause) -> str:
     """Another operator is its own evidence, and has just been named."""
     return found.evidence.replace(f", and {found.cause.meaning}", "")
 

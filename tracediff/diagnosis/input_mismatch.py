@@ -16,7 +16,7 @@ from tracediff.data.inputs.resize import list_resizes
 from tracediff.data.preprocessing.affine_fit import LayoutChange, fit_affine, likely_preset, preset_statistics
 from tracediff.data.preprocessing.mistakes import Statistics, explain_fit, find_mistake
 from tracediff.data.preprocessing.same_input import FirstLayer, is_only_quantized, is_same_scene
-from tracediff.diagnosis.causes.catalogue import INPUT, Diagnosis
+from tracediff.diagnosis.causes.catalogue import INPUT, LayerCause
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.raw_inputs import find_first_layer, read_unquantized
 from tracediff.measure.stats import ComparisonStats
@@ -26,7 +26,7 @@ from tracediff.measure.stats import ComparisonStats
 class InputMismatch:
     tensor: str  # the input, or the first layer where the input itself is not seen
     problem: str
-    diagnosis: Diagnosis
+    diagnosis: LayerCause
 
 
 def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: int) -> InputMismatch | None:
@@ -41,7 +41,7 @@ def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: in
 
 
 def _make_mismatch(tensor: str, problem: str, evidence: str, advice: str) -> InputMismatch:
-    return InputMismatch(tensor, problem, Diagnosis(replace(INPUT, advice=advice), evidence))
+    return InputMismatch(tensor, problem, LayerCause(replace(INPUT, advice=advice), evidence))
 
 
 def _compare_input(

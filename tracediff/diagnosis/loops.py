@@ -16,7 +16,7 @@ from tracediff.base.errors import TracediffError, collect_warnings, warn
 from tracediff.base.metrics import snr_db
 from tracediff.data.inputs.samples import Inputs
 from tracediff.diagnosis.blame.examination import choose_samples
-from tracediff.diagnosis.causes.catalogue import Diagnosis
+from tracediff.diagnosis.causes.catalogue import LayerCause
 from tracediff.diagnosis.ranking import Ranking, rank_by_blame
 from tracediff.graph.topology import Node, ValueGroups
 from tracediff.judging.kinds import Choice
@@ -50,11 +50,11 @@ class LoopEvidence:
         )
 
     @property
-    def diagnosis(self) -> Diagnosis | None:
+    def diagnosis(self) -> LayerCause | None:
         """The leading body tensor's, as that of the whole loop."""
         first = self.ranking.order[0]
         found = self.ranking.diagnoses.get(first) if self.ranking.shares.get(first) else None
-        return found and Diagnosis(found.cause, f"At {first}, inside the {self.node.op}: {found.evidence}")
+        return found and LayerCause(found.cause, f"At {first}, inside the {self.node.op}: {found.evidence}")
 
     def describe_leader(self) -> str:
         first, shares = self.ranking.order[0], self.ranking.shares

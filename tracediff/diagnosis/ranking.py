@@ -18,7 +18,7 @@ from tracediff.diagnosis.blame.culprits import Proof
 from tracediff.diagnosis.blame.examination import Examination, choose_samples
 from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db
 from tracediff.diagnosis.blame.trials import Outcome, Trials
-from tracediff.diagnosis.causes.catalogue import RESCALED, Diagnosis
+from tracediff.diagnosis.causes.catalogue import RESCALED, LayerCause
 from tracediff.experiments.remedies.table import REFIT
 from tracediff.experiments.settings import TO_16_BITS
 from tracediff.measure.paired_traces import PairedTraces
@@ -36,7 +36,7 @@ class Ranking:
     drops_db: dict[str, float] = field(default_factory=dict)
     # Only for a ranking by blame:
     impacts: Impacts = field(default_factory=Impacts)
-    diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
+    diagnoses: dict[str, LayerCause] = field(default_factory=dict)
     values: dict[str, LayerValues] = field(default_factory=dict)  # of the leading layers, on the worst sample
     faulty: frozenset[str] = frozenset()
     proof: Proof = field(default_factory=Proof)
@@ -81,7 +81,7 @@ class Ranking:
         others = sum(self.shares[name] for name in self.faulty - {tensor})
         return self.shares.get(tensor, 1.0) < thresholds.NOTABLE_SHARE and others > thresholds.CULPRITS_SHARE
 
-    def with_first(self, tensor: str, diagnosis: Diagnosis) -> "Ranking":
+    def with_first(self, tensor: str, diagnosis: LayerCause) -> "Ranking":
         order = sorted(self.order, key=lambda name: name != tensor)
         return replace(self, order=order, diagnoses=self.diagnoses | {tensor: diagnosis})
 
@@ -182,8 +182,8 @@ def _confirm_miscalibration(paired: PairedTraces, trials: Trials, proof: Proof) 
     return symptoms if is_best else None
 
 
-def _explain_rescaled(layer: LayerStats) -> Diagnosis:
-    return Diagnosis(
+def _explain_rescaled(layer: LayerStats) -> LayerCause:
+    return LayerCause(
         RESCALED,
         f"Its SNR is {layer.accumulated.snr_db:.1f} dB only because of a gain per channel that a later layer "
         f"undoes; without that, its own SNR is {layer.own_snr_db or 0:.1f} dB.",

@@ -131,7 +131,7 @@ def _no_replay(case: Case) -> Verdict | None:
 
 def _too_few_pairs(case: Case) -> Verdict | None:
     is_proven = case.culprits and case.ranking.proof.is_proven
-    if case.setup.is_stretch(case.ranking.order[0]) or (case.setup.describe_few_pairs() and not is_proven):
+    if case.setup.is_span(case.ranking.order[0]) or (case.setup.describe_few_pairs() and not is_proven):
         return Verdict.of("inconclusive", answers.too_few_pairs(case))
     return None
 

@@ -198,7 +198,7 @@ def _find_other_frame(
         diagnosis = ranking.diagnoses.get(tensor)
         if not (paired.float_model and diagnosis and diagnosis.cause.code == "unexplained"):
             continue
-        if setup.is_stretch(tensor):  # any fault inside it would look the same
+        if setup.is_span(tensor):  # any fault inside it would look the same
             continue
         fit = fit_weights(LayerError(paired, paired.float_model, tensor, [values]))
         if (fit is None and snr < thresholds.UNRELATED_DB) or (fit and fit.share < thresholds.MOST):

@@ -108,13 +108,13 @@ class ComparisonSetup:
         """The same, without those that only make constants."""
         return list(filter(self.topology.operands, self.nodes(tensor)))
 
-    def is_stretch(self, tensor: str) -> bool:
-        """Whether so little was paired before `tensor` that its layer is a whole stretch of the model."""
+    def is_span(self, tensor: str) -> bool:
+        """Whether so little was paired before `tensor` that its layer is a whole span of the model."""
         return sum(map(self.topology.has_weights, self.nodes(tensor))) > thresholds.LONGEST_LAYER
 
     def describe_few_pairs(self) -> str | None:
-        """Say so, if most weights lie in stretches or after the last pair."""
-        layers = (self.nodes(name) for name in self.pairs if not self.is_stretch(name))
+        """Say so, if most weights lie in spans or after the last pair."""
+        layers = (self.nodes(name) for name in self.pairs if not self.is_span(name))
         seen = {node for nodes in layers for node in nodes if self.topology.has_weights(node)}
         count = sum(map(self.topology.has_weights, self.topology.nodes))
         if len(seen) >= thresholds.LEAST_PAIRED * count:

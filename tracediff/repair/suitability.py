@@ -50,7 +50,7 @@ def check_pairs(setup: ComparisonSetup) -> list[WarningRecord]:
     if not (few := setup.describe_few_pairs()):
         return []
     message = (
-        f"{few}, which is too little for a full repair. The rest can only move to float, in whole stretches. "
+        f"{few}, which is too little for a full repair. The rest can only move to float, in whole spans. "
         "Give the very export that was quantized."
     )
     return [WarningRecord("few-pairs", message)]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tracediff.backends.float_model import FloatModel
 from tracediff.base import thresholds
 from tracediff.base.progress import track
-from tracediff.diagnosis.causes.catalogue import Diagnosis
+from tracediff.diagnosis.causes.catalogue import LayerCause
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.table import diagnose, diagnose_rounding
 from tracediff.measure.paired_traces import PairedTraces
@@ -20,8 +20,10 @@ class Diagnoses:
         self, paired: PairedTraces, model: FloatModel, stats: ComparisonStats, samples: list[int]
     ) -> None:
         self._paired, self._model, self._stats, self._samples = paired, model, stats, samples
-        self.found: dict[str, Diagnosis] = {}
-        self.as_coarse: dict[str, Diagnosis] = {}  # for a layer that only rounds, should that prove to matter
+        self.found: dict[str, LayerCause] = {}
+        self.as_coarse: dict[
+            str, LayerCause
+        ] = {}  # for a layer that only rounds, should that prove to matter
         # On the worst sample, of the layers that were asked for first, unless they are large.
         self.values: dict[str, LayerValues] = {}
 

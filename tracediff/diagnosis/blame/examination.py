@@ -16,7 +16,7 @@ from tracediff.diagnosis.blame.diagnoses import Diagnoses
 from tracediff.diagnosis.blame.groups import SuspectGroup, find_groups
 from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db, measure_impacts
 from tracediff.diagnosis.blame.trials import Outcome, Trials
-from tracediff.diagnosis.causes.catalogue import Diagnosis
+from tracediff.diagnosis.causes.catalogue import LayerCause
 from tracediff.experiments.candidates import OnnxCandidate
 from tracediff.experiments.injection import Injection
 from tracediff.graph.model import Model
@@ -30,7 +30,7 @@ class SecondPass(NamedTuple):
     """What a later comparison found."""
 
     impacts: Impacts
-    diagnoses: dict[str, Diagnosis]
+    diagnoses: dict[str, LayerCause]
 
 
 class Examination:
@@ -42,7 +42,7 @@ class Examination:
         least_share: float,
         effort: float = 1,
     ) -> None:
-        """Stretches with under `least_share` of the error are not split. `effort` multiplies the rations."""
+        """Spans with under `least_share` of the error are not split. `effort` multiplies the rations."""
         self._paired, self._model, self._stats = paired, model, stats
         self._work = work = int(estimate_work(model.model, stats) / effort) or 1
         values = max(

@@ -1,4 +1,4 @@
-"""Give every layer its share of the outputs' error: inject whole stretches, and split those that matter."""
+"""Give every layer its share of the outputs' error: inject whole spans, and split those that matter."""
 
 import heapq
 from collections.abc import Sequence
@@ -47,29 +47,29 @@ def _cap(blame: float) -> float:
 def measure_impacts(
     injection: Injection, setup: ComparisonSetup, stats: ComparisonStats, most_runs: int, least_share: float
 ) -> Impacts:
-    """A stretch with under `least_share` of the error is not split."""
-    stretches = _Stretches(injection, setup, stats)
-    damage, together = min(1.0, stretches.observed), stretches.measure(injection.layers)
-    suspects = _list_suspects(setup, stats, stretches.own_noises)[: thresholds.LEADING_LAYERS]
+    """A span with under `least_share` of the error is not split."""
+    spans = _Spans(injection, setup, stats)
+    damage, together = min(1.0, spans.observed), spans.measure(injection.layers)
+    suspects = _list_suspects(setup, stats, spans.own_noises)[: thresholds.LEADING_LAYERS]
     for name in track(suspects, "Measuring impact"):
-        stretches.add([name])
-    floor, worst_alone = least_share * damage, max(stretches.noises.values())
+        spans.add([name])
+    floor, worst_alone = least_share * damage, max(spans.noises.values())
     if worst_alone > thresholds.CULPRITS_SHARE * min(1.0, together):  # only a second fault is worth a search
         second = min(thresholds.SECOND_FAULT_SHARE * worst_alone, noise(thresholds.WRECKING_IMPACT_DB))
         floor = max(floor, second)
-    stretches.add([name for name in injection.layers if name not in suspects])
+    spans.add([name for name in injection.layers if name not in suspects])
     for step in range(thresholds.SPLITTING_RUNS[1] // 2):
-        announce("Splitting stretches", step)
-        # Beyond the ration, only a stretch that could hide a culprit is split.
+        announce("Splitting spans", step)
+        # Beyond the ration, only a span that could hide a culprit is split.
         least = floor if step < most_runs // 2 else max(floor, thresholds.DOMINANT_SHARE * min(1.0, together))
-        if not stretches.split_worst(least):
+        if not spans.split_worst(least):
             break
     for _ in range(thresholds.LEADING_LAYERS):
-        stretches.single_out_leader()
-    return Impacts(stretches.snrs, stretches.settle_blames(floor), together, min(1.0, together / damage))
+        spans.single_out_leader()
+    return Impacts(spans.snrs, spans.settle_blames(floor), together, min(1.0, together / damage))
 
 
-class _Stretches:
+class _Spans:
     """Runs of layers, each with the noise that its errors give together."""
 
     def __init__(self, injection: Injection, setup: ComparisonSetup, stats: ComparisonStats) -> None:
@@ -95,7 +95,7 @@ class _Stretches:
             self.noises[tuple(layers)] = self.measure(layers)
 
     def split_worst(self, floor: float) -> bool:
-        """Halve the stretch with most noise, unless that is under `floor`."""
+        """Halve the span with most noise, unless that is under `floor`."""
         long = (layers for layers in self.noises if layers[1:])
         weights = {layers: self.noises[layers] * max(map(self._parts.__getitem__, layers)) for layers in long}
         if not weights or weights[worst := max(weights, key=weights.__getitem__)] < floor:
@@ -116,7 +116,7 @@ class _Stretches:
             self.noises[rest] = max(0.0, whole - self.noises[name,]) if rest[1:] else self.measure(rest)
 
     def settle_blames(self, floor: float) -> dict[str, float]:
-        """Errors that add in step could lift the guesses in a slight stretch above the layers that were measured."""
+        """Errors that add in step could lift the guesses in a slight span above the layers that were measured."""
         blames = self._guess_blames()
         measured = heapq.nlargest(thresholds.LEADING_LAYERS, map(blames.__getitem__, self.snrs))
         ceiling = 0.99 * min(measured, default=0)
@@ -126,7 +126,7 @@ class _Stretches:
         return blames | {name: min(blames[name], ceiling) for name in slight}
 
     def _guess_blames(self) -> dict[str, float]:
-        """Within a stretch, own error is the best guess."""
+        """Within a span, own error is the best guess."""
         blames = {}
         for layers, loss in self.noises.items():
             total = sum(self.own_noises[name] for name in layers)

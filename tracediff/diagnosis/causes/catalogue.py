@@ -27,7 +27,7 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class LayerCause:
     cause: Cause
     evidence: str  # one sentence, with numbers
 

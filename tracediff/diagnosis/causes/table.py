@@ -10,7 +10,6 @@ from tracediff.base import thresholds
 from tracediff.base.errors import first_few
 from tracediff.base.levels import FLOAT16_MAX
 from tracediff.diagnosis.causes import (
-    clipping,
     kernel,
     mask,
     operators,
@@ -38,7 +37,7 @@ from tracediff.diagnosis.causes.catalogue import (
     UNEXPLAINED,
     WRONG_WEIGHTS,
     Cause,
-    Diagnosis,
+    LayerCause,
     Severity,
 )
 from tracediff.diagnosis.causes.layer_error import LayerError
@@ -101,7 +100,7 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
             "Check the zero point: the layer that writes this tensor and the one that reads it must agree.",
         ),
     ),
-    (clipping.find_clipping, CLIPPING),
+    (patterns.find_clipping, CLIPPING),
     (rounding.find_mixed_ranges, _MIXED_RANGES),
     (rounding.find_joined_range, _MIXED_RANGES),
     (rounding.find_coarse_step, COARSE),
@@ -128,11 +127,11 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
         ),
     ),
     (
-        clipping.find_shifted_range,
+        patterns.find_shifted_range,
         OFFSET.narrow("shifted range", "Check the zero point: after a Relu, the range should start at zero."),
     ),
     (
-        clipping.find_lost_relu,
+        patterns.find_lost_relu,
         OPERATOR.narrow(
             "lost relu", "Keep the Relu, or quantize this tensor with a range that starts at zero."
         ),
@@ -185,20 +184,20 @@ _HAZARDS = {
 }
 
 
-def diagnose(layer: LayerError) -> Diagnosis:
+def diagnose(layer: LayerError) -> LayerCause:
     cause, evidence = next((cause, evidence) for test, cause in TESTS if (evidence := test(layer)))
     if not cause.meaning:
         ops = first_few(dict.fromkeys(op for op in layer.ops if op != "Constant"), 3)
         cause = replace(cause, meaning=evidence, advice=cause.advice.format(ops))
-        return Diagnosis(cause, f"The layer's own SNR is {layer.snr_db:.1f} dB, and {evidence}.")
+        return LayerCause(cause, f"The layer's own SNR is {layer.snr_db:.1f} dB, and {evidence}.")
     # What `check` knows of these nodes may say how they came to this.
     more = [layer.hazards[code] for code in _HAZARDS.get(cause.code, ()) if code in layer.hazards]
-    return Diagnosis(_fit_advice(cause, layer), " ".join([evidence, *more]))
+    return LayerCause(_fit_advice(cause, layer), " ".join([evidence, *more]))
 
 
-def diagnose_rounding(layer: LayerError) -> Diagnosis:
+def diagnose_rounding(layer: LayerError) -> LayerCause:
     """For a layer that only rounds, but whose rounding was shown to cost most of the output."""
-    return Diagnosis(_fit_advice(COARSE, layer), rounding.describe_rounding(layer))
+    return LayerCause(_fit_advice(COARSE, layer), rounding.describe_rounding(layer))
 
 
 def _fit_advice(cause: Cause, layer: LayerError) -> Cause:

@@ -20,7 +20,7 @@ from tracediff.diagnosis.causes.catalogue import (
     ROUNDING,
     UNEXPLAINED,
     Cause,
-    Diagnosis,
+    LayerCause,
 )
 from tracediff.experiments.exported import Results
 from tracediff.graph.model import Model
@@ -135,7 +135,7 @@ class ExportedLayer:
         return f" The export has the constant {first_few(numbers, 3)}." if numbers else ""
 
 
-def diagnose(layer: ExportedLayer) -> Diagnosis:
+def diagnose(layer: ExportedLayer) -> LayerCause:
     return next(diagnosis for test in _TESTS if (diagnosis := test(layer)))
 
 
@@ -143,16 +143,16 @@ def _is_same(first: Array, second: Array) -> bool:
     return snr_between(first, second) >= thresholds.FLOAT_NOISE_DB
 
 
-def _find_training(layer: ExportedLayer) -> Diagnosis | None:
+def _find_training(layer: ExportedLayer) -> LayerCause | None:
     model = layer.model
     for node in layer.nodes:
         is_dropping = node.op == "Dropout" and len(node.inputs) > 2 and np.any(model.constant(node.inputs[2]))
         if is_dropping or model.attributes(node).get("training_mode"):
-            return Diagnosis(TRAINING, f"The {node.op} {node.name} has training_mode set.")
+            return LayerCause(TRAINING, f"The {node.op} {node.name} has training_mode set.")
     return None
 
 
-def _find_readout(layer: ExportedLayer) -> Diagnosis | None:
+def _find_readout(layer: ExportedLayer) -> LayerCause | None:
     # A check that every sample passes alike is the least likely.
     ranked = sorted(layer.readouts.items(), key=lambda item: (len(item[1]) == 1, item[0].is_branch))
     for readout, values in ranked:
@@ -160,21 +160,21 @@ def _find_readout(layer: ExportedLayer) -> Diagnosis | None:
             gives = "" if " " in values[0] else f", which gives {first_few(values, 3)}"  # one number, or many
             evidence = f"{layer.trace.name_module(readout.module)} {readout}{gives}."
             if readout.is_branch:
-                return Diagnosis(FROZEN_BRANCH, evidence)
-            return Diagnosis(FROZEN_NUMBER, evidence + layer.describe_numbers())
+                return LayerCause(FROZEN_BRANCH, evidence)
+            return LayerCause(FROZEN_NUMBER, evidence + layer.describe_numbers())
     return None
 
 
-def _find_other_shape(layer: ExportedLayer) -> Diagnosis | None:
+def _find_other_shape(layer: ExportedLayer) -> LayerCause | None:
     trace = layer.trace
     if not (tensor := trace.find_resized(layer.tensor)):
         return None
     (wanted,) = trace.hooks.resized[tensor].file.read(["float32"])
     shape = shape_text(trace.reference.shapes[tensor])
-    return Diagnosis(FROZEN_SIZE, f"The module gives {shape_text(wanted.shape)}, but {tensor} is {shape}.")
+    return LayerCause(FROZEN_SIZE, f"The module gives {shape_text(wanted.shape)}, but {tensor} is {shape}.")
 
 
-def _find_extra_step(layer: ExportedLayer) -> Diagnosis | None:
+def _find_extra_step(layer: ExportedLayer) -> LayerCause | None:
     reference = layer.trace.reference
     wanted = layer.trace.hooks.match.pairings[layer.tensor].sampled
     for node in layer.nodes[::-1] if layer.tensor in reference.topology.outputs else ():
@@ -182,49 +182,49 @@ def _find_extra_step(layer: ExportedLayer) -> Diagnosis | None:
             last = reference.sampled[layer.tensor]
             if _is_same(wanted.values, earlier.values) and not _is_same(wanted.values, last.values):
                 evidence = f"{node.inputs[0]} is the module's result, but a {node.op} follows."
-                return Diagnosis(EXTRA_STEP, evidence)
+                return LayerCause(EXTRA_STEP, evidence)
     return None
 
 
-def _find_close_calls(layer: ExportedLayer) -> Diagnosis | None:
+def _find_close_calls(layer: ExportedLayer) -> LayerCause | None:
     """Find ties, among which no order is promised, or a few values that rounding carried over a threshold."""
     read = layer.trace.reference.trace.read
     for node in (node for node in layer.nodes if node.op == "TopK"):
         axis = layer.model.attributes(node).get("axis", -1)
         scores = (np.moveaxis(read(node.outputs[0], sample), axis, 0) for sample in layer.results)
         if any(np.isclose(values[1:], values[:-1], rtol=1e-6, atol=0).any() for values in scores):
-            return Diagnosis(CLOSE_CALLS, f"The TopK {node.name} chooses among equal scores.")
+            return LayerCause(CLOSE_CALLS, f"The TopK {node.name} chooses among equal scores.")
     step = next((node for node in layer.nodes if node.op in _STEPS), None)
     share = np.mean([np.mean(~np.isclose(wanted, got, 1e-3, 1e-5)) for wanted, got in layer.samples])
     if step is None or not 0 < share <= thresholds.CLOSE_CALLS:
         return None
-    return Diagnosis(CLOSE_CALLS, f"Only {share:.3%} of the values differ after the {step.op} {step.name}.")
+    return LayerCause(CLOSE_CALLS, f"Only {share:.3%} of the values differ after the {step.op} {step.name}.")
 
 
-def _find_skipped(layer: ExportedLayer) -> Diagnosis | None:
+def _find_skipped(layer: ExportedLayer) -> LayerCause | None:
     if layer.tensor not in layer.trace.hooks.skipped or layer.trace.has_nodes(layer.modules[0]):
         return None
-    return Diagnosis(
+    return LayerCause(
         SKIPPED,
         f"No tensor of the export holds the result of {layer.trace.name_module(layer.modules[0])}. "
         f"Given that result, {layer.tensor} is right.",
     )
 
 
-def _find_non_finite(layer: ExportedLayer) -> Diagnosis | None:
+def _find_non_finite(layer: ExportedLayer) -> LayerCause | None:
     count = sum(np.count_nonzero(np.isfinite(wanted) & ~np.isfinite(got)) for wanted, got in layer.samples)
     evidence = f"{count:,} values are NaN or infinite where the module's are not."
-    return Diagnosis(UNDEFINED, evidence) if count else None
+    return LayerCause(UNDEFINED, evidence) if count else None
 
 
-def _find_other_order(layer: ExportedLayer) -> Diagnosis | None:
+def _find_other_order(layer: ExportedLayer) -> LayerCause | None:
     wanted, got = (np.sort(values, axis=None) for values in layer.samples[0])
     if wanted.dtype.kind != "f" or not _is_same(wanted, got):
         return None
-    return Diagnosis(OTHER_ORDER, "The export has the module's values, but in other places.")
+    return LayerCause(OTHER_ORDER, "The export has the module's values, but in other places.")
 
 
-def _find_one_number(layer: ExportedLayer) -> Diagnosis | None:
+def _find_one_number(layer: ExportedLayer) -> LayerCause | None:
     """Fit one factor, or else one constant, to each sample."""
     samples = [(wanted.astype(np.float64), got.astype(np.float64)) for wanted, got in layer.samples]
     gains = [float(np.sum(wanted * got)) / (energy(wanted) or 1) for wanted, got in samples]
@@ -241,21 +241,21 @@ def _find_one_number(layer: ExportedLayer) -> Diagnosis | None:
             evidence += "." if low == high else ", depending on the sample."
             meaning = FROZEN_NUMBER.meaning if low != high else cause.meaning.partition(",")[0]
             narrowed = cause.narrow("one number", _LOOK_FOR_FROZEN, meaning=meaning)
-            return Diagnosis(narrowed, evidence + layer.describe_numbers())
+            return LayerCause(narrowed, evidence + layer.describe_numbers())
     return None
 
 
-def _find_other_weights(layer: ExportedLayer) -> Diagnosis | None:
+def _find_other_weights(layer: ExportedLayer) -> LayerCause | None:
     """Find a layer of operators that exporters copy one to one, so that only what they store can differ."""
     weighted = [
         node for node, values in layer.list_constants() if node.op in _WITH_WEIGHTS and values.size > 1
     ]
     if not weighted or any(node.op not in _WITH_WEIGHTS | MOVES | {"Add", "Relu"} for node in layer.nodes):
         return None
-    return Diagnosis(STALE_WEIGHTS, f"{weighted[0].name} gives another result on the module's own inputs.")
+    return LayerCause(STALE_WEIGHTS, f"{weighted[0].name} gives another result on the module's own inputs.")
 
 
-def _describe_unexplained(layer: ExportedLayer) -> Diagnosis:
+def _describe_unexplained(layer: ExportedLayer) -> LayerCause:
     ops = first_few(dict.fromkeys(node.op for node in layer.nodes))
     evidence = (
         f"On the module's own inputs, the nodes {ops} have an SNR of {snr_between(*layer.samples[0]):.1f} dB."
@@ -266,10 +266,10 @@ def _describe_unexplained(layer: ExportedLayer) -> Diagnosis:
         if not readout.is_library and any(is_inside(module, readout.module) for module in layer.modules):
             evidence += f" Further out, {trace.name_module(readout.module)} {readout}, which tracing freezes."
             break
-    return Diagnosis(OTHER_RESULT, evidence + layer.describe_numbers())
+    return LayerCause(OTHER_RESULT, evidence + layer.describe_numbers())
 
 
-_TESTS: tuple[Callable[[ExportedLayer], Diagnosis | None], ...] = (
+_TESTS: tuple[Callable[[ExportedLayer], LayerCause | None], ...] = (
     _find_training,
     _find_extra_step,
     _find_readout,

@@ -10,7 +10,7 @@ from tracediff.base.metrics import SNR_LIMIT_DB, noise
 from tracediff.diagnosis.blame.examination import choose_samples, estimate_work
 from tracediff.diagnosis.blame.shares import Impacts
 from tracediff.diagnosis.blame.trials import Outcome
-from tracediff.diagnosis.causes.catalogue import Diagnosis, Severity
+from tracediff.diagnosis.causes.catalogue import LayerCause, Severity
 from tracediff.diagnosis.exported.causes import ExportedLayer, diagnose
 from tracediff.diagnosis.ranking import Ranking
 from tracediff.diagnosis.wrong_comparison import list_weighted_snrs
@@ -51,7 +51,7 @@ def check_export(
         resized = trace.find_resized(name)
         modules[name] = [trace.hooks.resized[resized].name] if resized else trace.list_modules(name)
     results = read_results(paired, setup.in_graph_order(wrong[: thresholds.MOST_GROUPED_LAYERS]), samples)
-    diagnoses: dict[str, Diagnosis] = {}
+    diagnoses: dict[str, LayerCause] = {}
     for name, by_sample in results.items():
         layer = ExportedLayer(trace, model.model, name, setup.computing_nodes(name), by_sample)
         diagnoses[name], modules[name] = diagnose(layer), layer.modules
