@@ -34,7 +34,7 @@ def test_the_public_names_are_these():
         + task,
         "fix": "float_model quantized inputs output target_snr max_float time_limit preprocessing options judge "
         f"encodings {task}",
-        "Preprocessing": "preset mean std scale bgr resize tokenizer",
+        "Preprocessing": "preset mean std scale bgr resize tokenizer sample_rate frame",
         "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
     }
     assert set(tracediff.__all__) - signatures.keys() == {"Report", "Trace", "TracediffError", "__version__"}

@@ -187,3 +187,44 @@ def test_the_oldest_and_the_newest_library_pass_these_tests(version, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, "passed" in result.stdout) == (0, True), result.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("p.csv", '"good, café",bad\nbad,good good\n'),
+        (
+            "p.csv",
+            "\ufeffMy pairs;;\r\nID;Hypothesis;Premise\r\n1;bad;good, café\r\n;;\r\n2;good good;bad\r\n",
+        ),
+        ("p.csv", 'links,rechts,label\n"good,\ncafé", bad ,yes\nbad,good good,no'),
+        ("p.tsv", 'genre\tsentence1\tsentence2\nnews\tgood" café\tbad\n"news\tbad\tgood good\n'),
+    ],
+)
+def test_a_table_gives_sentence_pairs_however_it_was_saved(name, table):
+    Path(name).write_bytes(table.encode())
+    feeds, _ = fed(name, input_ids=(1, None), token_type_ids=(1, None))
+    assert [list(rows(feed).values()) for feed in feeds] == [
+        [[1, 4, 0, 6, 2, 5, 2], [0, 0, 0, 0, 0, 1, 1]],
+        [[1, 5, 2, 4, 4, 2], [0, 0, 0, 1, 1, 1]],
+    ]
+
+
+def test_a_long_pair_keeps_some_of_both_texts():
+    Path("p.csv").write_text("good good good good,bad\n")
+    assert rows(fed("p.csv", x=(1, 6))[0][0]) == {"x": [1, 4, 4, 2, 5, 2]}
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ("a b,c d\ne, f,g h\na b,c d", "Line 2"),
+        ("a b,c d\ne f,\n", "Line 2"),
+        ("a b,c d,e f\n", "found 3"),
+        ("text,label\ngood film,positive", "found 1"),
+    ],
+)
+def test_a_table_that_is_not_of_pairs_is_refused(table, words):
+    Path("p.csv").write_text(table)
+    with pytest.raises(TracediffError, match=words):
+        fed("p.csv", x=(1, None))

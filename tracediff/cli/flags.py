@@ -61,6 +61,10 @@ class InputFlags:
     tokenizer: Annotated[
         Path | None, _input(metavar="PATH", help="A tokenizer.json or its folder: -i is then lines of text.")
     ] = None
+    sample_rate: Annotated[
+        int | None, _input(metavar="HZ", help="The model's; sound is resampled to it.")
+    ] = None
+    frame: Annotated[str | None, _input(metavar="LENGTH[:HOP]", help="Cut sound into frames.")] = None
 
     def preprocessing(self) -> "Preprocessing":
         from tracediff.data.inputs.images import Preprocessing
@@ -74,6 +78,8 @@ class InputFlags:
             bgr=self.bgr,
             resize=self.resize,
             tokenizer=self.tokenizer,
+            sample_rate=self.sample_rate,
+            frame=self.frame,
         )
 
     def with_preset(self, preset: str) -> "Preprocessing":

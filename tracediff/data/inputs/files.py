@@ -6,6 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,11 @@ from tracediff.base.schema import load_json
 from tracediff.base.wrong_files import refuse_archive, refuse_lfs_pointer, refuse_other_format
 from tracediff.data.inputs.fit import check_shape, fits_input, is_stack
 from tracediff.data.inputs.images import IMAGE_SUFFIXES, Preprocessing, image_channel_axis, load_image
+from tracediff.data.inputs.sound import SOUND_SUFFIXES, Frame, read_sound
 from tracediff.graph.model import InputSpec
 
 ARRAY_SUFFIXES = {".npy", ".npz"}
-SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | {".bin", ".raw"}
+SAMPLE_SUFFIXES = IMAGE_SUFFIXES | SOUND_SUFFIXES | ARRAY_SUFFIXES | {".bin", ".raw"}
 
 _MOST_COLOURS = 4
 
@@ -54,12 +56,14 @@ def load_sample(path: Path, specs: Sequence[InputSpec], preprocessing: Preproces
         for spec, shape in read_shapes(path, specs).items():
             check_shape(shape, spec, path.name)  # before anything is unpacked
         return load_arrays(path, specs)
+    if suffix in SOUND_SUFFIXES:
+        return Frame(path, partial(read_sound, rate=preprocessing.sample_rate)).load(specs)
     if suffix not in SAMPLE_SUFFIXES:
         if suffix != ".pb":  # which is more likely an ONNX tensor
             refuse_other_format(path, "As an input, give its arrays in a .npy or .npz file")
         refuse_archive(path)
         raise TracediffError(
-            f"Expected a .npy, .npz, .bin, .raw or image file, or a .txt list of them, as input, but found {path}."
+            f"Expected a .npy, .npz, .bin, .raw, image or sound file, or a .txt list of them, but found {path}."
         )
     spec = _only_input(path, specs)
     return {

@@ -19,7 +19,9 @@ from tracediff.data.inputs.files import SAMPLE_SUFFIXES, is_test_data_set, load_
 from tracediff.data.inputs.images import Preprocessing, unit_warnings
 from tracediff.data.inputs.list_file import LIST_SUFFIXES, read_list
 from tracediff.data.inputs.samples import Inputs, Parts, has_suffix
+from tracediff.data.inputs.sound import SOUND_SUFFIXES, check_rates
 from tracediff.data.inputs.text import TEXT_SUFFIXES, Line, Tokenizer, read_lines
+from tracediff.data.inputs.text_pairs import TABLE_SUFFIXES, read_pairs
 
 Given = PathLike | Mapping[str, Any] | Iterable[PathLike | Mapping[str, Any]]
 
@@ -40,9 +42,9 @@ def find_inputs(given: Given, preprocessing: Preprocessing | None = None) -> Inp
                 name, path = _split_name(os.fspath(item))
                 columns.setdefault(name, []).extend(_expand(path, name, tokenizer, files))
         longest = max(columns.values(), key=len, default=[])
-        if tokenizer and not any(
-            isinstance(p, Line) for c in columns.values() for s in c for p in s.values()
-        ):
+        parts = [part for column in columns.values() for sample in column for part in sample.values()]
+        check_rates([part for part in parts if has_suffix(part, SOUND_SUFFIXES)], preprocessing)
+        if tokenizer and not any(isinstance(part, Line) for part in parts):
             warn("unused-tokenizer", "No input is a .txt file, so --tokenizer was not used.")
     if any(len(column) not in (1, len(longest)) for column in columns.values()):
         counts = first_few(f"{len(column)} for {name or 'the rest'}" for name, column in columns.items())
@@ -105,7 +107,7 @@ def _expand(path: Path, name: str | None, tokenizer: Tokenizer | None, files: li
         inside = _list_samples(path, SAMPLE_SUFFIXES | ({".txt"} if tokenizer else set()))
         return [parts for file in inside for parts in _expand(file, name, tokenizer, files)]
     refuse_lfs_pointer(path)
-    if path.is_dir() or not has_suffix(path, TEXT_SUFFIXES if tokenizer else LIST_SUFFIXES):
+    if path.is_dir() or not has_suffix(path, TEXT_SUFFIXES | TABLE_SUFFIXES if tokenizer else LIST_SUFFIXES):
         if tokenizer and has_suffix(path, LIST_SUFFIXES | {".jsonl"}):
             raise TracediffError(
                 f"Cannot tell the text in {path}. Save it as .txt, with a sample on each line."
@@ -113,7 +115,8 @@ def _expand(path: Path, name: str | None, tokenizer: Tokenizer | None, files: li
         return [{name: path}]
     files.append(path)
     if tokenizer:
-        return [{name: line} for line in read_lines(path, tokenizer)]
+        read = read_pairs if has_suffix(path, TABLE_SUFFIXES) else read_lines
+        return [{name: line} for line in read(path, tokenizer)]
     entries = read_list(path)
     if name and any(None not in entry for entry in entries):
         raise TracediffError(
@@ -165,11 +168,15 @@ def _list_samples(folder: Path, suffixes: Container[str]) -> list[Path]:
         )
     entries = list(_walk(folder, set()))
     samples = [entry for entry in entries if entry.suffix.lower() in suffixes or is_test_data_set(entry)]
+    # Recordings are often kept beside their features, and a picture beside recordings.
+    sounds = [sample for sample in samples if has_suffix(sample, SOUND_SUFFIXES)]
+    rest = [sample for sample in samples if not has_suffix(sample, SOUND_SUFFIXES)]
+    samples = max(rest, sounds, key=len)
     others = [entry.relative_to(folder).as_posix() for entry in sorted(set(entries) - set(samples))]
     if not samples:
         has_text = any(name.lower().endswith(".txt") for name in others)
         raise TracediffError(
-            f"Expected .npy, .npz, .bin, .raw or image files, or test_data_set_N folders, in {folder}, "
+            f"Expected .npy, .npz, .bin, .raw, image or sound files, or test_data_set_N folders, in {folder}, "
             f"but found {first_few(others)}." + (" For text, add --tokenizer." if has_text else "")
         )
     name = name_folder(folder)

@@ -45,13 +45,15 @@ _TOP_OF_14_BITS = 64  # in the highest 8 of 16
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How images and text become a model's input.
+    """How images, text and sound become a model's input.
 
     For images, input = (pixel - mean) / std, in pixel units (0-255) and in the model's channel order. Give a
     `preset`, or `mean` with `std` (divides) or `scale` (multiplies). `resize` is a method such as "crop" or
     "opencv", a size as "HxW" or (height, width), or both, as in "crop:224x224".
 
     For lines of text, `tokenizer` is a tokenizer.json or its folder.
+
+    Sound is resampled to `sample_rate`, and cut by `frame`: a length, or (length, hop).
     """
 
     preset: str | None = None
@@ -62,6 +64,8 @@ class Preprocessing:
     bgr: bool = False
     resize: str = "stretch"
     tokenizer: PathLike | None = None
+    sample_rate: int | None = None
+    frame: Any = None  # once checked, a tuple or None
 
     def __post_init__(self) -> None:
         check_type("preset", self.preset, str | None, "a name such as 'imagenet'")
@@ -70,7 +74,11 @@ class Preprocessing:
             "bgr": bool(self.bgr) or (self.preset or "").lower() in _BGR_PRESETS,
             "resize": _to_resize_text(self.resize),
             "tokenizer": None if self.tokenizer is None else to_path("tokenizer", self.tokenizer),
+            "frame": _to_frame(self.frame),
         }
+        check_type("sample_rate", self.sample_rate, int | np.integer | None, "hertz, such as 16000")
+        if self.sample_rate is not None and not 100 <= self.sample_rate <= 1_000_000:
+            raise make_argument_error("--sample-rate", "hertz, such as 16000", self.sample_rate)
         for name, value in plain.items():
             object.__setattr__(self, name, value)
         if self.preset is not None and self.preset.lower() not in PRESETS:
@@ -92,6 +100,15 @@ def _to_channels(name: str, given: Any) -> Channels | None:
         if np.isfinite(values := np.asarray(given, float)).all():
             return tuple(values.ravel().tolist())
     raise make_argument_error(name, "one finite number, or one for each channel", given)
+
+
+def _to_frame(given: Any) -> tuple[int, ...] | None:
+    wanted = "a length, or a length and a hop that is no longer, as in 512:128"
+    is_text = isinstance(given, str) and re.fullmatch(r"[0-9]{1,8}(:[0-9]{1,8})?", given)
+    sizes = to_list("--frame", map(int, given.split(":")) if is_text else given, int | np.integer, wanted)
+    if given is not None and not (len(sizes) in (1, 2) and 0 < sizes[-1] <= sizes[0]):
+        raise make_argument_error("--frame", wanted, given)
+    return tuple(sizes) or None
 
 
 def _to_resize_text(given: Any) -> str:

@@ -17,13 +17,14 @@ from tracediff.data.inputs.files import ARRAY_SUFFIXES, load_arrays, load_sample
 from tracediff.data.inputs.fit import Row, count_rows, divide_batch, fit_layout, fit_to_input
 from tracediff.data.inputs.images import IMAGE_SUFFIXES, Preprocessing
 from tracediff.data.inputs.list_file import Column
+from tracediff.data.inputs.sound import SOUND_SUFFIXES, Frame, cut_into_frames, read_sound
 from tracediff.data.inputs.text import Line
 from tracediff.graph.model import InputSpec
 
 NO_INPUTS = "A model needs inputs to run. Give samples with -i, or try --random 4."
 
 # One sample. The key is an input's name or a Column, or None for all the other inputs. A part is a path,
-# a Seed, a Row or a Line; or a value, under a name; or a function that gives a feed, under None.
+# a Seed, a Row, a Frame or a Line; or a value, under a name; or a function that gives a feed, under None.
 Parts = Mapping[Any, Any]
 
 _MOST_BYTES = 64 << 20  # a hundred images of 224x224
@@ -76,8 +77,8 @@ class Inputs:
     @property
     def paths(self) -> list[Path]:
         """Every file that is read."""
-        parts = [part for parts in self.samples for part in parts.values() if isinstance(part, Path | Row)]
-        paths = dict.fromkeys(part.path if isinstance(part, Row) else part for part in parts)
+        parts = [p for parts in self.samples for p in parts.values() if isinstance(p, Path | Row | Frame)]
+        paths = dict.fromkeys(part if isinstance(part, Path) else part.path for part in parts)
         return [*self.other_files, *(file for p in paths for file in (p.glob("*.pb") if p.is_dir() else [p]))]
 
     def select(self, samples: Sequence[int]) -> "Inputs":
@@ -86,10 +87,33 @@ class Inputs:
         )
 
     def adapt(self, specs: Sequence[InputSpec]) -> "Inputs":
-        """Split stacks into samples, and fix the length of text, as a model with these inputs needs.
+        """Split sound and stacks into samples, and fix the length of text, as a model with these inputs needs.
 
         If nothing changes, the result is this object.
         """
+        return self._cut_sound(specs)._split_stacks(specs)
+
+    def _cut_sound(self, specs: Sequence[InputSpec]) -> "Inputs":
+        read = lru_cache(len(specs))(partial(read_sound, rate=self.preprocessing.sample_rate))
+        labels, samples, is_changed = list[str](), list[Parts](), False
+        for label, parts in zip(self.labels, self.samples, strict=True):
+            cuts = {
+                key: frames
+                for key, part in parts.items()
+                if has_suffix(part, SOUND_SUFFIXES)
+                and (takers := _find_takers(key, parts, specs))
+                and (frames := cut_into_frames(Frame(part, read), takers, self.preprocessing.frame))
+            }
+            if len(counts := set(map(len, cuts.values())) or {1}) > 1:
+                raise TracediffError(
+                    f"The sounds of {label} give {first_few(counts)} frames. Make them equally long."
+                )
+            rows, is_changed = range(counts.pop()), is_changed or bool(cuts)
+            labels += _label_rows(label, rows)
+            samples += [{**parts} | {key: frames[row] for key, frames in cuts.items()} for row in rows]
+        return replace(self, labels=labels, samples=samples) if is_changed else self
+
+    def _split_stacks(self, specs: Sequence[InputSpec]) -> "Inputs":
         load_stack = lru_cache(len(specs))(partial(load_arrays, mapped=True))
         labels, samples, is_changed = list[str](), list[Parts](), False
         for number, (label, parts) in enumerate(zip(self.labels, self.samples, strict=True)):
@@ -111,7 +135,7 @@ class Inputs:
                 continue
             stacks = {key: parts[key] for key in shapes if count_rows(shapes[key], label, count)}
             rows = self._choose_rows(number, stacks, count)
-            labels += [f"{label}#{row}" if len(rows) > 1 else label for row in rows]
+            labels += _label_rows(label, rows)
             samples += [
                 {**parts, **lines} | {key: Row(path, row, count, load_stack) for key, path in stacks.items()}
                 for row in rows
@@ -171,7 +195,8 @@ class Inputs:
                 f"The model's inputs are {first_few(specs, 8)}, but sample {label} gives {first_few(values, 8)}. "
                 "Use a .npz keyed by input name, or -i NAME=PATH for each input."
             )
-        if replace(self.preprocessing, tokenizer=None) != Preprocessing() and not self.has_image(sample):
+        for_images = replace(self.preprocessing, tokenizer=None, sample_rate=None, frame=None)
+        if for_images != Preprocessing() and not self.has_image(sample):
             warn("unused-preprocessing", "Preprocessing applies to images only; arrays are fed as they are.")
         return {spec.name: fit_to_input(values[spec.name], spec, label) for spec in specs}
 
@@ -179,7 +204,7 @@ class Inputs:
         return any(has_suffix(part, IMAGE_SUFFIXES) for part in self.samples[sample].values())
 
     def _load(self, part: Any, specs: Sequence[InputSpec], is_named: bool) -> Tensors:
-        if isinstance(part, Seed | Row | Line):
+        if isinstance(part, Seed | Row | Frame | Line):
             return part.load(specs)
         if isinstance(part, Path):
             read = partial(load_sample, part, specs, self.preprocessing)
@@ -190,6 +215,10 @@ class Inputs:
         if not len(feed) == len(specs) == 1:
             return feed
         return {specs[0].name: fit_layout(next(iter(feed.values())), specs[0])}
+
+
+def _label_rows(label: str, rows: Sequence[int]) -> list[str]:
+    return [f"{label}#{row}" if len(rows) > 1 else label for row in rows]
 
 
 def _find_takers(key: str | Column | None, parts: Parts, specs: Sequence[InputSpec]) -> list[InputSpec]:

@@ -48,13 +48,13 @@ class Tokenizer:
         self._pad_id = next(number for number in pad_ids if number is not None)
         self._pads_left = str(padding.get("direction", config.get("padding_side"))).lower() == "left"
 
-    def encode(self, text: str, length: int | None) -> dict[str, Array]:
-        """Tokenize `text` into its ids, mask and types. With a `length`, pad or cut them to that."""
-        encoding, limit = self._tokenizer.encode(text), length or self._limit
+    def encode(self, texts: Sequence[str], length: int | None) -> dict[str, Array]:
+        """Tokenize a text or a pair into its ids, mask and types. With a `length`, pad or cut them to that."""
+        encoding, limit = self._encode(texts), length or self._limit
         if limit and len(encoding) > limit:
             whose = "the model's length" if length else "the tokenizer's limit"
             warn("truncated-text", f"Longer lines of text were cut to {limit} tokens, which is {whose}.")
-            encoding = self._encode_cut(text, limit)
+            encoding = self._encode(texts, limit)
         spare = max((length or 0) - len(encoding), 0)
         rows = {"ids": encoding.ids, "mask": encoding.attention_mask, "types": encoding.type_ids}
         return {
@@ -66,15 +66,18 @@ class Tokenizer:
             for role, row in rows.items()
         }
 
-    def _encode_cut(self, text: str, limit: int) -> Any:
-        """Cut as the library does, which keeps the closing special tokens."""
+    def _encode(self, texts: Sequence[str], limit: int | None = None) -> Any:
+        """Cut at any `limit` as the library does, which keeps the closing special tokens."""
         import tokenizers
 
         if hasattr(tokenizers, "Truncation"):  # from version 1
-            return self._tokenizer.encode(text, truncation=tokenizers.Truncation(limit))
-        self._tokenizer.enable_truncation(limit)
-        encoding = self._tokenizer.encode(text)
-        self._tokenizer.no_truncation()
+            given = texts if len(texts) > 1 else texts[0]
+            return self._tokenizer.encode(given, truncation=tokenizers.Truncation(limit) if limit else None)
+        if limit:
+            self._tokenizer.enable_truncation(limit)
+        encoding = self._tokenizer.encode(*texts)
+        if limit:
+            self._tokenizer.no_truncation()
         return encoding
 
 
@@ -86,6 +89,7 @@ class Line:
     path: Path
     number: int
     tokenizer: Tokenizer
+    second: str | None = None  # of a pair
     length: int | None = None  # in tokens, where a model has fixed it
 
     def fix_length(self, specs: Sequence[InputSpec]) -> "Line":
@@ -105,7 +109,8 @@ class Line:
                 "Give any other input a file, with -i NAME=PATH."
             )
         try:
-            rows = self.tokenizer.encode(self.text, self.fix_length(specs).length)
+            texts = (self.text, self.second) if self.second else (self.text,)
+            rows = self.tokenizer.encode(texts, self.fix_length(specs).length)
         except Exception as error:  # the library has no class of its own
             raise TracediffError(f"Cannot tokenize {where}: {error}. Check --tokenizer.") from error
         mask = rows["mask"]
@@ -121,17 +126,25 @@ class Line:
         }
 
 
-def read_lines(path: Path, tokenizer: Tokenizer) -> list[Line]:
-    """Read each line that is not blank as a sample."""
+def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
         if "\0" in text:
             raise ValueError("it holds NUL characters")
     except ValueError as error:
         raise TracediffError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    lines = [
-        Line(line.rstrip(), path, n, tokenizer) for n, line in enumerate(text.split("\n"), 1) if line.strip()
-    ]
+    return text
+
+
+def read_lines(path: Path, tokenizer: Tokenizer) -> list[Line]:
+    """Read each line that is not blank as a sample."""
+    numbered = enumerate(read_text(path).split("\n"), 1)
+    lines = [Line(line.rstrip(), path, number, tokenizer) for number, line in numbered if line.strip()]
+    if lines and all("\t" in line.text.strip() for line in lines):
+        warn(
+            "text-columns",
+            f"Each line of {path.name} was read as one text, tabs and all. For pairs, name it .tsv.",
+        )
     if not lines:
         raise TracediffError(f"{path} holds no text. Give a file with a sample on each line.")
     return lines
