@@ -16,8 +16,8 @@ import tracediff
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A package may import only those before it.
-LAYERS = """version base graph judging data backends pairing sources measure experiments diagnosis repair export report
-api __init__ cli __main__""".split()  # noqa: SIM905
+LAYERS = """version base graph judging data backends pairing sources streams measure experiments diagnosis repair
+export report api __init__ cli __main__""".split()  # noqa: SIM905
 
 
 def test_the_public_names_are_these():
@@ -26,9 +26,9 @@ def test_the_public_names_are_these():
         for name in tracediff.__all__
         if callable(value := getattr(tracediff, name)) and name not in ("Report", "Trace", "TracediffError")
     }
-    task = "metric labels evaluate max_drop lower_is_better"
+    task = "metric labels evaluate max_drop lower_is_better state"
     assert signatures == {
-        "dump": "model inputs output format include exclude force preprocessing options encodings",
+        "dump": "model inputs output format include exclude force preprocessing options encodings state",
         "open_trace": "path model",
         "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings diagnose "
         + task,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,9 +54,12 @@ from tracediff.sources import (
     open_model,
     open_source,
 )
+from tracediff.streams import feed_own_state, find_stream, load_if_onnx
 
 if TYPE_CHECKING:
     import torch
+
+State = str | Sequence[str] | Mapping[str, str] | None
 
 
 @contextmanager
@@ -78,6 +82,7 @@ def dump(
     preprocessing: Preprocessing | str | None = None,
     options: RunOptions | None = None,
     encodings: PathLike | None = None,
+    state: State = None,
 ) -> Trace:
     """Run `model` on `inputs` (paths, or feed dicts), and save its tensors in the folder `output`."""
     folder, options = to_path("output", output), _check_options(options)
@@ -86,7 +91,10 @@ def dump(
     check_type("force", force, int | np.bool_ | None, "True or False")
     samples = _find_inputs(inputs, preprocessing)
     check_target(folder, force, samples.paths)
-    trace = open_model(to_model_path("model", model, UNTIL_EXIT), _to_encodings(encodings), samples, options)
+    path = to_model_path("model", model, UNTIL_EXIT)
+    open_on = partial(open_model, path, _to_encodings(encodings), run=options)
+    stream = find_stream(load_if_onnx(path), samples, _to_state(state))
+    trace = feed_own_state(stream, samples, open_on) if stream else open_on(samples)
     whole = include_insides(trace)
     ends = [spec.name for spec in trace.specs] + trace.outputs
     names = select_names(whole.names, include, exclude, kept=ends)
@@ -126,6 +134,7 @@ def compare(
     evaluate: str | Sequence[str] | None = None,
     max_drop: float | str | None = None,
     lower_is_better: bool = False,
+    state: State = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
@@ -152,7 +161,9 @@ def compare(
             trusted = _to_source("reference", reference, files)
         opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
         task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
-        wanted = CompareOptions(fast, judge=parse_choices(judge), diagnose=diagnose, metric=task)
+        wanted = CompareOptions(
+            fast, judge=parse_choices(judge), diagnose=diagnose, metric=task, state=_to_state(state)
+        )
         return run_comparison(trusted, candidate, baseline, opening, wanted)
 
 
@@ -175,6 +186,7 @@ def fix(
     evaluate: str | Sequence[str] | None = None,
     max_drop: float | str | None = None,
     lower_is_better: bool = False,
+    state: State = None,
 ) -> RepairResult:
     """Repair `quantized`, write the result to `output`, and prove it on held-out samples."""
     for name, number in {"target_snr": target_snr, "time_limit": time_limit}.items():
@@ -182,7 +194,13 @@ def fix(
     check_type("max_float", max_float, Real, "a percentage")
     task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
     wanted = RepairOptions(
-        target_snr, max_float, _check_options(options), parse_choices(judge), time_limit, task
+        target_snr,
+        max_float,
+        _check_options(options),
+        parse_choices(judge),
+        time_limit,
+        task,
+        _to_state(state),
     )
     target, samples, scales = (
         to_path("output", output),
@@ -232,6 +250,12 @@ def _record(
 
 def _to_source(name: str, given: object, files: ExitStack) -> Path | Trace:
     return given if isinstance(given, Trace) else to_model_path(name, given, files)
+
+
+def _to_state(given: State) -> list[str]:
+    if isinstance(given, Mapping):
+        return [f"{output}={name}" for output, name in given.items()]
+    return to_list("state", given or (), str, '"OUT=IN" or "none"')
 
 
 def _to_encodings(given: PathLike | None) -> Path | None:

@@ -472,3 +472,15 @@ def test_the_mlperf_pair_gets_own_error_for_every_layer(random):
     report = tracediff.compare(*pair, [{"input_1": x} for x in samples])
     assert len(report.rows) == 17 and all(row.own_snr_db > 20 for row in report.rows)
     assert report.outputs[0].snr_db == pytest.approx(plain_snr(*pair, samples), abs=0.1)
+
+
+def test_state_inside_is_reset_and_that_is_said(tmp_path, random):
+    b, (w, r) = Builder(), np.float32(random.normal(size=(2, 4, 4)))
+    hidden = b.tensor("hidden", (1, 4))
+    b.graph.tensors[hidden].isVariable = True
+    inputs = [b.input("x", (1, 4)), b.constant(w), b.constant(r), b.constant(np.zeros(4, np.float32)), hidden]
+    path = b.save(tmp_path / "m.tflite", b.operator("RNN", inputs, b.tensor("y", (1, 4)), options("RNN")))
+    twin = write_model(tmp_path / "f.onnx", "g (float[1,4] x) => (float[1,4] y) { y = MatMul (x, w) }", w=w.T)
+    report = tracediff.compare(twin, path, [{"x": x} for x in np.float32(random.normal(size=(3, 1, 4)))])
+    assert (report.verdict.status, "inner-state" in warning_codes(report)) == ("ok", True)
+    assert "reset before each sample" in report.verdict.summary

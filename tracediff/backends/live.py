@@ -22,7 +22,7 @@ from tracediff.base.errors import (
 from tracediff.base.levels import QuantParams
 from tracediff.base.metrics import SNR_LIMIT_DB, snr_between
 from tracediff.base.resources import find_budget
-from tracediff.data.inputs.fit import fits_input
+from tracediff.data.inputs.fit import fit_to_input, fits_input
 from tracediff.data.inputs.images import record_preprocessing
 from tracediff.data.inputs.samples import Inputs, ReferenceInput
 from tracediff.data.preprocessing.value_range import warn_if_normalised_twice
@@ -107,6 +107,13 @@ class LiveTrace(Trace):
     def feed(self, sample: int) -> Tensors:
         values = self.inputs.feed(sample, self.given_specs)
         return {own.name: own.convert(values[own.given.name]) for own in self._converted}
+
+    def convert(self, feed: Tensors) -> Tensors:
+        """Make this model's feed from the reference's."""
+        fitted = {
+            spec.name: fit_to_input(feed[spec.name], spec, "of the stream") for spec in self.given_specs
+        }
+        return {own.name: own.convert(fitted[own.given.name]) for own in self._converted}
 
     def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
         fed = {spec.name for spec in self.specs}

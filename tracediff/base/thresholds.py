@@ -36,6 +36,7 @@ CLEAR_DROP_DB = 15.0  # with no replay; healthy layers lose up to 10 dB where sm
 CLEAR_DB = 6.0  # one bit: the least difference that rounding alone does not make
 
 # Large sets of samples
+TRACED_STEPS = 48  # of a stream
 MOST_TRACED_SAMPLES = 64  # by default; more hardly move a layer's figures
 FAILING_SAMPLE_DB = 12.0  # under the median; a healthy model's samples lie within half of that
 LISTED_SAMPLES = 10

@@ -31,6 +31,14 @@ JudgeFlag = Annotated[
         help="The outputs that count: classes, mask, detections, embedding, values or state. Repeats.",
     ),
 ]
+StateFlag = Annotated[
+    list[str] | None,
+    Option(
+        metavar="OUT=IN",
+        help="The output that feeds an input at the next step, or none. Repeats.",
+        rich_help_panel="Inputs",
+    ),
+]
 EncodingsFlag = Annotated[
     Path | None,
     Option(
@@ -50,9 +58,11 @@ def dump(
     exclude: Exclude = None,
     force: Annotated[bool, Option("--force", help="Replace an earlier trace.")] = False,
     encodings: EncodingsFlag = None,
+    state: StateFlag = None,
 ) -> None:
     """Run a model and save every tensor."""
     from tracediff import api
+    from tracediff.backends.stream import Stream
 
     with showing_work():
         trace = api.dump(
@@ -65,11 +75,14 @@ def dump(
             force=force,
             options=run.options(),
             encodings=encodings,
+            state=state,
         )
     print_warnings(trace.info.warnings)
     say(
         f"Wrote {pluralize(len(trace.names), 'tensor')} for {pluralize(len(trace.samples), 'sample')} to {output}."
     )
+    if "stream" in trace.info.runtime:
+        say(Stream.of_trace(trace).describe())
     if trace.info.untraced:
         say(f"Not traced: {len(trace.info.untraced)}; manifest.json gives each one's reason.")
 
@@ -127,6 +140,7 @@ def compare(
     ] = False,
     judge: JudgeFlag = None,
     encodings: EncodingsFlag = None,
+    state: StateFlag = None,
     reference_provider: Annotated[
         str | None,
         Option(
@@ -151,6 +165,7 @@ def compare(
         diagnose=diagnose,
         keeps_values=bool(files.html or files.bundle),
         metric=task.load(),
+        state=state or (),
     )
     preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
     options = OpenOptions(
@@ -274,6 +289,7 @@ def fix(
         Path | None, Option(metavar="FILE", help="The steps and figures.", rich_help_panel="Report files")
     ] = None,
     encodings: EncodingsFlag = None,
+    state: StateFlag = None,
 ) -> None:
     """Repair a quantized model, and prove the repair on held-out samples."""
     from tracediff.backends.table import load_encoded
@@ -284,7 +300,9 @@ def fix(
     from tracediff.report.csv_json import write_json
     from tracediff.report.repair import describe_failure, render
 
-    goal = RepairOptions(target_snr, max_float, run.options(), parse_choices(judge), time_limit, task.load())
+    goal = RepairOptions(
+        target_snr, max_float, run.options(), parse_choices(judge), time_limit, task.load(), state or ()
+    )
     samples = inputs.require()
     check_outputs(
         [output, json, *exports.paths()],

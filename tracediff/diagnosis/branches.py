@@ -45,6 +45,8 @@ def compare_routes(sides: Sides, options: CompareOptions, earlier: Sequence[Warn
     earlier = [*earlier, *closed]
     if not takers:
         return compare_traces(sides, options, earlier)
+    if len(takers) > 1:  # no one route's model can run the whole stream
+        sides = replace(sides, stream=None)
     parts = [_select(sides, way, samples) for way, samples in takers.items()]
     found = [examine(part, _narrow(options, part, parts), earlier) for part in parts]
     pooled = sum(map(_renumber, (own.stats for own in found), takers.values()), ComparisonStats())

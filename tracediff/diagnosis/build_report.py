@@ -28,6 +28,7 @@ from tracediff.diagnosis.result import (
     SampleScore,
     Split,
 )
+from tracediff.diagnosis.stream import add_stream, summarize_stream
 from tracediff.diagnosis.verdict import Decision
 from tracediff.diagnosis.wording import advise, describe_judged
 from tracediff.experiments.onnx_layers import guess_tool
@@ -87,7 +88,7 @@ def build_report(
         (sides.reference.samples, sides.candidate.samples),
     )
     return Report(
-        decision.verdict,
+        add_stream(decision.verdict, stats),
         [_output(name, setup.judge, stats, candidate) for name in setup.topology.outputs],
         [replace(row, rank=rank) for rank, row in enumerate(_list_rows(evidence, candidate), 1)],
         [*setup.unmatched, *_left_out(setup.judge, stats)],
@@ -103,6 +104,7 @@ def build_report(
         _split(evidence),
         list_worst_samples(stats, evidence.labels) if len(stats.by_sample) == len(evidence.labels) else [],
         metric=stats.assess_task(setup.judge),
+        stream=summarize_stream(stats),
     )
 
 

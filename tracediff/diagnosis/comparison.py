@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tracediff.backends.tflite.packing import TfliteModel
+from tracediff.base import thresholds
 from tracediff.base.errors import collect_warnings
 from tracediff.diagnosis.baseline import against_baseline
 from tracediff.diagnosis.branches import compare_routes
@@ -12,6 +13,7 @@ from tracediff.diagnosis.roles import assign_roles
 from tracediff.diagnosis.run import CompareOptions
 from tracediff.measure.setup import Sides
 from tracediff.sources import OpenOptions, Source, load_traced_model, open_sides
+from tracediff.streams import open_stream
 
 
 def run_comparison(
@@ -23,7 +25,9 @@ def run_comparison(
 ) -> Report:
     with collect_warnings() as warnings:
         sources = [reference, candidate] if baseline is None else [reference, candidate, baseline]
-        (opened, *candidates), float_model = open_sides(sources, options)
+        traced = wanted.diagnose or thresholds.TRACED_STEPS
+        chosen, options, stream = open_stream(sources, options, wanted.state, traced)
+        (opened, *candidates), float_model = open_sides(chosen, options)
         # An ONNX candidate's nodes cannot be held against TFLite's, nor spliced with them.
         models = [
             None if isinstance(float_model, TfliteModel) else load_traced_model(trace) for trace in candidates
@@ -34,8 +38,10 @@ def run_comparison(
         ]
     if wanted.metric:
         files = (trace.info.model_path for trace in (opened, candidates[0]))
-        wanted = replace(wanted, metric=wanted.metric.bind(opened.samples, *files))
-    report = compare_routes(sides[0], wanted, warnings)
+        wanted = replace(
+            wanted, metric=wanted.metric.bind(stream.labels if stream else opened.samples, *files)
+        )
+    report = compare_routes(replace(sides[0], stream=stream), wanted, warnings)
     if baseline is not None:
         earlier = compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False, metric=None))
         report = against_baseline(report, earlier)

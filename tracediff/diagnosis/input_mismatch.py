@@ -30,7 +30,8 @@ class InputMismatch:
 
 
 def find_input_mismatch(paired: PairedTraces, stats: ComparisonStats, sample: int) -> InputMismatch | None:
-    for name in paired.setup.topology.inputs:
+    states = paired.sides.stream.pairs.values() if paired.sides.stream else ()
+    for name in (name for name in paired.setup.topology.inputs if name not in states):
         if mismatch := (
             _try_other_resizes(paired, name, sample)
             or _compare_input(paired, stats, name, sample)

@@ -78,6 +78,18 @@ class Split:
 
 
 @dataclass(frozen=True)
+class StreamResult:
+    pairs: list[str]  # as --state takes them
+    steps: int
+    step_snr_db: float | None  # with both sides in the same state
+    snr_db: float  # with each in its own
+    parts_at: int | None  # the step from which the stream is clearly the worse
+    curve: list[
+        list[float | None]
+    ]  # a step; the stream's SNR from there to the next; and a single step's there
+
+
+@dataclass(frozen=True)
 class Output:
     tensor: str
     cosine: float | None = None
@@ -209,7 +221,7 @@ class ReportData:
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """Public: `verdict`, `metric`, `outputs`, `layers`, `remedies`, `split`, `unmatched`, `warnings` and `to_dict`."""
+    """docs/api.md lists the public members."""
 
     verdict: Verdict
     outputs: list[Output]
@@ -223,6 +235,7 @@ class Report:
     split: Split | None = None
     worst_samples: list[SampleScore] = field(default_factory=list, repr=False)
     metric: MetricResult | None = None
+    stream: StreamResult | None = field(default=None, repr=False)
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -240,6 +253,7 @@ class Report:
             "schema": SCHEMA,
             "verdict": asdict(self.verdict),
             "metric": asdict(self.metric) if self.metric else None,
+            "stream": asdict(self.stream) if self.stream else None,
             "outputs": [asdict(output) for output in self.outputs],
             "layers": [asdict(row) for row in self.rows],
             "remedies": [asdict(remedy) for remedy in self.remedies],

@@ -31,6 +31,7 @@ from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.prepare import prepare
 from tracediff.measure.setup import ComparisonSetup, Sides
 from tracediff.measure.stats import ComparisonStats, measure_samples
+from tracediff.measure.stream import measure_stream
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class CompareOptions:
     diagnose: int | None = None  # the most samples to trace
     keeps_values: bool = False  # of the leading layers, however large, for a page or a bundle
     metric: UserMetric | None = None
+    state: Sequence[str] = ()  # OUT=IN, or "none"
 
     def __post_init__(self) -> None:
         if self.diagnose is not None and not (isinstance(self.diagnose, Integral) and self.diagnose > 0):
@@ -82,11 +84,13 @@ def examine(sides: Sides, options: CompareOptions, earlier: Sequence[WarningReco
     with collect_warnings() as warnings:
         paired = prepare(sides, options.judge, metric=options.metric)
         _check_paired(options.layers, paired.setup)
-        survey = survey_samples(paired, options.diagnose)
+        survey = None if sides.stream else survey_samples(paired, options.diagnose)
         stats = measure_samples(paired, survey.traced if survey else range(len(sides.reference.samples)))
         if survey and not survey.failures:
             stats = survey.complete(stats)
         _check_comparable(stats)
+        if sides.stream:
+            stats = stats.with_stream(measure_stream(paired, sides.stream))
         warn_of_differences(sides.reference, sides.candidate, same_inputs=not paired.setup.raw_inputs)
         known = merge_warnings(
             sides.reference.info.warnings, sides.candidate.info.warnings, earlier, warnings

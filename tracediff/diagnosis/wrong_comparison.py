@@ -71,6 +71,7 @@ def list_remarks(
         yield f"The length of {name} depends on the data; in the samples where it differs, only that is judged."
     if "noise" in runtime and not setup.random:
         yield "The model is random, so both sides were given the same noise."
+    yield from (w.message for w in warnings if w.code == "inner-state")
     if stats.score.is_sound:  # the library prints no warning, and these limit what `ok` means
         yield from (w.message for w in warnings if w.code in ("untested-value", "output-order"))
     if stats.score.snr_db < thresholds.SURELY_OK_DB:

@@ -20,11 +20,13 @@ from tracediff.experiments.layers import Layers
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.pieces import PiecewiseRuns, choose_cuts
 from tracediff.experiments.plan import Plan
+from tracediff.experiments.stream import StreamExperiment
 from tracediff.experiments.tflite import TfliteCandidate, TfliteLayers
 from tracediff.graph.model import Model, count_bytes
 from tracediff.graph.rewrite import extract_part
 from tracediff.judging.padding import find_padding
 from tracediff.measure.paired_traces import PairedTraces
+from tracediff.measure.stream import open_side
 from tracediff.sources import find_recorded_inputs
 
 _LEAST_SPLIT_WORK = 5_000_000  # values and bytes of weights; a smaller model compiles as fast as it is cut
@@ -48,7 +50,11 @@ def open_candidate(
 def open_experiment(
     paired: PairedTraces, candidate: Candidate, samples: Sequence[int], watched: Sequence[str] = ()
 ) -> Experiment:
-    return Experiment(candidate, _Reference(paired, samples, watched), paired.setup.judge, samples, watched)
+    expect, judge = _Reference(paired, samples, watched), paired.setup.judge
+    if stream := paired.sides.stream:
+        reference = _keep_samples(open_side(paired, stream, 0).run, paired.sides.options)
+        return StreamExperiment(candidate, expect, judge, samples, stream, reference)
+    return Experiment(candidate, expect, judge, samples, watched)
 
 
 class OnnxCandidate:
@@ -59,17 +65,21 @@ class OnnxCandidate:
     def __init__(self, layers: OnnxLayers, watched: Sequence[str] = (), is_whole: bool = False) -> None:
         """Unless it `is_whole`, a large model runs in pieces where that gives the same results."""
         setup, sides = layers.setup, layers.paired.sides
+        judged = [*setup.judge.tensors, *(sides.stream.pairs if sides.stream else ())]
         self._layers, self._exposed = (
             layers,
-            [*(n for n in setup.judge.tensors if n in setup.types), *watched],
+            [*dict.fromkeys(n for n in judged if n in setup.types), *watched],
         )
+        self._convert = sides.candidate.convert if isinstance(sides.candidate, LiveTrace) else dict
         level = sides.candidate.info.runtime.get("opt_level", "all")
         self._options = (
             sides.options if isinstance(sides.candidate, LiveTrace) else plain_options(sides.options, level)
         )
         self._feed = _keep_samples(sides.candidate.feed, sides.options)
         work = sum(setup.sizes.values()) + sum(map(count_bytes, layers.model.stored.values()))
-        self._may_split = not (is_whole or sides.candidate.info.device) and work >= _LEAST_SPLIT_WORK
+        self._may_split = (
+            not (is_whole or sides.candidate.info.device or sides.stream) and work >= _LEAST_SPLIT_WORK
+        )
 
     def apply(self, plan: Plan) -> Built:
         if apart := self._layers.setup.reshaped.intersection(self._exposed):
@@ -77,14 +87,13 @@ class OnnxCandidate:
         model, outputs = build_model(self._layers, plan, self._exposed)
         run_model = self._pieces.compile(model) if self._pieces else self._compile(model)
 
-        def run(sample: int) -> Tensors:
-            results = run_model(sample, self._feed(sample))
+        def run(sample: int, feed: Tensors) -> Tensors:
+            results = run_model(sample, feed)
             return {name: results[held] for name, held in outputs.items()}
 
         nodes = (node for node in model.proto.graph.node if node.op_type != "Constant")
-        return Built(
-            run, sum(map(count_bytes, model.stored.values())) + sum(node.ByteSize() for node in nodes)
-        )
+        size = sum(map(count_bytes, model.stored.values())) + sum(node.ByteSize() for node in nodes)
+        return Built(lambda n: run(n, self._feed(n)), size, lambda feed: run(-1, self._convert(feed)))
 
     def trace(self, plan: Plan) -> LiveTrace:
         """Trace the changed model, to compare it afresh."""

@@ -32,6 +32,9 @@ class Built(NamedTuple):
         [int], Tensors
     ]  # from a sample to the tensors that are judged, under the float model's names
     file_bytes: int | None = None
+    run_feed: Callable[[Tensors], Tensors] | None = (
+        None  # the same from any feed of the reference's, where that can be
+    )
 
 
 class Candidate(Protocol):
@@ -206,25 +209,39 @@ class Experiment:
         task: str = "Trying changes",
     ) -> Trial:
         """With a `rival`, take its worst samples first, and stop once they show that `least_db` cannot be gained."""
-        samples = rival.worst_samples if rival else self.samples
+        samples, least = self._order(rival) if rival else (self.samples, 0)
         known = self._trials.get(plan, Trial(plan))
         if known.not_run:
             return known
-        records, built, size = dict[int, Record](), None, known.file_bytes
+        records, run, size = dict[int, Record](), None, known.file_bytes
         try:
             for sample in track(samples, task):
-                if rival and not Trial(plan, dict(records)).could_gain(rival, least_db):
+                if (
+                    rival
+                    and len(records) >= least
+                    and not Trial(plan, dict(records)).could_gain(rival, least_db)
+                ):
                     break
-                if sample not in known.records:
-                    expected, built = self.expect(sample), built or self.candidate.apply(plan)
-                    records[sample], size = self._record(expected, built.run(sample)), built.file_bytes
-                else:
+                if sample in known.records:
                     records[sample] = known.records[sample]
+                    continue
+                if run is None:
+                    run, size = self._build(plan)
+                records[sample] = run(sample)
         except TracediffError as error:
             self._trials[plan] = Trial(plan, not_run=str(error))
             return self._trials[plan]
         self._trials[plan] = Trial(plan, {**known.records, **records}, size)
         return Trial(plan, dict(sorted(records.items())), size, is_stopped=len(records) < len(samples))
+
+    def _order(self, rival: Trial) -> tuple[list[int], int]:
+        """Give the samples in the order to run, and how many of them come before any stop."""
+        return rival.worst_samples, 0
+
+    def _build(self, plan: Plan) -> tuple[Callable[[int], Record], int | None]:
+        self.expect(self.samples[0])  # so that the reference's session is gone before the candidate's is made
+        built = self.candidate.apply(plan)
+        return lambda sample: self._record(self.expect(sample), built.run(sample)), built.file_bytes
 
     def _record(self, expected: Expected, found: Tensors) -> Record:
         features = [energies(expected.tensors[name], found[name]) for name in self._watched]

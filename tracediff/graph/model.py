@@ -80,6 +80,10 @@ class Model:
         return [_input_spec(value) for value in graph.input if value.name not in weights]
 
     @cached_property
+    def outputs(self) -> list[InputSpec]:
+        return list(map(_input_spec, self.proto.graph.output))
+
+    @cached_property
     def stored(self) -> dict[str, onnx.TensorProto]:
         """Initializers and the tensors of Constant nodes."""
         tensors = {tensor.name: tensor for tensor in self.proto.graph.initializer}

@@ -65,13 +65,15 @@ class Judge:
 
     def score_sample(self, reference: Tensors, candidate: Tensors, padding: Padding, label: str) -> Score:
         """Score a sample by the user's metric too."""
-        score = self.score(reference, candidate, padding)
+        return self.score(reference, candidate, padding) + self.score_task(reference, candidate, label)
+
+    def score_task(self, reference: Tensors, candidate: Tensors, label: str) -> Score:
         if not (self.user_metric and self._task_outputs):
-            return score
+            return Score()
         ours, theirs = (
             {n: side[n] for n in self._task_outputs if n in side} for side in (reference, candidate)
         )
-        return replace(score, task=self.user_metric.score(ours, theirs, label))
+        return Score(task=self.user_metric.score(ours, theirs, label))
 
     def has_classes(self, output: str) -> bool:
         return self.kinds[output] in (CLASSES, MASK)

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.backends.options import RunOptions
+from tracediff.backends.stream import Stream
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Shape
 from tracediff.base.errors import pluralize
@@ -33,6 +34,7 @@ class Sides:
     float_model: Model | None = None
     candidate_model: Model | None = None
     options: RunOptions = field(default_factory=RunOptions)
+    stream: Stream | None = None  # of which the samples are some steps
 
     def declared_params(self, pair: Pair) -> QuantParams | None:
         return self.candidate.info.quantizations.get(pair.candidate_tensor)

@@ -20,6 +20,7 @@ from tracediff.judging.user_metric import MetricResult
 from tracediff.measure.cpu_run import SplitScore
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.sample_chunk import LayerValues, SampleChunk
+from tracediff.measure.stream import StreamStats
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class ComparisonStats:
     nan_inputs: dict[int, str] = field(default_factory=dict)  # sample: an input that holds NaN or infinity
     split: SplitScore | None = None  # for a candidate on a device
     untraced: frozenset[int] = frozenset()  # the samples of which only the outputs were judged
+    stream: StreamStats | None = None
 
     def __add__(self, other: "ComparisonStats") -> "ComparisonStats":
         return ComparisonStats(
@@ -97,11 +99,19 @@ class ComparisonStats:
             self.nan_inputs | other.nan_inputs,
             self.split + other.split if self.split and other.split else self.split or other.split,
             self.untraced | other.untraced,
+            self.stream or other.stream,
         )
 
     @cached_property
     def score(self) -> Score:
-        return pool(self.by_sample.values())
+        return pool((self.stream.scores if self.stream else self.by_sample).values())
+
+    def with_stream(self, stream: StreamStats) -> "ComparisonStats":
+        """Let the whole stream's outputs stand in place of the traced steps'."""
+        outputs = {
+            name: replace(own, sums=stream.outputs.get(name, own.sums)) for name, own in self.outputs.items()
+        }
+        return replace(self, outputs=outputs, stream=stream)
 
     @property
     def lossy_layers(self) -> list[str]:

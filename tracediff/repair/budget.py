@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx
 
+from tracediff.diagnosis.blame.state import list_state_layers
 from tracediff.experiments.formats import FLOAT, Format
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import FloatInput, InFloat, Plan, Range, Restore, Weights
@@ -47,6 +48,7 @@ class Budget:
         reduced = around("").union(in_integers, with_codes, opaque)
         weighted = (node for node in operators if node.op in WEIGHTED_OPS)
         self.counted = {node for node in reduced.union(weighted) if node.op not in _PART_OF_A_LAYER}
+        self.counted -= _list_state_copies(layers)
         self.movable = int(len(self.counted) * percent / 100)
         self._reduced = self.counted if uses_float16(model) else self.counted & reduced  # so they can move
 
@@ -90,6 +92,14 @@ class Budget:
         moved: dict[Node, Precision] = dict.fromkeys(layers.list_around(wide) & self.counted, "16 bits")
         moved |= {node: "8 bits" for node in layers.list_computing({*widened}) if node in self._reduced}
         return moved | {node: "float" for node in [*restored, *computed] if node in self._reduced}
+
+
+def _list_state_copies(layers: OnnxLayers) -> set[Node]:
+    """Packing and unpacking a state computes nothing, and so costs no speed in any type."""
+    setup, stream = layers.setup, layers.paired.sides.stream
+    pairs = (pair for pair in stream.pairs.items() if setup.pairs.keys() >= set(pair)) if stream else ()
+    nodes = layers.list_computing({name for pair in pairs for name in list_state_layers(setup, *pair)})
+    return {node for node in nodes if node.op in ("Concat", "Slice", "Split", "Gather")}
 
 
 def _has_layers_inside(node: onnx.NodeProto) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tracediff.backends.stream import Stream
 from tracediff.base.errors import WarningRecord
 from tracediff.base.schema import pick_fields
 from tracediff.experiments.experiment import SLIP_DB
@@ -66,11 +67,18 @@ class Figures:
     file_bytes: int
     latency_ms: float
     task: MetricResult | None  # the user's metric
+    stream_snr_db: float | None  # over the whole stream
 
     def to_dict(self) -> dict[str, object]:
         return {
             **pick_fields(
-                self, "snr_db", "search_snr_db", "layer_count_outside_int8", "file_bytes", "latency_ms"
+                self,
+                "snr_db",
+                "search_snr_db",
+                "layer_count_outside_int8",
+                "file_bytes",
+                "latency_ms",
+                "stream_snr_db",
             ),
             "gauges": [asdict(metric) for metric in self.metrics],
             "metric": self.task and asdict(self.task),
@@ -84,6 +92,7 @@ class RepairResult:
     target_snr_db: float | None
     search_samples: list[str]
     held_out_samples: list[str]
+    stream: Stream | None
     layer_count: int
     movable_layer_count: int
     before: Figures
@@ -121,6 +130,12 @@ class RepairResult:
             **pick_fields(self, "target_snr_db", "missed_target", "search_samples", "held_out_samples"),
             **pick_fields(self, "layer_count", "movable_layer_count", "moved_to_16_bits", "moved_to_float"),
             "metric": self.after.task and asdict(self.after.task),
+            "stream": self.stream
+            and {
+                "pairs": self.stream.list_pairs(),
+                "steps": len(self.stream.labels),
+                "snr_db": self.after.stream_snr_db,
+            },
             "before": self.before.to_dict(),
             "after": self.after.to_dict(),
             "steps": [pick_fields(step, *step_fields) for step in self.steps],

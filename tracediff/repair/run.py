@@ -13,7 +13,7 @@ from tracediff.backends.live import split_batches
 from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.ort import OrtTrace
 from tracediff.backends.session import Session
-from tracediff.base import progress
+from tracediff.base import progress, thresholds
 from tracediff.base.errors import TracediffError, WarningRecord, collect_warnings, merge_warnings, pluralize
 from tracediff.data.inputs.samples import Inputs
 from tracediff.experiments.building import finish_model
@@ -33,9 +33,10 @@ from tracediff.repair.features import find_features
 from tracediff.repair.following import follow_search
 from tracediff.repair.intervals import find_agreement_range, find_snr_range
 from tracediff.repair.result import Figures, MetricFigure, Option, RepairResult, Step
-from tracediff.repair.samples import ENOUGH_SAMPLES, drop_copies, split_samples
+from tracediff.repair.samples import ENOUGH_SAMPLES, drop_copies, split_samples, split_stream
 from tracediff.repair.search import Goal, Search, State
 from tracediff.repair.suitability import check_pairs, require_comparable, require_twins
+from tracediff.streams import choose_steps, find_stream
 
 _TIMED_RUNS = 9
 _WORTH_OFFERING_DB = 3.0
@@ -50,6 +51,7 @@ class RepairOptions:
     judge: Sequence[Choice] = ()
     time_limit_s: float | None = None
     metric: UserMetric | None = None
+    state: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= (percent := self.max_float_percent) <= 100:
@@ -76,8 +78,8 @@ def repair(
         layers, held_out = pair_models(float_model, candidate, inputs, wanted)
     for record in (first := check_pairs(layers.setup)):
         progress.tell(record.message)
-    paired, budget, labels = layers.paired, Budget(layers, wanted.max_float_percent), layers.inputs.labels
-    watched = find_features(paired, len(layers.samples))
+    paired, budget = layers.paired, Budget(layers, wanted.max_float_percent)
+    watched = [] if paired.sides.stream else find_features(paired, len(layers.samples))
     paired.release()
     experiment = open_experiment(paired, OnnxCandidate(layers, watched), layers.samples, watched)
     is_hurried = bool(wanted.time_limit_s) or _is_large(layers)
@@ -108,8 +110,9 @@ def repair(
     )
     return RepairResult(
         target_snr_db=wanted.target_snr_db,
-        search_samples=[labels[sample] for sample in layers.samples],
-        held_out_samples=[labels[sample] for sample in held_out],
+        search_samples=_list_labels(layers, layers.samples),
+        held_out_samples=_list_labels(layers, held_out),
+        stream=paired.sides.stream,
         layer_count=len(budget.counted),
         movable_layer_count=budget.movable,
         before=_measure_figures(layers, budget, finish_model(layers, Plan()), states[0], before, tasks[0]),
@@ -139,12 +142,18 @@ def pair_models(
     require_twins(float_model, candidate)
     options, specs = wanted.options, [float_model.inputs, candidate.inputs]
     open_float = partial(OrtTrace, float_model, options=plain_options(options, options.opt_level))
-    inputs = inputs.adapt(candidate.inputs).adapt(float_model.inputs)
-    inputs = split_batches(inputs, specs, open_float, options.max_memory, ENOUGH_SAMPLES)
-    metric = wanted.metric and wanted.metric.bind(inputs.labels, float_model.path, candidate.path)
-    inputs = drop_copies(inputs, float_model.inputs)
-    searched, held_out = split_samples(len(inputs))
-    sides = Sides(open_float(inputs), OrtTrace(candidate, inputs, options), float_model, candidate, options)
+    if stream := find_stream(float_model, inputs, wanted.state):
+        stream, inputs = choose_steps(stream, float_model, inputs, options, thresholds.TRACED_STEPS)
+        labels, (searched, held_out) = stream.labels, split_stream(stream)
+    else:
+        inputs = inputs.adapt(candidate.inputs).adapt(float_model.inputs)
+        inputs = split_batches(inputs, specs, open_float, options.max_memory, ENOUGH_SAMPLES)
+        labels, inputs = inputs.labels, drop_copies(inputs, float_model.inputs)
+        searched, held_out = split_samples(len(inputs))
+    metric = wanted.metric and wanted.metric.bind(labels, float_model.path, candidate.path)
+    sides = Sides(
+        open_float(inputs), OrtTrace(candidate, inputs, options), float_model, candidate, options, stream
+    )
     require_comparable(paired := prepare(sides, wanted.judge, metric=metric), candidate)
     return OnnxLayers(paired, float_model, candidate, inputs, searched), held_out
 
@@ -162,6 +171,12 @@ def _is_evaluated_worse(before: MetricResult | None, after: MetricResult | None)
     if not (before and after and after.samples is None and after.status == "loss"):
         return False
     return (after.drop or 0) > (before.drop or 0)
+
+
+def _list_labels(layers: OnnxLayers, samples: Sequence[int]) -> list[str]:
+    if stream := layers.paired.sides.stream:
+        return [stream.labels[step] for sample in samples for step in stream.spans[sample]]
+    return [layers.inputs.labels[sample] for sample in samples]
 
 
 def _is_large(layers: OnnxLayers) -> bool:
@@ -204,6 +219,15 @@ def _measure_figures(
         file_bytes=model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files),
         latency_ms=_measure_latency_ms(layers, model),
         task=task,
+        stream_snr_db=_measure_stream_db(layers, state.plan),
+    )
+
+
+def _measure_stream_db(layers: OnnxLayers, plan: Plan) -> float | None:
+    if layers.paired.sides.stream is None:
+        return None
+    return (
+        open_experiment(layers.paired, OnnxCandidate(layers), range(len(layers.inputs))).measure(plan).snr_db
     )
 
 

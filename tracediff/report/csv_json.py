@@ -23,6 +23,7 @@ from tracediff.diagnosis.result import (
     RunInfo,
     SampleScore,
     Split,
+    StreamResult,
     Verdict,
 )
 from tracediff.judging.user_metric import MetricResult
@@ -100,6 +101,7 @@ class _Document:
     iterations: list[Iterations] = field(default_factory=list)
     split: Split | None = None
     metric: MetricResult | None = None
+    stream: StreamResult | None = None
     worst_samples: list[SampleScore] = field(default_factory=list)
 
 

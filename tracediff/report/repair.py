@@ -143,6 +143,8 @@ def _tabulate_figures(result: RepairResult) -> Columns:
         ]
     if result.after.fused_quantizer_count:
         rows["quantizers taken out of chains"] = [str(figures.fused_quantizer_count) for figures in both]
+    if result.stream:
+        rows["SNR over the whole stream"] = [f"{figures.stream_snr_db:.1f} dB" for figures in both]
     rows["file size"] = [size_text(figures.file_bytes) for figures in both]
     rows["latency"] = [f"{figures.latency_ms:.2f} ms" for figures in both]
     return {
@@ -166,4 +168,5 @@ def _render_costs(result: RepairResult) -> Iterator[RenderableType]:
             f"An integer-only NPU cannot use {first_few(in_float)}. For one, run fix with --max-float 0."
         )
     lines += dict.fromkeys(f"After {remedy.name!r}: {remedy.caveat}." for remedy in remedies if remedy.caveat)
+    lines += [result.stream.describe()] if result.stream else []
     return (Text(printable(line)) for line in lines)

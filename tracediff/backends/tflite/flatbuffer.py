@@ -106,6 +106,11 @@ class Flatbuffer:
             nodes, self._name(self.graph.inputs), self._name(self.graph.outputs), is_channels_last=True
         )
 
+    @property
+    def keeps_state(self) -> bool:
+        writes = any(self.builtin(operator) == "ASSIGN_VARIABLE" for operator in self.graph.operators or ())
+        return writes or any(tensor.isVariable for tensor in self.graph.tensors)
+
     def make_unique(self, name: str) -> str:
         while name in self.tensors:
             name += "_"

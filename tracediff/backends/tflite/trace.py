@@ -54,6 +54,12 @@ class TfliteTrace(LiveTrace):
             )
         with collect_warnings() as warnings:
             _warn_of_unused(file, options)
+            if file.keeps_state:
+                warn(
+                    "inner-state",
+                    f"{path.name} keeps state between calls, in variable tensors. It was reset before each sample. "
+                    "Unless the samples are steps of one stream, your program must call reset_all_variables() too.",
+                )
         info = TraceInfo(
             kind="tflite",
             path=path,

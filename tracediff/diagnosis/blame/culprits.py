@@ -78,7 +78,8 @@ def _find_bar_db(groups: Groups, lossy: int) -> float:
 
 
 def _count_ordinary(groups: Groups) -> int:
-    return sum(len(group.layers) for group in groups if group.follows_from_settings)
+    ordinary = (group for group in groups if group.follows_from_settings)
+    return sum(1 if group.carries_state else len(group.layers) for group in ordinary)
 
 
 def _choose_groups(groups: Groups, known: Groups, score: Score, lossy: int) -> Groups:
@@ -136,7 +137,7 @@ def _split_leaders(groups: Groups) -> Groups:
     """Set a clear leader apart from its group, since layers that only look alike may not share its fault."""
 
     def has_leader(group: SuspectGroup) -> bool:
-        is_ahead = group.blames[0] >= thresholds.DOMINANT_SHARE * group.blame
+        is_ahead = group.blames[0] >= thresholds.DOMINANT_SHARE * group.blame and not group.carries_state
         return (
             is_ahead
             and group.cause.severity is not Severity.FAULT

@@ -15,10 +15,12 @@ from tracediff.diagnosis.blame.culprits import Proof, prove_culprits
 from tracediff.diagnosis.blame.diagnoses import Diagnoses
 from tracediff.diagnosis.blame.groups import SuspectGroup, find_groups
 from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db, measure_impacts
+from tracediff.diagnosis.blame.state import ROUNDED_STATE, explain_state, list_state_layers
 from tracediff.diagnosis.blame.trials import Outcome, Trials
 from tracediff.diagnosis.causes.catalogue import LayerCause
 from tracediff.experiments.candidates import OnnxCandidate
 from tracediff.experiments.injection import Injection
+from tracediff.experiments.stream import choose_tried_spans
 from tracediff.graph.model import Model
 from tracediff.graph.ops import TABLE_OPS
 from tracediff.measure.paired_traces import PairedTraces
@@ -69,6 +71,10 @@ class Examination:
         samples = choose_samples(
             self._stats, thresholds.TRIED_WORK // self._work, thresholds.MOST_TRIED_SAMPLES
         )
+        if stream := self._paired.sides.stream:
+            samples = [
+                sample for sample in choose_tried_spans(stream) if sample <= max(self._stats.by_sample)
+            ]
         if len(self._paired.setup.chunks) > 1:
             self._paired.release()
         return Trials(self._paired, self._model, self._stats, self._injection, samples)
@@ -78,11 +84,51 @@ class Examination:
         is_float = candidate is not None and not candidate.topology.is_quantized
         lossy = len(self.impacts.blames if is_float else stats.lossy_layers)
         wreck = noise(thresholds.WRECKING_IMPACT_DB)
+        self._add_state(trials)
         groups = [g for g in self.groups if g.stands_out or g.blame > wreck or not self.is_chance]
         proof = prove_culprits(groups, trials, lossy, partial(self._look_again, trials))
         self._admit(proof.groups)
         self._correct(proof.wins)
         return proof
+
+    def _add_state(self, trials: Trials) -> None:
+        """No single step shows what rounding the state does to a stream, so a run has to."""
+        setup, stream, known = self._paired.setup, self._paired.sides.stream, self.diagnoses.found
+        if not (stream and trials.can_run):
+            return
+        pairs = [pair for pair in stream.pairs.items() if setup.pairs.keys() >= set(pair)]
+        owners = {name: pair for pair in pairs for name in list_state_layers(setup, *pair)}
+        faulty = {name for name, own in known.items() if own.cause.code not in ("rounding", "coarse")}
+        layers = [
+            name
+            for name in owners
+            if name in self._stats.layers.keys() - faulty and trials.layers.is_quantized(name)
+        ]
+        outcome = trials.try_in_float(layers) if layers else None
+        if not (
+            outcome
+            and outcome.is_verified
+            and outcome.helps
+            and outcome.gain_db >= thresholds.NOTABLE_LOSS_DB
+        ):
+            return
+        causes = {
+            pair: explain_state(self._paired, *pair, self.samples) for pair in {owners[n] for n in layers}
+        }
+        known |= {name: causes[owners[name]] for name in layers}
+        won = min(1.0, noise(outcome.before.snr_db)) - noise(outcome.after.snr_db)
+        blames = dict.fromkeys(layers, won / len(layers))
+        self.impacts = replace(self.impacts, blames=self.impacts.blames | blames)
+        state = SuspectGroup(
+            layers,
+            ROUNDED_STATE,
+            True,
+            list(blames.values()),
+            sum(map(self.impacts.shares.__getitem__, layers)),
+        )
+        self.groups = [state, *(group for group in self.groups if blames.keys().isdisjoint(group.layers))]
+        for name in layers:
+            self.diagnoses.as_coarse.pop(name, None)
 
     def _look_again(self, trials: Trials, outcome: Outcome) -> list[SuspectGroup]:
         """Compare once more with the trial's layers in float, since wild values hide the faults that follow them."""

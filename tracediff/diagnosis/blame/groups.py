@@ -1,4 +1,4 @@
-"""SuspectGroup the suspects: a fault that repeats in every block is one finding."""
+"""Group the suspects: a fault that repeats in every block is one finding."""
 
 import re
 from dataclasses import dataclass, replace
@@ -32,6 +32,10 @@ class SuspectGroup:
     def makes_nan(self) -> bool:
         return self.cause.code == "overflow" or self.cause.detail == "infinite"
 
+    @property
+    def carries_state(self) -> bool:
+        return self.cause.detail == "state"
+
     def split(self) -> list["SuspectGroup"]:
         """Set the worst layer apart from the rest."""
         parts = [slice(1), slice(1, None)][: len(self.layers)]
@@ -46,7 +50,7 @@ class SuspectGroup:
 def find_groups(
     setup: ComparisonSetup, stats: ComparisonStats, impacts: Impacts, diagnoses: Diagnoses
 ) -> list[SuspectGroup]:
-    """SuspectGroup the leading layers, each with its like. The group with most blame comes first."""
+    """Group the leading layers, each with its like. The group with most blame comes first."""
     order = sorted(impacts.blames, key=lambda name: -impacts.blames[name])
     roles = {name: _find_role(setup, name) for name in order}
     own = {name: _own_snr_db(stats, name) for name in order}

@@ -18,7 +18,7 @@ from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import Plan
 from tracediff.experiments.settings import QuantizerSettings, settings_from_plan
 from tracediff.graph.expose import save_model
-from tracediff.judging.score import Score
+from tracediff.judging.score import Score, pool
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.stats import ComparisonStats
 
@@ -92,6 +92,9 @@ class Trials:
         )
         self.layers, self.candidate = open_candidate(paired, model, samples)
         self._experiment, self._obstacle = self._open(), None
+        self._before = self._observed  # what runs are held against
+        if self._experiment and paired.sides.stream:
+            self._before = self._experiment.run(Plan())
         if self._experiment and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces():
             self._experiment, self._obstacle = (
                 None,
@@ -143,7 +146,11 @@ class Trials:
     @property
     def unchanged(self) -> Outcome:
         """The candidate as it is, as a rival for other trials."""
-        return self._describe(self._observed.on(self._samples), "", is_verified=True)
+        return self._describe(self._before.on(self._samples), "", is_verified=True)
+
+    def _count_steps(self) -> int:
+        assert self.stats.stream
+        return self.stats.stream.stream.spans[max(self._samples)].stop
 
     def _open(self) -> Experiment | None:
         return open_experiment(self._paired, self.candidate, self._samples) if self.candidate else None
@@ -154,7 +161,7 @@ class Trials:
             self.layers.list_changed(trial.plan),
             settings_from_plan(self.layers, trial.plan),
             trial,
-            self._observed.on(trial.records or self._samples),
+            (self._before if is_verified else self._observed).on(trial.records or self._samples),
             is_verified,
             trial.not_run and textwrap.shorten(trial.not_run, 200, placeholder=" ..."),
         )
@@ -164,4 +171,9 @@ class Trials:
         if (split := self.stats.split) and not split.added.is_sound:
             return False  # a larger fault of the model's may hide the device's, until it is mended
         again = self.try_plan(Plan(), "")
+        if self.stats.stream:
+            seen = (own for span, own in self.stats.stream.scores.items() if span.start < self._count_steps())
+            return (
+                again.is_verified and abs(again.after.snr_db - pool(seen).snr_db) < thresholds.LEAST_GAIN_DB
+            )
         return again.is_verified and abs(again.after.snr_db - again.before.snr_db) < thresholds.LEAST_GAIN_DB

@@ -1,0 +1,50 @@
+"""Set a stream's figure beside that of single steps, and say where the two part."""
+
+from dataclasses import replace
+
+from tracediff.base import thresholds
+from tracediff.base.errors import pluralize
+from tracediff.diagnosis.result import StreamResult, Verdict
+from tracediff.judging.score import pool
+from tracediff.measure.stats import ComparisonStats
+
+
+def summarize_stream(stats: ComparisonStats) -> StreamResult | None:
+    if stats.stream is None:
+        return None
+    stream, scores, singles = stats.stream.stream, stats.stream.scores, stats.stream.single_scores
+    curve = [
+        [span.start, own.snr_db, singles[span].snr_db if singles else None] for span, own in scores.items()
+    ]
+    step_db, parts_at = pool(singles.values()).snr_db if singles else None, None
+    if step_db is not None and (gap := step_db - stats.score.snr_db) >= thresholds.NOTABLE_LOSS_DB:
+        parts_at = next((s.start for s in scores if scores[s].snr_db < singles[s].snr_db - gap / 2), None)
+    return StreamResult(stream.list_pairs(), len(stream.labels), step_db, stats.score.snr_db, parts_at, curve)
+
+
+def add_stream(verdict: Verdict, stats: ComparisonStats) -> Verdict:
+    if not (stats.stream and (result := summarize_stream(stats))):
+        return verdict
+    stream = stats.stream.stream
+    streams = f" in {len(stream.starts)} streams" if len(stream.starts) > 1 else ""
+    text = f"That is over {pluralize(result.steps, 'step')}{streams}"
+    if result.step_snr_db is not None:
+        text += f"; single steps have {result.step_snr_db:z.1f} dB"
+    text += "." if result.parts_at is None else f", and the two part at step {result.parts_at:,}."
+    verdict = verdict.add({"loss": text, "notes": stream.describe()})
+    if not stream.is_scattered:
+        return verdict
+    verdict = verdict.add(
+        {
+            "confidence": "The samples' states show that they do not follow one another, so a real stream may do "
+            "better. Give consecutive steps."
+        }
+    )
+    is_doubtful = (
+        verdict.status in ("localized", "diffuse") and pool(stats.stream.single_scores.values()).is_sound
+    )
+    return (
+        replace(verdict, status="inconclusive")
+        if is_doubtful and result.snr_db >= thresholds.POOR_DB
+        else verdict
+    )
