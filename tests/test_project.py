@@ -26,7 +26,7 @@ def test_the_public_names_are_these():
         for name in tracediff.__all__
         if callable(value := getattr(tracediff, name)) and name not in ("Report", "Trace", "TracediffError")
     }
-    task = "metric labels evaluate max_drop lower_is_better state"
+    task = "metric labels evaluate max_drop lower_is_better state generate"
     assert signatures == {
         "dump": "model inputs output format include exclude force preprocessing options encodings state",
         "open_trace": "path model",

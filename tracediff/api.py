@@ -135,6 +135,7 @@ def compare(
     max_drop: float | str | None = None,
     lower_is_better: bool = False,
     state: State = None,
+    generate: int | None = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
@@ -144,6 +145,7 @@ def compare(
     `encodings` is the candidate's file from AIMET, or the quantized model that a dump was made from.
     Of many samples, all are judged, and `diagnose` so many are traced.
     `metric(outputs, expected)`, `labels` or the command `evaluate` give a figure that decides the verdict.
+    `generate` judges so many tokens of greedy decoding after each prompt.
     """
     check_type("fast", fast, int | np.bool_ | None, "True or False")
     if is_module(candidate):
@@ -162,7 +164,12 @@ def compare(
         opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
         task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
         wanted = CompareOptions(
-            fast, judge=parse_choices(judge), diagnose=diagnose, metric=task, state=_to_state(state)
+            fast,
+            judge=parse_choices(judge),
+            diagnose=diagnose,
+            metric=task,
+            state=_to_state(state),
+            generate=generate,
         )
         return run_comparison(trusted, candidate, baseline, opening, wanted)
 
@@ -187,6 +194,7 @@ def fix(
     max_drop: float | str | None = None,
     lower_is_better: bool = False,
     state: State = None,
+    generate: int | None = None,
 ) -> RepairResult:
     """Repair `quantized`, write the result to `output`, and prove it on held-out samples."""
     for name, number in {"target_snr": target_snr, "time_limit": time_limit}.items():
@@ -201,6 +209,7 @@ def fix(
         time_limit,
         task,
         _to_state(state),
+        generate,
     )
     target, samples, scales = (
         to_path("output", output),

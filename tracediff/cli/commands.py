@@ -39,6 +39,15 @@ StateFlag = Annotated[
         rich_help_panel="Inputs",
     ),
 ]
+GenerateFlag = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        help="Judge N tokens of greedy decoding after each prompt.",
+        rich_help_panel="Inputs",
+    ),
+]
 EncodingsFlag = Annotated[
     Path | None,
     Option(
@@ -139,6 +148,7 @@ def compare(
         bool, Option("--fail-unless-ok", help="Exit with status 1 for any other verdict.")
     ] = False,
     judge: JudgeFlag = None,
+    generate: GenerateFlag = None,
     encodings: EncodingsFlag = None,
     state: StateFlag = None,
     reference_provider: Annotated[
@@ -163,6 +173,7 @@ def compare(
         [layer] if layer else [],
         parse_choices(judge),
         diagnose=diagnose,
+        generate=generate,
         keeps_values=bool(files.html or files.bundle),
         metric=task.load(),
         state=state or (),
@@ -285,6 +296,7 @@ def fix(
         float | None, Option(metavar="SECONDS", help="Stop the search, and keep the best model so far.")
     ] = None,
     judge: JudgeFlag = None,
+    generate: GenerateFlag = None,
     json: Annotated[
         Path | None, Option(metavar="FILE", help="The steps and figures.", rich_help_panel="Report files")
     ] = None,
@@ -301,7 +313,14 @@ def fix(
     from tracediff.report.repair import describe_failure, render
 
     goal = RepairOptions(
-        target_snr, max_float, run.options(), parse_choices(judge), time_limit, task.load(), state or ()
+        target_snr,
+        max_float,
+        run.options(),
+        parse_choices(judge),
+        time_limit,
+        task.load(),
+        state or (),
+        generate,
     )
     samples = inputs.require()
     check_outputs(

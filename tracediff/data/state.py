@@ -56,11 +56,11 @@ def pair_state(model: Model, stated: Sequence[str] = ()) -> dict[str, str]:
 
 
 def _has_name_of(output: str, name: str) -> bool:
-    ours, theirs = (_split_name(text) for text in (output, name))
+    ours, theirs = (split_name(text) for text in (output, name))
     return ours == theirs and any(not word.isdecimal() for word in ours)
 
 
-def _split_name(name: str) -> list[str]:
+def split_name(name: str) -> list[str]:
     words = [
         word.lower() for word in _WORD.findall(_LETTER_STATE.sub(r"\1", name) if len(name) == 2 else name)
     ]

@@ -5,8 +5,10 @@ from dataclasses import replace
 from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.base import thresholds
 from tracediff.base.errors import collect_warnings
+from tracediff.data.state import NO_STATE
 from tracediff.diagnosis.baseline import against_baseline
 from tracediff.diagnosis.branches import compare_routes
+from tracediff.diagnosis.generation import generate, head_with_generation
 from tracediff.diagnosis.metric import head_with_metric
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.roles import assign_roles
@@ -26,14 +28,18 @@ def run_comparison(
     with collect_warnings() as warnings:
         sources = [reference, candidate] if baseline is None else [reference, candidate, baseline]
         traced = wanted.diagnose or thresholds.TRACED_STEPS
-        chosen, options, stream = open_stream(sources, options, wanted.state, traced)
+        state = wanted.state if wanted.generate is None else [NO_STATE]  # generation feeds its own caches
+        chosen, options, stream = open_stream(sources, options, state, traced)
         (opened, *candidates), float_model = open_sides(chosen, options)
+        answers, generation = (
+            ({}, None) if wanted.generate is None else generate([opened, *candidates], wanted.generate)
+        )
         # An ONNX candidate's nodes cannot be held against TFLite's, nor spliced with them.
         models = [
             None if isinstance(float_model, TfliteModel) else load_traced_model(trace) for trace in candidates
         ]
         sides = [
-            Sides(opened, trace, None if wanted.fast else float_model, model, options.run)
+            Sides(opened, trace, None if wanted.fast else float_model, model, options.run, answers=answers)
             for trace, model in zip(candidates, models, strict=True)
         ]
     if wanted.metric:
@@ -45,4 +51,5 @@ def run_comparison(
     if baseline is not None:
         earlier = compare_routes(sides[1], replace(wanted, layers=(), tries_remedies=False, metric=None))
         report = against_baseline(report, earlier)
+    report = head_with_generation(report, generation) if generation else report
     return assign_roles(head_with_metric(report))

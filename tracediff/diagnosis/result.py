@@ -9,6 +9,7 @@ from tracediff.base.arrays import Array, Tensors
 from tracediff.base.errors import WarningRecord
 from tracediff.base.levels import Levels
 from tracediff.data.traces.trace import TraceInfo
+from tracediff.judging.generation import Generation
 from tracediff.judging.user_metric import MetricResult
 from tracediff.pairing.unmatched import Unmatched
 
@@ -24,6 +25,7 @@ SCHEMA = 1
 # What a reader asks, in order, and the label of each answer. The first is the headline.
 QUESTIONS = {
     "loss": "",
+    "texts": "Texts",
     "device": "Device",
     "where": "Where",
     "why": "Why",
@@ -50,14 +52,16 @@ class Verdict:
         return cls(status, "", culprits=list(culprits)).add(answers)
 
     def add(self, answers: Answers) -> "Verdict":
-        """Give more answers. The summary follows them, but leaves the evidence to the layers' rows."""
+        """Give more answers. The summary follows them, but leaves out the evidence and the texts."""
         merged = {}
         for question in QUESTIONS:
             new = answers.get(question, ())
             lines = [*self.answers.get(question, ()), *([new] if isinstance(new, str) else new)]
             merged[question] = [line.strip() for line in lines if line.strip()]
         merged = {question: lines for question, lines in merged.items() if lines}
-        summary = " ".join(" ".join(lines) for question, lines in merged.items() if question != "evidence")
+        summary = " ".join(
+            " ".join(lines) for key, lines in merged.items() if key not in ("evidence", "texts")
+        )
         return replace(self, summary=summary, answers=merged)
 
     def rewrite(self, answers: Answers) -> "Verdict":
@@ -236,6 +240,7 @@ class Report:
     worst_samples: list[SampleScore] = field(default_factory=list, repr=False)
     metric: MetricResult | None = None
     stream: StreamResult | None = field(default=None, repr=False)
+    generation: Generation | None = None
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -254,6 +259,7 @@ class Report:
             "verdict": asdict(self.verdict),
             "metric": asdict(self.metric) if self.metric else None,
             "stream": asdict(self.stream) if self.stream else None,
+            "generation": asdict(self.generation) if self.generation else None,
             "outputs": [asdict(output) for output in self.outputs],
             "layers": [asdict(row) for row in self.rows],
             "remedies": [asdict(remedy) for remedy in self.remedies],

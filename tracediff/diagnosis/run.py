@@ -44,6 +44,7 @@ class CompareOptions:
     keeps_values: bool = False  # of the leading layers, however large, for a page or a bundle
     metric: UserMetric | None = None
     state: Sequence[str] = ()  # OUT=IN, or "none"
+    generate: int | None = None  # the most tokens after each prompt
 
     def __post_init__(self) -> None:
         if self.diagnose is not None and not (isinstance(self.diagnose, Integral) and self.diagnose > 0):

@@ -24,7 +24,6 @@ from tracediff.experiments.stream import StreamExperiment
 from tracediff.experiments.tflite import TfliteCandidate, TfliteLayers
 from tracediff.graph.model import Model, count_bytes
 from tracediff.graph.rewrite import extract_part
-from tracediff.judging.padding import find_padding
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.stream import open_side
 from tracediff.sources import find_recorded_inputs
@@ -132,7 +131,7 @@ class _Reference:
         self._paired, self._samples = paired, samples
         self._names = [*(name for name in setup.judge.tensors if name in setup.types), *watched]
         self._compile, self._read = cache(self._compile_model), _keep_samples(self._run, paired.sides.options)
-        self._find_padding = cache(lambda sample: find_padding(paired.feed(sample)))
+        self._find_padding = cache(lambda sample: setup.find_padding(paired.feed(sample)))
         self._is_ready = False
 
     def __call__(self, sample: int) -> Expected:

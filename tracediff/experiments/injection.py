@@ -14,7 +14,6 @@ from tracediff.base.progress import track
 from tracediff.base.resources import map_in_threads, split_into_chunks
 from tracediff.experiments.experiment import Built, Expected
 from tracediff.experiments.plan import InFloat, Plan
-from tracediff.judging.padding import find_padding
 from tracediff.judging.score import Score
 from tracediff.measure.own_error import keep_own_errors
 from tracediff.measure.paired_traces import PairedTraces
@@ -51,7 +50,7 @@ class Injection:
         self._compile = cache(partial(Injector, model, types, self.layers, self._judge.tensors))
         self._threads = paired.sides.count_threads(sum(sizes.values()) // len(stages))
         feeds = {sample: paired.feed(sample) for sample in samples}
-        self._padding = {sample: find_padding(feed) for sample, feed in feeds.items()}
+        self._padding = {sample: setup.find_padding(feed) for sample, feed in feeds.items()}
         self._exact = {sample: self._compile().run_exact(feed) for sample, feed in feeds.items()}
 
     def score(self, layers: Collection[str]) -> dict[int, Score]:

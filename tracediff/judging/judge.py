@@ -81,6 +81,7 @@ class Judge:
     @np.errstate(all="ignore")
     def score(self, reference: Tensors, candidate: Tensors, padding: Padding) -> Score:
         """Score one sample. A tensor that either side lacks is left out."""
+        reference, candidate = padding.cut_prompt(reference), padding.cut_prompt(candidate)
         both = {
             name: (reference[name], candidate[name])
             for name in self.tensors

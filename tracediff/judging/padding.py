@@ -1,10 +1,13 @@
 """Find the positions that an attention mask leaves out. They count nowhere."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tracediff.base.arrays import Array, Shape, Tensors, is_numeric
+
+AnswerLengths = Mapping[tuple[int, ...], int]  # by a sample's tokens: how many of the last predict its answer
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,6 +15,22 @@ class Padding:
     """The padding of one sample."""
 
     masks: tuple[Array, ...] = ()  # each by batch and token, and true at real tokens
+    answer: range | None = None  # in generation, the positions whose outputs are read
+
+    def with_answer(self, feed: Tensors, answers: AnswerLengths) -> "Padding":
+        rows = (tuple(values.flat) for values in feed.values() if answers and np.ndim(values) in (1, 2))
+        tokens = next(filter(answers.__contains__, rows), None)
+        return replace(self, answer=range(len(tokens))[-answers[tokens] :]) if tokens else self
+
+    def cut_prompt(self, outputs: Tensors) -> Tensors:
+        """Leave out what a decoder predicts within its prompt. Unlike padding, its layers still count there."""
+        if not (answer := self.answer):
+            return outputs
+        return outputs | {
+            name: values[..., answer.start :, :]
+            for name, values in outputs.items()
+            if np.shape(values)[:-1] in ((1, answer.stop), (answer.stop,))
+        }
 
     def find_real(self, shape: Shape, channel_axis: int | None = -1) -> Array | None:
         """Mark the real tokens in a tensor of `shape`, so that it broadcasts. None if it holds no padding.

@@ -93,7 +93,7 @@ def _pair_sides(sides: Sides, like: ComparisonSetup | None) -> ComparisonSetup:
     random = frozenset(
         n for n in noisy if any(node.op in unshared for node in topology.upstream([n], cuts)[0])
     )
-    return ComparisonSetup(topology, pairs, unmatched, cuts, sources, sizes, chunks, random)
+    return ComparisonSetup(topology, pairs, unmatched, cuts, sources, sizes, chunks, random, sides.answers)
 
 
 def _add_weights(sides: Sides, sizes: dict[str, int], layers: Mapping[str, list[Node]]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from tracediff.base.arrays import Array, Spool, Tensors, is_numeric
 from tracediff.base.layout import align_to_shape
 from tracediff.base.resources import count_threads, map_in_threads
 from tracediff.graph.ops import SELECTIONS
-from tracediff.judging.padding import Padding, find_padding
+from tracediff.judging.padding import Padding
 from tracediff.measure.replay import Replay, Replayed
 from tracediff.measure.setup import ComparisonSetup, Sides
 from tracediff.pairing.pairs import Pair
@@ -145,7 +145,7 @@ class SampleChunk:
 
     @cached_property
     def padding(self) -> Padding:
-        return find_padding(self.feed())
+        return self.setup.find_padding(self.feed())
 
     def read_stored(self, tensor: str) -> tuple[Array, Array]:
         pair = self.setup.pairs[tensor]

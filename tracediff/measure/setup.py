@@ -9,7 +9,7 @@ import numpy as np
 from tracediff.backends.options import RunOptions
 from tracediff.backends.stream import Stream
 from tracediff.base import thresholds
-from tracediff.base.arrays import Array, Shape
+from tracediff.base.arrays import Array, Shape, Tensors
 from tracediff.base.errors import pluralize
 from tracediff.base.levels import QuantParams
 from tracediff.base.resources import count_threads, find_budget, find_chunk_budget
@@ -18,6 +18,7 @@ from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import Judge
 from tracediff.judging.metrics import Slices
+from tracediff.judging.padding import AnswerLengths, Padding, find_padding
 from tracediff.pairing.eager.trace import HookedTrace, is_same_model
 from tracediff.pairing.pairs import Pair
 from tracediff.pairing.unmatched import Unmatched
@@ -35,6 +36,7 @@ class Sides:
     candidate_model: Model | None = None
     options: RunOptions = field(default_factory=RunOptions)
     stream: Stream | None = None  # of which the samples are some steps
+    answers: AnswerLengths = field(default_factory=dict)
 
     def declared_params(self, pair: Pair) -> QuantParams | None:
         return self.candidate.info.quantizations.get(pair.candidate_tensor)
@@ -87,6 +89,7 @@ class ComparisonSetup:
     sizes: dict[str, int]  # the values in each, on the first sample; roughly
     chunks: list[list[str]]  # runs of paired tensors that fit in memory together
     random: frozenset[str]  # layers whose noise differs between the sides
+    answers: AnswerLengths = field(default_factory=dict)
     # Decided on the first sample:
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of axes that the candidate transposed
     reshaped: frozenset[str] = frozenset()  # held in another shape, whether transposed or not
@@ -101,6 +104,9 @@ class ComparisonSetup:
     judge: Judge = field(default_factory=Judge)
     raw_inputs: tuple[str, ...] = ()  # which the candidate preprocesses by itself, and so are not paired
     rescaled: frozenset[str] = frozenset()  # by a gain per channel that a later layer undoes
+
+    def find_padding(self, feed: Tensors) -> Padding:
+        return find_padding(feed).with_answer(feed, self.answers)
 
     def nodes(self, tensor: str) -> list[Node]:
         """The float nodes of the layer that ends in `tensor`."""

@@ -11,6 +11,7 @@ from tracediff.experiments.remedies.table import Change, Remedy
 from tracediff.experiments.settings import QuantizerSettings
 from tracediff.graph.model import Model
 from tracediff.judging.agreement import Agreement
+from tracediff.judging.generation import Generation
 from tracediff.judging.user_metric import MetricResult
 from tracediff.repair.intervals import Interval
 
@@ -108,6 +109,7 @@ class RepairResult:
     warnings: list[WarningRecord]
     model: Model = field(repr=False)
     settings: QuantizerSettings = field(repr=False)
+    generations: list[Generation] = field(default_factory=list)  # of the candidate, and of any repair
 
     @property
     def missed_target(self) -> bool:
@@ -138,6 +140,9 @@ class RepairResult:
             },
             "before": self.before.to_dict(),
             "after": self.after.to_dict(),
+            "generation": {"before": asdict(self.generations[0]), "after": asdict(self.generations[-1])}
+            if self.generations
+            else None,
             "steps": [pick_fields(step, *step_fields) for step in self.steps],
             "warnings": [asdict(record) for record in self.warnings],
             **pick_fields(self, "moved_to_8_bits", "is_confirmed", "rejected_snr_db", "stopped_by"),

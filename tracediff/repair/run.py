@@ -24,8 +24,10 @@ from tracediff.experiments.plan import InFloat, Plan, Range
 from tracediff.experiments.settings import settings_from_plan
 from tracediff.graph.expose import save_model
 from tracediff.graph.model import Model
+from tracediff.judging.generation import Generation
 from tracediff.judging.kinds import Choice
 from tracediff.judging.user_metric import MetricResult, UserMetric
+from tracediff.measure.generation import Answers, Decoder, answer_prompts
 from tracediff.measure.prepare import prepare
 from tracediff.measure.setup import Sides
 from tracediff.repair.budget import Budget, Precision
@@ -52,6 +54,7 @@ class RepairOptions:
     time_limit_s: float | None = None
     metric: UserMetric | None = None
     state: Sequence[str] = ()
+    generate: int | None = None  # the most tokens after each prompt
 
     def __post_init__(self) -> None:
         if not 0 <= (percent := self.max_float_percent) <= 100:
@@ -75,7 +78,8 @@ def repair(
     """Each better model goes to `keep` at once, so that a process that is killed leaves its best."""
     deadline = time.monotonic() + (wanted.time_limit_s or math.inf)
     with collect_warnings() as warnings:
-        layers, held_out = pair_models(float_model, candidate, inputs, wanted)
+        answers = _answer_prompts(float_model, candidate, inputs, wanted)
+        layers, held_out = pair_models(float_model, candidate, inputs, wanted, answers)
     for record in (first := check_pairs(layers.setup)):
         progress.tell(record.message)
     paired, budget = layers.paired, Budget(layers, wanted.max_float_percent)
@@ -101,8 +105,13 @@ def repair(
             metric.evaluated,
             metric.evaluate(partial(save_model, model)) if states[-1].plan else metric.evaluated,
         ]
-    if after.gain_db(before) < 0 or after.is_worse_than(before) or _is_evaluated_worse(*tasks):
+    generations = _follow_answers(
+        layers, answers, [candidate, model] if states[-1].plan else [candidate], held_out
+    )
+    is_worse = after.gain_db(before) < 0 or after.is_worse_than(before) or _is_evaluated_worse(*tasks)
+    if is_worse or (generations and generations[-1].kl > generations[0].kl):
         rejected, states, after, tasks = after, states[:1], before, tasks[:1] * 2
+        generations = generations[:1]
         keep(model := finish_model(layers, Plan()))
     plan = states[-1].plan
     failures = (
@@ -132,17 +141,23 @@ def repair(
         warnings=list(merge_warnings(first, paired.sides.reference.info.warnings, warnings, failures)),
         model=model,
         settings=settings_from_plan(layers, plan),
+        generations=generations,
     )
 
 
 def pair_models(
-    float_model: Model, candidate: Model, inputs: Inputs, wanted: RepairOptions
+    float_model: Model,
+    candidate: Model,
+    inputs: Inputs,
+    wanted: RepairOptions,
+    answers: Answers | None = None,
 ) -> tuple[OnnxLayers, list[int]]:
     """Pair the models as `compare` does, and say which samples are held out."""
     require_twins(float_model, candidate)
     options, specs = wanted.options, [float_model.inputs, candidate.inputs]
     open_float = partial(OrtTrace, float_model, options=plain_options(options, options.opt_level))
-    if stream := find_stream(float_model, inputs, wanted.state):
+    inputs, lengths = (answers.inputs, answers.lengths) if answers else (inputs, {})
+    if stream := None if answers else find_stream(float_model, inputs, wanted.state):
         stream, inputs = choose_steps(stream, float_model, inputs, options, thresholds.TRACED_STEPS)
         labels, (searched, held_out) = stream.labels, split_stream(stream)
     else:
@@ -152,10 +167,35 @@ def pair_models(
         searched, held_out = split_samples(len(inputs))
     metric = wanted.metric and wanted.metric.bind(labels, float_model.path, candidate.path)
     sides = Sides(
-        open_float(inputs), OrtTrace(candidate, inputs, options), float_model, candidate, options, stream
+        open_float(inputs),
+        OrtTrace(candidate, inputs, options),
+        float_model,
+        candidate,
+        options,
+        stream,
+        lengths,
     )
     require_comparable(paired := prepare(sides, wanted.judge, metric=metric), candidate)
     return OnnxLayers(paired, float_model, candidate, inputs, searched), held_out
+
+
+def _answer_prompts(
+    float_model: Model, candidate: Model, inputs: Inputs, wanted: RepairOptions
+) -> Answers | None:
+    if wanted.generate is None:
+        return None
+    reference = Decoder.open(float_model, plain_options(wanted.options, wanted.options.opt_level))
+    return answer_prompts(
+        reference, inputs.adapt(candidate.inputs).adapt(float_model.inputs), wanted.generate
+    )
+
+
+def _follow_answers(
+    layers: OnnxLayers, answers: Answers | None, models: list[Model], held_out: list[int]
+) -> list[Generation]:
+    """The search runs each answer at once, so the result is also measured step by step."""
+    prompts, options = layers.inputs.select(held_out or layers.samples), layers.paired.sides.options
+    return [answers.follow(Decoder.open(model, options), prompts) for model in models] if answers else []
 
 
 def _measure_held_out(layers: OnnxLayers, states: list[State], samples: list[int]) -> dict[State, Trial]:

@@ -26,6 +26,7 @@ from tracediff.diagnosis.result import (
     StreamResult,
     Verdict,
 )
+from tracediff.judging.generation import Generation
 from tracediff.judging.user_metric import MetricResult
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.report.privacy import remove_folders_from_prose
@@ -102,6 +103,7 @@ class _Document:
     split: Split | None = None
     metric: MetricResult | None = None
     stream: StreamResult | None = None
+    generation: Generation | None = None
     worst_samples: list[SampleScore] = field(default_factory=list)
 
 

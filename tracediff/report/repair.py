@@ -63,6 +63,12 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
         sentences.append(describe_metric(after.task))
         if result.steps and before.task.candidate is not None:
             sentences.append(f"Before the repair it was {before.task.candidate:.4g}.")
+    if result.generations:
+        *earlier, last = result.generations
+        sentences.append(f"Step by step, {last.describe()}")
+        sentences += [
+            f"Before the repair it was {own.kept:.1%}, with a KL of {own.kl:.2g}." for own in earlier
+        ]
     if result.stopped_by:
         sentences.append(f"The search was stopped by {_STOPS[result.stopped_by]}.")
     if result.steps:

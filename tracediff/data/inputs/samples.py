@@ -86,6 +86,9 @@ class Inputs:
             self, labels=[self.labels[n] for n in samples], samples=[self.samples[n] for n in samples]
         )
 
+    def list_alone(self) -> list["Inputs"]:
+        return [self.select([sample]) for sample in range(len(self))]
+
     def adapt(self, specs: Sequence[InputSpec]) -> "Inputs":
         """Split sound and stacks into samples, and fix the length of text, as a model with these inputs needs.
 

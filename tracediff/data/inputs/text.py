@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ _ROLES = {
     "ids": r"(input|word|token)_?ids|^(ids|tokens)",
 }
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
+_MODEL_CONFIGS = ("genai_config.json", "generation_config.json", "config.json")
 _NO_LIMIT = 1_000_000  # transformers writes 1e30 for it
 
 
@@ -37,20 +39,28 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         self.path = path / "tokenizer.json" if path.is_dir() else path
         self.config_path = self.path.with_name("tokenizer_config.json")
-        self._tokenizer, padding, truncation = _load_tokenizer(self.path)
-        config = _load_config(self.config_path)
+        self.library, padding, truncation = _load_tokenizer(self.path)
+        self.config = config = _load_config(self.config_path)
+        self._model_configs = [_load_config(self.path.with_name(name)) for name in _MODEL_CONFIGS]
         limits = (truncation.get("max_length"), config.get("model_max_length"))
-        self._limit = next(
+        self.limit = next(
             (limit for limit in limits if isinstance(limit, int) and 0 < limit < _NO_LIMIT), None
         )
         tokens = [token for token in (config.get("pad_token"), *_PAD_TOKENS) if isinstance(token, str)]
-        pad_ids = (padding.get("pad_id"), *map(self._tokenizer.token_to_id, tokens), 0)
+        pad_ids = (padding.get("pad_id"), *map(self.library.token_to_id, tokens), 0)
         self._pad_id = next(number for number in pad_ids if number is not None)
         self._pads_left = str(padding.get("direction", config.get("padding_side"))).lower() == "left"
 
+    def find_settings(self, *names: str) -> list[Any]:
+        """List what the model's own files, if they lie beside the tokenizer, state under these names."""
+        sections = list(self._model_configs)
+        for inner in ("model", "decoder"):  # onnxruntime-genai's
+            sections += [own[inner] for own in sections if isinstance(own.get(inner), dict)]
+        return [own[name] for own in sections for name in names if own.get(name) is not None]
+
     def encode(self, texts: Sequence[str], length: int | None) -> dict[str, Array]:
         """Tokenize a text or a pair into its ids, mask and types. With a `length`, pad or cut them to that."""
-        encoding, limit = self._encode(texts), length or self._limit
+        encoding, limit = self._encode(texts), length or self.limit
         if limit and len(encoding) > limit:
             whose = "the model's length" if length else "the tokenizer's limit"
             warn("truncated-text", f"Longer lines of text were cut to {limit} tokens, which is {whose}.")
@@ -72,12 +82,12 @@ class Tokenizer:
 
         if hasattr(tokenizers, "Truncation"):  # from version 1
             given = texts if len(texts) > 1 else texts[0]
-            return self._tokenizer.encode(given, truncation=tokenizers.Truncation(limit) if limit else None)
+            return self.library.encode(given, truncation=tokenizers.Truncation(limit) if limit else None)
         if limit:
-            self._tokenizer.enable_truncation(limit)
-        encoding = self._tokenizer.encode(*texts)
+            self.library.enable_truncation(limit)
+        encoding = self.library.encode(*texts)
         if limit:
-            self._tokenizer.no_truncation()
+            self.library.no_truncation()
         return encoding
 
 
@@ -91,17 +101,19 @@ class Line:
     tokenizer: Tokenizer
     second: str | None = None  # of a pair
     length: int | None = None  # in tokens, where a model has fixed it
+    tokens: tuple[int, ...] = ()  # in generation, they stand in for the text
+    cached: int = 0  # so many of those are in a cache, which the caller feeds
 
     def fix_length(self, specs: Sequence[InputSpec]) -> "Line":
         """Take on the model's fixed length, if it has one. Any other model is then fed the same padding."""
         lengths = [
-            spec.shape[-1] for spec, role in _assign_roles(specs).items() if role == "ids" and spec.shape
+            spec.shape[-1] for spec, role in assign_roles(specs).items() if role == "ids" and spec.shape
         ]
         return replace(self, length=lengths[0]) if any(lengths) and not self.length else self
 
     def load(self, specs: Sequence[InputSpec]) -> Tensors:
-        """Fill each input, as for the first step of a prompt: no cache, and positions from 0."""
-        roles, where = _assign_roles(specs), f"line {self.number} of {self.path}"
+        """Fill each input, with an empty cache and positions from 0."""
+        roles, where = assign_roles(specs), f"line {self.number} of {self.path}"
         unknown = [spec for spec, role in roles.items() if role == "unknown"]
         if unknown or "ids" not in roles.values():
             raise TracediffError(
@@ -110,15 +122,22 @@ class Line:
             )
         try:
             texts = (self.text, self.second) if self.second else (self.text,)
-            rows = self.tokenizer.encode(texts, self.fix_length(specs).length)
+            ids = np.array(self.tokens, np.int64)
+            rows = {"ids": ids, "mask": np.ones_like(ids), "types": np.zeros_like(ids)}
+            rows = rows if self.tokens else self.tokenizer.encode(texts, self.fix_length(specs).length)
         except Exception as error:  # the library has no class of its own
             raise TracediffError(f"Cannot tokenize {where}: {error}. Check --tokenizer.") from error
         mask = rows["mask"]
         if not mask.any():
             raise TracediffError(f"The tokenizer finds no token in {where}. Remove that line.")
-        caches = {spec.name: _make_cache(spec) for spec, role in roles.items() if role == "cache"}
-        past = next((cache.shape[-2] for cache in caches.values() if cache.ndim > 2), 0)
-        rows |= {"positions": (np.arange(len(mask)) - mask.argmax()).clip(0), "flag": np.array(0)}
+        caches = {
+            spec.name: _make_cache(spec, self.tokenizer) for spec, role in roles.items() if role == "cache"
+        }
+        past = min((cache.shape[-2] for cache in caches.values() if cache.ndim > 2), default=0)
+        rows["positions"] = (np.arange(len(mask)) - mask.argmax()).clip(0)
+        rows = {role: row[self.cached :] for role, row in rows.items()} | {
+            "flag": np.array(int(self.cached > 0))
+        }
         return caches | {
             spec.name: _fill(spec, _widen_mask(mask, spec, past) if role == "mask" else rows[role])
             for spec, role in roles.items()
@@ -174,7 +193,7 @@ def _load_config(path: Path) -> dict[str, Any]:
         raise TracediffError(f"{path} is not a whole JSON object ({error}). Copy it again.") from error
 
 
-def _assign_roles(specs: Sequence[InputSpec]) -> dict[InputSpec, str]:
+def assign_roles(specs: Sequence[InputSpec]) -> dict[InputSpec, str]:
     """Go by the inputs' names. If none is named for the tokens, a sole unknown input of integers takes them."""
     roles = {spec: _find_role(spec) for spec in specs}
     others = [spec for spec in specs if roles[spec] == "unknown" and spec.dtype and spec.dtype.kind in "iu"]
@@ -190,12 +209,27 @@ def _find_role(spec: InputSpec) -> str:
     return role if can_fill and spec.dtype is not None else "unknown"
 
 
-def _make_cache(spec: InputSpec) -> Array:
+def _make_cache(spec: InputSpec, tokenizer: Tokenizer) -> Array:
     """Zeros for one sequence. Its last open axis, which counts past tokens, is empty."""
-    shape = [size or 1 for size in spec.shape or ()]
-    if open_axes := [axis for axis, size in enumerate(spec.shape or ()) if axis and size is None]:
+    stated = list(spec.shape or ())
+    if len(stated) == 4 and stated[2:] == [None, None]:  # onnxruntime-genai leaves a head's size open too
+        stated[3] = _find_head_size(tokenizer, spec) // (
+            2 if spec.dtype == np.uint8 else 1
+        )  # which packs 4 bits
+    shape = [size or 1 for size in stated]
+    if open_axes := [axis for axis, size in enumerate(stated) if axis and size is None]:
         shape[open_axes[-1]] = 0
     return np.zeros(shape, spec.dtype)
+
+
+def _find_head_size(tokenizer: Tokenizer, spec: InputSpec) -> int:
+    widths, heads = map(tokenizer.find_settings, ("hidden_size", "num_attention_heads"))
+    with suppress(IndexError, TypeError, ValueError, ZeroDivisionError):
+        return int((tokenizer.find_settings("head_size", "head_dim") or [widths[0] // heads[0]])[0])
+    raise TracediffError(
+        f"The cache {spec} leaves the size of a head open. Put the model's genai_config.json or config.json "
+        f"beside {tokenizer.path}."
+    )
 
 
 def _widen_mask(mask: Array, spec: InputSpec, past: int) -> Array:

@@ -157,6 +157,9 @@ def _hide_samples(report: Report) -> Report:
 
     A file may be named after a patient or a customer.
     """
+    if report.generation:  # an answer may repeat its prompt
+        generation = replace(report.generation, texts=[])
+        report = replace(report, verdict=report.verdict.rewrite({"texts": ()}), generation=generation)
     numbers = _number_labels(report)
     labels = "|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
     if labels:
