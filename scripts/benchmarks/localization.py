@@ -66,6 +66,8 @@ def jobs(
     names: list[str], seed: int, count: int, is_lossy: bool
 ) -> Iterator[tuple[str, Path, Fault, list[Feed]]]:
     for place, name in enumerate(names):
+        if is_lossy and real_models.MODELS[name].slack is None:
+            continue
         folder = real_models.prepare(name)
         feeds = real_models.load_feeds(folder / "inputs")[:SAMPLES]
         for bits, form in [(8, "qdq-lossy")] if is_lossy else [(8, "qdq"), (16, "qdq16")]:

@@ -202,3 +202,27 @@ def test_rounding_is_not_blamed_on_the_strength_of_one_value(tmp_path, width, is
     report = tracediff.compare(reference, candidate, {"x": np.full(width, 10.03, np.float32)})
     assert report.verdict.snr_db == pytest.approx(20, abs=0.1)
     assert bool(report.verdict.culprits) == is_blamed
+
+
+def test_one_clipped_range_stands_alone_among_many_ordinary_losses(tmp_path, random):
+    depth = 14
+    body = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(depth)).replace("h0,", "x,")
+    turns = {f"w{n}": np.float32(np.linalg.qr(random.normal(size=(16, 16)))[0]) for n in range(depth)}
+    source = write_named(
+        tmp_path / "f.onnx", f"g (float[64,16] x) => (float[64,16] h{depth}) {{ {body} }}", **turns
+    )
+    reaches = {f"h{n}": 1.7 if n == 6 else 13 for n in range(1, depth + 1)}
+    ranges = {
+        name: [{"rmin": np.float32(-reach), "rmax": np.float32(reach)}] for name, reach in reaches.items()
+    }
+    candidate = quantized(source, tmp_path / "q.onnx", X, extra_options={"TensorQuantOverrides": ranges})
+    report = tracediff.compare(source, candidate, X)
+    assert (report.verdict.culprits, report.rows[0].cause) == (["h6"], "clipping")
+
+
+def test_the_mild_mask_of_a_repair_is_no_culprit(tmp_path):
+    source = write_attention(tmp_path / "f.onnx", -1e4)
+    tracediff.fix(source, quantized(source, tmp_path / "q.onnx", X), X, tmp_path / "fixed.onnx", max_float=0)
+    report = tracediff.compare(source, tmp_path / "fixed.onnx", X)
+    assert all(row.cause != "mask" for row in report.rows if row.tensor in report.verdict.culprits)
+    assert all(remedy.snr_db >= report.verdict.snr_db + 0.9 for remedy in report.remedies)

@@ -82,6 +82,9 @@ def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
             if not (name in layers.equalized or plan.get(Gain, edit.tensor)):  # it has other units
                 ranges[name] = _keep_within_activation(layers, name, edit.params.limits)
             wide |= {name: edit.dtype} if kinds[edit] == TO_16_BITS else {}
+    if layers.has_integer_operators:  # the quantizer then reads a folded activation's range at its input
+        folded = (topology.producers[name] for name in list(ranges) if topology.op(name) in ACTIVATIONS)
+        ranges |= {n.inputs[0]: ranges[n.outputs[0]] for n in folded if n.inputs[0] not in layers.setup.pairs}
     # Where a quantizer cannot give one layer more bits, float is the nearest that is as good.
     moved = layers.list_changed(Plan(e for e, kind in kinds.items() if kind in (TO_FLOAT, "move to 8 bits")))
     every = [node for name in moved for node in layers.setup.computing_nodes(name)]

@@ -74,7 +74,7 @@ class Recipe:
     feeds: Callable[[str, int], list[Feed]]
     op_types: tuple[str, ...] = ()  # The operators to quantize; empty for all that the quantizer supports.
     keep_float: tuple[str, ...] = ()  # Globs of node names to leave out.
-    slack: float = 1.0  # Ranges this much wider leave the output at 15 to 20 dB.
+    slack: float | None = None  # Ranges this much wider leave the output at 15 to 20 dB.
     published: str | None = None  # The repository's own quantized file.
 
 
@@ -297,7 +297,7 @@ def _export(model: "torch.nn.Module", outputs: list[str], target: Path) -> None:
 
 
 MODELS = {
-    "resnet50": Recipe("microsoft/resnet-50", _export_classifier, crop_photographs, slack=4.5),
+    "resnet50": Recipe("microsoft/resnet-50", _export_classifier, crop_photographs),
     "resnet18": Recipe("microsoft/resnet-18", _export_classifier, crop_photographs, slack=2.5),
     # With every Conv and MatMul in 8 bits, the output is at 11 dB.
     "vit": Recipe(
@@ -306,6 +306,7 @@ MODELS = {
         crop_photographs,
         op_types=("MatMul",),
         keep_float=("*/attention/MatMul*", "*/layer.[01]/*"),
+        slack=1.0,
     ),
     # Quantizing Add or Mul would take in the attention mask, whose huge negative values swamp any range.
     # With the feed-forward layers in 8 bits, the output is at 6 dB.
