@@ -254,6 +254,6 @@ def test_every_file_is_written_for_a_scale_that_is_not_finite(cli, tmp_path, sca
     )
     files = {f"--{kind}": tmp_path / kind for kind in ("html", "bundle", "json", "csv", "markdown")}
     result = cli("compare", *models, "--random", 1, "--layer", "a", *chain(*files.items()))
-    assert (result.status, "cosine -, MAE -, largest error -." in result.prose) == (0, True)
+    assert (result.status, "cosine NaN/inf, MAE NaN/inf" in result.prose) == (0, True)
     assert all(path.stat().st_size for path in files.values())
     assert cli("show", files["--json"]).status == 0

@@ -1,18 +1,21 @@
-import base64
-import io
+"""The page, in a real browser."""
+
+import itertools
+import re
 import shutil
 from dataclasses import replace
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from PIL import Image
+from faulty_models import compare_detector, compare_masked, compare_nan, compare_wrong_input
 from report_support import AWKWARD_NAMES, compared, faulty_chain, made_report
 from support import SEGMENTER, feeds
 
 import tracediff
 from tracediff.report.html import to_html
-from tracediff.report.pictures import output_pictures
+
+pytestmark = pytest.mark.slow
 
 CULPRIT = "/stage1/Add_1_output_0"
 SOFTMAX = "/stage2/attention/Softmax_output_0"
@@ -29,22 +32,24 @@ def page():
     if chromium is None:
         pytest.skip("there is no chromium on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(
+        page = playwright.chromium.launch(
             executable_path=chromium, args=["--disable-gpu", "--disable-software-rasterizer"]
         ).new_page()
+        yield page
 
 
 @pytest.fixture
 def opened(page, tmp_path):
-    """Opens a report's page. Any error, dialog or request fails the test."""
+    """Opens a report's page, or else the one in `tmp_path`. Any error, dialog or request fails the test."""
     path, surprises = tmp_path / "report.html", []
     listeners = dict.fromkeys(("console", "pageerror", "dialog"), lambda event: surprises.append(event))
     listeners["request"] = lambda sent: sent.url.startswith(path.as_uri()) or surprises.append(sent.url)
     for event, listener in listeners.items():
         page.on(event, listener)
 
-    def open_report(report, width=1366):
-        path.write_text(to_html(report), encoding="utf-8")
+    def open_report(report=None, width=1366):
+        if report:
+            path.write_text(to_html(report), encoding="utf-8")
         page.set_viewport_size({"width": width, "height": 650})
         page.emulate_media(media="screen", color_scheme="light")
         page.goto(path.as_uri())
@@ -76,7 +81,7 @@ def is_on_screen(page, selector):
 
 
 def names(page):
-    return page.locator("#layers tbody tr:not([hidden]) td.tensor").all_text_contents()
+    return page.locator(f"{ROWS} td.tensor").all_text_contents()
 
 
 def plotted(page, chart):
@@ -84,10 +89,6 @@ def plotted(page, chart):
         "id => Object.fromEntries(Chart.getChart(id).data.datasets.map(d => [d.label, d.data.map(p => p.y)]))"
     )
     return page.evaluate(read, chart)
-
-
-def pixels(picture):
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(picture.source.split(",")[1]))))
 
 
 def test_sorting_puts_the_worst_first_and_scrolls_to_it(opened, segmenter):
@@ -125,13 +126,13 @@ def test_the_table_works_by_keyboard(opened, segmenter):
 def test_the_layer_and_the_filter_survive_a_reload_and_back(opened, segmenter):
     page = opened(segmenter)
     page.fill("#filter", "stage2 SOFTMAX")
-    page.locator(f"{ROWS}:not([hidden]) .op").click()
+    page.locator(f"{ROWS} .op").click()
     assert unquote(page.url).endswith(f"#layer={SOFTMAX}")
     assert is_on_screen(page, "#layer-name")
     page.reload()
     assert (page.inner_text("#layer-name"), is_on_screen(page, "#layer-name")) == (SOFTMAX, True)
     marked = page.evaluate("Chart.getChart('depth').data.datasets.at(-1).data[0].x")
-    assert segmenter.run["graph_order"][marked] == SOFTMAX
+    assert segmenter.run["graph_order"][marked - 1] == SOFTMAX
     assert page.inner_text("#finding").startswith("Victim")
     for link, name in (("#finding a", CULPRIT), ("#verdict a", CULPRIT)):
         page.locator(link).first.click()
@@ -180,12 +181,24 @@ def test_printing_keeps_every_row_and_whole_charts_in_light_colours(opened, segm
     assert page.evaluate(RIGHT_EDGE, "canvas, td") <= 680
 
 
-@pytest.mark.parametrize("width", [390, 600])
-def test_a_narrow_window_cuts_off_no_figure_or_picture(opened, segmenter, width):
-    page = opened(segmenter, width)
-    assert page.evaluate(RIGHT_EDGE, "canvas, td, img, dd") <= width
-    assert all(page.locator(f"{ROWS} [data-name={c}]").first.is_visible() for c in ("SNR", "share", "cause"))
-    assert page.locator(".output-pictures img").first.bounding_box()["width"] > 125
+def test_no_width_hides_a_figure_or_scrolls_the_page_sideways(opened, segmenter):
+    wide = {
+        "module": "encoder.stages.0.layers.11.attention",
+        "baseline_snr_db": -12.3,
+        "ops": "LayerNormalization+Reshape",
+    }
+    page = opened(replace(segmenter, rows=[replace(row, **wide) for row in segmenter.rows]))
+    for width in (360, 600, 761, 960, 961, 1201, 1600):
+        page.set_viewport_size({"width": width, "height": 650})
+        page.evaluate("drawAll()")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(RIGHT_EDGE, "canvas, td, img, dd, #canvas") <= width
+        assert page.evaluate(
+            "[...document.querySelectorAll('.scroll')].every(e => e.scrollWidth <= e.clientWidth)"
+        )
+        for table, column in itertools.product(("#layers", "#outputs"), ("cosine", "MAE")):
+            assert page.locator(f"{table} td[data-name={column}]").first.is_visible()
+        assert page.locator(".output-pictures img").first.bounding_box()["width"] > 125
 
 
 def test_the_plots_show_the_reports_figures(opened, segmenter):
@@ -196,7 +209,7 @@ def test_the_plots_show_the_reports_figures(opened, segmenter):
     page.check("[value=tensors]")
     depth = plotted(page, "depth")
     assert depth["all error so far"] == pytest.approx(list(layers.snr_db[segmenter.run["graph_order"]]))
-    assert depth["culprit"] == pytest.approx([layers.own_snr_db[CULPRIT]])
+    assert depth["culprit: own SNR or impact"] == pytest.approx([layers.own_snr_db[CULPRIT]])
     assert len(set(plotted(page, "scatter")["elements"])) <= 4  # the planted step is that coarse
     # The range is 120 times too wide, and must not squeeze the reference into one line.
     assert page.evaluate("Chart.getChart('histograms').scales.x.max") < 10
@@ -215,7 +228,15 @@ def test_a_healthy_models_page_looks_healthy(opened, healthy):
     page = opened(healthy)
     assert min(plotted(page, "depth")["the outputs"]) > 30
     assert set(page.locator(f"{ROWS} .cause").all_text_contents()) == {"harmless"}
-    assert (page.is_visible("#layer"), page.locator("#suspects a, #blocks").count()) == (False, 0)
+    assert (page.is_visible("#layer"), page.locator("#suspects a").count()) == (False, 0)
+    assert (
+        re.findall(
+            r"blame|culprit|victim|suspect|\u25b2",
+            page.inner_text("body") + page.text_content("#drawing"),
+            re.I,
+        )
+        == []
+    )
     page.locator(f"{ROWS} .op").first.click()
     assert page.inner_text("#finding").startswith("Harmless")
 
@@ -226,6 +247,7 @@ def test_names_stay_text_on_the_page(opened, tmp_path):
     assert set(names(page)) == {"x", *awkward}
     assert page.inner_text("#layer-name") == awkward[1]
     assert page.inner_text("#answers a") == awkward[1]
+    assert set(page.locator("#drawing .node title").all_text_contents()) == {"x", *awkward}
     assert page.evaluate("layers.map((layer) => (open(layer), findNamed().tensor))") == names(page)
 
 
@@ -233,53 +255,6 @@ def test_the_page_works_without_a_replay(opened, tmp_path):
     page = opened(compared(faulty_chain(tmp_path, ["a", "b", "c"]), fast=True))
     assert plotted(page, "depth").keys() == {"all error so far", "open layer"}
     assert "--layer" in page.inner_text("#note")
-
-
-def test_the_page_works_with_nan(opened, tmp_path):
-    page = opened(compared(faulty_chain(tmp_path, ["a", "b", "c"], fault=np.nan)))
-    assert "0 in the reference and 256 in the candidate" in page.inner_text("#note")
-
-
-def test_the_page_forbids_the_network_and_stays_under_5_mb_at_2000_layers(segmenter):
-    more = made_report(
-        [f"/model/encoder/stages.3/layers.{n}/attention/self/value/MatMul_output_0" for n in range(2000)]
-    )
-    page = to_html(replace(segmenter, rows=segmenter.rows + more.rows))
-    assert "Content-Security-Policy\" content=\"default-src 'none';" in page
-    assert "sourceMappingURL" not in page
-    assert len(page.encode()) < 5e6
-
-
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels first", "channels last"])
-def test_a_masks_difference_is_where_the_class_differs(order):
-    ours, theirs = np.float32(np.random.default_rng(0).normal(size=(2, 1, 5, 16, 24)))
-    difference = output_pictures(ours.transpose(order), theirs.transpose(order), -1, True)[2]
-    np.testing.assert_array_equal(pixels(difference) > 0, (ours.argmax(1) != theirs.argmax(1))[0])
-
-
-def test_a_mask_keeps_its_shape_and_each_class_has_its_own_colour():
-    labels = np.broadcast_to(np.arange(512) // 27, (1, 256, 512))
-    drawn = output_pictures(labels, labels, -1, True)[0]
-    colours = {meaning: colour for colour, meaning in drawn.key}
-    assert (pixels(drawn).shape, len(set(colours.values()))) == ((128, 256, 3), 19)
-    assert colours["class 18"] == f"#{pixels(drawn)[0, -1].tobytes().hex()}"
-
-
-def test_a_small_error_is_drawn_dark():
-    ours = np.random.default_rng(0).normal(size=(1, 32, 32))
-    assert pixels(output_pictures(ours, 1.01 * ours, -1, False)[-1]).max() < 40
-
-
-def test_one_bad_pixel_of_a_large_depth_map_stays_visible():
-    ours = np.ones((1, 700, 900), np.float32)
-    theirs = ours.copy()
-    theirs[0, 333, 777] = np.nan
-    assert (pixels(output_pictures(ours, theirs, -1, False)[-1]) == 255).sum() == 1
-
-
-@pytest.mark.parametrize("shape", [(1, 1000), (1, 1000, 1, 1), (1, 84, 8400), (7,)])
-def test_scores_and_boxes_are_not_pictured(shape):
-    assert output_pictures(np.ones(shape), np.zeros(shape), 1, False) == []
 
 
 @pytest.mark.parametrize("column", ["cosine", "MAE"])
@@ -291,3 +266,179 @@ def test_a_layer_with_no_finite_value_sorts_as_the_worst_and_opens(opened, colum
     assert names(page) == ["void", "last", "first"]
     page.locator(f"{ROWS} .op").first.click()
     assert "cosine" not in page.inner_text("#facts")
+
+
+def facts(page):
+    return dict(zip(*(page.locator(f"#facts {tag}").all_inner_texts() for tag in ("dt", "dd")), strict=True))
+
+
+def cells(page, table, column):
+    return page.locator(f"{table} td[data-name={column}]").all_inner_texts()
+
+
+def test_a_detectors_culprits_look_guilty(opened, tmp_path):
+    page = opened(compare_detector(tmp_path))
+    assert (page.inner_text("#layer-name"), facts(page)["own SNR"]) == ("found", "0.0 dB")
+    assert (page.locator("#maps img").count(), "Conv+Clip" in cells(page, "#layers", "op")) == (0, True)
+    page.check("[value=tensors]")
+    assert max(plotted(page, "depth")["culprit: own SNR or impact"]) < 25
+
+
+def test_the_page_marks_where_nan_begins(opened, tmp_path):
+    page = opened(compare_nan(tmp_path))
+    marker = page.evaluate(
+        "Chart.getChart('depth').config.plugins.filter(p => p.id == 'marker').map(p => p.x)"
+    )
+    assert (marker, len(plotted(page, "depth")["NaN or infinite"])) == ([3], 2)
+    assert (facts(page)["NaN or infinite values"], "cosine" in facts(page)) == ("16, which begin here", False)
+    assert "NaN begins" in page.text_content("#drawing .node.at-fault")
+    assert len(plotted(page, "scatter")["NaN or infinite, drawn on top"]) == 16
+    assert list(plotted(page, "channels").values()) == [[25] * 8]  # two rows of eight
+    assert page.locator("#maps figcaption").last.inner_text().endswith("NaN or infinite")
+    assert {cells(page, table, c)[0] for table in ("#layers", "#outputs") for c in ("cosine", "MAE")} == {
+        "NaN/inf"
+    }
+    assert "-200" not in page.inner_text("body")
+
+
+def test_a_wrong_input_blames_no_layer_and_says_what_to_do(opened, tmp_path):
+    page = opened(compare_wrong_input(tmp_path))
+    assert page.locator("#answers dt").all_inner_texts() == ["Why", "To do"]
+    assert (page.is_visible("#layer"), page.locator(".culprit, .at-fault, .warning").count()) == (False, 0)
+    assert page.locator("#layers th:is([data-name=share], [data-name=cause])").count() == 0
+    assert re.findall("blame|culprit|--preprocess", page.inner_text("body"), re.I) == []
+
+
+def test_every_masked_culprit_is_named_with_its_real_figures_and_printed_with_its_plots(
+    opened, cli, tmp_path
+):
+    compare_masked(tmp_path, 14)
+    models = tmp_path / "float.onnx", tmp_path / "faulty.onnx"
+    cli("compare", *models, "-i", tmp_path / "x.npy", "--html", tmp_path / "report.html")
+    page, masked = opened(), {f"masked{n}" for n in range(14)}
+    assert set(page.locator("#culprits a").all_inner_texts()) == masked
+    assert set(cells(page, "#culprits", "SNR")) == {"0.0"}
+    assert (facts(page)["cosine"], np.min(plotted(page, "channels")["undefined"][:6])) == (
+        "0.0000",
+        pytest.approx(100),
+    )
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    page.emulate_media(media="print")
+    assert set(page.locator(".layer h2").all_inner_texts()) == masked
+    is_drawn = "c => c.offsetWidth > 0 && c.getContext('2d').getImageData(0, 0, c.width, c.height).data.some(Boolean)"
+    assert (
+        page.evaluate(f"[...document.querySelectorAll('.layer canvas')].map({is_drawn})") == [True] * 3 * 14
+    )
+    page.evaluate("dispatchEvent(new Event('afterprint'))")
+    assert page.locator(".layer").count() == 1
+
+
+def test_the_filter_finds_any_text_that_the_table_shows(opened, segmenter):
+    page = opened(segmenter)
+    for name, texts in [
+        (names(page)[n], page.locator(ROWS).nth(n).locator("td").all_text_contents()) for n in (0, 3)
+    ]:
+        for text in texts:
+            page.fill("#filter", text)
+            assert name in names(page)
+    page.fill("#filter", "victim of #1")
+    assert names(page) == [row.tensor for row in segmenter.rows if row.role == "victim"]
+
+
+def test_a_link_to_a_missing_layer_says_so(opened, segmenter):
+    page = opened(segmenter)
+    for name, links in (("<b>nowhere", 0), ("/decode/fuse/conv/Conv_output_0", 1)):
+        page.evaluate("name => { location.hash = `layer=${name}`; }", name)
+        page.locator("#missing-name", has_text=name).wait_for()
+        assert (is_on_screen(page, "#missing"), page.is_visible("#layer")) == (True, False)
+        assert page.locator("#missing a").count() == links  # to the layer that counts its error
+    page.keyboard.press("Escape")
+    assert not page.is_visible("#missing")
+
+
+def test_escape_closes_the_layer_wherever_the_focus_is(opened, segmenter):
+    page = opened(segmenter)
+    for selector in ("h1", "#filter", "#scatter", "#views input"):
+        assert page.is_visible("#layer")
+        page.locator(selector).first.click()
+        page.keyboard.press("Escape")
+        assert not page.is_visible("#layer")
+        page.locator("#answers a").first.click()
+    page.keyboard.press("Escape")
+    assert (page.evaluate("document.activeElement.textContent"), is_on_screen(page, "#answers a")) == (
+        CULPRIT,
+        True,
+    )
+    page.reload()
+    assert not page.is_visible("#layer")
+
+
+def test_each_term_is_explained_once_where_it_first_appears(opened, segmenter):
+    page = opened(segmenter)
+    read = """[...document.querySelectorAll('main > section:not([hidden])')].map(section => [
+        section.innerText.replace(section.querySelector('.terms')?.innerText, ''),
+        [...section.querySelectorAll('dfn')].map(term => term.innerText)])"""
+    terms = ["Localized", "SNR", "IoU", "Cosine", "MAE", "Impact", "Victim", "Harmless", "Layer", "Channel"]
+    for _ in ("with a layer open", "with none"):
+        sections = page.evaluate(read)
+        for term in terms:
+            used = [n for n, (text, _) in enumerate(sections) if re.search(rf"\b{term}s?\b", text, re.I)]
+            assert [n for n, (_, defined) in enumerate(sections) if term in defined] == used[:1], term
+        assert any("coarse" in term for _, defined in sections for term in defined)
+        page.keyboard.press("Escape")
+
+
+def drawn_layers(page):
+    return set(page.locator("#drawing .node title").all_text_contents())
+
+
+def test_the_graph_opens_at_the_culprit_and_leads_to_each_row(opened, segmenter):
+    page = opened(segmenter)
+    near = {CULPRIT, "/stage1/mlp/fc2/Add_output_0", "/stage1/Transpose_1_output_0"}
+    assert (near <= drawn_layers(page), SOFTMAX in drawn_layers(page)) == (True, False)
+    frame, box = (page.locator(name).bounding_box() for name in ("#canvas", "#drawing .node.at-fault"))
+    assert 0 < box["y"] - frame["y"] < frame["height"] - box["height"]
+    heats = page.evaluate(
+        "Object.fromEntries(root.parts.map(p => [p.label, +getComputedStyle(p.face.children[2]).fillOpacity]))"
+    )
+    assert heats["stage1"] > 10 * heats["stage2"]
+    page.click("#close-all")
+    assert not near & drawn_layers(page)
+    page.locator("#drawing .block", has_text="stage2").click()
+    closed = page.locator("#drawing .block[aria-expanded=false]", has_text=re.compile("attention| to "))
+    while closed.count():
+        closed.first.press("Enter")
+    page.locator("#drawing .node", has_text=SOFTMAX).click()
+    assert (page.inner_text("#layer-name"), page.inner_text("#layers .chosen .tensor")) == (SOFTMAX, SOFTMAX)
+    page.keyboard.press("Escape")
+    assert page.evaluate("document.activeElement.querySelector('title').textContent") == SOFTMAX
+    page.keyboard.press("Enter")
+    page.click("#to-table")
+    assert (focused_name(page), is_on_screen(page, "#layers .chosen")) == (SOFTMAX, True)
+
+
+def test_the_graph_draws_the_models_edges(opened, tmp_path):
+    page = opened(compare_nan(tmp_path))
+    edges = page.evaluate(
+        "root.edges.map(edge => edge.map(place => root.parts[place].layer.tensor).join(' '))"
+    )
+    assert set(edges) == {"x length", "x unit", "length unit", "unit y"}
+    assert page.locator("#drawing .edge").count() == len(edges)
+
+
+def test_a_large_model_gets_few_boxes_and_rows_at_a_time(opened):
+    tensors = [f"/encoder/layer.{n // 25}/part{n}/Add" if n < 300 else str(n) for n in range(700)]
+    page = opened(made_report(tensors))
+    count = "const count = p => p.layer ? 1 : p.parts.reduce((n, q) => n + count(q), 0); count(root)"
+    assert (page.evaluate(count), names(page)) == (700, tensors[:150])
+    page.evaluate("rows.scrollTop = 1e6")
+    page.locator(ROWS).nth(299).wait_for()
+    page.evaluate("open(layers[500])")
+    assert ("500" in drawn_layers(page), page.locator("#drawing .face").count() < 100) == (True, True)
+    page.click("#to-table")
+    assert focused_name(page) == "500"
+    page.fill("#filter", "699 conv")
+    assert "699" in names(page)
+    page.fill("#filter", "")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert names(page) == tensors

@@ -2,12 +2,14 @@ import re
 
 import numpy as np
 import pytest
+from faulty_models import compare_detector, compare_masked, compare_nan, compare_wrong_input
 from hypothesis import given
 from hypothesis import strategies as st
-from report_support import AWKWARD_NAMES, broken_sample, faulty_chain, made_report, printed
+from report_support import AWKWARD_NAMES, broken_sample, compared, faulty_chain, made_report, printed
 from rich.cells import cell_len
-from support import CLASSIFIER, SEGMENTER, feeds, plain_outputs
+from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs
 
+from tracediff.cli.app import app
 from tracediff.diagnosis.result import Verdict
 from tracediff.report.csv_json import to_json
 
@@ -18,7 +20,7 @@ LONG = "/resnet/encoder/stages.0/layers.0/shortcut/convolution/Conv_output_0"
 def table_lines(text):
     lines = text.splitlines()
     start = next(place for place, line in enumerate(lines) if re.match(r"\s*#\s+tensor", line))
-    return lines[start : next(place for place, line in enumerate(lines) if line.startswith("In dB"))]
+    return lines[start : next(place for place, line in enumerate(lines) if line.startswith("SNR: "))]
 
 
 @pytest.mark.parametrize("status", ["ok", "localized", "diffuse", "input", "inconclusive"])
@@ -49,14 +51,14 @@ def test_a_column_gives_way_before_a_name_does():
 
 def test_a_name_too_long_for_its_row_takes_a_line_of_its_own():
     header, _, name, figures = table_lines(printed(made_report([LONG])))
-    assert name.split() == ["1", LONG]
+    assert name.split() == ["*1", LONG]
     assert "cosine" in header
     assert figures.index("clipping") == header.index("cause")
 
 
 def test_a_name_wider_than_the_terminal_loses_its_middle():
     name = table_lines(printed(made_report(["start" + "x" * 200 + "end"])))[2]
-    assert re.fullmatch(r"1  startx+\.\.\.x+end", name)
+    assert re.fullmatch(r"\*1  startx+\.\.\.x+end", name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
@@ -89,7 +91,7 @@ def test_a_pipe_gets_every_name_whole_on_one_line_without_colour(cli, tmp_path, 
     name = "x" * 300
     (tmp_path / "report.json").write_text(to_json(made_report([name]).to_dict()))
     out = cli("show", tmp_path / "report.json").out
-    assert table_lines(out)[2].split()[:3] == ["1", name, "Conv"]
+    assert table_lines(out)[2].split()[:3] == ["*1", name, "Conv"]
     assert "\x1b" not in out
 
 
@@ -141,3 +143,47 @@ def test_a_mask_gets_its_share_of_changed_pixels_in_words(cli):
     prose = cli("compare", *broken_sample(SEGMENTER), "--fast").prose
     assert f"{np.mean(ours != theirs):.1%} of its pixels changed class" in prose
     assert "pixels" not in cli("compare", *broken_sample(CLASSIFIER), "--fast").prose
+
+
+@pytest.mark.parametrize("compare", [compare_detector, compare_masked, compare_nan])
+def test_the_first_screen_has_the_answers_and_no_culprit_looks_innocent(tmp_path, compare):
+    text = printed(compare(tmp_path))
+    lines = text.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert [line[:8].strip() for line in lines[:24] if re.match("Where|Why|To do|How sure", line)] == [
+        "Where",
+        "Why",
+        "To do",
+        "How sure",
+    ]
+    assert text[text.index("SNR: ") :].split("\n\n")[0].strip().count("\n") == 0  # the legend
+    header, _, first, *_ = table_lines(text)
+    row = dict(zip(header.split(), first.split(), strict=False))
+    assert (row["#"], row["own"] in ("0.0", "NaN/inf"), row.get("SNR") == "200.0") == ("*1", True, False)
+
+
+def test_a_masked_layers_figures_are_those_of_its_real_values(tmp_path):
+    row = compare_masked(tmp_path, 1).rows[0]
+    real = np.load(tmp_path / "x.npy")[..., :6]  # all of which round to zero
+    assert (row.snr_db, row.cosine, row.mae) == pytest.approx(
+        (naive_snr(real, 0), 0, np.abs(real).mean()), abs=1e-5
+    )
+
+
+def test_a_tensor_with_a_number_for_a_name_gets_its_operator_and_place(tmp_path):
+    text = printed(compared(faulty_chain(tmp_path, ["246", "247", "248"])))
+    assert "at 247 (Mul, layer 3 of 4)." in text
+
+
+def test_a_wrong_input_in_arrays_is_not_told_to_use_a_flag_for_images(tmp_path):
+    report = compare_wrong_input(tmp_path)
+    assert (report.verdict.status, list(report.verdict.answers)) == ("input", ["loss", "why", "advice"])
+    assert "preprocess" not in report.verdict.summary
+    assert {(row.share, row.cause, row.role) for row in report.rows} == {(None, None, None)}
+    assert [row.tensor for row in report.rows] == report.run["graph_order"]
+
+
+@pytest.mark.parametrize("command", [[], *([own.callback.__name__] for own in app.registered_commands)])
+def test_help_gives_a_switch_no_type(cli, command):
+    text = cli(*command, "--help").out
+    assert ("--help" in text, "<bool>" in text) == (True, False)

@@ -35,7 +35,7 @@ def test_the_answers_come_first_and_nothing_is_said_twice(broken, show):
     text = show(broken).split("<script")[0].split("</style>")[-1]
     places = [text.index(words) for words in ("Where", "by block", "Why", "To do", "How sure", "victim of ")]
     assert places == sorted(places)
-    assert [text.count(words) for words in ("signal-to-noise", "with min-max", "are pinned")] == [1, 1, 1]
+    assert [text.count(words) for words in ("with min-max", "are pinned")] == [1, 1]
     assert "the scores less their mean" in text  # why the verdict's figure is not the plain one
 
 

@@ -90,7 +90,7 @@ class LiveTrace(Trace):
         with collect_warnings() as fed:
             feed = self.feed(0)
             if self.onnx_model:
-                warn_if_normalised_twice(self.onnx_model, feed)
+                warn_if_normalised_twice(self.onnx_model, feed, self.inputs.has_image(0))
         warnings = merge_warnings(inputs.warnings, info.warnings, renamed, fed)
         info = replace(info, model_path=info.path.absolute(), model_sha256=file_sha256(info.path))
         super().__init__(

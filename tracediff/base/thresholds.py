@@ -30,6 +30,7 @@ DOMINANT_SHARE = 0.35  # a healthy layer with this much is worth a trial as a cu
 LEADING_SHARE = 0.6  # of all measured blame: one layer outweighs the rest together, with a margin
 NOTABLE_SHARE = 0.15  # mending less than this gains under 1 dB
 MOST_CULPRITS = 3  # findings; more is loss that is spread out
+PLOTTED_CULPRITS = 48  # one in each block of a large transformer
 MOST_CULPRIT_LAYERS = 0.3  # of the quantized layers, for suspects that do not stand out
 LONGEST_LAYER = 4  # nodes with weights; no runtime fuses more, so a longer one is a span of the model
 CLEAR_DROP_DB = 15.0  # with no replay; healthy layers lose up to 10 dB where small values meet

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from tracediff.base.errors import TracediffError, explain_system_errors
 from tracediff.base.paths import to_path
@@ -41,16 +42,33 @@ def _with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _hide_types_of_switches(base: Any) -> Any:
+    """Keep --help from showing <bool> after a flag that takes no value."""
+
+    class Command(base):  # type: ignore[misc]
+        def get_params(self, context: Any) -> Any:
+            parameters = super().get_params(context)
+            for parameter in parameters:
+                if getattr(parameter, "is_flag", False):
+                    parameter.metavar = ""
+            return parameters
+
+    return Command
+
+
 app = typer.Typer(
+    cls=_hide_types_of_switches(TyperGroup),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (dump, compare, show, inspect, expose, check, fix):
-    app.command()(_with_flag_groups(command))
+    app.command(cls=_hide_types_of_switches(TyperCommand))(_with_flag_groups(command))
 # The flags after the program's name are its own.
-app.command(context_settings={"allow_interspersed_args": False})(_with_flag_groups(record))
+app.command(cls=_hide_types_of_switches(TyperCommand), context_settings={"allow_interspersed_args": False})(
+    _with_flag_groups(record)
+)
 
 
 def _print_version(wanted: bool) -> None:

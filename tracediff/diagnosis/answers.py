@@ -39,8 +39,8 @@ def wrong_input(case: Case, problem: str, advice: str) -> Answers:
     }
 
 
-def mistaken(case: Case, mistake: str) -> Answers:
-    return {"loss": _describe_loss(case), "why": mistake}
+def mistaken(case: Case, mistake: Answers) -> Answers:
+    return {"loss": _describe_loss(case), **mistake}
 
 
 def wrong_shape(case: Case, first: str, lost: list[str]) -> Answers:

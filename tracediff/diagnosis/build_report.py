@@ -9,7 +9,7 @@ from tracediff.backends.loops import name_inner
 from tracediff.backends.ort import OrtTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import WarningRecord, first_few, merge_warnings, pluralize
-from tracediff.base.metrics import ErrorSums
+from tracediff.base.metrics import ErrorSums, snr_db
 from tracediff.base.paths import name_folder
 from tracediff.data.traces.trace import TraceInfo
 from tracediff.diagnosis.blame.trials import Outcome
@@ -80,6 +80,7 @@ def build_report(
         {name: output.worst[1:] for name, output in stats.outputs.items()},
         ranking.faulty,
         {name: found.cause.detail for name, found in ranking.diagnoses.items()},
+        {found.cause.code: found.cause.meaning for found in reversed(ranking.diagnoses.values())},
         decision.rule,
         [(_remedy(own), own.settings) for own in sorted(helpful, key=lambda own: own is not ranking.advised)],
         guess_tool(sides.candidate_model),
@@ -207,11 +208,15 @@ def _label(tensor: str, loop: LoopEvidence, evidence: Evidence) -> str:
 def _row(name: str, evidence: Evidence | LoopEvidence, candidate: TraceInfo, sample_count: int) -> Layer:
     setup, stats, ranking = evidence.setup, evidence.stats, evidence.ranking
     layer, pair, found = stats.layers[name], setup.pairs[name], ranking.diagnoses.get(name)
-    sums = stats.outputs[name].sums if name in stats.outputs else layer.accumulated
+    sums = stats.outputs[name].sums if name in stats.outputs else layer.reported
     node = setup.topology.producers.get(name)
     alias = candidate.aliases.get(pair.candidate_tensor)
     channel, channel_snr_db = sums.worst_channel() or (None, None)
     cosine, mae, max_abs_error = _finite_metrics(sums)
+    own, small = layer.own_snr_db, snr_db(*layer.own_small)
+    if own is not None and small < min(own, thresholds.POOR_DB):  # as scores are, beside boxes
+        own = small
+    ops = [node.op for node in setup.computing_nodes(name)]
     return Layer(
         rank=0,
         tensor=name,
@@ -225,7 +230,7 @@ def _row(name: str, evidence: Evidence | LoopEvidence, candidate: TraceInfo, sam
         non_finite=sums.non_finite,
         worst_channel=channel,
         worst_channel_snr_db=channel_snr_db,
-        own_snr_db=layer.own_snr_db if ranking.method == "blame" else None,
+        own_snr_db=own if ranking.method == "blame" else None,
         impact_snr_db=ranking.impacts.snrs.get(name),
         cause=found.cause.code if found else None,
         evidence=found.evidence if found else None,
@@ -233,6 +238,7 @@ def _row(name: str, evidence: Evidence | LoopEvidence, candidate: TraceInfo, sam
         candidate_tensor=alias.name if alias else pair.candidate_tensor,
         matched_by=pair.matched_by,
         share=ranking.shares.get(name, 0.0) if ranking.method == "blame" else None,
+        ops="+".join(ops if len(ops) < 4 else [ops[0], "...", ops[-1]]) if len(ops) > 1 else None,
     )
 
 

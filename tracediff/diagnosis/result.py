@@ -132,6 +132,7 @@ class Layer:
     module: str | None = None
     role: str | None = None  # culprit, contributor, minor, victim or harmless
     inherits_from: str | None = None  # the chief source of its error, where it adds little of that itself
+    ops: str | None = None  # of a layer of several nodes, as in Conv+Relu
 
 
 @dataclass(frozen=True)
@@ -215,6 +216,7 @@ class ReportData:
     outputs: dict[str, tuple[Array, Array, Tensors]]  # on each one's worst sample: both sides, and the feed
     faulty: frozenset[str]  # the layers that stand out, whether or not that matters
     cause_details: dict[str, str]  # by tensor: which case of its cause was found
+    cause_meanings: dict[str, str]  # by code
     verdict_rule: str  # the name of the rule that gave the verdict
     exports: "list[tuple[RemedyResult, QuantizerSettings]]"  # the advised remedy, then the others that help
     tool: str  # the function of onnxruntime that makes such a candidate

@@ -25,7 +25,19 @@ def assign_roles(report: Report) -> Report:
         replace(row, role=roles.get(row.tensor), inherits_from=inherited.get(row.tensor))
         for row in report.rows
     ]
-    return replace(report, rows=list(map(_clear_cause, rows)))
+    report = replace(report, rows=list(map(_clear_cause, rows)))
+    return _clear_blame(report) if verdict.status == "input" else report
+
+
+def _clear_blame(report: Report) -> Report:
+    """List the layers in graph order, with no blame: what they make of a wrong input says nothing of them."""
+    places = {name: place for place, name in enumerate(report.run["graph_order"])}
+    rows = sorted(report.rows, key=lambda row: (row.cause != "input", places.get(row.tensor, len(places))))
+    for place, row in enumerate(rows):
+        if row.cause != "input":
+            row = replace(row, cause=None, evidence=None, advice=None, role=None, inherits_from=None)
+        rows[place] = replace(row, rank=place + 1, share=None, impact_snr_db=None)
+    return replace(report, rows=rows, run=report.run | {"ranked_by": "graph"})
 
 
 def _weigh(report: Report, rows: list[Layer]) -> dict[str, str]:

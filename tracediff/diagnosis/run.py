@@ -127,6 +127,10 @@ def _take_snapshots(
     leading = (
         [] if options.fast else ranking.order[: thresholds.LEADING_LAYERS // (1 if ranking.diagnoses else 2)]
     )
+    if options.keeps_values:  # a page plots every culprit
+        leading += [name for name in ranking.order if name in ranking.proof.layers][
+            : thresholds.PLOTTED_CULPRITS
+        ]
     is_wanted = options.keeps_values or not paired.setup.chunks[1:]
     wanted = dict.fromkeys([*(name for name in leading if name in kept or is_wanted), *options.layers])
     focused, kept = paired.focus(wanted.keys() - kept.keys()), dict(kept)
@@ -135,7 +139,7 @@ def _take_snapshots(
             kept[name] = values.spooled(paired.spool)
     for name in wanted:
         if (values := kept.get(name)) and name in evidence.stats.layers:
-            sums = evidence.stats.layers[name].accumulated
+            sums = evidence.stats.layers[name].reported
             channels = np.array(list(map(snr_db, sums.channel_signal, sums.channel_error)))
             levels = find_levels(values.candidate, paired.declared_params(name))
             snapshots[name] = LayerSnapshot(

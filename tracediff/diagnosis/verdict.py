@@ -59,7 +59,7 @@ def _choose_culprits(ranking: Ranking) -> list[str]:
 def _spoiled(case: Case) -> Verdict | None:
     if case.mistake is None or not case.mistake.spoils_figures:
         return None
-    return Verdict.of(case.mistake.status, {"loss": case.mistake.text})
+    return Verdict.of(case.mistake.status, case.mistake.answer("loss"))
 
 
 def _wrong_input(case: Case) -> Verdict | None:
@@ -71,7 +71,7 @@ def _wrong_input(case: Case) -> Verdict | None:
 def _mistaken(case: Case) -> Verdict | None:
     if case.mistake is None or case.is_sound or case.snr_db is None:
         return None
-    return Verdict.of(case.mistake.status, answers.mistaken(case, case.mistake.text))
+    return Verdict.of(case.mistake.status, answers.mistaken(case, case.mistake.answer("why")))
 
 
 def _wrong_export(case: Case) -> Verdict | None:

@@ -174,7 +174,9 @@ def _describe_largest(kind: str, shares: dict[str, float]) -> str:
 
 
 def name_group(names: Sequence[str]) -> str:
-    return f"{names[0]} and {pluralize(len(names) - 1, 'more layer')}" if names[2:] else " and ".join(names)
+    if len(names) > _NAMED_PARTS:
+        return f"{names[0]} and {pluralize(len(names) - 1, 'more layer')}"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def to_sentence(clause: str) -> str:

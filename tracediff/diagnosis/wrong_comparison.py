@@ -30,8 +30,13 @@ _READS_NAN = ("IsNaN", "IsInf", "Imputer", "TreeEnsemble")
 class WrongComparison:
     code: str
     status: str  # input or inconclusive
-    text: str
+    text: str  # what is wrong, and in the last sentence what to do
     spoils_figures: bool = False  # so that even a good one means nothing
+
+    def answer(self, question: str) -> dict[str, str]:
+        """Give what is wrong as the answer to `question`, and the advice as its own."""
+        problem, _, advice = self.text.rpartition(". ")
+        return {question: f"{problem}.", "advice": advice}
 
 
 def find_wrong_comparison(

@@ -30,6 +30,7 @@ class LayerStats:
     shape: Shape  # in the first sample
     dtype: np.dtype
     accumulated: ErrorSums  # of every element
+    reported: ErrorSums  # the same, but without padding and masks where they would hide the error
     counted: Array  # the accumulated error
     own: Array | None = None
     own_small: Array = field(default_factory=lambda: np.zeros(2))  # in the layer's small slices
@@ -38,11 +39,12 @@ class LayerStats:
 
     def __add__(self, other: "LayerStats") -> "LayerStats":
         own = self.own if other.own is None else other.own if self.own is None else self.own + other.own
-        sums = self.accumulated + other.accumulated, self.counted + other.counted
         return LayerStats(
             self.shape,
             self.dtype,
-            *sums,
+            self.accumulated + other.accumulated,
+            self.reported + other.reported,
+            self.counted + other.counted,
             own,
             self.own_small + other.own_small,
             self.inherits_nan | other.inherits_nan,
@@ -204,7 +206,8 @@ def _measure_layer(chunk: SampleChunk, tensor: str) -> LayerStats | None:
     if (values := chunk.read_layer(tensor)) is None:
         return None
     reference, replayed = values.reference, values.replayed
-    accumulated = measure(reference, values.candidate, setup.channel_axis(tensor, reference))
+    axis = setup.channel_axis(tensor, reference)
+    reported = accumulated = measure(reference, values.candidate, axis)
     ignored = _find_ignored(values)
 
     def count(first: Array, second: Array) -> Array:
@@ -217,6 +220,9 @@ def _measure_layer(chunk: SampleChunk, tensor: str) -> LayerStats | None:
     counted = (
         np.array([accumulated.signal, accumulated.error]) if is_plain else count(reference, values.candidate)
     )
+    if ignored is not None and snr_db(*counted) < accumulated.snr_db - thresholds.CLEAR_DB:
+        reported = measure(np.where(ignored, 0, reference), np.where(ignored, 0, values.candidate), axis)
+        reported.count -= int(np.broadcast_to(ignored, reference.shape).sum())
     if (
         not accumulated.signal
         and reference.size
@@ -226,7 +232,9 @@ def _measure_layer(chunk: SampleChunk, tensor: str) -> LayerStats | None:
         counted[1] = np.inf  # NaN on both sides is no agreement
     could_be_large = accumulated.non_finite or accumulated.signal > FLOAT16_MAX**2
     is_large = could_be_large and np.abs(reference[find_signal(reference)]).max(initial=0) > FLOAT16_MAX
-    stats = LayerStats(reference.shape, reference.dtype, accumulated, counted, exceeds_float16=bool(is_large))
+    stats = LayerStats(
+        reference.shape, reference.dtype, accumulated, reported, counted, exceeds_float16=bool(is_large)
+    )
     if replayed is None:
         return stats
     own = count(replayed, values.unscaled)

@@ -1,5 +1,6 @@
 """What every format says of the verdict, and of each layer's part in it, as plain text."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -42,7 +43,22 @@ def list_answers(report: Report) -> dict[str, list[str]]:
             answers["evidence"].append(f"At {first.tensor}{more} ({first.cause}): {first.evidence}")
             if first.advice and first.advice not in report.verdict.summary:
                 answers["advice"].append(first.advice)
+    answers["where"] = [_add_places(report, line) for line in answers["where"]]
     return {QUESTIONS[key]: lines for key, lines in answers.items() if lines and QUESTIONS[key]}
+
+
+def _add_places(report: Report, line: str) -> str:
+    """Follow a suspect's name with its operators and its place, unless the name tells them."""
+    order, suspects = report.run.get("graph_order", []), set(report.run.get("culprits", ()))
+    for row in report.rows:
+        ops = row.ops or row.op or "a tensor"
+        is_told = all(op in row.tensor for op in ops.split("+"))
+        if (row.rank == 1 or row.tensor in suspects) and row.tensor in order and not is_told:
+            place = f"{ops}, layer {order.index(row.tensor) + 1} of {len(order)}"
+            name = rf"(?: at| across| and|,) {re.escape(row.tensor)}(?=[.,](?: |$)| and | once | stands )"
+            if match := re.search(name, line):
+                line = f"{line[: match.end()]} ({place}){line[match.end() :]}"
+    return line
 
 
 def group_culprits(report: Report) -> list[list[Layer]]:
@@ -74,6 +90,8 @@ def label_cause(row: Layer, ranks: dict[str, int]) -> str:
 
 
 def describe_role(row: Layer) -> str:
+    if row.cause == "input":
+        return "The wrong input shows here first. The layer itself is not at fault."
     if row.role == "victim":
         return f"Victim: nothing needs mending here. It inherits its error, chiefly from {row.inherits_from}."
     if row.role == "harmless":

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import heapq
 import re
 from collections import defaultdict
 from dataclasses import asdict
@@ -18,8 +17,7 @@ from markupsafe import Markup
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Shape, shape_text
 from tracediff.base.masks import find_signal
-from tracediff.base.metrics import noise, snr_db
-from tracediff.diagnosis.blocks import share_by_block
+from tracediff.base.metrics import SNR_LIMIT_DB, noise, snr_db
 from tracediff.diagnosis.result import Layer, LayerSnapshot, Report
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.report import findings, pictures, plots, summary
@@ -29,11 +27,13 @@ from tracediff.report.text import WORDS, printable
 _BINS = 64
 _POINTS = 1500
 _CHANNEL_BARS = 256
-_PLOTTED_LAYERS = 12
+_PLOTTED_LAYERS = 12  # culprits after these get fewer points, and no pictures
+_FEW_POINTS = 300
 _PICTURED_OUTPUTS = 4
-_BLOCKS = (5, 10)  # at least, and at most
 
-_SCRIPTS = ("charts.js", "layer.js", "table.js", "page.js")
+_LIBRARIES = ("vendor/chart.umd.min.js", "vendor/dagre.min.js")
+_SCRIPTS = ("charts.js", "layer.js", "table.js", "graph.js", "terms.js", "page.js")
+_CULPRIT_COLUMNS = ("tensor", "op", "SNR", "own", "share", "cause")
 
 
 def to_html(report: Report) -> str:
@@ -43,31 +43,33 @@ def to_html(report: Report) -> str:
     environment.filters |= {"printable": printable, "csp_hash": _hash, "linked": partial(_link_names, report)}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     layers, (shown, rest) = summary.layer_columns(report, report.rows), summary.sort_outputs(report)
+    culprits = summary.layer_columns(report, [row for row in report.rows if row.role == "culprit"])
     return environment.from_string(_read_asset("page.html")).render(
         report=report,
         words=WORDS,
         about=summary.about(report),
         headline=findings.get_headline(report),
         answers=findings.list_answers(report),
-        snr_meaning=summary.SNR_MEANING,
+        culprits={header: culprits[header] for header in _CULPRIT_COLUMNS if header in culprits},
         remedies=summary.remedy_columns(report),
-        outputs=(summary.output_columns(shown), summary.describe_outputs(report)),
-        other_outputs=summary.output_columns(rest) if rest else None,
-        blocks=_blocks(report),
+        outputs=(summary.output_columns(report, shown), summary.describe_outputs(report)),
+        other_outputs=summary.output_columns(report, rest) if rest else None,
         iterations=(summary.ITERATIONS_TITLE, summary.iteration_columns(report)),
         ranked_by=summary.ranked_by(report),
         layers=layers,
-        legend=summary.legend(layers, report.rows),
         left_out=_left_out(report),
         settings=summary.setting_columns(report),
         pictures=_output_pictures(report),
         data={
             "layers": _layers(report),
-            "isHealthy": report.verdict.status == "ok",
+            "verdict": report.verdict.status,
+            "meanings": summary.COLUMN_MEANINGS,
+            "snrMeaning": summary.SNR_MEANING,
+            "causes": report.data.cause_meanings if report.data else {},
             "good": [thresholds.OK_DB, thresholds.SURELY_OK_DB],
         },
         style=_read_asset("page.css"),
-        scripts=[_read_asset("vendor/chart.umd.min.js"), "".join(map(_read_asset, _SCRIPTS))],
+        scripts=[*map(_read_asset, _LIBRARIES), "".join(map(_read_asset, _SCRIPTS))],
     )
 
 
@@ -93,17 +95,6 @@ def _link_names(report: Report, text: str) -> Markup:
     return Markup().join(link.format(quote(part), part) if n % 2 else part for n, part in enumerate(parts))
 
 
-def _blocks(report: Report) -> dict[str, float]:
-    """Find the blocks with most error, in graph order."""
-    rows = [row for row in summary.sorted_rows(report, "graph") if row.share is not None]
-    shares = share_by_block([row.tensor for row in rows], {row.tensor: row.share or 0 for row in rows})
-    if report.verdict.status not in ("localized", "diffuse") or not any(shares.values()):
-        return {}
-    notable = sum(share >= thresholds.NEGLIGIBLE_SHARE for share in shares.values())
-    largest = heapq.nlargest(int(np.clip(notable, *_BLOCKS)), shares, shares.__getitem__)
-    return {block: share for block, share in shares.items() if block in largest}
-
-
 def _left_out(report: Report) -> list[tuple[Unmatched, str | None]]:
     """List each unmatched tensor with the layer in which its error is counted, if there is one."""
     topology = report.data.reference.topology if report.data else None
@@ -127,7 +118,8 @@ def _layers(report: Report) -> list[dict[str, Any]]:
     effects = _estimate_effects(report, ordered)
     groups = {row.tensor: group for group in findings.group_culprits(report) for row in group}
     data = report.data.layers if report.data else {}
-    plotted = [name for name in data if data[name].values.reference.size][:_PLOTTED_LAYERS]
+    plotted = [name for name in data if data[name].values.reference.size]
+    pictured = set(plotted[:_PLOTTED_LAYERS]) - {o.tensor for o in report.outputs if o.kind == "detections"}
     topology = report.data.reference.topology if report.data else None
     sources = {name: topology.upstream([name], places)[1] if topology else [] for name in places}
     image = _image_size(report)
@@ -143,7 +135,9 @@ def _layers(report: Report) -> list[dict[str, Any]]:
             "group": [places[member.tensor] for member in groups.get(row.tensor, ())],
             "reads": [places[name] for name in sources[row.tensor] if name in places],
             "feeds": readers[row.tensor],
-            "plots": _plots(row, data[row.tensor], image) if row.tensor in plotted else None,
+            "plots": _plots(row, data[row.tensor], image, row.tensor in pictured)
+            if row.tensor in plotted
+            else None,
         }
         for row in report.rows
     ]
@@ -152,9 +146,13 @@ def _layers(report: Report) -> list[dict[str, Any]]:
 def _estimate_effects(report: Report, ordered: list[Layer]) -> dict[str, float]:
     """Estimate the outputs' SNR with the error of the layers so far, from the verdict's figure and their shares."""
     totals, snr = np.cumsum([0, *(row.share or 0 for row in ordered)])[1:], report.verdict.snr_db
-    if snr is None or not any(row.role for row in ordered) or totals[-1] < thresholds.CULPRITS_SHARE:
+    if (
+        snr in (None, -SNR_LIMIT_DB)
+        or not any(row.role for row in ordered)
+        or totals[-1] < thresholds.CULPRITS_SHARE
+    ):
         return {}
-    whole = noise(max(snr, -thresholds.UNRELATED_DB)) / totals[-1]
+    whole = noise(max(snr or 0, -thresholds.UNRELATED_DB)) / totals[-1]
     return {
         row.tensor: round(snr_db(1, whole * total), 2) for row, total in zip(ordered, totals, strict=True)
     }
@@ -170,6 +168,7 @@ def _fields(row: Layer) -> dict[str, Any]:
         "shape": shape_text(tuple(row.shape)),
         "finding": findings.describe_role(row),
         "advice": findings.describe_advice(row),
+        "role": None if row.cause == "input" else row.role,
         "pairing": findings.describe_pairing(row),
     }
     return {key: brief(value) for key, value in (vars(row) | words).items() if value is not None}
@@ -181,20 +180,28 @@ def _image_size(report: Report) -> Shape | None:
     return None if shape is None else tuple(shape[2:] if shape[1] < shape[3] else shape[1:3])
 
 
-def _plots(row: Layer, snapshot: LayerSnapshot, image: Shape | None) -> dict[str, Any]:
+def _plots(row: Layer, snapshot: LayerSnapshot, image: Shape | None, is_pictured: bool) -> dict[str, Any]:
     counts, grid = plots.histograms(snapshot, _BINS), snapshot.levels
     channels, run = plots.shrink_to_worst(snapshot.channel_snr_db, 0, _CHANNEL_BARS, np.minimum)
+    broken, broken_shares = plots.find_broken(snapshot, _FEW_POINTS)
+    drawn = pictures.error_pictures(snapshot, image, row.role == "culprit") if is_pictured else []
     has_range = grid.step is not None and find_signal(np.array([grid.low, grid.high])).all()
     return {
         "note": f"{plots.describe_levels(grid)} {counts.undrawn}",
-        "scatter": [_numbers(side) for side in plots.scatter(snapshot, _POINTS)],
+        "scatter": [
+            _numbers(side) for side in plots.scatter(snapshot, _POINTS if is_pictured else _FEW_POINTS)
+        ],
+        "broken": _numbers(broken),
+        "brokenShares": _numbers(plots.shrink_to_worst(broken_shares, 0, _CHANNEL_BARS, np.maximum)[0])
+        if broken.size
+        else None,
         "edges": counts.edges.tolist(),
         "counts": [counts.reference.tolist(), counts.candidate.tolist()],
         "range": [grid.low, grid.high] if has_range else None,
         "rangeLabel": "quantized range" if grid.is_declared else "range in use",
         "channels": _numbers(channels),
         "channelRun": run,
-        "pictures": list(map(asdict, pictures.error_pictures(snapshot, image, row.role == "culprit"))),
+        "pictures": list(map(asdict, drawn)),
     }
 
 
@@ -214,6 +221,7 @@ def _output_pictures(report: Report) -> dict[str, list[pictures.Picture]]:
         name = output.tensor
         if (
             name in values
+            and output.kind != "detections"
             and len(by_output) < _PICTURED_OUTPUTS
             and (reads_image or values[name][0].ndim == 4)
         ):

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tracediff.base.arrays import Array, shape_text
 from tracediff.diagnosis.result import Layer, LayerSnapshot, Report
-from tracediff.report import findings, plots
+from tracediff.report import findings, plots, summary
 from tracediff.report.text import Columns, Table, decibels, indent, number, paragraphs, printable
 
 _BINS = 16
@@ -39,20 +39,12 @@ def render_layer(report: Report, tensor: str, width: int) -> RenderableType:
 def _render_heading(report: Report, row: Layer) -> Iterator[RenderableType]:
     yield Text(printable(f"Layer {row.tensor}"), "bold")
     yield indent(
-        f"Rank {row.rank} of {len(report.rows)}, {row.op or 'tensor'}, shape {shape_text(tuple(row.shape))}. "
-        + findings.describe_pairing(row)
+        f"Rank {row.rank} of {len(report.rows)}, {row.ops or row.op or 'tensor'}, "
+        f"shape {shape_text(tuple(row.shape))}. {findings.describe_pairing(row)}"
     )
-    snrs = {
-        "SNR": row.snr_db,
-        "own": row.own_snr_db,
-        "impact": row.impact_snr_db,
-        "baseline": row.baseline_snr_db,
-    }
-    measured = ", ".join(f"{name} {decibels(snr)} dB" for name, snr in snrs.items() if snr is not None)
-    yield indent(
-        f"{measured}; cosine {number(row.cosine, '.4f')}, MAE {number(row.mae, '.3g')}, "
-        f"largest error {number(row.max_abs_error, '.3g')}."
-    )
+    columns = summary.layer_columns(report, [row])
+    figures = [f"{header} {columns[header][0]}" for header in summary.COLUMN_MEANINGS if header in columns]
+    yield indent(f"{', '.join(figures)}, largest finite error {number(row.max_abs_error, '.3g')}.")
     finding = f"{findings.describe_role(row)} {row.evidence or ''}".strip()
     yield from map(indent, filter(None, [finding, findings.describe_advice(row)]))
 

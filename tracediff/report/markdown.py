@@ -45,14 +45,13 @@ def _blocks(report: Report) -> Iterator[str]:
     yield prose(summary.describe_float_nodes(report))
     yield summary.SNR_MEANING
     if report.outputs:
-        yield _table(summary.output_columns(summary.sort_outputs(report)[0]))
+        yield _table(summary.output_columns(report, summary.sort_outputs(report)[0]))
         yield prose(" ".join(summary.describe_outputs(report)))
     rows, count = summary.list_leading_rows(report, _SHOWN)
     columns = summary.layer_columns(report, rows)
     yield f"### The first {count} of {pluralize(len(report.rows), 'layer')}, by {summary.ranked_by(report)}"
     yield _table(columns)
-    folded = f" {summary.FOLDED_MEANING}" if count > len(rows) else ""
-    yield summary.legend(columns, rows) + folded
+    yield _write_legend(columns, rows, is_folded=count > len(rows))
     yield "\n".join(_list_suspects(report, rows[:3]))
     if report.iterations:
         yield f"### {summary.ITERATIONS_TITLE}"
@@ -70,6 +69,15 @@ def _blocks(report: Report) -> Iterator[str]:
         yield _table(settings, names=summary.SIDES)
     if command := report.run.get("command"):
         yield f"    {printable(command)}"  # no content can end an indented block, as it can a fenced one
+
+
+def _write_legend(columns: Columns, rows: Sequence[Layer], is_folded: bool) -> str:
+    notes = [f"{header}: {text}." for header, text in summary.COLUMN_MEANINGS.items() if header in columns]
+    if any(row.role == "victim" for row in rows):
+        notes.append("A victim inherits its error, and needs no mending.")
+    if is_folded:
+        notes.append("A cause with a count is one fault in that many layers, shown with their whole share.")
+    return " ".join(["In dB, higher is better.", *notes])
 
 
 def _list_suspects(report: Report, rows: Sequence[Layer]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from tracediff.base.arrays import Array, Shape, Tensors, is_numeric, shape_text
 from tracediff.base.layout import without_ones
-from tracediff.base.masks import find_signal
+from tracediff.base.masks import find_new_non_finite, find_signal, find_still_masked
 from tracediff.data.inputs.images import picture_in
 from tracediff.diagnosis.result import LayerSnapshot
 from tracediff.report.plots import absolute_error, shrink_to_worst
@@ -49,14 +49,18 @@ def error_pictures(snapshot: LayerSnapshot, image: Shape | None, is_culprit: boo
     if len(without_ones(view.reference.shape)) < 2 or not view.reference.size:
         return []
     error = absolute_error(view.reference if view.replayed is None else view.replayed, view.unscaled)
+    error[find_still_masked(view.reference, view.candidate)] = 0
+    is_broken = find_new_non_finite(view.reference, view.candidate)
+    error = is_broken.astype(float) if is_broken.any() else error
     signal = np.where(find_signal(view.reference), np.abs(view.reference.astype(np.float64)), 0)
     signal, axes = _to_matrices(signal, snapshot.channel_axis, image)
     error, _ = _to_matrices(error, snapshot.channel_axis, image)
     worst = int(error.sum(axis=(1, 2)).argmax())
     typical = 0.0 if is_culprit else signal[worst].mean()  # a culprit's error matters, however small
+    drawn = _draw_error(error[worst], "Error" if view.replayed is None else "Own error", typical)
     return [
         Picture(_draw(signal[worst], 0, signal[worst].max()), f"Size of the reference's values, {axes}"),
-        _draw_error(error[worst], "Error" if view.replayed is None else "Own error", typical),
+        Picture(drawn.source, "Bright where the candidate is NaN or infinite") if is_broken.any() else drawn,
     ]
 
 

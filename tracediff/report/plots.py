@@ -7,7 +7,8 @@ import numpy as np
 
 from tracediff.base.arrays import Array
 from tracediff.base.levels import Levels
-from tracediff.base.masks import find_signal
+from tracediff.base.masks import find_new_non_finite, find_signal
+from tracediff.base.metrics import channel_rows
 from tracediff.diagnosis.result import LayerSnapshot
 
 
@@ -57,6 +58,13 @@ def scatter(snapshot: LayerSnapshot, count: int) -> tuple[Array, Array]:
     chosen = np.unique([*drawn, *extremes])
     chosen = chosen[(find_signal(reference) & find_signal(candidate))[chosen]]
     return reference[chosen], candidate[chosen]
+
+
+def find_broken(snapshot: LayerSnapshot, count: int) -> tuple[Array, Array]:
+    """Find some of the reference's values that turn NaN or infinite, and the share that do in each channel."""
+    is_broken = find_new_non_finite(snapshot.values.reference, snapshot.values.candidate)
+    values = snapshot.values.reference[is_broken & find_signal(snapshot.values.reference)]
+    return values[:: 1 + values.size // count], channel_rows(is_broken, snapshot.channel_axis).mean(axis=1)
 
 
 def shrink_to_worst(values: Array, axis: int, most: int, worst: np.ufunc) -> tuple[Array, int]:

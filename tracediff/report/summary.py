@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any
 
 from tracediff.base import thresholds
 from tracediff.base.errors import first_few, pluralize
+from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.diagnosis.result import Layer, Output, Report
 from tracediff.pairing.unmatched import HELPER, Unmatched
 from tracediff.report.findings import fold_groups, group_culprits, label_cause
@@ -15,17 +16,15 @@ from tracediff.report.text import Columns, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
 ITERATIONS_TITLE = "Inside loops: SNR in dB by iteration, counted from 0"
-FOLDED_MEANING = (
-    "A cause with a count is one fault in that many layers: the row is the worst's, with their whole share."
-)
-_RANKED_BY = {"blame": "blame", "drop": "drop in SNR", "snr": "SNR", "baseline": "regression"}
-_LEGEND = {
+NOT_FINITE = "NaN/inf"
+_RANKED_BY = {"drop": "drop in SNR", "snr": "SNR", "baseline": "regression", "graph": "graph order"}
+COLUMN_MEANINGS = {
     "SNR": "the tensor against the reference's, with all the error so far",
-    "baseline": "the baseline's SNR",
+    "baseline": "the SNR of the earlier candidate",
     "own": "the SNR with only the error that this layer adds",
     "impact": "the outputs' SNR if no other layer had any error",
-    "share": "its part of the outputs' error",
-    "cosine": "1 is identical",
+    "share": "the layer's part of the outputs' error",
+    "cosine": "how alike the two sides' values are, where 1 is identical",
     "MAE": "the mean absolute error",
 }
 SNR_MEANING = (
@@ -45,7 +44,19 @@ _AGREEMENTS = {
 
 
 def ranked_by(report: Report) -> str:
-    return _RANKED_BY.get(report.run.get("ranked_by", ""), "rank")
+    method = report.run.get("ranked_by", "")
+    if method == "blame":
+        return "share of the error" if report.verdict.status == "ok" else "blame"
+    return _RANKED_BY.get(method, "rank")
+
+
+def _format_snr(snr: float | None, has_nan: bool) -> str:
+    return NOT_FINITE if has_nan and snr == -SNR_LIMIT_DB else decibels(snr)
+
+
+def _format_figure(value: float | None, spec: str, has_nan: bool) -> str:
+    """The figure of only the finite values would look flawless."""
+    return NOT_FINITE if has_nan else number(value, spec)
 
 
 def sorted_rows(report: Report, sort: str) -> list[Layer]:
@@ -93,19 +104,21 @@ def _is_unjudged(output: Output) -> bool:
     return output.judged_snr_db is None and (output.snr_db is not None or output.kind == "state")
 
 
-def output_columns(outputs: Sequence[Output]) -> Columns:
+def output_columns(report: Report, outputs: Sequence[Output]) -> Columns:
+    has_nan = any(row.non_finite for row in report.rows)
+    broken = {o.tensor for o in outputs if has_nan and o.snr_db == -SNR_LIMIT_DB}
     columns: Columns = {
         "output": [output.tensor for output in outputs],
         "kind": [f"{o.kind}, not judged" if o.kind and _is_unjudged(o) else o.kind or "-" for o in outputs],
-        "SNR dB": [decibels(_get_snr(output)) for output in outputs],
+        "SNR dB": [_format_snr(_get_snr(output), has_nan) for output in outputs],
         # An earlier release's report has no kinds.
         "agreement": [
             _describe_agreement(o.agreement if o.kind else o.argmax_agreement, o.kind or "classes")
             for o in outputs
         ],
-        "plain SNR": [decibels(output.snr_db) for output in outputs],
-        "cosine": [number(output.cosine, ".4f") for output in outputs],
-        "MAE": [number(output.mae, ".3g") for output in outputs],
+        "plain SNR": [_format_snr(output.snr_db, has_nan) for output in outputs],
+        "cosine": [_format_figure(o.cosine, ".4f", o.tensor in broken) for o in outputs],
+        "MAE": [_format_figure(o.mae, ".3g", o.tensor in broken) for o in outputs],
     }
     if columns["plain SNR"] == columns["SNR dB"]:
         del columns["plain SNR"]
@@ -154,17 +167,18 @@ def layer_columns(report: Report, rows: Sequence[Layer]) -> Columns:
     ranks = {row.tensor: row.rank for row in report.rows}
     ranks |= {row.tensor: group[0].rank for group in group_culprits(report) for row in group}
     ranks |= {row.tensor: row.rank for row in rows}
+    has_nan = any(row.non_finite for row in report.rows)
     columns: Columns = {
         "#": [str(row.rank) for row in rows],
         "tensor": [row.tensor for row in rows],
         "module": [row.module or "-" for row in rows],
-        "op": [row.op or "-" for row in rows],
-        "cosine": [number(row.cosine, ".4f") for row in rows],
-        "MAE": [number(row.mae, ".3g") for row in rows],
-        "SNR": [decibels(row.snr_db) for row in rows],
+        "op": [row.ops or row.op or "-" for row in rows],
+        "cosine": [_format_figure(row.cosine, ".4f", row.non_finite > 0) for row in rows],
+        "MAE": [_format_figure(row.mae, ".3g", row.non_finite > 0) for row in rows],
+        "SNR": [_format_snr(row.snr_db, row.non_finite > 0) for row in rows],
         "baseline": [decibels(row.baseline_snr_db) for row in rows],
-        "own": [decibels(row.own_snr_db) for row in rows],
-        "impact": [decibels(row.impact_snr_db) for row in rows],
+        "own": [_format_snr(row.own_snr_db, row.non_finite > 0) for row in rows],
+        "impact": [_format_snr(row.impact_snr_db, has_nan) for row in rows],
         "share": [number(row.share, ".0%") for row in rows],
         "cause": [label_cause(row, ranks) for row in rows],
     }
@@ -208,19 +222,6 @@ def iteration_columns(report: Report, most: int | None = None) -> Columns:
         "last": [decibels(entry.snr_db[-1]) for entry in shown],
         "poor from": ["never" if entry.start is None else str(entry.start) for entry in shown],
     }
-
-
-def legend(columns: Collection[str], rows: Sequence[Layer]) -> str:
-    meanings = " ".join(f"{header}: {text}." for header, text in _LEGEND.items() if header in columns)
-    notes = [f"In dB, higher is better. {meanings}"]
-    if any(row.role == "victim" for row in rows):
-        notes.append("A victim inherits its error, and needs no mending.")
-    poor = [
-        (row.snr_db, own) for row in rows if (own := row.own_snr_db) is not None and own < thresholds.OK_DB
-    ]
-    if any(snr > own + thresholds.UNRELATED_DB for snr, own in poor):
-        notes.append("Padding or a mask's huge values can make SNR look good; own leaves them out.")
-    return " ".join(notes)
 
 
 def list_left_out(report: Report) -> list[Unmatched]:

@@ -7,20 +7,22 @@ from rich.table import Column
 from rich.table import Table as Grid
 from rich.text import Text
 
+from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
-from tracediff.diagnosis.result import Report
+from tracediff.diagnosis.result import QUESTIONS, Report
 from tracediff.report import findings, summary
 from tracediff.report.text import Table, indent, paragraphs, printable
 
 _COLOURS = {"ok": "green", "localized": "red", "input": "red"}
 _REASONS_SHOWN = _BODY_TENSORS_SHOWN = 5
+_LEGEND = f"SNR: signal to noise, {thresholds.SURELY_OK_DB:.0f} dB is good"
+_SHORT_MEANINGS = {"own": "this layer's", "impact": "on the outputs"}
 
 
 def render(report: Report, width: int, sort: str = "blame", top: int = 10) -> RenderableType:
     return paragraphs(
         _verdict(report),
         _remedies(report),
-        [Text(summary.SNR_MEANING, "dim")],
         _outputs(report, width),
         _layers(report, width, sort, top),
         _iterations(report, width),
@@ -33,7 +35,9 @@ def _verdict(report: Report) -> Iterator[RenderableType]:
     label = (f"{printable(status.upper())}: ", f"bold {_COLOURS.get(status, 'yellow')}")
     yield Text.assemble(label, (printable(findings.get_headline(report)), "bold"))
     grid = Grid.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for question, lines in findings.list_answers(report).items():
+    answers, evidence = findings.list_answers(report), QUESTIONS["evidence"]
+    # The evidence is long, and would push what to do off the first screen.
+    for question, lines in sorted(answers.items(), key=lambda answer: answer[0] == evidence):
         grid.add_row(question, Text("\n".join(map(printable, lines))))
     if grid.rows:
         yield Group(grid)  # prose, which unlike a table wraps in a pipe too
@@ -55,7 +59,7 @@ def _remedies(report: Report) -> Iterator[RenderableType]:
 
 def _outputs(report: Report, width: int) -> Iterator[RenderableType]:
     if report.outputs:
-        columns = summary.output_columns(summary.sort_outputs(report)[0])
+        columns = summary.output_columns(report, summary.sort_outputs(report)[0])
         yield Table(columns, "output", width, optional=["MAE", "cosine", "kind"])
     yield from (Text(printable(line), "dim") for line in summary.describe_outputs(report))
 
@@ -63,13 +67,16 @@ def _outputs(report: Report, width: int) -> Iterator[RenderableType]:
 def _layers(report: Report, width: int, sort: str, top: int) -> Iterator[RenderableType]:
     rows, count = summary.list_leading_rows(report, top, sort)
     order = {"blame": summary.ranked_by(report), "snr": "SNR", "mae": "MAE", "graph": "graph order"}
-    yield Text(f"{count} of {pluralize(len(report.rows), 'layer')}, by {order.get(sort, sort)}", "bold")
+    title = f"{count} of {pluralize(len(report.rows), 'layer')}, by {order.get(sort, sort)}"
     columns = summary.layer_columns(report, rows)
+    if culprits := [row for row in rows if row.role == "culprit" and row.cause != "input"]:
+        columns["#"] = [f"*{row.rank}" if row in culprits else str(row.rank) for row in rows]
+        title += "; * marks a culprit"
+    yield Text(title + ("; --top 0 lists each" if count > len(rows) else ""), "bold")
     spare = ["MAE", "op", "cosine"] if "own" in columns else ["op", "MAE"]
-    table = Table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
-    yield table
-    folded = f" {summary.FOLDED_MEANING} --top 0 lists each." if count > len(rows) else ""
-    yield Text(summary.legend(table.list_shown(), rows) + folded, "dim")
+    yield Table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
+    meanings = [f"{header}: {text}" for header, text in _SHORT_MEANINGS.items() if header in columns]
+    yield Text("; ".join([_LEGEND, *meanings]) + ".", "dim")
 
 
 def _iterations(report: Report, width: int) -> Iterator[RenderableType]:

@@ -63,10 +63,6 @@ class Table:
             if not place:
                 yield Text(("-" if options.ascii_only else "─") * min(self.width, _total(widths)), "dim")
 
-    def list_shown(self) -> list[str]:
-        columns = {header: [header, *map(printable, cells)] for header, cells in self.columns.items()}
-        return list(self._widths(columns))
-
     def _widths(self, columns: dict[str, list[str]]) -> dict[str, int]:
         """Choose the widths. Optional columns give way, first to last, to the longest name that can share a line."""
         widths = {header: max(map(cell_len, cells)) for header, cells in columns.items()}

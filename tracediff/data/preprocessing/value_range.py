@@ -101,8 +101,14 @@ _PIXEL_SIZED = (32, 300)  # a mean or a std in pixel units
 _LARGEST_NORMALISED = 8.0
 
 
-def warn_if_normalised_twice(model: Model, feed: Tensors) -> None:
+def warn_if_normalised_twice(model: Model, feed: Tensors, is_image: bool) -> None:
     """Warn of normalised values fed to a model that normalises by itself. Both sides would be wrong alike."""
+    advice = (
+        "Use --preprocess raw, or --candidate-preprocess raw if only the candidate does this."
+        if is_image
+        else "Arrays are fed as they are, so give it 0-255 pixels; if only the candidate needs them, dump each "
+        "model with its own inputs, and compare the two traces."
+    )
     for name, values in feed.items():
         if not (is_numeric(values) and values.ndim >= 3 and values.size and _expects_pixels(model, name)):
             continue
@@ -111,8 +117,7 @@ def warn_if_normalised_twice(model: Model, feed: Tensors) -> None:
             warn(
                 "normalised-twice",
                 f"{model.path.name} normalises its input {name} by itself and expects 0-255 pixels, but was fed "
-                f"{low:.3g} to {high:.3g}: these look already normalised. Use --preprocess raw, or "
-                "--candidate-preprocess raw if only the candidate does this.",
+                f"{low:.3g} to {high:.3g}: these look already normalised. {advice}",
             )
 
 

@@ -29,68 +29,92 @@ function draw(id, type, datasets, { x, y, tooltip = { enabled: false }, plugins 
 }
 
 // Shades the chart above each of `levels`, so what is good is darker than what is borderline.
-function goodBand(levels) {
-  function beforeDraw({ ctx, chartArea: { left, right, top, width }, scales: { y } }) {
+function goodBand(levels, end) {
+  function beforeDraw({ ctx, chartArea: { left, top }, scales: { x, y } }) {
+    const right = x.getPixelForValue(end);
     ctx.save();
     ctx.fillStyle = translucent("green", 0.08);
-    for (const level of levels) ctx.fillRect(left, top, width, y.getPixelForValue(level) - top);
+    for (const level of levels) ctx.fillRect(left, top, right - left, y.getPixelForValue(level) - top);
     Object.assign(ctx, { fillStyle: colour("green"), font: `600 12px ${Chart.defaults.font.family}`, textAlign: "right" });
-    ctx.fillText(`good: ${levels.at(-1)} dB or more`, right - 6, top + 15);
+    ctx.fillText(`good: ${levels.at(-1)} dB or more`, Math.max(right - 14, left + 150), y.getPixelForValue(levels.at(-1)) - 5);
     ctx.restore();
   }
   return { id: "good", beforeDraw };
 }
 
-function drawDepth(layers, { showsEffect, chosen, good, open }) {
-  const ordered = [...layers].sort((a, b) => a.depth - b.depth);
+// Shades the chart from `x` rightwards, and says why.
+function marker(x, text) {
+  function afterDraw({ ctx, chartArea: { left, right, top, bottom, height }, scales }) {
+    const at = scales.x.getPixelForValue(x);
+    const isLate = at > (left + right) / 2;
+    ctx.save();
+    ctx.fillStyle = translucent("orange", 0.12);
+    ctx.fillRect(at, top, right - at, height);
+    Object.assign(ctx, { fillStyle: colour("orange"), font: `600 12px ${Chart.defaults.font.family}`, textAlign: isLate ? "right" : "left" });
+    ctx.fillRect(at - 1, top, 2, height);
+    ctx.fillText(text, at + (isLate ? -12 : 12), bottom - 16);
+    ctx.restore();
+  }
+  return { id: "marker", afterDraw, x, text };
+}
+
+function drawDepth(ordered, { showsEffect, chosen, good, open }) {
   const main = (layer) => (showsEffect ? layer.effect : layer.snr_db);
   const ceiling = showsEffect ? 10 * Math.ceil(Math.max(40, ordered.at(-1).effect) / 10) + 20 : CEILING_DB;
   const clamped = (snr) => Math.max(FLOOR_DB, Math.min(ceiling, snr));
   const points = (some, read) =>
-    some.filter((layer) => read(layer) !== undefined).map((layer) => ({ x: layer.depth, y: clamped(read(layer)), snr: read(layer), layer }));
+    some.filter((layer) => read(layer) !== undefined).map((layer) => ({ x: layer.depth + 1, y: clamped(read(layer)), snr: read(layer), layer }));
   // Shapes and indices are identical wherever they lie, and would make a comb of the line.
   const firstError = ordered.findIndex((layer) => layer.snr_db < CEILING_DB);
   const lined = ordered.filter((layer, place) => showsEffect || firstError < 0 || place < firstError || layer.snr_db < IDENTICAL_DB);
-  const tensors = showsEffect ? [] : lined;
+  const [finite, broken] = [false, true].map((hasNaN) => lined.filter((layer) => (!showsEffect && layer.non_finite > 0) === hasNaN));
+  const tensors = showsEffect ? [] : finite;
+  const origin = ordered.find((layer) => beginsNaN(layer) && verdict !== "ok");
+  // A culprit whose own error is slight is one because the outputs feel it so much.
+  const worstFigure = (layer) => Math.min(layer.own_snr_db ?? layer.snr_db, layer.impact_snr_db ?? Infinity);
   const datasets = [
     ink("orange", {
-      label: "culprit",
-      data: points(ordered.filter((layer) => layer.role === "culprit"), (layer) => (showsEffect ? layer.effect : layer.own_snr_db ?? layer.snr_db)),
+      label: showsEffect ? "culprit" : "culprit: own SNR or impact",
+      data: points(ordered.filter((layer) => layer.role === "culprit"), (layer) => (showsEffect ? layer.effect : worstFigure(layer))),
       pointStyle: "triangle", pointRadius: 8, pointHoverRadius: 10, borderColor: colour("text"), clip: false,
     }),
-    line("blue", { label: showsEffect ? "the outputs" : "all error so far", data: points(lined, main), borderWidth: 2, pointRadius: layers.length > 1 ? 0 : 6, clip: false }),
+    line("blue", { label: showsEffect ? "the outputs" : "all error so far", data: points(finite, main), borderWidth: 2, pointRadius: layers.length > 1 ? 0 : 6, clip: false }),
     ink("quiet", { label: "own error", data: points(tensors, (layer) => layer.own_snr_db), pointRadius: layers.length > 400 ? 1.5 : 3, borderWidth: 0, clip: false }),
+    ink("orange", { label: "NaN or infinite", data: points(broken, main), pointStyle: "crossRot", pointRadius: 4, clip: false }),
     line("green", { label: "baseline", data: points(tensors, (layer) => layer.baseline_snr_db), borderDash: [5, 4] }),
   ].filter((dataset) => dataset.data.length);
   const snrs = datasets.flatMap((dataset) => dataset.data.map((point) => point.y));
   const [min, max] = [10 * Math.floor(Math.min(0, ...snrs) / 10), 10 * Math.ceil(Math.max(50, ...snrs) / 10)];
   if (chosen) {
-    const data = [min, max].map((y) => ({ x: chosen.depth, y, snr: main(chosen), layer: chosen }));
+    const data = [min, max].map((y) => ({ x: chosen.depth + 1, y, snr: main(chosen), layer: chosen }));
     datasets.push(line("text", { label: "open layer", data, borderWidth: 1, borderDash: [3, 3] }));
   }
-  const label = (snr) => (snr === ceiling ? `\u2265 ${snr}` : snr === FLOOR_DB ? `\u2264 ${snr}` : snr);
+  const label = (snr) => (snr === ceiling ? `\u2265 ${snr}` : snr !== FLOOR_DB ? snr : broken.length ? "NaN" : `\u2264 ${snr}`);
   draw("depth", "scatter", datasets, {
-    x: counter("layer, from input to output", { min: -0.5, max: layers.length - 0.5 }),
+    x: counter("layer, from input to output", { min: 0.5, max: layers.length + 0.5 }),
     y: axis("SNR, dB", { min, max, ticks: { callback: label } }),
-    plugins: [goodBand(good)],
+    plugins: [goodBand(good, origin ? origin.depth + 1 : layers.length + 0.5), ...(origin ? [marker(origin.depth + 1, "NaN or infinity begins here")] : [])],
     interaction: { mode: "nearest", intersect: false },
     onClick: (_, [hit]) => hit && open(datasets[hit.datasetIndex].data[hit.index].layer),
     tooltip: {
       callbacks: {
         title: ([item]) => item.raw.layer.tensor,
-        label: (item) => `${item.dataset.label}: ${item.raw.snr.toFixed(1)} dB`,
+        label: (item) => `${item.dataset.label}: ${item.raw.snr === -IDENTICAL_DB && item.raw.layer.non_finite ? "NaN or infinite" : `${item.raw.snr.toFixed(1)} dB`}`,
       },
     },
   });
 }
 
-function drawScatter({ scatter: [reference, candidate] }) {
+function drawScatter({ scatter: [reference, candidate], broken }) {
   const ends = reference.length ? [Math.min(...reference), Math.max(...reference)] : [];
   const elements = reference.map((x, place) => ({ x, y: candidate[place] }));
+  const [low, high] = [Math.min(0, ...ends, ...candidate), Math.max(0, ...ends, ...candidate)];
+  const above = broken.map((x) => ({ x, y: high + ((high - low) / 6 || 1) }));
   draw("scatter", "scatter", [
     line("quiet", { label: "no error", data: ends.map((x) => ({ x, y: x })), borderDash: [5, 4] }),
     { label: "elements", data: elements, pointRadius: elements.length > 200 ? 2 : 4, borderWidth: 0, backgroundColor: translucent("blue", 0.5) },
-  ], { x: axis("reference"), y: axis("candidate"), events: [] });
+    ink("orange", { label: "NaN or infinite, drawn on top", data: above, pointStyle: "crossRot", pointRadius: 6, borderWidth: 2 }),
+  ].filter(({ data }) => data.length), { x: axis("reference"), y: axis("candidate"), events: [] });
 }
 
 function drawHistograms({ edges, counts, range, rangeLabel }) {
@@ -122,14 +146,15 @@ function drawHistograms({ edges, counts, range, rangeLabel }) {
   });
 }
 
-function drawChannels({ channels, channelRun }) {
-  const percent = (snr) => Math.min(MOST_PERCENT, 100 * 10 ** (-snr / 20));
-  const data = channels.map((snr, place) => ({ x: place * channelRun, y: percent(snr), snr }));
+function drawChannels({ channels, channelRun, brokenShares }) {
+  const heights = brokenShares?.map((share) => 100 * share) ?? channels.map((snr) => Math.min(MOST_PERCENT, 100 * 10 ** (-snr / 20)));
+  const data = heights.map((y, place) => ({ x: place * channelRun, y, snr: channels[place] }));
   const isCapped = data.some((bar) => bar.y === MOST_PERCENT);
-  draw("channels", "bar", [ink("blue", { data, categoryPercentage: 1, barPercentage: data.length > 64 ? 1 : 0.8 })], {
+  const title = brokenShares ? "NaN or infinite, % of the values" : `error, % of the signal${isCapped ? ` (up to ${MOST_PERCENT})` : ""}`;
+  draw("channels", "bar", [ink(brokenShares ? "orange" : "blue", { data, categoryPercentage: 1, barPercentage: data.length > 64 ? 1 : 0.8 })], {
     x: counter(channelRun > 1 ? `channel (the worst of each ${channelRun})` : "channel", { grid: { display: false }, offset: false, min: -channelRun / 2, max: (data.length - 0.5) * channelRun }),
-    y: axis(`error, % of the signal${isCapped ? ` (up to ${MOST_PERCENT})` : ""}`, { suggestedMax: LEAST_PERCENT }),
+    y: axis(title, { suggestedMax: LEAST_PERCENT }),
     interaction: { mode: "nearest", axis: "x", intersect: false },
-    tooltip: { callbacks: { title: ([item]) => `channel ${item.raw.x}`, label: (item) => `SNR ${item.raw.snr.toFixed(1)} dB` } },
+    tooltip: { callbacks: { title: ([item]) => `channel ${item.raw.x}`, label: ({ raw }) => (brokenShares ? `${brief(raw.y)}%` : `SNR ${raw.snr.toFixed(1)} dB`) } },
   });
 }

@@ -5,13 +5,27 @@ const element = (tag, properties, ...children) => {
   made.append(...children);
   return made;
 };
-const decibels = (snr) => (snr === undefined ? undefined : `${snr.toFixed(1)} dB`);
+const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 
-const { layers, isHealthy, good } = JSON.parse(byId("data").textContent);
+const { layers, verdict, good, meanings, snrMeaning, causes } = JSON.parse(byId("data").textContent);
+const inGraphOrder = [...layers].sort((a, b) => a.depth - b.depth);
+const culprits = layers.filter((layer) => layer.role === "culprit");
+let chosen; // the open layer
+
+// Gives a figure as the table writes it, or nothing if it was not measured.
+function cellOf({ cells }, column, unit = "") {
+  const text = cells[column] ?? "-";
+  return text === "-" ? "" : text + (Number.isNaN(Number(text)) ? "" : unit);
+}
+
+// Without a replay, it begins in a layer whose inputs are finite.
+const beginsNaN = ({ non_finite, own_snr_db, reads }) =>
+  non_finite > 0 && (own_snr_db === undefined ? !reads.some((place) => layers[place].non_finite) : own_snr_db === -IDENTICAL_DB);
+
 const byName = new Map(layers.map((layer) => [layer.tensor, layer]));
 const address = (layer) => `#layer=${encodeURIComponent(layer.tensor).replaceAll("%2F", "/")}`;
-const link = (layer, label = layer.tensor) =>
-  element("a", { href: address(layer), title: layer.tensor, className: layer.role ?? "" }, label);
+const link = (layer, ...label) =>
+  element("a", { href: address(layer), title: layer.tensor, className: layer.role ?? "" }, ...(label.length ? label : [layer.tensor]));
 
 function showFinding({ finding, evidence, advice, inherits_from }) {
   const source = byName.get(inherits_from);
@@ -22,29 +36,30 @@ function showFinding({ finding, evidence, advice, inherits_from }) {
 }
 
 function showFacts(layer) {
-  const optional = (value, format) => (value === undefined ? undefined : format(value));
+  const isFinite = !layer.non_finite;
   const facts = {
     rank: `${layer.rank} of ${layers.length}`,
-    operator: layer.op,
+    place: `layer ${layer.depth + 1}`,
+    operator: cellOf(layer, "op"),
     shape: layer.shape,
-    SNR: decibels(layer.snr_db),
-    "own SNR": decibels(layer.own_snr_db),
-    impact: decibels(layer.impact_snr_db),
-    share: optional(layer.share, (share) => `${Math.round(100 * share)}%`),
-    baseline: decibels(layer.baseline_snr_db),
-    cosine: layer.cosine?.toFixed(4),
-    MAE: optional(layer.mae, (mae) => String(Number(mae.toPrecision(3)))),
-    "largest error": optional(layer.max_abs_error, brief),
-    "NaN or infinite": layer.non_finite || undefined,
-    "worst channel": optional(layer.worst_channel, (channel) => `${channel} (${decibels(layer.worst_channel_snr_db)})`),
+    "NaN or infinite values": !isFinite && layer.non_finite.toLocaleString("en") + (beginsNaN(layer) ? ", which begin here" : ", inherited"),
+    SNR: cellOf(layer, "SNR", " dB"),
+    "own SNR": cellOf(layer, "own", " dB"),
+    impact: cellOf(layer, "impact", " dB"),
+    "share of the error": cellOf(layer, "share"),
+    baseline: cellOf(layer, "baseline", " dB"),
+    cosine: isFinite && cellOf(layer, "cosine"),
+    MAE: isFinite && cellOf(layer, "MAE"),
+    "largest error": isFinite && layer.max_abs_error !== undefined && brief(layer.max_abs_error),
+    "worst channel": isFinite && layer.worst_channel !== undefined && `${layer.worst_channel} (${layer.worst_channel_snr_db.toFixed(1)} dB)`,
   };
-  const known = Object.entries(facts).filter(([, value]) => value !== undefined);
+  const known = Object.entries(facts).filter(([, value]) => value);
   byId("facts").replaceChildren(...known.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value))));
 }
 
 function showNeighbours(layer) {
-  const withShare = (other) => (other.share === undefined ? "" : `share ${Math.round(100 * other.share)}%`);
-  const withSnr = (other) => `${other.op ?? ""}, SNR ${decibels(other.snr_db)}`;
+  const withShare = (other) => (other.share === undefined ? "" : `share ${percent(other.share)}`);
+  const withSnr = (other) => `${cellOf(other, "op")}, SNR ${cellOf(other, "SNR", " dB")}`;
   for (const [side, describe] of Object.entries({ group: withShare, reads: withSnr, feeds: withSnr })) {
     const others = layer[side].map((place) => layers[place]).filter((other) => other !== layer);
     byId(side).parentElement.hidden = !others.length;
@@ -61,11 +76,12 @@ function showPlots({ plots, pairing }) {
   if (!plots) return;
   byId("maps").replaceChildren(...plots.pictures.map(({ source, caption }) =>
     element("figure", {}, element("img", { src: source, alt: caption }), element("figcaption", {}, caption))));
+  byId("channels-title").textContent = plots.brokenShares ? "NaN or infinity per channel" : "Error per channel, over all samples";
   for (const drawPlot of [drawScatter, drawHistograms, drawChannels]) drawPlot(plots);
 }
 
 function showLayer(layer) {
-  for (const marked of document.querySelectorAll(".chosen")) marked.classList.remove("chosen");
+  for (const marked of [...document.querySelectorAll(".chosen"), ...layers.map(({ row }) => row)]) marked.classList.remove("chosen");
   byId("layer").hidden = !layer;
   if (!layer) return;
   for (const marked of [layer.row, layers[layer.group[0]]?.tab ?? layer.tab]) marked?.classList.add("chosen");
@@ -73,13 +89,24 @@ function showLayer(layer) {
   for (const showPart of [showFinding, showFacts, showNeighbours, showPlots]) showPart(layer);
 }
 
+// Copies a layer's detail for printing. A canvas does not take its picture with it.
+function copyLayer(layer) {
+  showLayer(layer);
+  const copy = byId("layer").cloneNode(true);
+  const drawn = byId("layer").querySelectorAll("canvas");
+  if (layer.plots) copy.querySelectorAll("canvas").forEach((canvas, place) => canvas.getContext("2d").drawImage(drawn[place], 0, 0));
+  for (const part of [copy, ...copy.querySelectorAll("[id]")]) part.removeAttribute("id");
+  copy.querySelector(".terms").remove();
+  return copy;
+}
+
 // One link for each fault, and for each other layer that has plots and may matter.
 function listSuspects() {
   for (const layer of layers) {
-    const isSuspect = layer.plots && !isHealthy && !["minor", "victim", "harmless"].includes(layer.role);
-    if (layer.group.length ? layers[layer.group[0]] === layer : isSuspect) {
+    const isSuspect = layer.plots && !["ok", "input"].includes(verdict) && !["minor", "victim", "harmless"].includes(layer.role);
+    if (verdict !== "input" && layer.group.length ? layers[layer.group[0]] === layer : isSuspect) {
       const count = layer.group.length > 1 ? ` (${layer.group.length} layers)` : "";
-      layer.tab = link(layer, `#${layer.rank} ${layer.cause ?? layer.op ?? ""}${count}`);
+      layer.tab = link(layer, `#${layer.rank} `, element("span", { className: layer.cause ? "cause" : "op" }, layer.cause ?? layer.op ?? ""), count);
       byId("suspects").append(layer.tab);
     }
   }
