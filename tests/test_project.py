@@ -16,8 +16,8 @@ import tracediff
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A package may import only those before it.
-LAYERS = """version base graph judging data backends pairing sources streams measure experiments diagnosis repair
-export report api __init__ cli __main__""".split()  # noqa: SIM905
+LAYERS = """version adapters base graph judging data backends pairing sources streams measure experiments diagnosis
+repair export report api __init__ cli __main__""".split()  # noqa: SIM905
 
 
 def test_the_public_names_are_these():
@@ -27,13 +27,14 @@ def test_the_public_names_are_these():
         if callable(value := getattr(tracediff, name)) and name not in ("Report", "Trace", "TracediffError")
     }
     task = "metric labels evaluate max_drop lower_is_better state generate"
+    toolchain = "toolchain calibration max_builds build_timeout"
     assert signatures == {
         "dump": "model inputs output format include exclude force preprocessing options encodings state",
         "open_trace": "path model",
         "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings diagnose "
-        + task,
+        f"{task} {toolchain} reference_toolchain",
         "fix": "float_model quantized inputs output target_snr max_float time_limit preprocessing options judge "
-        f"encodings {task}",
+        f"encodings {task} {toolchain}",
         "Preprocessing": "preset mean std scale bgr resize tokenizer sample_rate frame",
         "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
     }

@@ -14,6 +14,7 @@ from tracediff.backends.insides import include_insides
 from tracediff.backends.options import RunOptions
 from tracediff.backends.session import releasing_arena
 from tracediff.backends.table import find_native_runner, load_encoded
+from tracediff.backends.toolchain.builder import ToolchainOptions, make_toolchain
 from tracediff.base.errors import (
     TracediffError,
     check_type,
@@ -26,13 +27,13 @@ from tracediff.base.paths import PathLike, to_path
 from tracediff.base.wrong_files import refuse_archive, refuse_other_format
 from tracediff.data.inputs.finding import Given, find_inputs
 from tracediff.data.inputs.images import Preprocessing
-from tracediff.data.inputs.samples import Inputs
+from tracediff.data.inputs.samples import NO_INPUTS, Inputs
 from tracediff.data.traces.folder import SavedTrace
 from tracediff.data.traces.manifest import is_trace
 from tracediff.data.traces.target import check_target
 from tracediff.data.traces.trace import Trace
 from tracediff.data.traces.writer import save_trace
-from tracediff.diagnosis.comparison import run_comparison
+from tracediff.diagnosis.comparison import compare_with_toolchain, run_comparison
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.run import CompareOptions
 from tracediff.graph.expose import save_model, select_names
@@ -42,8 +43,10 @@ from tracediff.judging.kinds import parse_choices
 from tracediff.judging.user_metric import Function, make_metric
 from tracediff.pairing.dumps.readers.table import is_dump_file
 from tracediff.pairing.eager.recording import is_module, name_failing_module
+from tracediff.repair.listing import ListResult, search_list
 from tracediff.repair.result import RepairResult
 from tracediff.repair.run import RepairOptions, repair
+from tracediff.report.exports import MEASURED_IN_BUILD, write_settings
 from tracediff.report.outputs import check_outputs
 from tracediff.sources import (
     OpenOptions,
@@ -118,7 +121,7 @@ def open_trace(path: PathLike, model: ModelSource | None = None) -> Trace:
 @_guard()
 def compare(
     reference: "ModelSource | Trace | torch.nn.Module",
-    candidate: ModelSource | Trace,
+    candidate: ModelSource | Trace | None = None,
     inputs: Given | None = None,
     model: ModelSource | None = None,
     *,
@@ -136,6 +139,11 @@ def compare(
     lower_is_better: bool = False,
     state: State = None,
     generate: int | None = None,
+    toolchain: str | Sequence[str] | None = None,
+    calibration: Given | None = None,
+    max_builds: int | None = None,
+    build_timeout: float | None = None,
+    reference_toolchain: str | Sequence[str] | None = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
@@ -146,43 +154,53 @@ def compare(
     Of many samples, all are judged, and `diagnose` so many are traced.
     `metric(outputs, expected)`, `labels` or the command `evaluate` give a figure that decides the verdict.
     `generate` judges so many tokens of greedy decoding after each prompt.
+    With a `toolchain`, a command, the candidate is what that builds from the reference.
     """
     check_type("fast", fast, int | np.bool_ | None, "True or False")
     if is_module(candidate):
         raise TracediffError(
             "A PyTorch module can only be the reference. Give it first, and its export second."
         )
+    calibrating = None if calibration is None else _find_inputs(calibration, preprocessing)
+    building = make_toolchain(
+        toolchain, calibrating, max_builds, build_timeout, reference_toolchain, [candidate, baseline]
+    )
+    task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
+    wanted = CompareOptions(
+        fast,
+        judge=parse_choices(judge),
+        diagnose=diagnose,
+        metric=task,
+        state=_to_state(state),
+        generate=generate,
+    )
     with ExitStack() as files:
+        model = None if model is None else to_model_path("model", model, files)
+        opening = OpenOptions(None, model, _check_options(options), encodings=_to_encodings(encodings))
+        if building:
+            opening = replace(opening, inputs=None if inputs is None else _find_inputs(inputs, preprocessing))
+            return compare_with_toolchain(
+                to_model_path("reference", reference, files), building, opening, wanted
+            )
         candidate = _to_source("candidate", candidate, files)
         baseline = None if baseline is None else _to_source("baseline", baseline, files)
-        model = None if model is None else to_model_path("model", model, files)
         if is_module(reference):
             trusted, samples = _record(reference, model or candidate, inputs, preprocessing, files)
         else:
             samples = None if inputs is None else _find_inputs(inputs, preprocessing)
             trusted = _to_source("reference", reference, files)
-        opening = OpenOptions(samples, model, _check_options(options), encodings=_to_encodings(encodings))
-        task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
-        wanted = CompareOptions(
-            fast,
-            judge=parse_choices(judge),
-            diagnose=diagnose,
-            metric=task,
-            state=_to_state(state),
-            generate=generate,
-        )
-        return run_comparison(trusted, candidate, baseline, opening, wanted)
+        return run_comparison(trusted, candidate, baseline, replace(opening, inputs=samples), wanted)
 
 
 @_guard()
 def fix(
     float_model: ModelSource,
-    quantized: ModelSource,
-    inputs: Given,
-    output: PathLike,
+    quantized: ModelSource | None = None,
+    inputs: Given | None = None,
+    output: PathLike | None = None,
     *,
     target_snr: float | None = None,
-    max_float: float = 10,
+    max_float: float | None = None,
     time_limit: float | None = None,
     preprocessing: Preprocessing | str | None = None,
     options: RunOptions | None = None,
@@ -195,11 +213,22 @@ def fix(
     lower_is_better: bool = False,
     state: State = None,
     generate: int | None = None,
-) -> RepairResult:
-    """Repair `quantized`, write the result to `output`, and prove it on held-out samples."""
+    toolchain: str | Sequence[str] | None = None,
+    calibration: Given | None = None,
+    max_builds: int | None = None,
+    build_timeout: float | None = None,
+) -> RepairResult | ListResult:
+    """Repair `quantized`, write the result to `output`, and prove it on held-out samples.
+
+    With a `toolchain`, the result is the shortest list of layers for it to keep.
+    """
+    if inputs is None:
+        raise TracediffError(NO_INPUTS)
+    calibrating = None if calibration is None else _find_inputs(calibration, preprocessing)
+    building = make_toolchain(toolchain, calibrating, max_builds, build_timeout, None, [quantized])
     for name, number in {"target_snr": target_snr, "time_limit": time_limit}.items():
         check_type(name, number, Real | None, "a number")
-    check_type("max_float", max_float, Real, "a percentage")
+    check_type("max_float", max_float, Real | None, "a percentage")
     task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
     wanted = RepairOptions(
         target_snr,
@@ -216,6 +245,12 @@ def fix(
         _find_inputs(inputs, preprocessing),
         _to_encodings(encodings),
     )
+    if building:
+        path = to_model_path("float_model", float_model, UNTIL_EXIT)
+        check_outputs([target], [path, *building.list_sources()], samples)
+        return write_list(
+            path, building, OpenOptions(samples, run=wanted.options, encodings=scales), wanted, target
+        )
     paths = (
         to_model_path("float_model", float_model, UNTIL_EXIT),
         to_model_path("quantized", quantized, UNTIL_EXIT),
@@ -225,6 +260,18 @@ def fix(
     with collect_warnings() as saving:
         result = repair(*models, samples, wanted, lambda best: save_model(best, target))
     return replace(result, warnings=list(merge_warnings(result.warnings, saving)))
+
+
+def write_list(
+    model: Path, toolchain: ToolchainOptions, options: OpenOptions, wanted: RepairOptions, output: Path
+) -> ListResult:
+    if output.suffix.lower() == ".onnx":
+        raise TracediffError(
+            f"With --toolchain, fix writes a list and no model, so not {output}. Name a .json file."
+        )
+    result = search_list(model, toolchain, options, wanted)
+    warnings = write_settings(output, "keep", result.settings, MEASURED_IN_BUILD, model)
+    return replace(result, warnings=[*result.warnings, *warnings])
 
 
 def _record(

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from graph_pairs import W, X
+from mock_toolchains import run_in_process, write_adapter
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from quantizing import quantized
@@ -12,7 +13,9 @@ from tflite_models import calibrate, make_weights, write_onnx, write_tflite
 
 import tracediff
 from scripts.benchmarks.helpers.jobs.converting import quantize_4bit
+from tracediff.backends.toolchain.builder import Builder, ToolchainOptions
 from tracediff.data.inputs.finding import find_inputs
+from tracediff.diagnosis.toolchain.opening import build_sides, open_float
 from tracediff.experiments.candidates import open_candidate, open_experiment
 from tracediff.experiments.experiment import Experiment
 from tracediff.experiments.exported import ExportCandidate, read_results
@@ -61,6 +64,8 @@ FORMS = {
     "float16": write_float16,
     "dump": write_dump,
     "tflite": write_converted,
+    "toolchain": lambda source, target: write_adapter(),
+    "toolchain without lists": lambda source, target: write_adapter(step='keep["nodes"] = []'),
 }
 
 
@@ -80,15 +85,23 @@ def open_export(folder):
 
 
 @pytest.fixture(params=[*FORMS, "export"])
-def opened(request, tmp_path):
+def opened(request, tmp_path, monkeypatch):
     """An experiment on a candidate of each kind, its layers, and the score that the comparison observed."""
     if request.param == "export":
         return open_export(tmp_path)
     source, target = write_model(tmp_path / "f.onnx", GRAPH, 17, u=W["u"] / 4, v=W["v"]), tmp_path / "q.onnx"
     samples = {"dump": X[:1], "tflite": PICTURES}.get(request.param, X)
-    sources = source, FORMS[request.param](source, target) or target
-    (reference, trace), model = open_sides(sources, OpenOptions(find_inputs(samples)))
-    paired = prepare(Sides(reference, trace, model, load_traced_model(trace)))
+    monkeypatch.chdir(tmp_path)
+    form, options = FORMS[request.param](source, target) or target, OpenOptions(find_inputs(samples))
+    if request.param.startswith("toolchain"):
+        run_in_process(monkeypatch)
+        builder = Builder(ToolchainOptions(tuple(form)))
+        paired = prepare(
+            build_sides(open_float(source, options, None), builder, options, range(len(samples)))
+        )
+    else:
+        (reference, trace), model = open_sides([source, form], options)
+        paired = prepare(Sides(reference, trace, model, load_traced_model(trace)))
     stats, layers = measure_samples(paired, numbers := list(range(len(samples)))), list(paired.setup.pairs)
     if candidate := open_candidate(paired, paired.float_model, numbers)[1]:
         return open_experiment(paired, candidate, numbers), layers, stats.score

@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -39,24 +41,45 @@ def split_command(flag: str, given: str | Sequence[str]) -> tuple[str, ...]:
 def run_command(
     words: Sequence[str], out: Path, errors: Path | None = None, timeout_s: float | None = None
 ) -> int | None:
-    """Give the exit status, or None if the time ran out. The command's children end with it if it is stopped.
+    """Give the exit status, or None if the time ran out. Whatever the command started ends with it.
 
     What it prints goes to the file `out`, and so do its `errors` unless they have their own.
     """
     with out.open("ab") as printed, (errors or out).open("ab") as complaints:
         try:
-            process = psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=printed, stderr=complaints)
+            process = subprocess.Popen(
+                words, stdin=subprocess.DEVNULL, stdout=printed, stderr=complaints, start_new_session=True
+            )
         except OSError as error:
             raise TracediffError(f"Cannot run {words[0]}: {error.strerror}. Check the command.") from error
     try:
         return process.wait(timeout_s)
-    except psutil.TimeoutExpired:
+    except subprocess.TimeoutExpired:
         return None
     finally:
+        _end(process)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    """End the children, which may have left the process group, and the group, which holds those with no parent."""
+    children = []
+    with suppress(psutil.Error):
+        children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    for child in children:
         with suppress(psutil.Error):
-            for member in [*process.children(recursive=True), process]:
-                with suppress(psutil.Error):
-                    member.kill()
+            child.kill()
+    process.wait()
+
+
+def quote_log(error: TracediffError, log: Path) -> TracediffError:
+    """Add the log's last lines, to be shown under the message."""
+    for line in read_last_lines(log).splitlines():
+        error.add_note(line)
+    return error
 
 
 def read_last_lines(log: Path) -> str:

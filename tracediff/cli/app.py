@@ -16,7 +16,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from tracediff.base.errors import TracediffError, explain_system_errors
 from tracediff.base.paths import to_path
-from tracediff.cli.commands import check, compare, dump, expose, fix, inspect, show
+from tracediff.cli.commands import adapter, check, compare, dump, expose, fix, inspect, show
 from tracediff.cli.console import complain, guard_streams, say
 from tracediff.cli.record import record
 from tracediff.version import __version__
@@ -63,7 +63,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (dump, compare, show, inspect, expose, check, fix):
+for command in (dump, compare, show, inspect, expose, check, fix, adapter):
     app.command(cls=_hide_types_of_switches(TyperCommand))(_with_flag_groups(command))
 # The flags after the program's name are its own.
 app.command(cls=_hide_types_of_switches(TyperCommand), context_settings={"allow_interspersed_args": False})(
@@ -96,4 +96,6 @@ def run_app() -> None:
                 app(sys.argv[1:], prog_name="tracediff")
         except TracediffError as error:
             complain("error", "red", str(error))
+            for line in getattr(error, "__notes__", ()):
+                complain("log", "dim", line)
             sys.exit(2)

@@ -16,11 +16,14 @@ from tracediff.cli.flags import (
     RunFlags,
     TableFlags,
     TextFileFlags,
+    ToolchainFlags,
     VendorFlags,
     choice,
 )
 from tracediff.cli.interrupts import raise_on_interrupt
 from tracediff.report.outputs import check_outputs
+
+ADAPTERS = ("onnxruntime", "rknn", "esp-ppq", "quark", "tidl", "kneron")
 
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
@@ -115,10 +118,14 @@ def expose(
 
 def compare(
     reference: Annotated[Path, Argument(help="The float model, or its trace.")],
-    candidate: Annotated[Path, Argument(help="A model, a trace or a vendor's dump.")],
+    candidate: Annotated[
+        Path | None, Argument(help="A model, a trace or a vendor's dump. With --toolchain, none.")
+    ] = None,
+    *,
     inputs: InputFlags,
     run: RunFlags,
     task: MetricFlags,
+    building: ToolchainFlags,
     vendor: VendorFlags,
     table: TableFlags,
     files: FileFlags,
@@ -159,15 +166,24 @@ def compare(
             rich_help_panel="Running a model",
         ),
     ] = None,
+    reference_toolchain: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND",
+            help="Builds the reference: a simulator, or an old SDK.",
+            rich_help_panel="Your toolchain",
+        ),
+    ] = None,
 ) -> None:
     """Rank layers by blame, and say where accuracy breaks and why."""
-    from tracediff.diagnosis.comparison import run_comparison
+    from tracediff.diagnosis.comparison import compare_with_toolchain, run_comparison
     from tracediff.diagnosis.run import CompareOptions
     from tracediff.judging.kinds import parse_choices
     from tracediff.sources import OpenOptions
 
     if fail_under is not None and not math.isfinite(fail_under):
         raise TracediffError(f"--fail-under takes decibels, such as 30, but found {fail_under}.")
+    toolchain = building.load(inputs, [candidate, baseline], reference_toolchain)
     wanted = CompareOptions(
         fast,
         [layer] if layer else [],
@@ -193,11 +209,16 @@ def compare(
             *vendor.sources(),
             *run.sources(),
             *task.sources(),
+            *(toolchain.list_sources() if toolchain else ()),
         ],
         options.inputs,
     )
-    with showing_work():
-        report = run_comparison(reference, candidate, baseline, options, wanted)
+    with files.bundling_crash(), showing_work():
+        if toolchain:
+            report = compare_with_toolchain(reference, toolchain, options, wanted)
+        else:
+            assert candidate
+            report = run_comparison(reference, candidate, baseline, options, wanted)
     table.print(report, layer)
     files.write(report)
     exports.write_advice(report)
@@ -279,19 +300,30 @@ def check(
 def fix(
     float_model: Annotated[Path, Argument(metavar="FLOAT.onnx", help="The float model.")],
     quantized: Annotated[
-        Path, Argument(metavar="QUANT.onnx", help="Its quantized, float16 or converted model.")
+        Path | None, Argument(metavar="[QUANT.onnx]", help="Its quantized, float16 or converted model.")
+    ] = None,
+    *,
+    output: Annotated[
+        Path,
+        Option(
+            "--output", "-o", metavar="FIXED.onnx", help="The model to write; with --toolchain, the list."
+        ),
     ],
-    output: Annotated[Path, Option("--output", "-o", metavar="FIXED.onnx", help="The model to write.")],
     inputs: InputFlags,
     run: RunFlags,
     task: MetricFlags,
+    building: ToolchainFlags,
     exports: ExportFlags,
     target_snr: Annotated[
         float | None, Option(metavar="DB", help="Stop at this SNR; exit with status 1 if it is missed.")
     ] = None,
     max_float: Annotated[
-        float, Option(metavar="PERCENT", help="The share of layers that may get more bits. 0: integers only.")
-    ] = 10,
+        float | None,
+        Option(
+            metavar="PERCENT",
+            help="The share of layers that may get more bits (default 10). 0: integers only.",
+        ),
+    ] = None,
     time_limit: Annotated[
         float | None, Option(metavar="SECONDS", help="Stop the search, and keep the best model so far.")
     ] = None,
@@ -304,13 +336,16 @@ def fix(
     state: StateFlag = None,
 ) -> None:
     """Repair a quantized model, and prove the repair on held-out samples."""
+    from tracediff import api
     from tracediff.backends.table import load_encoded
     from tracediff.graph.expose import save_model
     from tracediff.graph.mapped_weights import load_mapped
     from tracediff.judging.kinds import parse_choices
     from tracediff.repair.run import RepairOptions, repair
     from tracediff.report.csv_json import write_json
-    from tracediff.report.repair import describe_failure, render
+    from tracediff.report.exports import MEASURED_IN_BUILD, MEASURED_IN_REPAIR
+    from tracediff.report.repair import describe_failure, render, render_list
+    from tracediff.sources import OpenOptions
 
     goal = RepairOptions(
         target_snr,
@@ -322,12 +357,28 @@ def fix(
         state or (),
         generate,
     )
-    samples = inputs.require()
-    check_outputs(
-        [output, json, *exports.paths()],
-        [float_model, quantized, encodings, *run.sources(), *task.sources()],
-        samples,
-    )
+    toolchain, samples = building.load(inputs, [quantized]), inputs.require()
+    sources = [*run.sources(), *task.sources(), *(toolchain.list_sources() if toolchain else ())]
+    check_outputs([output, json, *exports.paths()], [float_model, quantized, encodings, *sources], samples)
+    if toolchain:
+        with showing_work():
+            listed = api.write_list(
+                float_model,
+                toolchain,
+                OpenOptions(samples, run=goal.options, encodings=encodings),
+                goal,
+                output,
+            )
+        print_warnings(listed.warnings)
+        print_result(render_list(listed))
+        say(f"Wrote {output}.")
+        if json:
+            write_json(json, listed.to_dict())
+        exports.write_repair(listed.settings, float_model, MEASURED_IN_BUILD)
+        if listed.missed_target:
+            _fail("The best list that was found does not meet the target.")
+        return
+    assert quantized
     with showing_work():
         models = load_mapped(float_model), load_encoded(quantized, encodings)
         outcome = repair(*models, samples, goal, lambda best: save_model(best, output))
@@ -336,11 +387,19 @@ def fix(
     print_result(render(outcome, output, table_width()))
     if json:
         write_json(json, outcome.to_dict())
-    exports.write_repair(outcome.settings, float_model)
+    exports.write_repair(outcome.settings, float_model, MEASURED_IN_REPAIR)
     if outcome.stopped_by == "interrupt":
         raise KeyboardInterrupt
     if failure := describe_failure(outcome):
         _fail(failure)
+
+
+def adapter(name: Annotated[str, Argument(help=f"{', '.join(ADAPTERS)}.")]) -> None:
+    """Print a script for --toolchain, to save and edit."""
+    from importlib.resources import files
+
+    script = f"{choice('adapter', name, ADAPTERS).replace('-', '_')}_adapter.py"
+    print(files("tracediff").joinpath("adapters", script).read_text(encoding="utf-8"), end="")
 
 
 def show(

@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,15 +20,18 @@ from tracediff.report.text import SORTS, indent, printable
 
 if TYPE_CHECKING:
     from tracediff.backends.options import RunOptions
+    from tracediff.backends.toolchain.builder import ToolchainOptions
     from tracediff.data.inputs.images import Preprocessing
     from tracediff.data.inputs.samples import Inputs
     from tracediff.diagnosis.result import Report
     from tracediff.experiments.settings import QuantizerSettings
     from tracediff.judging.user_metric import UserMetric
     from tracediff.pairing.dumps.dump import DumpOptions
+    from tracediff.report.bundle.archive import Bundle
 
 _input = partial(Option, rich_help_panel="Inputs", show_default=False)
 _run = partial(Option, rich_help_panel="Running a model", show_default=False)
+_toolchain = partial(Option, rich_help_panel="Your toolchain", show_default=False)
 _dump = partial(Option, rich_help_panel="Vendor dumps", show_default=False)
 _metric = partial(Option, rich_help_panel="Your metric", show_default=False)
 _table = partial(Option, rich_help_panel="Terminal table")
@@ -169,6 +174,34 @@ class MetricFlags:
 
 
 @dataclass(frozen=True)
+class ToolchainFlags:
+    toolchain: Annotated[
+        str | None,
+        _toolchain(metavar="COMMAND", help="Builds and runs the float model; `adapter` prints one."),
+    ] = None
+    calibration: Annotated[
+        list[str] | None, _toolchain(metavar="PATH", help="Its calibration samples, as for -i. Repeats.")
+    ] = None
+    max_builds: Annotated[
+        int | None, _toolchain(metavar="N", help="The most builds to ask for (default 30).")
+    ] = None
+    build_timeout: Annotated[
+        float | None,
+        _toolchain(metavar="SECONDS", help="For one build. Default: 20 times what the first takes."),
+    ] = None
+
+    def load(
+        self, inputs: InputFlags, candidates: list[Path | None], reference: str | None = None
+    ) -> "ToolchainOptions | None":
+        from tracediff.backends.toolchain.builder import make_toolchain
+
+        samples = replace(inputs, inputs=self.calibration, random=None).find()
+        return make_toolchain(
+            self.toolchain, samples, self.max_builds, self.build_timeout, reference, candidates
+        )
+
+
+@dataclass(frozen=True)
 class VendorFlags:
     source_kind: Annotated[
         str | None,
@@ -277,16 +310,29 @@ class FileFlags(TextFileFlags):
 
             write_text(self.html, to_html(report))
         if self.bundle:
-            _write_bundle(self.bundle, report)
+            from tracediff.report.bundle.archive import write_bundle
+
+            _list_bundle(self.bundle, write_bundle(self.bundle, report))
+
+    @contextmanager
+    def bundling_crash(self) -> Iterator[None]:
+        """A toolchain's crash gives no report, but its bundle is what the vendor needs."""
+        from tracediff.diagnosis.toolchain.cuts import ToolchainCrash
+
+        try:
+            yield
+        except ToolchainCrash as crash:
+            if self.bundle:
+                from tracediff.report.bundle.archive import write_crash_bundle
+
+                _list_bundle(self.bundle, write_crash_bundle(self.bundle, crash))
+            raise
 
 
-def _write_bundle(path: Path, report: "Report") -> None:
-    """Write the bundle and list what went in, since users may not be allowed to share their model."""
+def _list_bundle(path: Path, bundle: "Bundle") -> None:
+    """List what went in, since users may not be allowed to share their model."""
     from rich.filesize import decimal
 
-    from tracediff.report.bundle.archive import write_bundle
-
-    bundle = write_bundle(path, report)
     say("")
     say(f"{path} ({decimal(path.stat().st_size)}) holds:")
     for member in bundle.members:
@@ -299,7 +345,8 @@ class ExportFlags:
     export: Annotated[
         list[str] | None,
         _file(
-            metavar="TOOLCHAIN=FILE", help="Settings for onnxruntime, nncf, tidl or vitis, as JSON. Repeats."
+            metavar="TOOLCHAIN=FILE",
+            help="Settings for onnxruntime, nncf, tidl, vitis or keep, as JSON. Repeats.",
         ),
     ] = None
 
@@ -318,11 +365,11 @@ class ExportFlags:
 
         return [own for _, path in self.targets() for own in (path, find_named_copy(path))]
 
-    def write_repair(self, settings: "QuantizerSettings", float_model: Path) -> None:
-        from tracediff.report.exports import MEASURED_IN_REPAIR, write_settings
+    def write_repair(self, settings: "QuantizerSettings", float_model: Path, basis: str) -> None:
+        from tracediff.report.exports import write_settings
 
         for toolchain, path in self.targets():
-            print_warnings(write_settings(path, toolchain, settings, MEASURED_IN_REPAIR, float_model))
+            print_warnings(write_settings(path, toolchain, settings, basis, float_model))
 
     def write_advice(self, report: "Report") -> None:
         from tracediff.report.exports import write_advice

@@ -130,7 +130,7 @@ def _remedy(outcome: Outcome) -> RemedyResult:
     return RemedyResult(
         outcome.action,
         outcome.tensors,
-        [settings.name(node) for node in settings.float_nodes if node.name and trial.plan.tensors(InFloat)],
+        [settings.name(node) for node in settings.float_nodes if trial.plan.tensors(InFloat)],
         outcome.is_verified,
         None if trial.not_run else after.snr_db,
         None if trial.not_run else after.agreement_value,

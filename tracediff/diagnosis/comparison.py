@@ -1,8 +1,11 @@
 """The `compare` command: open both sides, compare them, and hold the result against any baseline."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from tracediff.backends.tflite.packing import TfliteModel
+from tracediff.backends.toolchain.builder import Builder, ToolchainOptions
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import collect_warnings
 from tracediff.data.state import NO_STATE
@@ -12,7 +15,9 @@ from tracediff.diagnosis.generation import generate, head_with_generation
 from tracediff.diagnosis.metric import head_with_metric
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.roles import assign_roles
-from tracediff.diagnosis.run import CompareOptions
+from tracediff.diagnosis.run import CompareOptions, compare_traces
+from tracediff.diagnosis.toolchain.opening import build_sides, open_float
+from tracediff.diagnosis.toolchain.verdict import add_builds
 from tracediff.measure.setup import Sides
 from tracediff.sources import OpenOptions, Source, load_traced_model, open_sides
 from tracediff.streams import open_stream
@@ -53,3 +58,16 @@ def run_comparison(
         report = against_baseline(report, earlier)
     report = head_with_generation(report, generation) if generation else report
     return assign_roles(head_with_metric(report))
+
+
+def compare_with_toolchain(
+    model: Path, toolchain: ToolchainOptions, options: OpenOptions, wanted: CompareOptions
+) -> Report:
+    with collect_warnings() as warnings:
+        trace = open_float(model, options, wanted.metric, wanted.state, wanted.generate)
+        wanted = replace(wanted, metric=wanted.metric and wanted.metric.bind(trace.samples, None, None))
+        sides = build_sides(trace, Builder(toolchain), options, range(len(trace.samples)), wanted.diagnose)
+    assert isinstance(sides.candidate, BuiltTrace)
+    wanted = replace(wanted, tries_remedies=sides.candidate.is_exposed)  # or the whole model is one layer
+    report = compare_traces(replace(sides, float_model=None) if wanted.fast else sides, wanted, warnings)
+    return assign_roles(head_with_metric(add_builds(report, sides.candidate, seeks_cut=not wanted.fast)))

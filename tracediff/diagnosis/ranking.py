@@ -151,6 +151,8 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination, is_l
         outcomes = try_on_culprits(trials, proof.outcome, proof.layers, causes)
     elif stats.score.is_sound and not is_lost:
         outcomes = []
+    elif trials.is_built and proof.outcome and proof.outcome.helps:
+        outcomes = [proof.outcome]
     else:
         outcomes = try_everywhere(trials, found.impacts.blames, {group.cause.code for group in found.groups})
         share = measure_activations_share(trials) if trials.can_run else None
@@ -171,7 +173,7 @@ def _confirm_miscalibration(paired: PairedTraces, trials: Trials, proof: Proof) 
     if mended and (not proof.groups[0].cause.is_in_range or (trials.can_run and mended.after.is_sound)):
         return None
     symptoms = find_calibration_mismatch(paired, choose_samples(trials.stats, 2, 2)[-1])  # a typical sample
-    if not (symptoms and trials.can_run):
+    if not (symptoms and trials.can_run) or trials.is_built:
         return symptoms
     outcome = try_remedy(trials, REFIT, None, thresholds.NOTABLE_LOSS_DB)
     is_best = (

@@ -223,6 +223,9 @@ class ReportData:
     candidate_tensors: dict[str, str]  # as the candidate's model names them; a row names a dump's file
     device_run: DeviceRun | None
     labels: tuple[Sequence[str], Sequence[str]]  # of each side's samples, which a bundle leaves out
+    cut: dict[str, bytes] = field(
+        default_factory=dict
+    )  # the files of the smallest job that a toolchain gets wrong
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,7 @@ def survey_samples(paired: PairedTraces, most_traced: int | None) -> Survey | No
     samples = range(len(sides.reference.samples))
     is_live = isinstance(sides.reference, LiveTrace) and isinstance(sides.candidate, LiveTrace)
     count = most_traced or (thresholds.MOST_TRACED_SAMPLES if is_live else len(samples))
+    count = len(sides.candidate.traced_samples) or count
     if len(samples) <= count or not paired.setup.judged_tensors:
         return None
     stats, scores = ComparisonStats(), dict[int, Score]()
@@ -73,8 +74,9 @@ def survey_samples(paired: PairedTraces, most_traced: int | None) -> Survey | No
     failures = [sample for sample in ordered if scores[sample].snr_db < limit]
     worst = failures[: max(1, count // 2)]
     rest = ordered[len(failures) :]
-    spread = np.linspace(0, len(rest), count - len(worst), endpoint=False).astype(int)
-    return Survey(replace(stats, by_sample=scores), sorted({*worst, *(rest[n] for n in spread)}), failures)
+    spread = np.linspace(0, len(rest), min(count - len(worst), len(rest)), endpoint=False).astype(int)
+    traced = sorted(sides.candidate.traced_samples or {*worst, *(rest[n] for n in spread)})
+    return Survey(replace(stats, by_sample=scores), traced, failures)
 
 
 def _find_usual_db(scores: dict[int, Score]) -> float:

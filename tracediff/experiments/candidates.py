@@ -10,11 +10,13 @@ from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.session import Run, Session
 from tracediff.backends.table import run_loaded
 from tracediff.backends.tflite.trace import TfliteTrace
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError
 from tracediff.base.metrics import snr_between
 from tracediff.experiments.building import build_model
+from tracediff.experiments.built import BuiltCandidate, BuiltLayers
 from tracediff.experiments.experiment import Built, Candidate, Expected, Experiment
 from tracediff.experiments.layers import Layers
 from tracediff.experiments.onnx_layers import OnnxLayers
@@ -37,6 +39,9 @@ def open_candidate(
 ) -> tuple[Layers, Candidate | None]:
     """Read how the candidate is quantized, and make it runnable unless it is only a dump."""
     sides = paired.sides
+    if isinstance(sides.candidate, BuiltTrace):
+        built = BuiltLayers(paired, model.model, samples)
+        return built, BuiltCandidate(built, sides.candidate)
     if sides.candidate_model and (inputs := find_recorded_inputs(sides.candidate)):
         layers = OnnxLayers(paired, model.model, sides.candidate_model, inputs, samples)
         return layers, OnnxCandidate(layers, watched)

@@ -20,7 +20,7 @@ from tracediff.experiments.plan import (
     Weights,
 )
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
-from tracediff.graph.topology import Node, Topology
+from tracediff.graph.topology import Node, Topology, make_name
 
 # The kinds of edit that some toolchain has a setting for. The others go by their remedy's name.
 TO_FLOAT, TO_16_BITS, SETTING = "move to float", "move to 16 bits", "new ranges and weights"
@@ -63,11 +63,6 @@ class QuantizerSettings:
         """Give the name that onnxruntime's tool looks for. quantize_dynamic first turns each Gemm into a MatMul."""
         suffix = "_MatMul" if node.op == "Gemm" and self.tool == "quantize_dynamic" else ""
         return (node.name or make_name(node.op, node.outputs[0])) + suffix
-
-
-def make_name(op: str, result: str) -> str:
-    """Name a node that has none."""
-    return f"{result}/{op}"
 
 
 def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:

@@ -7,12 +7,13 @@ from typing import Any
 
 import onnx
 
+from tracediff.backends.toolchain.jobs import list_kept
 from tracediff.base.errors import first_few
-from tracediff.experiments.settings import SETTING, TO_16_BITS, TO_FLOAT, QuantizerSettings, make_name
+from tracediff.experiments.settings import SETTING, TO_16_BITS, TO_FLOAT, QuantizerSettings
 from tracediff.graph.expose import save_model
 from tracediff.graph.model import bodies, load_model
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
-from tracediff.graph.topology import Node, Topology
+from tracediff.graph.topology import Node, Topology, make_name, split_around
 
 _TIDL_FOLDS = {"BatchNormalization", "Add", "Mul"}  # with constants, into a linear layer
 _TIDL_HEADS = {*LINEAR_OPS, *_TIDL_FOLDS}  # these take in an activation
@@ -134,14 +135,7 @@ def _find_fused_end(topology: Topology, tensor: str) -> str:
 
 def _count_subgraphs(topology: Topology, denied: Collection[Node]) -> int:
     """Count the fewest parts into which the denied nodes cut the others."""
-    crossings: dict[str, int] = {}  # how often the way to a tensor changes sides, at most
-    parts = set()
-    for node in filter(topology.operands, topology.nodes):
-        before = max(crossings.get(name, 0) for name in node.inputs)
-        own = before + (before % 2 != (node in denied))
-        crossings |= dict.fromkeys(node.outputs, own)
-        parts.add(own)
-    return sum(part % 2 == 0 for part in parts)
+    return sum(number % 2 == 0 for number in split_around(filter(topology.operands, topology.nodes), denied))
 
 
 def _write_vitis(settings: QuantizerSettings) -> dict[str, Any]:
@@ -159,4 +153,5 @@ TOOLCHAINS = {
     "nncf": Toolchain(_write_nncf, (TO_FLOAT,)),
     "tidl": Toolchain(_write_tidl, (TO_FLOAT, TO_16_BITS), _list_tidl_gaps),
     "vitis": Toolchain(_write_vitis, (TO_FLOAT,), needs_names=True),
+    "keep": Toolchain(lambda settings: list_kept(settings.moved_nodes), (TO_FLOAT,), needs_names=True),
 }

@@ -69,6 +69,11 @@ class Node:
         return list(filter(None, self.inputs[12:14])) if self.op == "GroupQueryAttention" else []
 
 
+def make_name(op: str, result: str) -> str:
+    """Name a node that has none."""
+    return f"{result}/{op}"
+
+
 @dataclass(frozen=True)
 class Topology:
     nodes: tuple[Node, ...]  # producers before consumers
@@ -217,6 +222,17 @@ class ValueGroups:
 
     def is_output(self, group: str) -> bool:
         return any(name in self.topology.outputs for name in self.members[group])
+
+
+def split_around(nodes: Iterable[Node], apart: Container[Node]) -> dict[int, list[Node]]:
+    """Split nodes into the fewest parts that can run in turn. Those with an odd number hold the nodes set `apart`."""
+    crossings, parts = dict[str, int](), defaultdict[int, list[Node]](list)
+    for node in nodes:
+        before = max(crossings.get(name, 0) for name in node.inputs)
+        own = before + (before % 2 != (node in apart))
+        crossings |= dict.fromkeys(filter(None, node.outputs), own)
+        parts[own].append(node)
+    return dict(sorted(parts.items()))
 
 
 def find_data_dependent(topology: Topology) -> tuple[frozenset[str], frozenset[str]]:

@@ -53,9 +53,8 @@ def prepare(
         for task in () if is_last else [measure_chunk, *tasks]:
             paired.apply_ahead(task, chunk)
     setup = paired.setup
-    judge = replace(
-        make_judge(setup.topology, setup.cuts, outputs, paired.feed(0), choices), user_metric=metric
-    )
+    judged = setup.cuts.intersection(setup.topology.outputs) if sides.candidate.traced_samples else setup.cuts
+    judge = replace(make_judge(setup.topology, judged, outputs, paired.feed(0), choices), user_metric=metric)
     paired = paired.with_setup(replace(setup, judge=judge, reshaped=setup.reshaped - judge.data_shaped))
     if raw := find_raw_inputs(paired):
         paired = paired.with_setup(_unpair_inputs(paired.setup, raw))

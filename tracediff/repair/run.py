@@ -40,6 +40,7 @@ from tracediff.repair.search import Goal, Search, State
 from tracediff.repair.suitability import check_pairs, require_comparable, require_twins
 from tracediff.streams import choose_steps, find_stream
 
+_MOVED_PERCENT = 10.0
 _TIMED_RUNS = 9
 _WORTH_OFFERING_DB = 3.0
 _LARGE_VALUES = 20_000_000  # weights and one sample's tensors; beyond this a diagnosis takes a minute
@@ -48,7 +49,7 @@ _LARGE_VALUES = 20_000_000  # weights and one sample's tensors; beyond this a di
 @dataclass(frozen=True)
 class RepairOptions:
     target_snr_db: float | None = None
-    max_float_percent: float = 10.0
+    max_float_percent: float | None = None  # by default 10, and any for a toolchain
     options: RunOptions = field(default_factory=RunOptions)
     judge: Sequence[Choice] = ()
     time_limit_s: float | None = None
@@ -57,7 +58,7 @@ class RepairOptions:
     generate: int | None = None  # the most tokens after each prompt
 
     def __post_init__(self) -> None:
-        if not 0 <= (percent := self.max_float_percent) <= 100:
+        if not 0 <= (percent := self.max_float_percent or 0) <= 100:
             raise TracediffError(f"--max-float takes a percentage from 0 to 100, but found {percent}.")
         if not math.isfinite(self.target_snr_db or 0):
             raise TracediffError(f"--target-snr takes decibels, such as 30, but found {self.target_snr_db}.")
@@ -82,16 +83,15 @@ def repair(
         layers, held_out = pair_models(float_model, candidate, inputs, wanted, answers)
     for record in (first := check_pairs(layers.setup)):
         progress.tell(record.message)
-    paired, budget = layers.paired, Budget(layers, wanted.max_float_percent)
+    percent = _MOVED_PERCENT if wanted.max_float_percent is None else wanted.max_float_percent
+    paired, budget = layers.paired, Budget(layers, percent)
     watched = [] if paired.sides.stream else find_features(paired, len(layers.samples))
     paired.release()
     experiment = open_experiment(paired, OnnxCandidate(layers, watched), layers.samples, watched)
     is_hurried = bool(wanted.time_limit_s) or _is_large(layers)
     metric = layers.setup.judge.user_metric
     task = metric.evaluated.status if metric and metric.evaluated else None
-    search = Search(
-        layers, experiment, budget, Goal(wanted.target_snr_db, wanted.max_float_percent > 0, is_hurried, task)
-    )
+    search = Search(layers, experiment, budget, Goal(wanted.target_snr_db, percent > 0, is_hurried, task))
     states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(layers, plan)))
     keep(model := finish_model(layers, states[-1].plan))  # the last one may have been interrupted
 

@@ -52,6 +52,22 @@ class Goal:
     is_hurried: bool  # a diagnosis would keep the user waiting, so all that needs none comes first
     evaluated: str | None = None  # the candidate's status by the user's command, if there is one
 
+    def is_met(self, result: Trial) -> bool:
+        target = self.target_snr_db
+        if self.evaluated == "ok" and target is None:
+            return True
+        if task := result.score.task:
+            # That no answer changed on a few samples is luck, unless the outputs are sound too.
+            is_met = task.assess(result.score.is_sound).status == "ok" and (
+                task.spread > 0 or result.score.is_sound
+            )
+            if not is_met or target is None:
+                return is_met
+        if target is None:
+            return result.snr_db >= thresholds.FLOAT_NOISE_DB
+        low, _ = find_snr_range(result) or (result.snr_db, None)
+        return max(low, result.snr_db - _TARGET_MARGIN_DB) >= target
+
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -76,12 +92,12 @@ class Search:
 
     def run(self) -> Iterator[State]:
         """Yield each better model."""
-        if self._has_met_target():
+        if self._goal.is_met(self.state.trial):
             return
         for state in self._list_steps():
             self.state = state
             yield state
-            if self._has_met_target():
+            if self._goal.is_met(self.state.trial):
                 return
 
     def _list_steps(self) -> Iterator[State]:
@@ -290,22 +306,6 @@ class Search:
         if trial.not_run:
             self.not_run.setdefault(change.name or "move to float", trial.not_run)
         return State(trial, change)
-
-    def _has_met_target(self) -> bool:
-        result, target = self.state.trial, self._goal.target_snr_db
-        if self._goal.evaluated == "ok" and target is None:
-            return True
-        if task := result.score.task:
-            # That no answer changed on a few samples is luck, unless the outputs are sound too.
-            is_met = task.assess(result.score.is_sound).status == "ok" and (
-                task.spread > 0 or result.score.is_sound
-            )
-            if not is_met or target is None:
-                return is_met
-        if target is None:
-            return result.snr_db >= thresholds.FLOAT_NOISE_DB
-        low, _ = find_snr_range(result) or (result.snr_db, None)
-        return max(low, result.snr_db - _TARGET_MARGIN_DB) >= target
 
     def _looks_faulty(self) -> bool:
         return self._start.snr_db < thresholds.POOR_DB or bool(self._propose_for_damage())

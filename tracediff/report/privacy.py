@@ -3,8 +3,9 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
+from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ _PROSE |= {"not_run", "sample", "worst_sample", "search_samples", "held_out_samp
 # A path that leaves the working folder, with the rest of its line, since a folder's name may hold spaces.
 _PATH_ONWARD = re.compile(r"(?<![\w./\\~-])(?:/|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\).*")
 _HOME = re.compile(rf"{ANY_HOME}[/\\](\S*[/\\])?")
+_COMMANDS = ("--toolchain", "--reference-toolchain", "--evaluate")
 # --flag=, -f or NAME=, and the rest.
 _ARGUMENT = re.compile(r"((?:--[\w-]+=|-\w)?(?:[^=/\\]*=)?)(.*)", re.DOTALL)
 
@@ -29,8 +31,23 @@ def remove_folders(report: Report, arguments: Sequence[str] = ()) -> Report:
     run: Any = {key: _shorten_all(value) if key in SIDES else value for key, value in report.run.items()}
     if arguments:
         names = list_texts([report.rows, report.unmatched])
-        run["command"] = shlex.join(["tracediff", *(_shorten_argument(word, names) for word in arguments)])
+        run["command"] = shlex.join(
+            ["tracediff", *(_shorten_argument(word, names) for word in _hide_commands(arguments))]
+        )
     return remove_folders_from_prose(replace(report, run=run))
+
+
+def _hide_commands(words: Sequence[str]) -> Iterator[str]:
+    """A command may name a user, a machine or a password, as `ssh ann@board` does."""
+    for previous, word in pairwise(["", *words]):
+        flag, equals, _ = word.partition("=")
+        yield (
+            "COMMAND"
+            if previous in _COMMANDS
+            else f"{flag}=COMMAND"
+            if equals and flag in _COMMANDS
+            else word
+        )
 
 
 def remove_folders_from_prose(document: T) -> T:

@@ -11,6 +11,7 @@ from tracediff.base.errors import first_few, pluralize
 from tracediff.base.resources import size_text
 from tracediff.base.thresholds import CLEAR_DB, SURELY_OK_DB
 from tracediff.diagnosis.metric import describe_metric
+from tracediff.repair.listing import ListResult
 from tracediff.repair.result import Figures, RepairResult, Step
 from tracediff.report.text import Columns, Table, decibels, paragraphs, printable
 
@@ -25,6 +26,21 @@ def render(result: RepairResult, output: Path, width: int) -> RenderableType:
         [Table(_tabulate_figures(result), "", width)],
         _render_costs(result),
     )
+
+
+def render_list(result: ListResult) -> RenderableType:
+    before, after, held_out = result.before, result.after, result.held_out_samples
+    samples = pluralize(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
+    label, text = (
+        ("UNCHANGED: ", "bold"),
+        f"The SNR is {before.snr_db:.1f} dB on {samples}, and the list is empty.",
+    )
+    if count := len(result.keep["nodes"]):
+        label = ("IMPROVED: ", "bold green") if result.is_confirmed else ("UNCONFIRMED: ", "bold yellow")
+        change = f"goes from {before.snr_db:.1f} to {after.snr_db:.1f} dB"
+        text = f"With {pluralize(count, 'node')} kept, the SNR {change} on {samples}."
+    lines = filter(None, [describe_metric(after.metric) if after.metric else "", *result.notes])
+    return paragraphs([Text.assemble(label, text)], (Text(printable(line)) for line in lines))
 
 
 def describe_failure(result: RepairResult) -> str | None:

@@ -118,6 +118,9 @@ class Trace(ABC):
     read_stored: "ReadStored | None" = None  # from a model that is at hand, but is not ONNX
     reruns_for_each_chunk = False  # the whole model, so that chunks multiply the work
     is_thread_safe = False  # whether one reader may read several samples at once
+    traced_samples: Sequence[
+        int
+    ] = ()  # if given, the others have only their outputs, and only those are judged
 
     def __init__(self, names: Sequence[str], samples: Sequence[str], info: TraceInfo) -> None:
         self.names, self.samples, self.info = list(names), list(samples), info

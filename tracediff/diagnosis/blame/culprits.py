@@ -54,11 +54,11 @@ def prove_culprits(
         outcome = _try_groups(chosen, trials)
     if outcome.gain_db < thresholds.NOTABLE_LOSS_DB:
         wins = dict.fromkeys(chosen, _find_win(outcome)) if outcome.is_verified else {}
-        return Proof(chosen, outcome, _is_proven(chosen, outcome, lossy), wins)
+        return Proof(chosen, outcome, shows_culprits(chosen, outcome, lossy), wins)
     return _shrink(_split_leaders(chosen), outcome, trials, lossy)
 
 
-def _is_proven(groups: Groups, outcome: Outcome, lossy: int) -> bool:
+def shows_culprits(groups: Groups, outcome: Outcome, lossy: int) -> bool:
     """A run that ends the NaN has gained, even if another fault still ruins the outputs."""
     ends_nan = outcome.after.is_finite and not outcome.before.is_finite
     return ends_nan or (outcome.helps and outcome.gain_db >= _find_bar_db(groups, lossy))
@@ -166,12 +166,14 @@ def _shrink(chosen: Groups, outcome: Outcome, trials: Trials, lossy: int) -> Pro
         is_idle = added.gain_db < thresholds.LEAST_GAIN_DB or added.before.snr_db >= _AMPLE_DB
         # Where the settings wreck the outputs in several places, each of them counts.
         is_apart = leader.cause.code not in _ORDINARY or added.before.snr_db >= thresholds.WRECKING_IMPACT_DB
-        if is_idle or (is_apart and 2 * wins[group] < wins[leader] and not _is_proven([group], added, lossy)):
+        if is_idle or (
+            is_apart and 2 * wins[group] < wins[leader] and not shows_culprits([group], added, lossy)
+        ):
             fewer = _try_groups(others, trials)
-            if is_idle or _is_proven(others, fewer, lossy) or not _is_proven(chosen, outcome, lossy):
+            if is_idle or shows_culprits(others, fewer, lossy) or not shows_culprits(chosen, outcome, lossy):
                 chosen, outcome = others, fewer
     ranked = sorted(chosen, key=lambda group: -wins.get(group, 0) / len(group.layers))
-    return Proof(ranked, outcome, _is_proven(chosen, outcome, lossy), wins if outcome.is_verified else {})
+    return Proof(ranked, outcome, shows_culprits(chosen, outcome, lossy), wins if outcome.is_verified else {})
 
 
 def _find_win(outcome: Outcome) -> float:

@@ -14,6 +14,7 @@ from tracediff.base.metrics import noise
 from tracediff.diagnosis.blame.culprits import Proof, prove_culprits
 from tracediff.diagnosis.blame.diagnoses import Diagnoses
 from tracediff.diagnosis.blame.groups import SuspectGroup, find_groups
+from tracediff.diagnosis.blame.lists import prove_by_list
 from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db, measure_impacts
 from tracediff.diagnosis.blame.state import ROUNDED_STATE, explain_state, list_state_layers
 from tracediff.diagnosis.blame.trials import Outcome, Trials
@@ -86,7 +87,8 @@ class Examination:
         wreck = noise(thresholds.WRECKING_IMPACT_DB)
         self._add_state(trials)
         groups = [g for g in self.groups if g.stands_out or g.blame > wreck or not self.is_chance]
-        proof = prove_culprits(groups, trials, lossy, partial(self._look_again, trials))
+        proof = prove_by_list(groups, trials, lossy, self.impacts.blames)
+        proof = proof or prove_culprits(groups, trials, lossy, partial(self._look_again, trials))
         self._admit(proof.groups)
         self._correct(proof.wins)
         return proof

@@ -7,6 +7,7 @@ from functools import partial
 
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.live import LiveTrace
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.diagnosis.blame.shares import find_own_part
@@ -84,6 +85,8 @@ class Trials:
         injection: Injection,
         samples: Sequence[int],
     ) -> None:
+        self.is_built = isinstance(paired.sides.candidate, BuiltTrace)
+        samples = sorted(stats.by_sample) if self.is_built else samples  # a build runs them all anyway
         self._paired, self.setup, self.stats, self._samples = paired, paired.setup, stats, samples
         self._observed = Trial(Plan(), {sample: Record(score) for sample, score in stats.by_sample.items()})
         parts = {name: find_own_part(self.setup, stats, name) for name in injection.layers}
@@ -91,19 +94,19 @@ class Trials:
             PredictedCandidate(injection, parts), injection.expect, self.setup.judge, injection.samples
         )
         self.layers, self.candidate = open_candidate(paired, model, samples)
-        self._experiment, self._obstacle = self._open(), None
+        self.experiment, self._obstacle = self._open(), None
         self._before = self._observed  # what runs are held against
-        if self._experiment and paired.sides.stream:
-            self._before = self._experiment.run(Plan())
-        if self._experiment and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces():
-            self._experiment, self._obstacle = (
+        if self.experiment and paired.sides.stream:
+            self._before = self.experiment.run(Plan())
+        if self.experiment and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces():
+            self.experiment, self._obstacle = (
                 None,
                 "It was run elsewhere, and this CPU computes it differently.",
             )
 
     @property
     def can_run(self) -> bool:
-        return self._experiment is not None
+        return self.experiment is not None
 
     def try_in_float(
         self, layers: Collection[str], rival: Outcome | None = None, least_db: float = 0
@@ -120,14 +123,18 @@ class Trials:
         return replace(outcome, action=f"Keep {what} in float")
 
     def try_plan(self, plan: Plan, action: str, rival: Outcome | None = None, least_db: float = 0) -> Outcome:
-        if self._experiment is None:
+        if self.experiment is None:
             return self._describe(Trial(plan, not_run=self._obstacle), action, is_verified=False)
-        trial = self._experiment.run(plan, rival=rival.trial if rival else None, least_db=least_db)
+        trial = self.experiment.run(plan, rival=rival.trial if rival else None, least_db=least_db)
         if trial.records and trial.snr_db >= thresholds.FLOAT_NOISE_DB and self._paired.expected:
             self._paired.expected.clear()  # all that is left is that the reference was traced, and this run is not
-            self._experiment = self._open()
+            self.forget()
             return self.try_plan(plan, action, rival, least_db)
         return self._describe(trial, action, is_verified=not trial.not_run)
+
+    def forget(self) -> None:
+        """Run every plan anew from here on."""
+        self.experiment = self._open()
 
     def evaluate(self, outcome: Outcome) -> Outcome:
         """Have the user's command score the changed model, where there are both."""

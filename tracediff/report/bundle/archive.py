@@ -18,6 +18,7 @@ from tracediff.base.errors import WarningRecord, pluralize
 from tracediff.base.metrics import snr_between
 from tracediff.data.inputs.files import SAMPLE_SUFFIXES
 from tracediff.diagnosis.result import Report
+from tracediff.diagnosis.toolchain.cuts import ToolchainCrash
 from tracediff.report.bundle.reproducer import (
     NotIncluded,
     Reproducer,
@@ -41,6 +42,15 @@ _HOW_TO_RUN = """## Reproducing it
 The script prints each result's SNR against the expected output. With a `provider.json`, it runs that provider too.
 To test another toolchain, compile `candidate.onnx` with it (or `model.onnx`, if there is no other or the toolchain
 quantizes by itself), feed it the inputs, and compare its result with `output_0.pb`."""
+_JOB_FILES = {
+    "model.onnx": "the cut, in float, with its weights",
+    "calibration.npz": "what the cut reads on your calibration samples, which may be those samples themselves",
+    "inputs.npz": "the same for your inputs",
+    "keep.json": "an empty list",
+    "expected.npz": "the reference's outputs",
+    "observed.npz": "the toolchain's outputs",
+    "log.txt": "all that the command printed, without folders",
+}
 # A label that names nobody, and that could be taken for a word or a figure of the sentence around it.
 _HARMLESS = re.compile(r".{0,2}|#\d+|\d{1,4}|random-\d+")
 _SAMPLE_FILE = re.compile(rf"\S({'|'.join(map(re.escape, SAMPLE_SUFFIXES))})\b", re.IGNORECASE)
@@ -72,12 +82,34 @@ def write_bundle(path: Path, report: Report) -> Bundle:
     bundle.add("report.json", to_json(report.to_dict()), "every layer's name, shape and figures")
     bundle.add("report.csv", to_csv(report), "the same layers, for a spreadsheet")
     try:
-        _add_reproducer(bundle, report, cut_reproducer(report))
+        if report.data and report.data.cut:
+            _add_cut(bundle, report.data.cut)
+        else:
+            _add_reproducer(bundle, report, cut_reproducer(report))
     except NotIncluded as reason:
         bundle.notes.append(f"No reproducer, and no weights: {reason}.")
     names = {row.tensor for row in report.rows}
     bundle.notes = [without_folders(note, names) for note in bundle.notes]
-    bundle.add("README.md", _make_readme(bundle, report), "this list")
+    return _write_archive(path, bundle, report.verdict.summary)
+
+
+def write_crash_bundle(path: Path, crash: ToolchainCrash) -> Bundle:
+    _add_cut(bundle := Bundle(), crash.cut.files)
+    return _write_archive(
+        path, bundle, f"The smallest cut on which the toolchain fails is {crash.cut.describe()}."
+    )
+
+
+def _add_cut(bundle: Bundle, job: dict[str, bytes]) -> None:
+    bundle.notes.append("The folder reproducer is a job: give it to the toolchain's command.")
+    for name, content in job.items():
+        if name == "log.txt":
+            content = "\n".join(map(without_folders, content.decode(errors="replace").splitlines())).encode()
+        bundle.add(f"reproducer/{name}", content, _JOB_FILES[name])
+
+
+def _write_archive(path: Path, bundle: Bundle, summary: str) -> Bundle:
+    bundle.add("README.md", _make_readme(bundle, summary), "this list")
     with write_atomically(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
         for member in bundle.members:
             archive.writestr(member.name, member.content)
@@ -140,10 +172,10 @@ def _add_tensor(bundle: Bundle, file: str, name: str, values: Array, description
     bundle.add(f"{_DATA}/{file}", content, f"{description}, {shape_text(values.shape)}")
 
 
-def _make_readme(bundle: Bundle, report: Report) -> str:
+def _make_readme(bundle: Bundle, summary: str) -> str:
     blocks = [
         "# A tracediff report",
-        prose(report.verdict.summary),
+        prose(summary),
         *map(prose, bundle.notes),
         "\n".join(f"- {code(member.name)}: {member.description}" for member in bundle.members),
     ]

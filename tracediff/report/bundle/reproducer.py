@@ -4,7 +4,7 @@ A device's compiler may go wrong only where a layer meets its neighbours, and th
 """
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.options import RunOptions
-from tracediff.backends.session import Session, infer_all_types
+from tracediff.backends.session import Session
+from tracediff.backends.standalone import make_standalone, walk_messages
 from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric
@@ -34,7 +35,6 @@ _MOST_MATRICES = 4  # beyond that a "layer" is a span of the model
 _MOST_WEIGHTS = 1 << 28  # a gigabyte of float32; no ticket takes that, and ONNX stops at two
 _SAME_DB = 60.0
 _PREFIX = "candidate/"
-_FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
 _MOST_BEFORE, _MOST_AFTER = 6, 2  # layers around the culprit; each choice is compiled for the device
 
 
@@ -94,7 +94,7 @@ def _cut_layers(whole: Model, tensor: str, view: LayerValues | None) -> Reproduc
         )
     if weights > _MOST_WEIGHTS:
         raise NotIncluded(f"the layer that ends at {tensor} holds {weights:,} weights, too many to send")
-    model = _make_standalone(part, view.inputs, {tensor: view.replayed})
+    model = make_standalone(part, view.inputs, {tensor: view.replayed})
     _run(model, view.inputs)
     observed = view.unscaled.astype(view.replayed.dtype)
     return Reproducer(
@@ -118,7 +118,7 @@ def cut_candidate(report: Report, layer: Reproducer) -> Model:
     if sum(_list_matrix_sizes(part.proto)) > 2 * layer.weights:
         raise NotIncluded("the candidate's layer holds the weights of other layers too")
     part = _add_conversions(part, whole, inputs | {layer.tensor: target}, view.stored, layer)
-    return _make_standalone(part, layer.values.inputs, {layer.tensor: layer.expected})
+    return make_standalone(part, layer.values.inputs, {layer.tensor: layer.expected})
 
 
 def _run_candidate(candidate: Model, layer: Reproducer, opt_level: str) -> Array:
@@ -163,33 +163,6 @@ def _run(model: Model, inputs: Tensors, opt_level: str = "all") -> Tensors:
         raise NotIncluded(f"plain onnxruntime cannot run the layer by itself ({error})") from error
 
 
-def _make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> Model:
-    """Copy `part` with these inputs and outputs, its weights embedded, and no doc strings, which hold paths."""
-    proto = onnx.ModelProto(producer_name="tracediff")
-    proto.MergeFrom(part.proto)
-    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS)
-    proto.graph.name = "layer"
-    for declared, tensors in ((proto.graph.input, inputs), (proto.graph.output, outputs)):
-        del declared[:]
-        for name, values in tensors.items():
-            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-            declared.append(helper.make_tensor_value_info(name, kind, values.shape))
-    for message in _walk_messages(proto):
-        if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
-            message.CopyFrom(part.embedded(message))
-        for field in {"doc_string", "metadata_props"}.intersection(message.DESCRIPTOR.fields_by_name):
-            message.ClearField(field)
-    _declare_inner_tensors(model := replace(part, proto=proto))
-    return model
-
-
-def _declare_inner_tensors(model: Model) -> None:
-    """Fill in `value_info`, without which compilers such as TIDL refuse a model."""
-    types, topology = infer_all_types(model), model.topology
-    inner = (name for node in topology.nodes for name in node.outputs if name not in topology.outputs)
-    model.proto.graph.value_info.extend(helper.make_value_info(n, types[n]) for n in inner if n in types)
-
-
 def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:
     """Extract a layer, without the local functions that it does not call: they hold the rest of the model."""
     part = extract_part(whole, [tensor], {name: values.dtype for name, values in inputs.items()})
@@ -197,7 +170,7 @@ def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:
     unused = {(function.domain, function.name, function.overload): function for function in proto.functions}
     callers: list[Message] = [proto.graph]
     while callers:
-        for node in (node for node in _walk_messages(callers.pop()) if isinstance(node, onnx.NodeProto)):
+        for node in (node for node in walk_messages(callers.pop()) if isinstance(node, onnx.NodeProto)):
             if (key := (node.domain, node.op_type, node.overload)) in unused:
                 callers.append(unused.pop(key))
     for function in unused.values():
@@ -207,7 +180,7 @@ def _cut_part(whole: Model, tensor: str, inputs: Tensors) -> Model:
 
 def _list_weight_shapes(proto: onnx.ModelProto) -> list[tuple[int, ...]]:
     """List the shape of every stored tensor, those in bodies and functions included."""
-    return [tuple(message.dims) for message in _walk_messages(proto) if isinstance(message, onnx.TensorProto)]
+    return [tuple(message.dims) for message in walk_messages(proto) if isinstance(message, onnx.TensorProto)]
 
 
 def _list_matrix_sizes(proto: onnx.ModelProto) -> list[int]:
@@ -241,18 +214,6 @@ def _add_conversions(
         graph.node.insert(0, convert(QUANTIZE, name, stored[names[name]].dtype))
     graph.node.append(convert(DEQUANTIZE, layer.tensor, layer.expected.dtype))
     return Model(proto, part.path, part.weights_folder)
-
-
-def _walk_messages(message: Message) -> Iterator[Message]:
-    """Yield `message` and all that it holds. A tensor's data is not touched, since reading it would copy it."""
-    yield message
-    for field in message.DESCRIPTOR.fields:
-        if field.message_type:
-            held = getattr(message, field.name)
-            if isinstance(held, Message):
-                held = [held] if message.HasField(field.name) else []
-            for inner in held:
-                yield from _walk_messages(inner)
 
 
 def widen_until_repeated(report: Report, layer: Reproducer) -> Reproducer:

@@ -1,0 +1,1 @@
+"""Have the user's own toolchain build and run a model."""

@@ -1,0 +1,49 @@
+"""Prove culprits on a toolchain, where each run is a build: find the list to keep, and see which layers it mends."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tracediff.base import thresholds
+from tracediff.base.metrics import noise
+from tracediff.diagnosis.blame.culprits import Groups, Proof, shows_culprits
+from tracediff.diagnosis.blame.trials import Outcome, Trials
+from tracediff.experiments.built import BuiltCandidate, grow_list, shorten_list
+from tracediff.experiments.plan import InFloat
+
+
+def prove_by_list(groups: Groups, trials: Trials, lossy: int, blames: Mapping[str, float]) -> Proof | None:
+    """None for any other candidate, and where no list helps."""
+    if not isinstance(trials.candidate, BuiltCandidate):
+        return None
+    is_odd, trace = any(group.stands_out for group in groups), trials.candidate.trace
+    if trials.stats.score.is_sound and not is_odd:
+        return Proof()
+    order = sorted(
+        filter(trials.layers.is_quantized, trials.setup.pairs), key=lambda name: -blames.get(name, 0)
+    )
+    outcome = _find_list(trials, order)
+    if outcome is None and is_odd and trace.takes_lists:  # more bits do not mend an operator that is wrong
+        trace.is_cut = True
+        trials.forget()
+        outcome = _find_list(trials, order)
+    if outcome is None:
+        return None
+    # A culprit is a kept layer that costs more by itself than all that is left.
+    left = min(noise(outcome.after.snr_db), noise(thresholds.POOR_DB))
+    mended = {name for name in outcome.tensors if blames.get(name, 0) > left}
+    kept = ([name for name in group.layers if name in mended] for group in groups)
+    culprits = [replace(group, layers=layers) for group, layers in zip(groups, kept, strict=True) if layers]
+    cost, total = (sum(min(1.0, blames[name]) for name in names) for names in (mended, blames))
+    is_most = bool(culprits) and cost >= thresholds.CULPRITS_SHARE * total
+    is_few = len(mended) <= max(thresholds.MOST_CULPRITS, thresholds.MOST_CULPRIT_LAYERS * lossy)
+    return Proof(culprits, outcome, is_most and is_few and shows_culprits(culprits, outcome, lossy))
+
+
+def _find_list(trials: Trials, order: list[str]) -> Outcome | None:
+    """Grow a list, to half of the layers at most, until the outputs are good. Then shorten it."""
+    assert trials.experiment
+    start, most = trials.unchanged.trial, max(len(order) // 2, thresholds.LEADING_LAYERS)
+    best = grow_list(trials.experiment, trials.layers, order, start, lambda t: t.score.is_surely_sound, most)
+    if not best.plan:
+        return None
+    return trials.try_in_float(shorten_list(trials.experiment, order, best).plan.tensors(InFloat))

@@ -1,0 +1,1 @@
+"""Compare with what the user's own toolchain builds."""
