@@ -13,6 +13,7 @@ from report_support import AWKWARD_NAMES, compared, faulty_chain, made_report
 from support import SEGMENTER, feeds
 
 import tracediff
+from tracediff.diagnosis.result import StreamResult
 from tracediff.report.html import to_html
 
 pytestmark = pytest.mark.slow
@@ -378,7 +379,7 @@ def test_each_term_is_explained_once_where_it_first_appears(opened, segmenter):
     read = """[...document.querySelectorAll('main > section:not([hidden])')].map(section => [
         section.innerText.replace(section.querySelector('.terms')?.innerText, ''),
         [...section.querySelectorAll('dfn')].map(term => term.innerText)])"""
-    terms = ["Localized", "SNR", "IoU", "Cosine", "MAE", "Impact", "Victim", "Harmless", "Layer", "Channel"]
+    terms = ["LOCALIZED", "SNR", "IoU", "Cosine", "MAE", "Impact", "Victim", "Harmless", "Layer", "Channel"]
     for _ in ("with a layer open", "with none"):
         sections = page.evaluate(read)
         for term in terms:
@@ -386,6 +387,13 @@ def test_each_term_is_explained_once_where_it_first_appears(opened, segmenter):
             assert [n for n, (_, defined) in enumerate(sections) if term in defined] == used[:1], term
         assert any("coarse" in term for _, defined in sections for term in defined)
         page.keyboard.press("Escape")
+
+
+def test_a_stream_is_plotted_and_marked_where_it_parts_from_single_steps(opened):
+    curve = [[0, 40.0, 41.0], [10, 30.0, None], [20, 10.0, 39.0]]
+    page = opened(made_report(["a"], stream=StreamResult(["new=old"], 30, 40.0, 15.0, 20, curve)))
+    assert plotted(page, "curve") == {"the stream": [40, 30, 10], "one step alone": [41, 39]}
+    assert page.evaluate("Chart.getChart('curve').config.plugins.at(-1).x") == 20
 
 
 def drawn_layers(page):

@@ -63,6 +63,7 @@ def to_html(report: Report) -> str:
         data={
             "layers": _layers(report),
             "verdict": report.verdict.status,
+            "stream": asdict(report.stream) if report.stream else None,
             "meanings": summary.COLUMN_MEANINGS,
             "snrMeaning": summary.SNR_MEANING,
             "causes": report.data.cause_meanings if report.data else {},

@@ -106,8 +106,8 @@ def warn_if_normalised_twice(model: Model, feed: Tensors, is_image: bool) -> Non
     advice = (
         "Use --preprocess raw, or --candidate-preprocess raw if only the candidate does this."
         if is_image
-        else "Arrays are fed as they are, so give it 0-255 pixels; if only the candidate needs them, dump each "
-        "model with its own inputs, and compare the two traces."
+        else "Save the arrays as 0-255 pixels; or, if only the candidate needs those, dump each model with its "
+        "own inputs and compare the two traces."
     )
     for name, values in feed.items():
         if not (is_numeric(values) and values.ndim >= 3 and values.size and _expects_pixels(model, name)):

@@ -36,7 +36,7 @@ function goodBand(levels, end) {
     ctx.fillStyle = translucent("green", 0.08);
     for (const level of levels) ctx.fillRect(left, top, right - left, y.getPixelForValue(level) - top);
     Object.assign(ctx, { fillStyle: colour("green"), font: `600 12px ${Chart.defaults.font.family}`, textAlign: "right" });
-    ctx.fillText(`good: ${levels.at(-1)} dB or more`, Math.max(right - 14, left + 150), y.getPixelForValue(levels.at(-1)) - 5);
+    ctx.fillText(`good: ${levels.at(-1)} dB or more`, Math.max(right - 14, left + 150), top + 15);
     ctx.restore();
   }
   return { id: "good", beforeDraw };
@@ -102,6 +102,23 @@ function drawDepth(ordered, { showsEffect, chosen, good, open }) {
         label: (item) => `${item.dataset.label}: ${item.raw.snr === -IDENTICAL_DB && item.raw.layer.non_finite ? "NaN or infinite" : `${item.raw.snr.toFixed(1)} dB`}`,
       },
     },
+  });
+}
+
+function drawStream({ curve, parts_at, steps }, good) {
+  const points = (column) =>
+    curve.filter((point) => point[column] !== null).map((point) => ({ x: point[0], y: Math.max(FLOOR_DB, Math.min(CEILING_DB, point[column])) }));
+  const datasets = [
+    line("blue", { label: "the stream", data: points(1), borderWidth: 2, pointRadius: curve.length > 1 ? 0 : 4, clip: false }),
+    ink("quiet", { label: "one step alone", data: points(2), borderWidth: 0, clip: false }),
+  ].filter(({ data }) => data.length);
+  const end = Math.max(1, steps - 1);
+  draw("curve", "scatter", datasets, {
+    x: counter("step", { min: 0, max: end }),
+    y: axis("SNR, dB", { suggestedMin: 0, suggestedMax: 50 }),
+    plugins: [goodBand(good, end), ...(parts_at === null ? [] : [marker(parts_at, `They part at step ${parts_at}`)])],
+    interaction: { mode: "nearest", intersect: false },
+    tooltip: { callbacks: { label: ({ dataset, raw }) => `${dataset.label}, step ${raw.x}: ${raw.y.toFixed(1)} dB` } },
   });
 }
 

@@ -1,6 +1,6 @@
 // The graph, as blocks that open. A block is a run of layers in graph order, so blocks never form a cycle.
 // Each is laid out by itself and holds few parts, which keeps a click quick however large the model is.
-const MOST_PARTS = 16;
+const MOST_PARTS = 24;
 const LEAST_MEMBERS = 3;
 const MOST_NEIGHBOURS = 4;
 const [BOX_HEIGHT, HEAD_HEIGHT, PADDING, LETTER_WIDTH, MOST_LETTERS] = [38, 26, 10, 7.3, 26];
@@ -28,7 +28,7 @@ function makeBlock(label, parts, more) {
 }
 
 function makeLeaf(layer, level) {
-  const isNamed = layer.path.length > level && level > 0;
+  const isNamed = layer.path.length > level && level > 0 && layer.path[0].endsWith("/");
   return (layer.leaf = { label: isNamed ? layer.path.slice(level).join("") : layer.tensor.replace(/_output_0$/, ""), layer, members: [layer] });
 }
 
@@ -48,7 +48,7 @@ function nest(members, level) {
     const holdsNearlyAll = run.members.length > (level ? members.length - 1 : 0.8 * members.length);
     return holdsNearlyAll ? inner : [makeBlock(run.name.replace(/^\/|[/._]$/g, ""), inner)];
   });
-  while (parts.length > (level ? MOST_PARTS : 1.5 * MOST_PARTS)) parts = joinNeighbours(parts);
+  while (parts.length > MOST_PARTS) parts = joinNeighbours(parts);
   return parts;
 }
 

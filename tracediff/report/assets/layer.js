@@ -7,7 +7,7 @@ const element = (tag, properties, ...children) => {
 };
 const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 
-const { layers, verdict, good, meanings, snrMeaning, causes } = JSON.parse(byId("data").textContent);
+const { layers, verdict, good, meanings, snrMeaning, causes, stream } = JSON.parse(byId("data").textContent);
 const inGraphOrder = [...layers].sort((a, b) => a.depth - b.depth);
 const culprits = layers.filter((layer) => layer.role === "culprit");
 let chosen; // the open layer

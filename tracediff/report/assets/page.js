@@ -20,6 +20,7 @@ function drawOverview() {
 function drawAll() {
   const opensItself = readName() === null && !history.state?.isClosed && !["ok", "input"].includes(verdict);
   chosen = opensItself ? layers[0] : findNamed();
+  if (stream) drawStream(stream, good);
   drawOverview();
   showLayer(chosen);
   if (chosen) showInGraph(chosen);

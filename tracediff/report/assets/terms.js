@@ -8,13 +8,14 @@ const VERDICTS = {
 };
 // The term, its meaning, and the pattern that finds it, unless that is the term itself.
 const TERMS = [
-  [verdict[0].toUpperCase() + verdict.slice(1), VERDICTS[verdict], "."],
+  [verdict.toUpperCase(), VERDICTS[verdict], "."],
   ["SNR", snrMeaning.replace(/^SNR \((.*?)\) says/, "the $1. It says").replace(/\.$/, ""), "SNR|dB"],
   ["Tensor", "an array of values that one step of the model hands to the next", "tensors?"],
   ["Layer", "one operator (op), or a few that run as one, named after the tensor that it gives", "layers?"],
   ["Node", "one operator in the model's file", "nodes?"],
   ["In float", "not quantized, as in the reference"],
-  ["Quantized", "stored as small integers. Their step, or scale, is the gap between two values that can be stored (levels), and their range runs from the lowest to the highest", "quantiz\\w+|steps?|levels?|scales?"],
+  ["Quantized", "stored as small integers. Their step, or scale, is the gap between two values that can be stored (levels), and their range runs from the lowest to the highest", "quantiz\\w+|step (of|is|\\d\\.\\d+)|levels?|scales?"],
+  ["State", "what a streaming model hands from each step to the next"],
   ["Calibration", "the choice of each range, from example inputs", "calibrat\\w+"],
   ["Mask", "for attention, a hugely negative number that is added to the scores to be ignored; as an output, a class for each pixel", "masks?"],
   ["NaN", "not a number, as from 0/0. It and infinity (inf) spoil all that is computed from them"],
