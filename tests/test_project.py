@@ -32,11 +32,11 @@ def test_the_public_names_are_these():
         "dump": "model inputs output format include exclude force preprocessing options encodings state",
         "open_trace": "path model",
         "compare": "reference candidate inputs model baseline fast preprocessing options judge encodings diagnose "
-        f"{task} {toolchain} reference_toolchain",
+        f"{task} {toolchain} reference_toolchain target",
         "fix": "float_model quantized inputs output target_snr max_float time_limit preprocessing options judge "
-        f"encodings {task} {toolchain}",
+        f"encodings {task} {toolchain} target max_latency max_size plan remedy",
         "Preprocessing": "preset mean std scale bgr resize tokenizer sample_rate frame",
-        "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory",
+        "RunOptions": "runtime provider provider_options opt_level custom_ops max_memory target",
     }
     assert set(tracediff.__all__) - signatures.keys() == {"Report", "Trace", "TracediffError", "__version__"}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +46,7 @@ from tracediff.pairing.eager.recording import is_module, name_failing_module
 from tracediff.repair.listing import ListResult, search_list
 from tracediff.repair.result import RepairResult
 from tracediff.repair.run import RepairOptions, repair
+from tracediff.repair.saved_plan import load_remedy
 from tracediff.report.exports import MEASURED_IN_BUILD, write_settings
 from tracediff.report.outputs import check_outputs
 from tracediff.sources import (
@@ -144,6 +145,7 @@ def compare(
     max_builds: int | None = None,
     build_timeout: float | None = None,
     reference_toolchain: str | Sequence[str] | None = None,
+    target: str | None = None,
 ) -> Report:
     """Rank the layers of `candidate` by blame. Each side is a model, a trace or a vendor's dump.
 
@@ -176,7 +178,9 @@ def compare(
     )
     with ExitStack() as files:
         model = None if model is None else to_model_path("model", model, files)
-        opening = OpenOptions(None, model, _check_options(options), encodings=_to_encodings(encodings))
+        opening = OpenOptions(
+            None, model, _check_options(options, target), encodings=_to_encodings(encodings)
+        )
         if building:
             opening = replace(opening, inputs=None if inputs is None else _find_inputs(inputs, preprocessing))
             return compare_with_toolchain(
@@ -217,6 +221,11 @@ def fix(
     calibration: Given | None = None,
     max_builds: int | None = None,
     build_timeout: float | None = None,
+    target: str | None = None,
+    max_latency: float | None = None,
+    max_size: float | None = None,
+    plan: PathLike | None = None,
+    remedy: int | None = None,
 ) -> RepairResult | ListResult:
     """Repair `quantized`, write the result to `output`, and prove it on held-out samples.
 
@@ -226,39 +235,49 @@ def fix(
         raise TracediffError(NO_INPUTS)
     calibrating = None if calibration is None else _find_inputs(calibration, preprocessing)
     building = make_toolchain(toolchain, calibrating, max_builds, build_timeout, None, [quantized])
-    for name, number in {"target_snr": target_snr, "time_limit": time_limit}.items():
+    check_type("remedy", remedy, Integral | None, "a remedy's number")
+    numbers = {
+        "target_snr": target_snr,
+        "time_limit": time_limit,
+        "max_latency": max_latency,
+        "max_size": max_size,
+    }
+    for name, number in numbers.items():
         check_type(name, number, Real | None, "a number")
     check_type("max_float", max_float, Real | None, "a percentage")
     task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
     wanted = RepairOptions(
         target_snr,
         max_float,
-        _check_options(options),
+        _check_options(options, target),
         parse_choices(judge),
         time_limit,
         task,
         _to_state(state),
         generate,
+        max_latency,
+        max_size,
+        load_remedy(None if plan is None else to_path("plan", plan), remedy),
     )
-    target, samples, scales = (
+    written, samples, scales = (
         to_path("output", output),
         _find_inputs(inputs, preprocessing),
         _to_encodings(encodings),
     )
     if building:
         path = to_model_path("float_model", float_model, UNTIL_EXIT)
-        check_outputs([target], [path, *building.list_sources()], samples)
+        check_outputs([written], [path, *building.list_sources()], samples)
         return write_list(
-            path, building, OpenOptions(samples, run=wanted.options, encodings=scales), wanted, target
+            path, building, OpenOptions(samples, run=wanted.options, encodings=scales), wanted, written
         )
     paths = (
         to_model_path("float_model", float_model, UNTIL_EXIT),
         to_model_path("quantized", quantized, UNTIL_EXIT),
     )
-    check_outputs([target], [*paths, scales], samples)
+    check_outputs([written], [*paths, scales], samples)
     models = load_mapped(paths[0]), load_encoded(paths[1], scales)
     with collect_warnings() as saving:
-        result = repair(*models, samples, wanted, lambda best: save_model(best, target))
+        result = repair(*models, samples, wanted, lambda best: save_model(best, written))
     return replace(result, warnings=list(merge_warnings(result.warnings, saving)))
 
 
@@ -330,6 +349,6 @@ def _check_preprocessing(preprocessing: Preprocessing | str | None) -> Preproces
     return Preprocessing(preprocessing) if isinstance(preprocessing, str) else preprocessing
 
 
-def _check_options(options: RunOptions | None) -> RunOptions:
+def _check_options(options: RunOptions | None, target: str | None = None) -> RunOptions:
     check_type("options", options, RunOptions | None, "a RunOptions")
-    return options or RunOptions()
+    return replace(options or RunOptions(), target=target) if target else options or RunOptions()

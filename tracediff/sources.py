@@ -15,6 +15,7 @@ from tracediff.backends.table import (
     find_native_runner,
     restore_encodings,
     run_encoded,
+    run_loaded,
 )
 from tracediff.base.arrays import is_numeric
 from tracediff.base.errors import TracediffError, collect_warnings, first_few, merge_warnings, warn
@@ -28,6 +29,7 @@ from tracediff.data.traces.trace import Trace
 from tracediff.graph.encoded_model import load_quantized
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, file_sha256, load_model
+from tracediff.graph.split_outputs import join_outputs, list_split_outputs
 from tracediff.pairing.dumps.dump import Dump, DumpOptions
 from tracediff.pairing.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
 from tracediff.pairing.dumps.quantized_model import add_model_scales, open_with_model
@@ -270,6 +272,7 @@ def _run_models(
         if side == 0 and is_comparison:  # as the reference, AIMET's export is the float model that it holds
             run, encodings = _choose_reference_device(runners[side], options), NO_ENCODINGS
         traces[side] = live = run_encoded(path, encodings, replace(inputs, preprocessing=preprocessing), run)
+        traces[side] = live = _join_split_outputs(live, traces[0], run) if side and 0 in traces else live
         if live.inputs.samples is not inputs.samples:  # this model split a stack, or padded text: so must all
             inputs = replace(live.inputs, preprocessing=inputs.preprocessing)
             if len(traces) > 1:
@@ -277,6 +280,17 @@ def _run_models(
         if side == 0 and is_comparison:
             inputs = _with_reference(inputs, live)
     return traces
+
+
+def _join_split_outputs(candidate: LiveTrace, reference: LiveTrace, run: RunOptions) -> LiveTrace:
+    ours, theirs = reference.onnx_model, candidate.onnx_model
+    if not (ours and theirs and (outputs := list_split_outputs(ours, theirs))):
+        return candidate
+    warn(
+        "joined-outputs",
+        f"The candidate gives {first_few(outputs, 3)} in parts, which were joined to compare.",
+    )
+    return run_loaded(join_outputs(ours, theirs, outputs), candidate.inputs, run)
 
 
 def _with_reference(inputs: Inputs, reference: Trace) -> Inputs:

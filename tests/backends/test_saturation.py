@@ -102,6 +102,10 @@ def test_real_saturation_is_found_on_a_cpu_without_vnni(tmp_path, random):
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["verdict"]["status"], report["layers"][0]["cause"]) == ("localized", "kernel")
     assert "reduce_range" in report["layers"][0]["advice"]
+    subprocess.run(
+        [*program, "compare", reference, candidate, *flags, "--target", "npu", "--fast"], check=True
+    )
+    assert json.loads((tmp_path / "r.json").read_text())["verdict"]["snr_db"] > 25
 
 
 @pytest.mark.parametrize(

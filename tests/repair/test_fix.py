@@ -325,8 +325,8 @@ def test_unnamed_nodes_are_exported_as_each_toolchain_knows_them(case):
     result, found = export_advice(case, case.quantized(ranges={"r": (0, 1)}), "nncf", "tidl", "vitis")
     assert found["nncf"]["ignored_scope"]["names"][0] == "Conv_nncf_0"
     assert found["tidl"]["deny_list:layer_name"] == "a,r,c,k"
-    assert found["vitis"]["note"].startswith("Quantize vitis.named.onnx") and "export-names" in result.err
-    listed, source = found["vitis"]["nodes_to_exclude"], case.folder / "vitis.named.onnx"
+    assert found["vitis"]["note"].startswith("Quantize vitis.prepared.onnx") and "export-names" in result.err
+    listed, source = found["vitis"]["nodes_to_exclude"], case.folder / "vitis.prepared.onnx"
     assert case.snr(case.quantized("again.onnx", source, {"r": (0, 1)}, nodes_to_exclude=listed)) > 30
 
 
@@ -364,10 +364,10 @@ def test_the_json_has_these_fields(case):
     parts = report, report["after"], report["after"]["gauges"][0], report["steps"][0]
     assert [" ".join(part) for part in parts] == [
         "schema target_snr_db missed_target search_samples held_out_samples layer_count movable_layer_count "
-        "moved_to_16_bits moved_to_float before after steps warnings moved_to_8_bits is_confirmed rejected_snr_db "
-        "stopped_by beyond_budget",
-        "snr_db search_snr_db layer_count_outside_int8 file_bytes latency_ms gauges agreement agreement_range "
-        "snr_range_db fused_quantizer_count",
+        "moved_to_16_bits moved_to_float metric stream float split_outputs remedies before after generation steps "
+        "warnings moved_to_8_bits is_confirmed rejected_snr_db stopped_by beyond_budget",
+        "snr_db search_snr_db layer_count_outside_int8 file_bytes latency_ms stream_snr_db gauges metric agreement "
+        "agreement_range snr_range_db is_on_all fused_quantizer_count",
         "tensor description snr_db",
         "remedy tensors cause search_snr_db held_out_snr_db needs_float",
     ]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tracediff.base.errors import TracediffError, check_type, to_list
 from tracediff.base.resources import to_bytes
@@ -20,6 +20,7 @@ class RunOptions:
     opt_level: str = "all"
     custom_ops: Sequence[str] = ()
     max_memory: int | None = None
+    target: str = "cpu"  # or "npu", whose integer arithmetic is exact, and which has no other
 
     def __post_init__(self) -> None:
         for name, kind in (("runtime", str), ("opt_level", str), ("provider", str | None)):
@@ -28,6 +29,8 @@ class RunOptions:
         libraries = to_list("custom_ops", self.custom_ops, str | os.PathLike, "paths")
         object.__setattr__(self, "custom_ops", tuple(map(os.path.expanduser, libraries)))
         object.__setattr__(self, "max_memory", to_bytes("max_memory", self.max_memory))
+        if self.target not in ("cpu", "npu"):
+            raise TracediffError(f"Unknown --target {self.target!r}. Choose from cpu, npu.")
         if self.opt_level not in OPT_LEVELS:
             raise TracediffError(
                 f"Unknown --opt-level {self.opt_level!r}. Choose from {', '.join(OPT_LEVELS)}."
@@ -40,5 +43,7 @@ def shorten_provider(name: str | None) -> str:
 
 
 def plain_options(options: RunOptions, opt_level: str = "all") -> RunOptions:
-    """Options for onnxruntime's CPU provider, with only the user's operator libraries and memory limit."""
-    return RunOptions(opt_level=opt_level, custom_ops=options.custom_ops, max_memory=options.max_memory)
+    """Options for onnxruntime's CPU provider, with only the user's operator libraries, memory limit and target."""
+    return replace(
+        options, runtime=RunOptions.runtime, provider=None, provider_options={}, opt_level=opt_level
+    )

@@ -111,6 +111,8 @@ class OrtTrace(LiveTrace):
             has_bodies = any(any(bodies(node)) for node in model.proto.graph.node)
             where = " outside the bodies of If, Loop and Scan" if has_bodies else ""
             runtime["float16"] = f"every result rounded{where}"
+        if options.target == "npu":
+            runtime["target"] = options.target
         if is_random(model):
             runtime["noise"] = "fixed"
         # A device compiles for long, so the session that tells where the nodes run is kept for its first use.

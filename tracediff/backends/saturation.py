@@ -9,9 +9,6 @@ import numpy as np
 
 from tracediff.backends.options import RunOptions
 from tracediff.backends.session import Session, parse_probe
-from tracediff.graph.builder import GraphBuilder
-from tracediff.graph.model import Model
-from tracediff.graph.quantized import find_weight_positions
 
 SEVEN_BIT_REACH = 64  # the widest codes at which two such products still fit
 
@@ -34,20 +31,7 @@ def can_saturate(runtime: Mapping[str, Any], is_left_to_cpu: bool = False) -> bo
     features = (runtime.get("cpu") or {}).get("features", ())
     has_vnni = any(str(name).endswith("VNNI") for name in features)
     is_on_cpu = is_left_to_cpu or str(runtime.get("provider")).startswith("CPU")
-    return is_on_cpu and "AVX2" in features and not has_vnni
-
-
-def prevent_saturation(layer: Model) -> Model:
-    """Hold the int8 weights of integer operators as uint8, which gives the same results and cannot saturate."""
-    builder, nodes = GraphBuilder(layer), layer.topology.nodes
-    for node in nodes:
-        positions = [at for at in find_weight_positions(node) if at < len(node.inputs)]
-        for at in positions:
-            codes = layer.constant(node.inputs[at])
-            if len(positions) == 2 and codes is not None and codes.dtype == np.int8:
-                unsigned = np.asarray(codes + np.int16(128), np.uint8)
-                builder.set_input(node, at, builder.store(f"{node.inputs[at]}::unsigned", unsigned))
-    return builder.assemble(list(map(builder.edit, nodes)), layer.topology.outputs)
+    return is_on_cpu and "AVX2" in features and not has_vnni and runtime.get("target") != "npu"
 
 
 def _probe_saturation() -> bool:

@@ -24,8 +24,10 @@ from tracediff.graph.fixed_noise import fix_noise, is_random
 from tracediff.graph.float16 import round_results, uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONTRIB, DEQUANTIZE, FULL_OPSET, QUANTIZE
+from tracediff.graph.quantized import find_weight_positions
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.graph.shapes import infer_types, is_complete
+from tracediff.graph.unsigned_weights import prevent_saturation
 
 Run = Callable[[Tensors], Tensors]
 
@@ -154,6 +156,9 @@ def create_session(
     settings.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", _encode_path(model.weights_folder)
     )
+    if options.target == "npu":  # unsigned weights give the same results, and cannot saturate
+        settings.add_session_config_entry("session.x64quantprecision", "1")
+        model = prevent_saturation(model) if any(map(find_weight_positions, model.topology.nodes)) else model
     if save_to:
         settings.optimized_model_filepath = _encode_path(save_to)
         settings.add_session_config_entry("session.disable_prepacking", "1")

@@ -79,7 +79,8 @@ def _make_parser(kind: Any) -> Parser:
         return partial(_parse_record, kind, get_type_hints(kind), kind.__required_keys__)
     if is_dataclass(kind):
         required = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
-        return partial(_parse_record, kind, get_type_hints(kind), required)
+        hints = {item.name: get_type_hints(kind)[item.name] for item in fields(kind)}
+        return partial(_parse_record, kind, hints, required)
     return (lambda value: value) if kind is Any else partial(_check, kind)
 
 

@@ -51,6 +51,14 @@ GenerateFlag = Annotated[
         rich_help_panel="Inputs",
     ),
 ]
+TargetFlag = Annotated[
+    str,
+    Option(
+        metavar="cpu|npu",
+        help="npu: exact integer arithmetic, and only integer remedies.",
+        rich_help_panel="Running a model",
+    ),
+]
 EncodingsFlag = Annotated[
     Path | None,
     Option(
@@ -156,6 +164,7 @@ def compare(
     ] = False,
     judge: JudgeFlag = None,
     generate: GenerateFlag = None,
+    target: TargetFlag = "cpu",
     encodings: EncodingsFlag = None,
     state: StateFlag = None,
     reference_provider: Annotated[
@@ -196,7 +205,13 @@ def compare(
     )
     preprocessing = inputs.with_preset(candidate_preprocess) if candidate_preprocess else None
     options = OpenOptions(
-        inputs.find(), model, run.options(), vendor.options(), preprocessing, reference_provider, encodings
+        inputs.find(),
+        model,
+        run.options(target),
+        vendor.options(),
+        preprocessing,
+        reference_provider,
+        encodings,
     )
     check_outputs(
         [*files.paths(), *exports.paths(), vendor.write_map],
@@ -324,11 +339,20 @@ def fix(
             help="The share of layers that may get more bits (default 10). 0: integers only.",
         ),
     ] = None,
+    max_latency: Annotated[
+        float | None, Option(metavar="R", help="The most latency, as a multiple of the candidate's.")
+    ] = None,
+    max_size: Annotated[float | None, Option(metavar="R", help="The most size, likewise.")] = None,
+    plan: Annotated[
+        Path | None, Option(metavar="REPORT.json", help="Apply a remedy from this report, with no search.")
+    ] = None,
+    remedy: Annotated[int | None, Option(metavar="N", help="Its number. Default: the advised one.")] = None,
     time_limit: Annotated[
         float | None, Option(metavar="SECONDS", help="Stop the search, and keep the best model so far.")
     ] = None,
     judge: JudgeFlag = None,
     generate: GenerateFlag = None,
+    target: TargetFlag = "cpu",
     json: Annotated[
         Path | None, Option(metavar="FILE", help="The steps and figures.", rich_help_panel="Report files")
     ] = None,
@@ -342,6 +366,7 @@ def fix(
     from tracediff.graph.mapped_weights import load_mapped
     from tracediff.judging.kinds import parse_choices
     from tracediff.repair.run import RepairOptions, repair
+    from tracediff.repair.saved_plan import load_remedy
     from tracediff.report.csv_json import write_json
     from tracediff.report.exports import MEASURED_IN_BUILD, MEASURED_IN_REPAIR
     from tracediff.report.repair import describe_failure, render, render_list
@@ -350,16 +375,21 @@ def fix(
     goal = RepairOptions(
         target_snr,
         max_float,
-        run.options(),
+        run.options(target),
         parse_choices(judge),
         time_limit,
         task.load(),
         state or (),
         generate,
+        max_latency,
+        max_size,
+        load_remedy(plan, remedy),
     )
     toolchain, samples = building.load(inputs, [quantized]), inputs.require()
     sources = [*run.sources(), *task.sources(), *(toolchain.list_sources() if toolchain else ())]
-    check_outputs([output, json, *exports.paths()], [float_model, quantized, encodings, *sources], samples)
+    check_outputs(
+        [output, json, *exports.paths()], [float_model, quantized, encodings, plan, *sources], samples
+    )
     if toolchain:
         with showing_work():
             listed = api.write_list(

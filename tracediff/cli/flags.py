@@ -127,7 +127,7 @@ class RunFlags:
     def sources(self) -> list[Path]:
         return list(map(Path, self.custom_ops or ()))
 
-    def options(self) -> "RunOptions":
+    def options(self, target: str = "cpu") -> "RunOptions":
         from tracediff.backends.options import RunOptions
         from tracediff.backends.table import RUNNERS
         from tracediff.base.resources import parse_size
@@ -141,6 +141,7 @@ class RunFlags:
             opt_level=self.opt_level.lower(),
             custom_ops=self.custom_ops or (),
             max_memory=parse_size(self.max_memory) if self.max_memory else None,
+            target=target.lower(),
         )
 
 
@@ -361,9 +362,9 @@ class ExportFlags:
         ]
 
     def paths(self) -> list[Path]:
-        from tracediff.report.exports import find_named_copy
+        from tracediff.report.exports import find_prepared_copy
 
-        return [own for _, path in self.targets() for own in (path, find_named_copy(path))]
+        return [own for _, path in self.targets() for own in (path, find_prepared_copy(path))]
 
     def write_repair(self, settings: "QuantizerSettings", float_model: Path, basis: str) -> None:
         from tracediff.report.exports import write_settings

@@ -96,7 +96,7 @@ def build_report(
         list(merge_warnings(reference.warnings, candidate.warnings, warnings, _list_warnings(setup, stats))),
         run,
         data,
-        list(map(_remedy, helpful + failed)),
+        [replace(_remedy(own), is_advised=own is ranking.advised) for own in helpful + failed],
         [
             Iterations(_label(name, loop, evidence), loop.node.outputs[0], snrs, loop.find_start(name))
             for loop in evidence.loops

@@ -20,7 +20,7 @@ from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db
 from tracediff.diagnosis.blame.trials import Outcome, Trials
 from tracediff.diagnosis.causes.catalogue import RESCALED, LayerCause
 from tracediff.experiments.remedies.table import REFIT
-from tracediff.experiments.settings import TO_16_BITS
+from tracediff.experiments.settings import TO_16_BITS, TO_FLOAT
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.range_symptoms import find_calibration_mismatch
 from tracediff.measure.sample_chunk import LayerValues
@@ -44,6 +44,7 @@ class Ranking:
     miscalibration: str | None = None  # how the ranges are wrong all over the model
     can_run: bool = False  # whether changes to the candidate could be tried
     activations_share: float | None = None  # of the error; the rest is the weights'
+    is_for_npu: bool = False  # so only integer remedies count
 
     @property
     def shares(self) -> dict[str, float]:
@@ -51,12 +52,18 @@ class Ranking:
 
     @property
     def remedies(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.helps]
+        return [
+            own
+            for own in self.outcomes
+            if own.helps and not (self.is_for_npu and TO_FLOAT in own.settings.kinds)
+        ]
 
     @property
     def advised(self) -> Outcome | None:
         """The remedy to follow. A setting that keeps the culprits in integers is worth a few decibels."""
         proof, close = self.proof.outcome if self.proof.is_proven else None, self.remedies
+        if self.is_for_npu and proof and proof.is_verified:
+            proof = None
         if proof:
             least = min(thresholds.OK_DB, proof.after.snr_db - thresholds.NOTABLE_LOSS_DB)
             close = [own for own in close if own is not proof and own.after.snr_db >= least]
@@ -163,6 +170,7 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination, is_l
         miscalibration=miscalibration,
         can_run=trials.can_run,
         activations_share=share,
+        is_for_npu=paired.sides.options.target == "npu",
     )
     return ranking.with_advised(trials.evaluate(ranking.advised)) if ranking.advised else ranking
 

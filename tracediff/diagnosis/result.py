@@ -147,6 +147,7 @@ class RemedyResult:
     file_bytes: int | None = None  # of the changed model, where one was built
     not_run: str | None = None  # why it could not be tried
     metric: float | None = None  # the user's
+    is_advised: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
 from tracediff.base.metrics import SNR_LIMIT_DB
+from tracediff.base.resources import size_text
 from tracediff.diagnosis.blame.trials import Outcome
 from tracediff.diagnosis.blocks import share_by_block
 from tracediff.diagnosis.ranking import Ranking
@@ -122,7 +123,8 @@ def describe_proof(
 
 def describe_remedy(outcome: Outcome, sample_count: int) -> str:
     opening = ("Tried" if outcome.is_verified else "Predicted") + _describe_subset(outcome, sample_count)
-    return f"{outcome.action}. {opening}: {describe_change(outcome)}."
+    size = f", in {size_text(outcome.trial.file_bytes)}" if outcome.trial.file_bytes else ""
+    return f"{outcome.action}. {opening}: {describe_change(outcome)}{size}."
 
 
 def _describe_subset(outcome: Outcome, sample_count: int) -> str:
@@ -136,6 +138,8 @@ def advise(ranking: Ranking, tensor: str, sample_count: int) -> str | None:
     if (found := ranking.diagnoses.get(tensor)) is None or not found.cause.is_setting:
         return found.cause.advice if found else None
     proof, advised = ranking.proof.outcome, ranking.advised
+    if ranking.is_for_npu and ranking.proof.is_proven and ranking.can_run and not advised:
+        return "No integer remedy that was tried comes close to float here. Try fix with --target npu."
     if not (
         proof and advised and ranking.proof.is_proven and advised.is_verified and tensor in proof.tensors
     ):

@@ -11,7 +11,7 @@ from tracediff.base.errors import TracediffError
 from tracediff.experiments.editing import edit_model, spread_gain
 from tracediff.experiments.kernels import install_kernels, list_rebuilt_layers
 from tracediff.experiments.onnx_layers import OnnxLayers
-from tracediff.experiments.plan import Gain, InFloat, Plan, Range, Restore
+from tracediff.experiments.plan import Gain, InFloat, Plan, Range, Restore, SplitOutput
 from tracediff.graph.builder import GraphBuilder, make_unique
 from tracediff.graph.model import Model, external_tensors, location
 from tracediff.graph.ops import CONVERSIONS, DEQUANTIZE, QUANTIZE
@@ -19,6 +19,7 @@ from tracediff.graph.qoperator import join_operators
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import rename_tensors
 from tracediff.graph.splice import Splice, SplicePoint, float_name
+from tracediff.graph.split_outputs import split_output
 
 _MARK = "::tracediff_"
 _LARGEST_FILE_BYTES = 2_000_000_000  # that protobuf reads
@@ -149,6 +150,8 @@ def _restore_header(proto: onnx.ModelProto, original: Model) -> None:
 def finish_model(layers: OnnxLayers, plan: Plan) -> Model:
     """Make the model to write. It needs no file but the candidate's own external weights."""
     model = build_model(layers, plan)[0] if plan else layers.given
+    for output in sorted(plan.tensors(SplitOutput)):
+        model = split_output(model, output, layers.measure_parts(output))
     proto, room = copy.deepcopy(model.proto), _LARGEST_FILE_BYTES - model.proto.ByteSize()
     shared = set(layers.given.weight_files) - {layers.given.path.resolve()}
     for tensor in external_tensors(proto.graph):

@@ -18,7 +18,7 @@ from tracediff.experiments.calibration import CalibrationData, ChannelData, Quan
 from tracediff.experiments.formats import Conventions, Format
 from tracediff.experiments.plan import Bias, Edit, Floor, Gain, InFloat, Plan, Range, Restore, Weights
 from tracediff.graph.model import Model
-from tracediff.graph.ops import LINEAR_OPS, TABLE_OPS
+from tracediff.graph.ops import LINEAR_OPS, TABLE_OPS, WEIGHTED_OPS
 from tracediff.graph.quantized import BIAS, WEIGHTS
 from tracediff.graph.topology import Node
 from tracediff.measure.candidate_layer import LayerWeights, StoredWeights
@@ -205,6 +205,38 @@ class Layers:
     def equalized(self) -> Mapping[str, Array]:
         """For some tensors, the gains per channel that the candidate's own weights apply and undo."""
         return {}
+
+    @cached_property
+    def decoder(self) -> list[str]:
+        """The layers after the last ones with weights."""
+        topology = self.setup.topology
+        last = [node.outputs[0] for node in topology.nodes if self._is_trained(node)]
+        before, after = set(topology.upstream(last, ())[0]), topology.downstream(last)
+        return [
+            name
+            for name in self.setup.in_graph_order(after)
+            if before.isdisjoint(self.setup.computing_nodes(name))
+        ]
+
+    def _is_trained(self, node: Node) -> bool:
+        """Weights that count 0, 1, 2 are a formula, as in the Conv with which YOLOv8 averages its bins."""
+        if node.op not in LINEAR_OPS:
+            is_table = node.op in TABLE_OPS and node.inputs[0] in self.float_model.stored
+            return is_table or node.op in WEIGHTED_OPS
+        held = self.float_model.stored.get(node.input(WEIGHTS))
+        if held is None or math.prod(held.dims) > max(held.dims, default=1):
+            return True
+        return not np.array_equal(
+            read_constant(self.float_model, node.inputs[WEIGHTS]).ravel(), range(max(held.dims))
+        )
+
+    def measure_parts(self, output: str) -> dict[str, int]:
+        """Give the tensors that an output's Concat joins, each with its length."""
+        concat = self.setup.topology.producers[output]
+        return {
+            name: self.setup.shapes[name][self.float_model.attributes(concat)["axis"]]
+            for name in concat.inputs
+        }
 
     @cached_property
     def quantizers(self) -> dict[str, Quantizer]:

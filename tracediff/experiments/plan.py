@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from tracediff.base.levels import QuantParams
+from tracediff.base.schema import parse_as
 from tracediff.experiments.formats import FLOAT, Format
 
 Key = tuple[str, str, int]
@@ -31,6 +32,16 @@ class InFloat(Edit):
     """Take a layer from the float model, as if the quantizer had been told to leave it out."""
 
     subject = "layer"
+
+
+@dataclass(frozen=True)
+class FloatDecoder(InFloat):
+    """The same for a layer after the last weights, which is cheap in any type."""
+
+
+@dataclass(frozen=True)
+class SplitOutput(InFloat):
+    """Give the parts of an output in place of their Concat. It scores as that Concat would in float."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,7 @@ class InputGain(Gain):
     subject = "input gain"
 
 
+_EDITS = InFloat, FloatDecoder, SplitOutput, Restore, FloatInput, Range, Weights, Floor, Bias, Gain, InputGain
 E = TypeVar("E", bound=Edit)
 
 
@@ -152,8 +164,19 @@ class Plan:
 
     def to_list(self) -> list[dict[str, Any]]:
         """Give the edits as a report holds them."""
-        kinds = (re.sub(r"\B([A-Z])", r"_\1", type(edit).__name__).lower() for edit in self)
-        return [{"edit": kind, **asdict(edit)} for kind, edit in zip(kinds, self, strict=True)]
+        return [{"edit": _name_edit(type(edit)), **asdict(edit)} for edit in self]
+
+    @classmethod
+    def from_list(cls, edits: list[dict[str, Any]]) -> "Plan":
+        """Raise ValueError for a list that `to_list` did not write."""
+        kinds = {_name_edit(kind): kind for kind in _EDITS}
+        if unknown := [edit.get("edit") for edit in edits if str(edit.get("edit")) not in kinds]:
+            raise ValueError(f"there is no edit {unknown[0]!r}")
+        return cls(parse_as(kinds[edit["edit"]], edit, at) for at, edit in enumerate(edits))
+
+
+def _name_edit(kind: type[Edit]) -> str:
+    return re.sub(r"\B([A-Z])", r"_\1", kind.__name__).lower()
 
 
 def join_plans(plans: Iterable[Plan]) -> Plan:

@@ -17,13 +17,17 @@ from tracediff.experiments.plan import (
     Plan,
     Range,
     Restore,
+    SplitOutput,
     Weights,
 )
+from tracediff.experiments.preparing import prepare_float_model
+from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
 from tracediff.graph.topology import Node, Topology, make_name
 
 # The kinds of edit that some toolchain has a setting for. The others go by their remedy's name.
 TO_FLOAT, TO_16_BITS, SETTING = "move to float", "move to 16 bits", "new ranges and weights"
+SPLIT_OUTPUT = "split output"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class QuantizerSettings:
     fused_nodes: Sequence[Node] = ()
     unrounded_ops: Sequence[str] = ()
     dump_names: Mapping[str, str] = field(default_factory=dict)  # what a vendor's dump calls a tensor
+    prepared: Model | None = None  # the float model to quantize, if it had to be changed
 
     def __or__(self, other: "QuantizerSettings") -> "QuantizerSettings":
         """Join the settings for two routes through one model."""
@@ -67,14 +72,16 @@ class QuantizerSettings:
 
 def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
     topology, kinds = layers.setup.topology, {edit: _name_kind(layers, plan, edit) for edit in plan}
-    ranges, wide = {}, dict[str, str]()
+    ranges, wide, prepared = {}, dict[str, str](), prepare_float_model(layers, plan)
+    held, scaled = (prepared.edits, prepared.scaled) if prepared else (frozenset(), {})
     for edit in plan.select(Range):
         if (
             edit.params
             and edit.params.limits
             and (name := layers.quantizers[edit.tensor].tensor) in topology.activations
         ):
-            if not (name in layers.equalized or plan.get(Gain, edit.tensor)):  # it has other units
+            gain, name = plan.get(Gain, edit.tensor), scaled.get(edit.tensor, name)
+            if name not in layers.equalized and (gain is None or gain in held):  # or it has other units
                 ranges[name] = _keep_within_activation(layers, name, edit.params.limits)
             wide |= {name: edit.dtype} if kinds[edit] == TO_16_BITS else {}
     if layers.has_integer_operators:  # the quantizer then reads a folded activation's range at its input
@@ -86,6 +93,8 @@ def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
     listed = [] if layers.tool == "convert_float_to_float16" else layers.list_nodes(moved)
     unrounded = [edit.tensor for edit in plan.select(Range) if edit.dtype == FLOAT]
     writers, around = layers.list_neighbours(unrounded)
+    before_muls = layers.list_neighbours(layers.quantizers.keys() & scaled.keys())[0]
+    writers, around = writers + before_muls, around + before_muls
     switches = list_weight_settings(layers, plan)
     if any(layers.rounds_blocks(name) for name in plan.tensors(FloatInput)):
         switches["accuracy_level"] = 0
@@ -94,7 +103,7 @@ def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
     return QuantizerSettings(
         topology,
         layers.tool,
-        list(dict.fromkeys(kinds.values())),
+        list(dict.fromkeys(kind for edit, kind in kinds.items() if edit not in held)),
         sorted({*(listed or every)}, key=topology.index),
         _list_float_nodes(
             topology, layers.list_neighbours(e.tensor for e in kinds if kinds[e] == TO_16_BITS)[1]
@@ -102,8 +111,12 @@ def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
         wide,
         ranges,
         switches,
-        _list_float_nodes(topology, (own for own in around if own.op not in LINEAR_OPS | {"Gather"})),
+        [
+            *_list_float_nodes(topology, (own for own in around if own.op not in LINEAR_OPS | {"Gather"})),
+            *(prepared.new_nodes if prepared else ()),
+        ],
         sorted({operator.op for operator in writers} & LINEAR_OPS),
+        prepared=prepared.model if prepared and held else None,
     )
 
 
@@ -128,6 +141,8 @@ def list_weight_settings(layers: Layers, plan: Plan) -> dict[str, Any]:
 
 def _name_kind(layers: Layers, plan: Plan, edit: Edit) -> str:
     match edit:
+        case SplitOutput():
+            return SPLIT_OUTPUT
         case InFloat():
             return TO_FLOAT
         case FloatInput():

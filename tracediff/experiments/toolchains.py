@@ -1,7 +1,9 @@
 """Write settings for a toolchain, under the names that it expects. A new one is one function and one row."""
 
+import copy
+import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from tracediff.backends.toolchain.jobs import list_kept
 from tracediff.base.errors import first_few
 from tracediff.experiments.settings import SETTING, TO_16_BITS, TO_FLOAT, QuantizerSettings
 from tracediff.graph.expose import save_model
-from tracediff.graph.model import bodies, load_model
+from tracediff.graph.model import Model, bodies
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
 from tracediff.graph.topology import Node, Topology, make_name, split_around
 
@@ -46,8 +48,8 @@ class Toolchain:
         return self.needs_names and not all(node.name for node in nodes)
 
 
-def save_with_names(source: Path, target: Path) -> None:
-    """Copy a float model, and give each of its nodes the name that an export has for it."""
+def save_with_names(model: Model, target: Path) -> None:
+    """Save a float model, and give each of its nodes the name that an export has for it."""
 
     def name_nodes(graph: onnx.GraphProto) -> None:
         for node in graph.node:
@@ -55,8 +57,8 @@ def save_with_names(source: Path, target: Path) -> None:
             for body in bodies(node):
                 name_nodes(body)
 
-    name_nodes((model := load_model(source)).proto.graph)
-    save_model(model, target)
+    name_nodes((proto := copy.deepcopy(model.proto)).graph)
+    save_model(replace(model, proto=proto), target)
 
 
 def _write_onnxruntime(settings: QuantizerSettings) -> dict[str, Any]:
@@ -95,7 +97,12 @@ def _list_onnxruntime_gaps(settings: QuantizerSettings) -> Iterator[str]:
 
 def _write_nncf(settings: QuantizerSettings) -> dict[str, Any]:
     names = [node.name or f"{node.op}_nncf_{settings.topology.index(node)}" for node in settings.moved_nodes]
-    return {"ignored_scope": {"names": names}}
+    # OpenVINO splits a layer from its bias, names some after their results, and drops others.
+    stems = dict.fromkeys(
+        name for node in settings.moved_nodes for name in (node.name, node.outputs[0]) if name
+    )
+    patterns = [f"^{re.escape(stem)}(/WithoutBiases)?$" for stem in stems]
+    return {"ignored_scope": {"names": names, "patterns": patterns, "validate": False}}
 
 
 def _write_tidl(settings: QuantizerSettings) -> dict[str, Any]:

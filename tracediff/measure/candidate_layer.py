@@ -10,7 +10,6 @@ import numpy as np
 
 from tracediff.backends.float_model import compute_constant
 from tracediff.backends.options import plain_options
-from tracediff.backends.saturation import prevent_saturation
 from tracediff.backends.session import Session
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array
@@ -23,6 +22,7 @@ from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, QUANTIZE, float_
 from tracediff.graph.quantized import BIAS, QuantizedGraph, ReadStored, StoredValue
 from tracediff.graph.rewrite import extract_part, remove_inner_quantizers
 from tracediff.graph.topology import Node, Topology
+from tracediff.graph.unsigned_weights import prevent_saturation
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.sample_chunk import LayerValues
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tracediff.backends.options import plain_options
-from tracediff.backends.saturation import prevent_saturation
 from tracediff.backends.session import Session
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError, warn
@@ -11,6 +10,7 @@ from tracediff.base.layout import align_to_shape
 from tracediff.graph.model import Model
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors
+from tracediff.graph.unsigned_weights import prevent_saturation
 from tracediff.judging.score import Score
 from tracediff.measure.setup import ComparisonSetup, Sides
 

@@ -87,7 +87,10 @@ class Budget:
             n for n in layers.list_computing(plan.tensors(Restore)) if n.op in WEIGHTED_OPS or not quantizers
         )
         computed = layers.list_computing(
-            [*plan.tensors(InFloat), *filter(layers.is_dynamic, plan.tensors(FloatInput))]
+            [
+                *(edit.tensor for edit in plan if type(edit) is InFloat),
+                *filter(layers.is_dynamic, plan.tensors(FloatInput)),
+            ]
         )
         moved: dict[Node, Precision] = dict.fromkeys(layers.list_around(wide) & self.counted, "16 bits")
         moved |= {node: "8 bits" for node in layers.list_computing({*widened}) if node in self._reduced}

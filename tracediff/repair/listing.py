@@ -13,7 +13,7 @@ from tracediff.backends.toolchain.builder import Builder, ToolchainOptions
 from tracediff.backends.toolchain.jobs import list_kept
 from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
-from tracediff.base.errors import WarningRecord, collect_warnings, merge_warnings, warn
+from tracediff.base.errors import TracediffError, WarningRecord, collect_warnings, merge_warnings, warn
 from tracediff.base.schema import pick_fields
 from tracediff.diagnosis.ranking import rank_by_blame
 from tracediff.diagnosis.toolchain.opening import build_sides, open_float
@@ -86,6 +86,10 @@ class ListResult:
 def search_list(
     path: Path, toolchain: ToolchainOptions, options: OpenOptions, wanted: RepairOptions
 ) -> ListResult:
+    if wanted.remedy or wanted.max_latency or wanted.max_size:
+        raise TracediffError(
+            "--plan, --max-latency and --max-size need a model to repair. Leave them out with --toolchain."
+        )
     deadline, builder = time.monotonic() + (wanted.time_limit_s or math.inf), Builder(toolchain)
     with collect_warnings() as warnings:
         trace = open_float(path, options, wanted.metric, wanted.state, wanted.generate)
@@ -101,7 +105,7 @@ def search_list(
         target = (
             thresholds.SURELY_OK_DB if wanted.target_snr_db is None and not metric else wanted.target_snr_db
         )
-        goal, best = Goal(target, allows_float=True, is_hurried=False), (start := experiment.measure(Plan()))
+        goal, best = Goal(target, allows_moves=True, is_hurried=False), (start := experiment.measure(Plan()))
         if not goal.is_met(start):
             stats = measure_samples(paired, built.traced_samples)
             ranking = rank_by_blame(paired, paired.float_model, stats, tries_remedies=False)

@@ -47,6 +47,25 @@ class Option:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """A model that the search ran. `fix --plan` builds it again."""
+
+    action: str
+    search_snr_db: float
+    latency: float  # as multiples of the candidate's
+    size: float
+    plan: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Split:
+    """How to join an output again."""
+
+    parts: list[str]
+    axis: int
+
+
+@dataclass(frozen=True)
 class MetricFigure:
     tensor: str
     description: str
@@ -59,6 +78,7 @@ class Figures:
 
     snr_db: float  # of the worst output metric
     snr_range_db: Interval | None
+    is_on_all: bool  # the held-out samples alone would flatter it
     agreement: Agreement | None
     agreement_range: Interval | None
     metrics: list[MetricFigure]
@@ -84,7 +104,7 @@ class Figures:
             "gauges": [asdict(metric) for metric in self.metrics],
             "metric": self.task and asdict(self.task),
             "agreement": self.agreement and self.agreement.value,
-            **pick_fields(self, "agreement_range", "snr_range_db", "fused_quantizer_count"),
+            **pick_fields(self, "agreement_range", "snr_range_db", "is_on_all", "fused_quantizer_count"),
         }
 
 
@@ -96,6 +116,8 @@ class RepairResult:
     stream: Stream | None
     layer_count: int
     movable_layer_count: int
+    float_file_bytes: int
+    float_latency_ms: float
     before: Figures
     after: Figures
     steps: list[Step]
@@ -105,7 +127,9 @@ class RepairResult:
     moved_to_8_bits: list[str]
     moved_to_16_bits: list[str]
     moved_to_float: list[str]
+    split_outputs: dict[str, Split]
     beyond_budget: Option | None
+    alternatives: list[Alternative]
     warnings: list[WarningRecord]
     model: Model = field(repr=False)
     settings: QuantizerSettings = field(repr=False)
@@ -138,6 +162,9 @@ class RepairResult:
                 "steps": len(self.stream.labels),
                 "snr_db": self.after.stream_snr_db,
             },
+            "float": {"file_bytes": self.float_file_bytes, "latency_ms": self.float_latency_ms},
+            "split_outputs": {name: asdict(split) for name, split in self.split_outputs.items()},
+            "remedies": [asdict(own) for own in self.alternatives],
             "before": self.before.to_dict(),
             "after": self.after.to_dict(),
             "generation": {"before": asdict(self.generations[0]), "after": asdict(self.generations[-1])}

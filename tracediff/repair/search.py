@@ -18,6 +18,7 @@ from tracediff.experiments.remedies.table import (
     FUSE_CHAINS,
     FUSE_INTO_CONV,
     REMEDIES,
+    SPLIT_OUTPUT,
     WORTH_A_RUN_DB,
     Change,
     Remedy,
@@ -26,6 +27,7 @@ from tracediff.experiments.remedies.table import (
 )
 from tracediff.experiments.remedies.weights import DAMAGE_DB, centre_outputs, find_last_bias
 from tracediff.repair.budget import Budget
+from tracediff.repair.cost import UNLIMITED, Cost, Meter
 from tracediff.repair.hints import RepairHints, diagnose
 from tracediff.repair.intervals import find_snr_range
 from tracediff.repair.moves import propose_batches, propose_moves, restore_operators, to_float
@@ -41,16 +43,30 @@ _PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be,
 _PREFERENCE_SHARE = 0.1  # of the gain
 _MILD_SHARE = 0.5  # of a move's gain: a remedy that keeps the types is taken instead
 _AMPLE_DB = 45.0  # no more invasive option is worth what it gains beyond this
-_DOUBLING_DB = 3.0  # a move that doubles the weights has to halve the error
+_DOUBLING_DB = 3.0  # a step that doubles the size, or the latency, has to halve the error
 _TARGET_MARGIN_DB = 1.0  # at most; the search samples flatter the model that was chosen on them
 
 
 @dataclass(frozen=True)
 class Goal:
     target_snr_db: float | None
-    allows_float: bool  # or else the model must run wherever it did
+    allows_moves: bool  # to more bits; or else the model must run wherever it did
     is_hurried: bool  # a diagnosis would keep the user waiting, so all that needs none comes first
     evaluated: str | None = None  # the candidate's status by the user's command, if there is one
+    is_for_npu: bool = False
+    most_cost: Cost = UNLIMITED
+    is_timed: bool = False  # it may be stopped at any time, so what `compare` would advise comes first
+    given: Change | None = None  # the one change to make, with no search
+
+    @property
+    def allows_float(self) -> bool:
+        return self.allows_moves and not self.is_for_npu
+
+    def allows(self, remedy: Remedy) -> bool:
+        """An output is split only where float is no way out, and no command of the user's expects it whole."""
+        if remedy is SPLIT_OUTPUT:
+            return not self.allows_float and self.evaluated is None
+        return self.allows_float or not remedy.needs_float
 
     def is_met(self, result: Trial) -> bool:
         target = self.target_snr_db
@@ -87,11 +103,15 @@ class Search:
         self.state = State(experiment.measure(Plan()))
         self.not_run: dict[str, str] = {}  # why some changes could not be tried, by their names
         self.beyond_budget: State | None = None  # the best model that --max-float forbade
+        self.meter, self.measured = Meter(layers), [self.state]  # the models that gained, and so were timed
         self._start = self.state.trial
         self._failed: dict[tuple[object, ...], Trial] = {}  # with the model that each was tried on
 
     def run(self) -> Iterator[State]:
         """Yield each better model."""
+        if change := self._goal.given:
+            yield State(self._experiment.measure(change.plan), change)
+            return
         if self._goal.is_met(self.state.trial):
             return
         for state in self._list_steps():
@@ -102,6 +122,10 @@ class Search:
 
     def _list_steps(self) -> Iterator[State]:
         """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
+        if self._goal.is_timed:
+            yield from self._mend_culprits(
+                diagnose(self._layers, Plan(), self._start.worst_samples, False), may_move=True
+            )
         if is_settled := self._goal.is_hurried or not self._looks_faulty():
             yield from self._change_everywhere()
         for _ in range(_MOST_ROUNDS):
@@ -179,7 +203,7 @@ class Search:
                 return
             mild = self._find_best(base, self._propose_remedies(base.plan, group, cure), others)
             is_mended = self._is_good() or (mild and mild.trial.score.is_surely_sound)
-            if self._goal.allows_float and (may_move or not _is_from_settings(group)) and not is_mended:
+            if self._goal.allows_moves and (may_move or not _is_from_settings(group)) and not is_mended:
                 moved = self._find_best(base, self._propose_cures(base.plan, group, cure), others)
                 if moved and (not mild or _gain_db(mild, base) < _MILD_SHARE * _gain_db(moved, base)):
                     mild = moved
@@ -241,8 +265,7 @@ class Search:
         scope: Collection[str] | None = None,
         cause: str | None = None,
     ) -> Change:
-        is_barred = remedy.needs_float and not self._goal.allows_float
-        if is_barred or ((remedy.needs_float or remedy.caveat) and self._is_good()):
+        if not self._goal.allows(remedy) or ((remedy.needs_float or remedy.caveat) and self._is_good()):
             return Change((remedy,), (), Plan())
         return replace(propose(self._layers, plan, remedy, scope, least_db), cause=cause)
 
@@ -258,7 +281,7 @@ class Search:
         """
         best, needed_db = None, _LEAST_GAIN_DB
         counted = Plan(edit for edit in base.plan if not (aside and aside.get(InFloat, edit.tensor) is edit))
-        for change in (change for change in options if change.plan):
+        for change in (own for own in options if own.plan and all(map(self._goal.allows, own.remedies))):
             key = (
                 change.name,
                 change.tensors,
@@ -272,25 +295,37 @@ class Search:
                 continue
             is_affordable = len(self._budget.find_moved(counted | change.plan)) <= self._budget.movable
             found = self._try(base, change, _LEAST_GAIN_DB) if is_affordable or aside is not None else None
-            gain = self._find_net_gain_db(found, base) if found else 0.0
+            costed = counted | change.plan if is_affordable else counted
+            gain = self._find_net_gain_db(found, base, counted, costed) if found else 0.0
             if not found or gain < _LEAST_GAIN_DB:
                 self._failed[key] = base.trial
             elif not is_affordable:
                 self._note_beyond_budget(found)
+            elif best and best.change and self._is_enough(best) and self._is_enough(found):
+                old, new = (self.meter.measure(counted | own.plan) for own in (best.change, change))
+                best = found if self.meter.is_cheaper(new, old) else best
             elif gain >= needed_db:
                 best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
         return best
 
-    def _find_net_gain_db(self, found: State, base: State) -> float:
-        """0 unless the gain is sure. Without a target, a step also pays for the speed and size that it costs."""
+    def _find_net_gain_db(self, found: State, base: State, before: Plan, after: Plan) -> float:
+        """0 unless the gain is sure. Without a target, a step also pays for what `after` costs beyond `before`."""
         if not found.trial.beats(base.trial, _LEAST_GAIN_DB) or found.trial.is_worse_than(self._start):
+            return 0.0
+        old, new = map(self.meter.measure, (before, after))
+        self.measured += [found] if after == found.plan else []
+        if not new.is_within(self._goal.most_cost):
             return 0.0
         if self._goal.target_snr_db is not None or not found.change:
             return _gain_db(found, base)
-        is_move = self._budget.find_moved(found.change.plan)
-        growth = (found.trial.file_bytes or 1) / (base.trial.file_bytes or 1) if is_move else 1
-        price = _DOUBLING_DB * math.log2(max(growth, 1)) + max(m.price_db for m in found.change.remedies)
+        growth = max(new.size / old.size if self._budget.find_moved(found.change.plan) else 1, 1)
+        growth *= max(self.meter.compare_latency(old, new), 1)
+        price = _DOUBLING_DB * math.log2(growth) + max(remedy.price_db for remedy in found.change.remedies)
         return _gain_db(found, base) - price
+
+    def _is_enough(self, state: State) -> bool:
+        target = self._goal.target_snr_db
+        return target is not None and state.trial.snr_db >= target + _TARGET_MARGIN_DB
 
     def _note_beyond_budget(self, found: State) -> None:
         known = self.beyond_budget
@@ -311,7 +346,7 @@ class Search:
         return self._start.snr_db < thresholds.POOR_DB or bool(self._propose_for_damage())
 
     def _may_move(self) -> bool:
-        return self._goal.allows_float and not self._is_good()
+        return self._goal.allows_moves and not self._is_good()
 
     def _is_good(self, state: State | None = None) -> bool:
         """Without a target, a good model gives up nothing for more accuracy."""

@@ -7,6 +7,7 @@ from tracediff.base.errors import TracediffError, WarningRecord
 from tracediff.diagnosis.result import Report
 from tracediff.experiments.settings import QuantizerSettings
 from tracediff.experiments.toolchains import TOOLCHAINS, save_with_names
+from tracediff.graph.model import load_model
 from tracediff.graph.ops import CONVERSIONS
 from tracediff.report.csv_json import to_json, write_text
 
@@ -16,9 +17,9 @@ MEASURED_IN_REPAIR = (
 MEASURED_IN_BUILD = "Verified by a build of your toolchain."
 
 
-def find_named_copy(path: Path) -> Path:
-    """Find where the float model goes, if its nodes have to be named first."""
-    return path.with_suffix(".named.onnx")
+def find_prepared_copy(path: Path) -> Path:
+    """Find where the float model goes, if it has to be changed or named first."""
+    return path.with_suffix(".prepared.onnx")
 
 
 def write_settings(
@@ -29,12 +30,17 @@ def write_settings(
     warnings = [
         WarningRecord("export-incomplete", f"The export for {toolchain} is incomplete. {gap}") for gap in gaps
     ]
-    if target.lacks_names(settings):
+    if settings.prepared:
+        save_with_names(settings.prepared, copy := find_prepared_copy(path))
+        preparing = f"Quantize {copy.name}: it is the float model with the changes that no quantizer has a setting for."
+        basis = f"{preparing} {basis}"
+        warnings.append(WarningRecord("export-prepared", preparing))
+    elif target.lacks_names(settings):
         naming = (
             "It selects nodes by name, and some have none. Name the float model's nodes and run this again."
         )
         if float_model:
-            save_with_names(float_model, copy := find_named_copy(path))
+            save_with_names(load_model(float_model), copy := find_prepared_copy(path))
             naming = f"Quantize {copy.name}: it is {float_model.name} with names for the nodes that had none."
         basis = f"{naming} {basis}"
         warnings.append(WarningRecord("export-names", naming))

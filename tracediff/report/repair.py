@@ -11,6 +11,7 @@ from tracediff.base.errors import first_few, pluralize
 from tracediff.base.resources import size_text
 from tracediff.base.thresholds import CLEAR_DB, SURELY_OK_DB
 from tracediff.diagnosis.metric import describe_metric
+from tracediff.repair.cost import SAME_LATENCY
 from tracediff.repair.listing import ListResult
 from tracediff.repair.result import Figures, RepairResult, Step
 from tracediff.report.text import Columns, Table, decibels, paragraphs, printable
@@ -25,6 +26,7 @@ def render(result: RepairResult, output: Path, width: int) -> RenderableType:
         _render_steps(result, width) if result.steps else [],
         [Table(_tabulate_figures(result), "", width)],
         _render_costs(result),
+        _render_alternatives(result, width) if len(result.alternatives) > 1 else [],
     )
 
 
@@ -74,6 +76,10 @@ def _suggest_next_step(result: RepairResult) -> str:
 def _render_headline(result: RepairResult, output: Path) -> Text:
     before, after, held_out = result.before, result.after, result.held_out_samples
     samples = pluralize(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
+    if after.is_on_all:
+        samples = (
+            f"all {len(held_out) + len(result.search_samples)} samples, since the held-out ones are kinder"
+        )
     sentences = [record.message for record in result.warnings if record.code == "few-pairs"]
     if before.task and after.task:
         sentences.append(describe_metric(after.task))
@@ -90,6 +96,8 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
     if result.steps:
         label = ("UNPROVEN: ", "bold yellow")
         sentences.append(f"The SNR went from {before.snr_db:.1f} to {_describe_snr(after)} on {samples}.")
+        if after.latency_ms > SAME_LATENCY * result.float_latency_ms:
+            sentences.append("On this machine the result is slower than float.")
         if before.agreement and after.agreement:
             sentences.append(f"Now {_describe_agreement(after)}; before, {before.agreement.figure}.")
         if result.is_confirmed:
@@ -169,11 +177,29 @@ def _tabulate_figures(result: RepairResult) -> Columns:
         rows["SNR over the whole stream"] = [f"{figures.stream_snr_db:.1f} dB" for figures in both]
     rows["file size"] = [size_text(figures.file_bytes) for figures in both]
     rows["latency"] = [f"{figures.latency_ms:.2f} ms" for figures in both]
+    in_float = {
+        "file size": size_text(result.float_file_bytes),
+        "latency": f"{result.float_latency_ms:.2f} ms",
+    }
     return {
         "": list(rows),
+        "float": [in_float.get(name, "") for name in rows],
         "before": [row[0] for row in rows.values()],
         "after": [row[1] for row in rows.values()],
     }
+
+
+def _render_alternatives(result: RepairResult, width: int) -> Iterator[RenderableType]:
+    models = result.alternatives
+    yield Text("Models that no other beats on both loss and cost", "bold")
+    columns: Columns = {
+        "step": [f"{number}. {own.action}" for number, own in enumerate(models, 1)],
+        "search": [decibels(own.search_snr_db) for own in models],
+        "latency": [f"{own.latency:.2f}x" for own in models],
+        "size": [f"{own.size:.2f}x" for own in models],
+    }
+    yield Table(columns, "step", width)
+    yield Text("To build one, save this report with --json, and run fix with --plan and --remedy.", "dim")
 
 
 def _render_costs(result: RepairResult) -> Iterator[RenderableType]:
@@ -183,11 +209,16 @@ def _render_costs(result: RepairResult) -> Iterator[RenderableType]:
         "float": result.moved_to_float,
     }
     lines = [f"Moved to {where}: {first_few(tensors)}." for where, tensors in moves.items() if tensors]
+    lines += [
+        f"The output {name} is now {len(split.parts)} outputs. To join them in your program: "
+        f"np.concatenate(session.run({split.parts!r}, feed), axis={split.axis})."
+        for name, split in result.split_outputs.items()
+    ]
     remedies = [remedy for step in result.steps for remedy in step.remedies]
     in_float = dict.fromkeys(repr(remedy.name) for remedy in remedies if remedy.needs_float)
     if in_float and result.settings.tool == "quantize_static":
         lines.append(
-            f"An integer-only NPU cannot use {first_few(in_float)}. For one, run fix with --max-float 0."
+            f"An integer-only NPU cannot use {first_few(in_float)}. For one, run fix with --target npu."
         )
     lines += dict.fromkeys(f"After {remedy.name!r}: {remedy.caveat}." for remedy in remedies if remedy.caveat)
     lines += [result.stream.describe()] if result.stream else []

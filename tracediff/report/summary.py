@@ -9,6 +9,7 @@ from typing import Any
 from tracediff.base import thresholds
 from tracediff.base.errors import first_few, pluralize
 from tracediff.base.metrics import SNR_LIMIT_DB
+from tracediff.base.resources import size_text
 from tracediff.diagnosis.result import Layer, Output, Report
 from tracediff.pairing.unmatched import HELPER, Unmatched
 from tracediff.report.findings import fold_groups, group_culprits, label_cause
@@ -187,18 +188,20 @@ def layer_columns(report: Report, rows: Sequence[Layer]) -> Columns:
 
 def remedy_columns(report: Report) -> Columns:
     """Tabulate the remedies that the verdict does not already advise."""
-    remedies = [
-        remedy
-        for remedy in report.remedies
+    numbered = {
+        number: remedy
+        for number, remedy in enumerate(report.remedies, 1)
         if remedy.snr_db is not None and remedy.action not in report.verdict.summary
-    ]
+    }
+    remedies = list(numbered.values())
     kinds = {output.kind for output in report.outputs if output.agreement is not None}
     kind = kinds.pop() if len(kinds) == 1 else None
     columns: Columns = {
-        "remedy": [remedy.action for remedy in remedies],
+        "remedy": [f"{number}. {remedy.action}" for number, remedy in numbered.items()],
         "metric": ["-" if remedy.metric is None else f"{remedy.metric:.4g}" for remedy in remedies],
         "SNR dB": [decibels(remedy.snr_db) for remedy in remedies],
         "agreement": [_describe_agreement(remedy.agreement, kind) for remedy in remedies],
+        "size": [size_text(remedy.file_bytes) if remedy.file_bytes else "-" for remedy in remedies],
         "figures": ["tried" if remedy.verified else "predicted" for remedy in remedies],
     }
     return _drop_empty(columns, kept="remedy") if remedies else {}

@@ -49,6 +49,7 @@ def _remedies(report: Report) -> Iterator[RenderableType]:
     for row in zip(*columns.values(), strict=True):
         cells = dict(zip(columns, row, strict=True))
         agreement = f", {cells['agreement']}" if "agreement" in cells else ""
+        agreement += f", {cells['size']}" if cells.get("size", "-") != "-" else ""
         metric = f"metric {cells['metric']}, " if cells.get("metric", "-") != "-" else ""
         yield indent(
             f"{cells['remedy']}. {cells['figures'].title()}: {metric}{cells.get('SNR dB', '-')} dB{agreement}."

@@ -13,8 +13,15 @@ from tracediff.base.metrics import noise
 from tracediff.base.progress import track
 from tracediff.diagnosis.blame.trials import Outcome, Trials
 from tracediff.experiments.layers import Layers
-from tracediff.experiments.plan import FloatInput, Plan, Range, Weights
-from tracediff.experiments.remedies.table import ADVISED, USE_16_BITS, WORTH_A_RUN_DB, Remedy, propose
+from tracediff.experiments.plan import FloatInput, Plan, Range, SplitOutput, Weights
+from tracediff.experiments.remedies.table import (
+    ADVISED,
+    DECODE_IN_FLOAT,
+    USE_16_BITS,
+    WORTH_A_RUN_DB,
+    Remedy,
+    propose,
+)
 from tracediff.experiments.settings import list_weight_settings
 from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
 
@@ -128,6 +135,8 @@ def _describe(layers: Layers, remedy: Remedy, plan: Plan, scope: Collection[str]
     if len(changed) > 1 == len(levels) and scope and len(scope) == 1 and {*scope} <= {*changed}:
         place = f"{min(scope)} (and {len(changed) - 1} with its scale)"
     is_most = scope is None and 2 * len(changed) > len(layers.weighted if weights else layers.quantizers)
+    if remedy is DECODE_IN_FLOAT:
+        return remedy.advice.format(pluralize(len(layers.list_nodes(changed)), "node"))
     if weights:
         action = remedy.advice.format("the weights" if is_most else f"the weights of {place}")
         return (
@@ -135,9 +144,8 @@ def _describe(layers: Layers, remedy: Remedy, plan: Plan, scope: Collection[str]
             if "per_channel" in list_weight_settings(layers, plan)
             else action
         )
-    action = remedy.advice.format(
-        ("all activations" if remedy is USE_16_BITS else "the model") if is_most else place
-    )
+    whole = "all activations" if remedy is USE_16_BITS else "the model"
+    action = remedy.advice.format(whole if is_most and not plan.select(SplitOutput) else place)
     if remedy is USE_16_BITS or len(levels) != 1 or not (ends := levels.pop()):
         return action
     scale = ", in steps of a power of two" if layers.conventions.powers_of_two else ""

@@ -122,7 +122,8 @@ OPERATOR = Cause(  # its meaning is the difference that was found, and its advic
 SATURATION = KERNEL.narrow(
     "saturation",
     "Quantize again with 7-bit or uint8 weights. In onnxruntime: reduce_range=True. In NNCF: "
-    "advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE).",
+    "advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE). "
+    "Saturation belongs to this CPU, so if you deploy on an NPU, add --target npu instead.",
     meaning="integer sums overflow in the runtime's fast kernels (saturation)",
 )
 DEVICE_KERNEL = KERNEL.narrow(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from tracediff.experiments.layers import Layers, Operator
 from tracediff.experiments.plan import Plan, join_plans
-from tracediff.experiments.remedies import chains, constants, equalizing, ranges, weights
+from tracediff.experiments.remedies import chains, constants, decoder, equalizing, ranges, weights
 
 WORTH_A_RUN_DB = 1.0  # a gain on the changed tensor itself
 
@@ -30,7 +30,7 @@ class Remedy:
     stage: int | None = None  # when it is tried on the whole model; remedies of one stage are rivals
     least_db: float = 0.0  # the gain that it then asks of each tensor
     needs_float: bool = False  # so an integer-only NPU cannot use it, and --max-float 0 forbids it
-    price_db: float = 0.0  # what it has to gain at the outputs, to be worth what it gives up
+    price_db: float = 0.0  # what it has to gain at the outputs, to be worth the precision that it gives up
     caveat: str = ""  # what else it costs. Such a remedy is not tried on a model that is good.
 
 
@@ -70,9 +70,24 @@ FUSE_INTO_CONV = Remedy(
     partial(chains.fuse_chain, is_after_conv=True),
     "scales",
     stage=7,
-    price_db=1.5,
     needs_float=True,
-    caveat="onnxruntime's CPU provider does not fuse these, and runs each such Conv in float",
+)
+DECODE_IN_FLOAT = Remedy(
+    "decode in float",
+    decoder.decode_in_float,
+    "layers",
+    _RANGE_CAUSES,
+    "Keep the decoder in float, which is {} after the last weights",
+    stage=2,
+    needs_float=True,
+)
+SPLIT_OUTPUT = Remedy(
+    "split output",
+    decoder.split_concat,
+    "layers",
+    _RANGE_CAUSES,
+    "Drop the Concat that gives {}, and join its parts in your program",
+    stage=2,
 )
 
 # These keep layers in their types. Of two that help alike, the earlier is kept.
@@ -116,6 +131,8 @@ REMEDIES = (
         is_local=True,
         stage=1,
     ),
+    DECODE_IN_FLOAT,
+    SPLIT_OUTPUT,
     FUSE_CHAINS,
     FUSE_INTO_CONV,
     _equalize("equalize channels", partial(equalizing.equalize, is_folded=True), "scales", stage=3),
