@@ -118,8 +118,8 @@ def test_nan_from_a_lost_epsilon_is_blamed_where_it_starts(tmp_path):
         for name, dtype in (("float", np.float32), ("float16", np.float16))
     ]
     report = tracediff.compare(*models, X)
-    assert (leader(report), report.verdict.culprits) == (("localized", "d", "overflow"), ["d"])
-    assert ("epsilon of 1e-12 in n" in report.rows[0].evidence, report.remedies[0].snr_db > 50) == (
+    assert (leader(report), report.verdict.culprits) == (("localized", "n", "operator"), ["n", "d"])
+    assert (leading_case(report)[1] == "underflow", report.remedies[0].snr_db > 50) == (
         True,
         True,
     )

@@ -1,14 +1,13 @@
 """Bring a candidate's array into the reference's shape and order."""
 
 import math
-from collections.abc import Iterator
 from itertools import accumulate, permutations
 from operator import mul
 
 import numpy as np
 
 from tracediff.base.arrays import Array, Shape
-from tracediff.base.metrics import channel_rows, measure, snr_between
+from tracediff.base.metrics import measure
 
 Order = tuple[int, ...]  # the reference's axes, as another side stores them
 
@@ -65,24 +64,3 @@ def align_to_shape(candidate: Array, shape: Shape, order: Order | None) -> Array
     if order is not None and len(order) == len(shape) and candidate.size == math.prod(shape):
         return arrange(candidate, shape, order)
     return candidate.reshape(shape) if without_ones(candidate.shape) == without_ones(shape) else None
-
-
-def list_reorderings(expected: Array, actual: Array, channel_axis: int) -> Iterator[tuple[str, Array]]:
-    """Yield the values of `expected` in each order that a toolchain might have put them in, with that in words."""
-    plain = expected.squeeze()
-    for order in list(permutations(range(plain.ndim)))[1:] if plain.ndim <= 4 else []:
-        yield f"with its axes in the order {order}", plain.transpose(order)
-        misread = plain.reshape([plain.shape[axis] for axis in order])
-        yield f"with its axes read in the order {order}", misread.transpose(np.argsort(order))
-    for axis in range(expected.ndim):
-        yield f"with axis {axis} reversed", np.flip(expected, axis)
-    ours = channel_rows(expected, channel_axis)[:, :256].astype(np.float64)
-    theirs = channel_rows(actual, channel_axis)[:, :256].astype(np.float64)
-    if ours.shape[1] >= 8 and len(ours) <= 4096:
-        nearest = np.argmax(2 * theirs @ ours.T - np.square(ours).sum(axis=1), axis=1)
-        if len(set(nearest)) == len(np.unique(ours, axis=0)):
-            yield "with its channels in another order", expected.take(nearest, channel_axis)
-    # Unrelated values of one distribution also agree once sorted, but only to about one part in their number.
-    in_order, size = np.sort(expected, None), expected.size
-    if size >= 16 and snr_between(in_order, np.sort(actual, None)) > 10 + 10 * np.log10(size):
-        yield "once both are sorted", in_order[np.argsort(np.argsort(actual, None))]

@@ -234,7 +234,8 @@ def fit_gains(source: Array, target: Array, axis: int) -> Array:
 
 def remove_gain(expected: Array, actual: Array, axis: int) -> Array:
     """Divide each channel of `actual` by the factor that relates it to `expected`."""
-    gains = fit_gains(expected, actual, axis)
+    is_capped = expected == expected.max(initial=0)  # as by a ReLU6, which hides the factor
+    gains = fit_gains(np.where(is_capped, 0, expected) if is_capped.sum() > 1 else expected, actual, axis)
     gains = np.where(np.isfinite(gains) & (gains != 0), gains, 1)
     with np.errstate(all="ignore"):
         cube = by_channel(actual, axis)

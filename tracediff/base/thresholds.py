@@ -86,6 +86,8 @@ MOST_ITERATIONS = 512  # that are traced, of one sample; and that are compared, 
 # Causes
 MOST = 0.7  # of a layer's error, for a cause that is seen directly
 NEARLY_ALL = 0.9  # for a cause that is fitted, since a fit explains some error by chance
+ALL_BUT_NOISE = 0.97  # the same where nothing is rounded, so that a near miss leaves more
+CLEAR_RATIO = 4.0  # of two errors' energies: one bit
 CONFIRMED_SHARE = 0.5  # for a cause that a run of the changed layer confirms
 PARTLY = 1 / 3  # if the weights explain this much, a fused or replaced operator is not blamed
 HEALTHY_STEPS = 0.7  # RMS error; rounding gives 0.29 steps, and the rounding of weights about as much again

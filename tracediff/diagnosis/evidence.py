@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, WarningRecord, pluralize, warn
-from tracediff.diagnosis.causes.operators import describe_difference
+from tracediff.diagnosis.causes.layouts import find_swapped_shapes
+from tracediff.diagnosis.causes.operators import LayerGraphs
 from tracediff.diagnosis.exported.ranking import ExportCheck, check_export
 from tracediff.diagnosis.input_mismatch import InputMismatch, find_input_mismatch
 from tracediff.diagnosis.loops import LoopEvidence, examine_loops
@@ -64,8 +65,11 @@ def investigate(
         ranking, diagnoses=ranking.diagnoses | {n: inside[n] for n in inside.keys() & ranking.diagnoses}
     )
     mismatch = find_input_mismatch(paired, stats, ranking.samples[0])
+    if not mismatch and (found := ranking.diagnoses.get(ranking.order[0])) and found.cause.code == "input":
+        mismatch = InputMismatch(ranking.order[0], found.cause.meaning, found)
     if mismatch and ranking.is_minor(mismatch.tensor):
         mismatch = None
+    misshapen = stats.misshapen.keys() & paired.setup.topology.outputs
     return Evidence(
         paired.setup,
         stats,
@@ -75,7 +79,8 @@ def investigate(
         is_dump=bool(sides.candidate.info.aliases),
         input_mismatch=mismatch,
         mistake=find_wrong_comparison(paired, stats, ranking, warnings),
-        difference=_find_difference(paired, stats),
+        difference=find_swapped_shapes(paired, misshapen, ranking.samples[0])
+        or _find_difference(paired, stats),
         loops=loops,
         remarks=tuple(list_remarks(sides, paired.setup, stats, warnings)),
         device=sides.candidate.info.device,
@@ -91,10 +96,9 @@ def _find_difference(paired: PairedTraces, stats: ComparisonStats) -> tuple[str,
         return None
     integers = {n for n, s in stats.layers.items() if s.dtype.kind != "f" and s.own is not None and s.own[1]}
     for name in paired.setup.in_graph_order({*integers, *stats.misshapen})[: thresholds.LEADING_LAYERS]:
-        if found := describe_difference(
-            CandidateLayer(paired, sides.float_model, sides.candidate_model, name)
-        ):
-            return name, found
+        own = CandidateLayer(paired, sides.float_model, sides.candidate_model, name)
+        if cause := LayerGraphs(own, sides.candidate, 0).describe_any():
+            return name, cause.meaning
     return None
 
 

@@ -17,6 +17,7 @@ from tracediff.data.preprocessing.affine_fit import LayoutChange, fit_affine, li
 from tracediff.data.preprocessing.mistakes import Statistics, explain_fit, find_mistake
 from tracediff.data.preprocessing.same_input import FirstLayer, is_only_quantized, is_same_scene
 from tracediff.diagnosis.causes.catalogue import INPUT, LayerCause
+from tracediff.diagnosis.causes.layouts import fit_type
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.raw_inputs import find_first_layer, read_unquantized
 from tracediff.measure.stats import ComparisonStats
@@ -53,6 +54,9 @@ def _compare_input(
         return None
     reference, candidate = values.reference, read_unquantized(paired, name, sample, values.candidate)
     snr = snr_between(reference, candidate)
+    if snr < thresholds.UNRELATED_DB and (fit := fit_type(reference, candidate)):
+        evidence = f"It matches to only {snr:.1f} dB, but its bytes hold the reference's values."
+        return _make_mismatch(name, fit[0].meaning, evidence, fit[0].advice)
     is_finite = np.isfinite(candidate).all()
     if snr >= thresholds.SAME_INPUT_DB or not is_finite or is_only_quantized(reference, candidate):
         return None

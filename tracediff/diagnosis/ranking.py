@@ -16,6 +16,7 @@ from tracediff.diagnosis.blame.advice import (
 )
 from tracediff.diagnosis.blame.culprits import Proof
 from tracediff.diagnosis.blame.examination import Examination, choose_samples
+from tracediff.diagnosis.blame.explain import explain_culprits
 from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db
 from tracediff.diagnosis.blame.trials import Outcome, Trials
 from tracediff.diagnosis.causes.catalogue import RESCALED, LayerCause
@@ -128,17 +129,15 @@ def rank_by_blame(
     places = {name: place for place, name in enumerate(culprits)}
 
     def standing(name: str) -> tuple[int, float]:
-        if name in impacts.blames:
-            return (places.get(name, len(places)), -impacts.blames[name])
+        if name in impacts.blames or name in places:
+            return (places.get(name, len(places)), -impacts.blames.get(name, 0))
         own = stats.layers[name].own_snr_db
         return (len(places) + 1, SNR_LIMIT_DB + 1 if own is None else own)
 
     faulty = {
         name for group in found.groups + ranking.proof.groups if group.stands_out for name in group.layers
     }
-    causes = diagnoses.found | {
-        name: diagnoses.as_coarse[name] for name in diagnoses.as_coarse.keys() & culprits
-    }
+    causes = dict(diagnoses.found)
     for name in paired.setup.rescaled & stats.layers.keys() - faulty - places.keys():
         causes[name] = _explain_rescaled(stats.layers[name])
     order = sorted(stats.layers, key=standing)
@@ -148,7 +147,7 @@ def rank_by_blame(
 def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination, is_lost: bool) -> Ranking:
     """The task `is_lost` if the user's metric says so, whatever the SNR."""
     trials = found.prepare_trials()
-    stats, proof, share = trials.stats, found.prove(trials), None
+    stats, proof, share = trials.stats, explain_culprits(paired, found.prove(trials), found.diagnoses), None
     if miscalibration := _confirm_miscalibration(paired, trials, proof):
         proof = Proof()
     if proof.is_proven and proof.outcome:

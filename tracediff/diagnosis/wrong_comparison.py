@@ -206,7 +206,7 @@ def _find_other_frame(
             continue
         if setup.is_span(tensor):  # any fault inside it would look the same
             continue
-        fit = fit_weights(LayerError(paired, paired.float_model, tensor, [values]))
+        fit = fit_weights(LayerError(paired, paired.float_model, tensor, [values], sample))
         if (fit is None and snr < thresholds.UNRELATED_DB) or (fit and fit.share < thresholds.MOST):
             text = (
                 f"{opening} its first layer, {tensor}, does not follow from {labels[sample]}"

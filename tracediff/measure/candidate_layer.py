@@ -65,7 +65,7 @@ class StoredWeights:
         """Whether rounding and clipping could have made the stored values from the original ones."""
         if self.snr_db > thresholds.ROUNDED_WEIGHTS_DB or (self.params and not self.params.code_range):
             return self.snr_db > thresholds.UNRELATED_DB  # a narrow float type; 4 bits leave under 20 dB
-        original, stored = self.rows
+        original, stored = self.rows if self.original.ndim > 1 else (self.original[None], self.stored[None])
         if self.params and not self.is_rescaled:
             step = float(np.sqrt(np.mean(np.square(self.params.scale, dtype=float))))
         else:  # zero is a level, so no step is larger than a row's smallest value

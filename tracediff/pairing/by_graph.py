@@ -24,6 +24,8 @@ _SIGNS = 1024  # compared for each pair
 _LEAST_EXCESS = 5.0  # of equal signs, in standard deviations; chance reaches that once in three million
 _LEAD = 2.0  # over any other weight; two layers may share theirs
 _FOLDABLE = {"Relu", "Clip", "BatchNormalization", "Identity", "Dropout"}
+# A converter may exchange one of these for another, and its result is still the same layer's.
+_EXCHANGEABLE = {"Relu", "Clip", "LeakyRelu", "PRelu", "Elu", "Gelu", "HardSwish", "Mish", "Softplus"}
 _COMMUTATIVE = {"Add", "Mul", "Min", "Max"}
 
 
@@ -303,10 +305,10 @@ class StructureMatcher:
         reference, candidate = self._reference, self._candidate
         if not candidate.topology.nodes:
             return named
-        still_applied = {float_op(node.op) for node in candidate.consumers(group)}
+        still_applied = {_find_kind(node.op) for node in candidate.consumers(group)}
         while not reference.is_output(named) and len(readers := reference.consumers(named)) == 1:
             op, result = readers[0].op, reference.of[readers[0].outputs[0]]
-            is_folded = op in _FOLDABLE and op not in still_applied and result not in self._taken
+            is_folded = op in _FOLDABLE and _find_kind(op) not in still_applied and result not in self._taken
             if not is_folded or named in reference.topology.inputs:
                 break
             named = result
@@ -315,7 +317,7 @@ class StructureMatcher:
     def _before_folded(self, result: str, node: Node) -> Node | None:
         """Find the reference's node of the same operator that gives `result`, once what follows it is folded."""
         while twin := self._reference.topology.producers.get(result):
-            if float_op(twin.op) == float_op(node.op):
+            if _find_kind(twin.op) == _find_kind(node.op):
                 return twin
             if twin.op not in _FOLDABLE:
                 break
@@ -323,8 +325,12 @@ class StructureMatcher:
         return None
 
 
+def _find_kind(op: str) -> str:
+    return "an activation" if float_op(op) in _EXCHANGEABLE else float_op(op)
+
+
 def _list_alike(side: ValueGroups, op: str, operands: list[str]) -> list[Node]:
     """List the nodes that apply this operator to these values."""
     arranged = sorted if float_op(op) in _COMMUTATIVE else list
-    readers = (node for node in side.consumers(operands[0]) if float_op(node.op) == float_op(op))
+    readers = (node for node in side.consumers(operands[0]) if _find_kind(node.op) == _find_kind(op))
     return [node for node in readers if arranged(side.operands(node)) == arranged(operands)]

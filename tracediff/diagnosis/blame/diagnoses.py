@@ -43,10 +43,20 @@ class Diagnoses:
                 self._diagnose(name := next(iter(held)), held.pop(name), is_first)
             values = None  # or two chunks would be in memory at once
 
+    def read(self, tensor: str) -> LayerError | None:
+        """Read a layer that has a cause again, on its worst sample."""
+        values = self._paired.read(tensor, sample := self._find_worst(tensor))
+        if values is None or values.replayed is None:
+            return None
+        return LayerError(self._paired, self._model, tensor, [values], sample)
+
+    def _find_worst(self, tensor: str) -> int:
+        return next(n for n in self._samples if n not in self._stats.layers[tensor].inherits_nan)
+
     def _diagnose(self, tensor: str, samples: list[LayerValues], keeps_values: bool) -> None:
         if not samples:
             return
-        layer = LayerError(self._paired, self._model, tensor, samples)
+        layer = LayerError(self._paired, self._model, tensor, samples, self._find_worst(tensor))
         self.found[tensor] = diagnose(layer)
         if self.found[tensor].cause.code == "rounding":
             self.as_coarse[tensor] = diagnose_rounding(layer)

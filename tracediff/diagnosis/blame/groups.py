@@ -101,7 +101,7 @@ def find_groups(
 
 def _has_same_cause(cause: Cause, other: Cause, is_alike: bool) -> bool:
     if other.severity is Severity.FAULT:
-        return (cause.code, cause.meaning) == (other.code, other.meaning)
+        return (cause.code, cause.detail) == (other.code, other.detail)
     return is_alike and (cause.code == other.code or {cause.code, other.code} == {"coarse", "rounding"})
 
 

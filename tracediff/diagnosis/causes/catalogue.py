@@ -30,6 +30,7 @@ class Cause:
 class LayerCause:
     cause: Cause
     evidence: str  # one sentence, with numbers
+    origin: str = ""  # an earlier tensor that has the fault, where this layer only shows it
 
 
 ROUNDING = Cause(
@@ -113,12 +114,7 @@ MASK = Cause(
     Severity.FAULT,
     survives_guesses=True,
 )
-OPERATOR = Cause(  # its meaning is the difference that was found, and its advice names the operators
-    "operator",
-    "",
-    "Make the converter keep the {} unchanged, or export an equivalent that the toolchain supports.",
-    Severity.FAULT,
-)
+OPERATOR = Cause("operator", "the candidate computes something else", "", Severity.FAULT)
 SATURATION = KERNEL.narrow(
     "saturation",
     "Quantize again with 7-bit or uint8 weights. In onnxruntime: reduce_range=True. In NNCF: "
@@ -137,12 +133,29 @@ OTHER_WEIGHTS = WRONG_WEIGHTS.narrow(
     meaning="the stored weights are not the float model's",
     is_setting=False,
 )
+ZERO_POINTS = OTHER_WEIGHTS.narrow(
+    "zero points",
+    "More bits will not help. Check how the weights' zero points are stored and read: formats differ in their "
+    "offset, sign and packing.",
+    severity=Severity.FAULT,
+)
+DRIFTING_TABLE = OTHER_WEIGHTS.narrow(
+    "drift",
+    "Compute the table in float32 or float64, and only then convert it; or copy it from the reference.",
+    meaning="a stored table drifts from the float model's, as when its angles were computed in float16",
+)
 INPUT = Cause("input", "the two sides saw different inputs", "")
 
 _SEVERITIES = {
     cause.code: cause.severity
     for cause in (ROUNDING, RESCALED, OVERFLOW, DEAD, KERNEL, LAYOUT, MASK, OPERATOR)
 }
+
+
+def name_change(subject: str, meaning: str) -> Cause:
+    """Name a change to `subject`, such as "Conv's dilations". Layers with one subject are one finding."""
+    advice = f"Make the toolchain keep the {subject} unchanged, or export an equivalent that it supports."
+    return OPERATOR.narrow(subject, advice, meaning=meaning)
 
 
 def find_severity(code: str | None) -> Severity:

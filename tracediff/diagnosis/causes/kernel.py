@@ -1,7 +1,9 @@
 """Tests for a runtime that does not compute what the model specifies."""
 
 from tracediff.base import thresholds
+from tracediff.diagnosis.causes.catalogue import UNEXPLAINED, LayerCause
 from tracediff.diagnosis.causes.layer_error import LayerError
+from tracediff.diagnosis.causes.weights import fit_weights
 from tracediff.graph.ops import LINEAR_OPS
 
 
@@ -42,15 +44,22 @@ def find_saturation(layer: LayerError) -> str | None:
     )
 
 
-def find_possible_saturation(layer: LayerError) -> str | None:
-    return find_unseen_weights(layer) if layer.can_saturate and not layer.own_nodes else None
-
-
-def find_unseen_weights(layer: LayerError) -> str | None:
-    return describe_unexplained(layer) if LINEAR_OPS.intersection(layer.ops) and not layer.weights else None
-
-
-def describe_unexplained(layer: LayerError) -> str:
-    return (
-        f"The layer's own SNR is {layer.snr_db:.1f} dB, and no step, range, offset or gain accounts for that."
-    )
+def name_unexplained(layer: LayerError) -> LayerCause:
+    """Say what was ruled out, and advise only on what could not be."""
+    tried, cause = ["rounding", "clipping", "a gain", "an offset", "another order of the values"], UNEXPLAINED
+    if layer.changes_tried:
+        tried.append(f"{layer.changes_tried} changes to its attributes, constants and operators")
+    fit = None if layer.weights else fit_weights(layer)
+    if layer.weights or (fit and fit.share < thresholds.MOST):
+        tried.append("its stored weights" if layer.weights else "any change in its weights")
+    evidence = f"The layer's own SNR is {layer.snr_db:.1f} dB. Ruled out: {', '.join(tried)}."
+    if LINEAR_OPS.isdisjoint(layer.ops) or layer.weights:
+        return LayerCause(cause, evidence)
+    if layer.can_saturate and not layer.own_nodes:
+        advice = "On x86 without VNNI 8-bit weights can saturate: try 7 bits (reduce_range, overflow_fix)."
+        cause = cause.narrow("possible saturation", advice)
+    elif "weights" not in tried[-1] and not layer.stored:
+        evidence += " Its weights could not be checked."
+        advice = f"Name the quantized model with --encodings, to have its weights checked. {cause.advice}"
+        cause = cause.narrow("unexplained weights", advice)
+    return LayerCause(cause, evidence)

@@ -1,6 +1,6 @@
 """One layer's own error, laid out for the tests that name its cause."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import compress
@@ -15,6 +15,7 @@ from tracediff.base.layout import align_to_shape
 from tracediff.base.levels import Levels, find_levels
 from tracediff.base.masks import find_masked
 from tracediff.base.metrics import by_channel, channel_rows, energy, snr_between
+from tracediff.diagnosis.causes.catalogue import Cause, LayerCause
 from tracediff.diagnosis.checks.hazards import find_hazards
 from tracediff.graph.ops import LINEAR_OPS, float_op
 from tracediff.measure.candidate_layer import CandidateLayer, StoredWeights, read_layer_weights
@@ -28,19 +29,21 @@ class LayerError:
     """Arrays have one row per channel, and hold all of `samples` without their padding. Of a huge tensor, a part."""
 
     def __init__(
-        self, paired: PairedTraces, model: FloatModel, tensor: str, samples: list[LayerValues]
+        self, paired: PairedTraces, model: FloatModel, tensor: str, samples: list[LayerValues], first: int
     ) -> None:
+        """`first` is the number of the first sample, which is the worst."""
+        self.first, self.changes_tried = first, 0  # the search counts them
         setup, info = paired.setup, paired.sides.candidate.info
         self.model, self.tensor, self.samples = model, tensor, samples
         self.nodes, self.axis = setup.nodes(tensor), setup.topology.channel_axis(tensor)
         self.ops = [node.op for node in self.nodes]
         self.small = setup.small_slices.get(tensor)
-        self._paired, self.candidate_trace = paired, paired.sides.candidate
+        self.paired, self.candidate_trace = paired, paired.sides.candidate
         self._declared = None if tensor in setup.rescaled else paired.declared_params(tensor)
-        self._is_rescaled = not setup.rescaled.isdisjoint([tensor, *setup.sources[tensor]])
+        self.is_rescaled = not setup.rescaled.isdisjoint([tensor, *setup.sources[tensor]])
         source = paired.sides.candidate_model
         # A rescaled layer's stored weights are in other units than the float ones.
-        self.stored = None if self._is_rescaled else read_layer_weights(paired, model.model, tensor)
+        self.stored = None if self.is_rescaled else read_layer_weights(paired, model.model, tensor)
         self.own_nodes = self.stored if isinstance(self.stored, CandidateLayer) else None
         has_integers = source is not None or any(
             p.dtype.endswith("int8") for p in info.quantizations.values()
@@ -72,6 +75,22 @@ class LayerError:
         rows = np.concatenate([_take_rows(*part, self.axis) for part in parts], 1, dtype=np.float64)
         return np.where(self._usable, rows, 0) if is_cleaned else rows
 
+    def read_others(self, tensors: Sequence[str]) -> Iterator[tuple[str, LayerValues]]:
+        """Read other layers on the worst sample. That may run both models again."""
+        paired = self.paired.focus(tensors)
+        for name in paired.setup.in_graph_order(tensors):
+            if values := paired.read(name, self.first):
+                yield name, values
+
+    def name_match(self, cause: Cause, snr_db: float | None = None, trial: str = "") -> LayerCause:
+        """Give a cause that is its own evidence, and how well the `trial` of it matched."""
+        evidence = f"The layer's own SNR is {self.snr_db:.1f} dB, and {cause.meaning}."
+        if snr_db is not None:
+            evidence += (
+                f" {trial} {'exactly' if snr_db >= thresholds.FLOAT_NOISE_DB else f'to {snr_db:.0f} dB'}."
+            )
+        return LayerCause(cause, evidence)
+
     @cached_property
     def snr_db(self) -> float:
         return snr_between(self.replayed, self.candidate)
@@ -87,7 +106,7 @@ class LayerError:
     @cached_property
     def unfused(self) -> Array | None:
         """The candidate's result without the runtime's integer kernels, if it can be run so."""
-        return None if self._is_rescaled else self._lay_out(self._run_unfused(is_rounded=True))
+        return None if self.is_rescaled else self._lay_out(self._run_unfused(is_rounded=True))
 
     @property
     def unfused_snr_db(self) -> float | None:
@@ -110,7 +129,7 @@ class LayerError:
     def _run_unfused(self, is_rounded: bool) -> list[Array] | None:
         if self.own_nodes:
             return self.own_nodes.run_unfused(self.samples, is_rounded)
-        setup, trace = self._paired.setup, self.candidate_trace
+        setup, trace = self.paired.setup, self.candidate_trace
         run = trace.run_unfused if is_rounded else trace.run_unrounded
         results = run(setup.pairs[self.tensor].candidate_tensor, [v.stored for v in self.samples]) or []
         shapes = (values.unscaled.shape for values in self.samples)
@@ -137,11 +156,11 @@ class LayerError:
         """Whether a quantizer's settings could matter here. A dump may hide that it has one."""
         if self.own_nodes:
             return self.own_nodes.model.topology.is_quantized
-        return not self._paired.sides.candidate.is_converted_float
+        return not self.paired.sides.candidate.is_converted_float
 
     @property
     def shares_input_scale(self) -> bool:
-        paired, own = self._paired, self._declared
+        paired, own = self.paired, self._declared
         given = (
             paired.declared_params(n) for n in paired.setup.sources[self.tensor] if n in paired.setup.pairs
         )
@@ -149,7 +168,7 @@ class LayerError:
 
     def find_joining(self) -> str | None:
         """Find the Concat whose scale this result has, with nothing but layers of that scale between."""
-        paired, own = self._paired, self._declared
+        paired, own = self.paired, self._declared
         for name in (found := [self.tensor] if own else []):
             for reader in paired.setup.readers[name]:
                 if own and (params := paired.declared_params(reader)) and params.is_same(own):

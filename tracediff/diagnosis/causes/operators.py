@@ -1,193 +1,251 @@
-"""Tests for a layer in which the candidate has another operator, attribute or constant.
-
-Their evidence is a clause, which the verdict takes as its headline.
-"""
+"""List what differs between the float layer's nodes and the candidate's: attributes, constants and operators."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from tracediff.base import thresholds
+from tracediff.backends.tflite.flatbuffer import Flatbuffer, find_fused_activation, read_options
+from tracediff.backends.tflite.packing import TfliteModel
+from tracediff.backends.tflite.trace import TfliteTrace
+from tracediff.base.arrays import Array
 from tracediff.base.errors import first_few
 from tracediff.base.masks import MASK_LEVEL
-from tracediff.diagnosis.causes.layer_error import LayerError
-from tracediff.diagnosis.causes.rounding import find_dynamic_rounding
+from tracediff.data.traces.trace import Trace
+from tracediff.diagnosis.causes.catalogue import Cause, name_change
+from tracediff.diagnosis.causes.probe import Change
+from tracediff.diagnosis.causes.weights import name_other_values
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.topology import Node
-from tracediff.measure.candidate_layer import CandidateLayer
+from tracediff.measure.candidate_layer import CandidateLayer, LayerWeights, StoredWeights
 
 _INVISIBLE = CONVERSIONS | {"Cast", "Identity", "Dropout", "Constant", "DynamicQuantizeLinear", "Shape"}
 _FOLDABLE = {"Add", "Sub", "Mul", "Div", "BatchNormalization"}  # into a neighbour's weights
+_SPELLINGS = {"MatMul": "Gemm", "GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}  # TFLite's
 _NEUTRAL_LISTS = {"pads": 0, "output_padding": 0, "strides": 1, "dilations": 1}
 _DERIVED = {"kernel_shape", "transA", "transB", "consumed_inputs", "stash_type", "allowzero"}
+_FUSED_NORMS = {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization"}
+_FUSED_EPSILON = 1e-12  # their default in onnxruntime
 _LISTED_NODES = 4
-_LARGEST_CONSTANT = 8  # elements; a larger one is a bias or a weight
+_LARGEST_CONSTANT = 8  # elements; a larger one is a bias or a table
 _CONSTANT_TOLERANCE = 0.01  # bfloat16 rounds by less
 
 
-def find_other_setting(layer: LayerError) -> str | None:
-    return _confirm(layer, lambda own: next(_list_other_settings(own, layer.rank, surely=True), None))
+class Step(NamedTuple):
+    node: Node
+    op: str  # the float operator
+    attributes: dict[str, Any]
 
 
-def find_other_operator(layer: LayerError) -> str | None:
-    return _confirm(layer, lambda own: _describe_other_operators(own, surely=True))
+class LayerGraphs:
+    """The computing nodes of one layer on both sides. `theirs` is None where the candidate's are not known."""
 
+    def __init__(self, stored: LayerWeights | None, candidate: Trace, rank: int) -> None:
+        self._own, self._rank = stored if isinstance(stored, CandidateLayer) else None, rank
+        self.ours: list[Step] = []
+        self.theirs: list[Step] | None = None
+        source = (
+            self._own.model if self._own else candidate.file if isinstance(candidate, TfliteTrace) else None
+        )
+        if stored and source:
+            self.ours = _list_steps(stored.float_model, stored.float_nodes, rank)
+            self.theirs = _list_steps(source, stored.nodes, rank)
+        self._has_range = bool(
+            self._own.graph.activation_params if self._own else candidate.info.quantizations
+        )
 
-def find_possible_difference(layer: LayerError) -> str | None:
-    """Converters also fold operators and respell padding without changing a thing, so this is tested last."""
-    return _confirm(
-        layer,
-        lambda own: (
-            next(_list_other_settings(own, layer.rank, surely=False), None)
-            or _describe_other_operators(own, surely=False)
-        ),
-    )
+    @property
+    def twins(self) -> list[tuple[Step, Step]]:
+        """Pair the nodes of each operator that both sides have equally often."""
+        pairs: list[tuple[Step, Step]] = []
+        for op in dict.fromkeys(step.op for step in self.ours):
+            first, second = (
+                [step for step in side if step.op == op] for side in (self.ours, self.theirs or [])
+            )
+            pairs += zip(first, second, strict=True) if len(first) == len(second) else ()
+        return pairs
 
+    def list_changes(self) -> Iterator[Change]:
+        """Give a node each of its twin's attributes, all of them together, and each of its constants."""
+        for ours, theirs in self.twins:
+            differing = {
+                key: theirs.attributes[key]
+                for key in sorted(ours.attributes.keys() & theirs.attributes.keys())
+                if len({_describe_attribute(key, step.attributes[key]) for step in (ours, theirs)}) > 1
+            }
+            singles = [{key: value} for key, value in differing.items()]
+            for attributes in [*singles, differing] if len(singles) > 1 else singles:
+                yield change_attributes(ours.node, ours.attributes, attributes)
+            if self._own:
+                yield from _list_other_constants(self._own, ours.node, theirs.node)
 
-def describe_difference(own: CandidateLayer) -> str | None:
-    """The same from the nodes alone, for a layer whose error cannot be measured."""
-    return next(_list_other_settings(own, 0, surely=True), None) or _describe_other_operators(
-        own, surely=False
-    )
+    def describe_operators(self, surely: bool) -> Cause | None:
+        """Name other operators. Unless that must be `surely` the cause, include those that only scale or limit."""
+        if not (own := self._own) and self.theirs is None:
+            return None
+        sides = self.ours, self.theirs or []
+        before, after = (Counter(s.op if own else _SPELLINGS.get(s.op, s.op) for s in side) for side in sides)
+        changed = {*(before - after), *(after - before)} - (set() if own else MOVES | {"Pad"})
+        if not LINEAR_OPS.isdisjoint(before) and not LINEAR_OPS.isdisjoint(after):
+            changed -= _FOLDABLE | MOVES | LINEAR_OPS
+        if self._has_range and changed <= set(before):
+            changed -= ACTIVATIONS  # a quantizer's range does their work
+        # A Clip that was put in reads better as clipping, and a Mul or an Add as a gain or an offset.
+        is_replaced = before - after and (after - before or {"Mul", "Div"} & changed)
+        is_plain = changed <= _FOLDABLE | {"Clip"} and not is_replaced
+        is_respelled = not own and len(changed) != 2  # TFLite's converter splits and joins operators freely
+        if not changed or (surely and (is_plain or is_respelled)):
+            return None
+        old, new = (_describe_steps(side, changed) for side in sides)
+        return name_change(old, f"the candidate computes {new} where the reference has {old}")
 
-
-def _confirm(layer: LayerError, describe: Callable[[CandidateLayer], str | None]) -> str | None:
-    return confirm_difference(layer, lambda: describe(layer.own_nodes) if layer.own_nodes else None)
-
-
-def confirm_difference(layer: LayerError, describe: Callable[[], str | None]) -> str | None:
-    """A difference counts unless the error is the weights', or rounding's at the layer's ends or inside it."""
-    clipping, rounding, rest = layer.energies
-    is_unexplained = rest > clipping + rounding if layer.levels.is_declared else rest + clipping > rounding
-    found = is_unexplained and describe()
-    if not found or layer.is_rounded_inside or find_dynamic_rounding(layer):
+    def describe_opset(self) -> Cause | None:
+        """Before opset 13, a Softmax works on all axes from its own on."""
+        if not (own := self._own) or (own.float_model.opset < 13) == (own.model.opset < 13):
+            return None
+        side = "candidate" if own.model.opset < 13 else "reference"
+        for ours, theirs in self.twins:
+            axis = (theirs if side == "candidate" else ours).attributes.get("axis")
+            if ours.op.endswith("max") and axis != self._rank - 1:
+                text = f"the {side}'s {ours.op} has the meaning of opset 11, over all axes from {axis} on"
+                return name_change(ours.op, text)
         return None
-    by_weights = layer.explained_by(layer.replay_with(weights=layer.weights)) if layer.weights else 0
-    return found if by_weights < thresholds.PARTLY else None
+
+    def describe_any(self) -> Cause | None:
+        """Name the first difference, where no run can tell which one matters."""
+        return (
+            next((change.cause for change in self.list_changes()), None)
+            or self.describe_opset()
+            or self.describe_operators(False)
+        )
 
 
-def _list_computing(model: Model, nodes: list[Node]) -> list[Node]:
-    return [node for node in nodes if node.op not in _INVISIBLE and model.topology.operands(node)]
+def change_attributes(
+    node: Node, given: dict[str, Any], attributes: dict[str, Any], shown: int = 3
+) -> Change:
+    """Set some attributes of a node that has those `given`. Only the first ones are `shown`."""
+    keys = list(attributes)[:shown]
+    clauses = (
+        f"{key} {'are' if key in _NEUTRAL_LISTS else 'is'} {_describe_attribute(key, given.get(key))} in the "
+        f"reference and {_describe_attribute(key, attributes[key])} in the candidate"
+        for key in keys
+    )
+    cause = name_change(f"{node.op}'s {' and '.join(keys)}", f"{node.op}'s {', and its '.join(clauses)}")
+    return Change(cause, node, attributes)
 
 
-def _list_other_settings(own: CandidateLayer, rank: int, surely: bool) -> Iterator[str]:
-    sides = _list_computing(own.float_model, own.float_nodes), _list_computing(own.model, own.nodes)
-    is_moved = [n.op for n in sides[0] if n.op in MOVES] != [n.op for n in sides[1] if n.op in MOVES]
-    for op in dict.fromkeys(node.op for node in sides[0]):
-        nodes, twins = ([node for node in side if float_op(node.op) == op] for side in sides)
-        for node, twin in zip(nodes, twins, strict=True) if len(nodes) == len(twins) else ():
-            first = read_attributes(own.float_model, node, rank)
-            second = read_attributes(own.model, twin, rank)
-            doubtful = {"axis", "axes", "perm"} if is_moved else set()
-            doubtful |= {"pads", "auto_pad"} if first.get("auto_pad") != second.get("auto_pad") else set()
-            # An attribute that only one side's opset or quantized operator has is no change.
-            for key in sorted(first.keys() & second.keys() - (doubtful if surely else set())):
-                if first[key] != second[key]:
-                    yield f"{op}'s {key} is {first[key]} in the reference and {second[key]} in the candidate"
-            old, new = (model.opset < 13 for model in (own.float_model, own.model))
-            if op.endswith("max") and old != new and first.get("axis") != str(rank - 1):
-                side = "reference" if old else "candidate"
-                yield f"the {side}'s {op} has the meaning of opset 11, over all axes from {first.get('axis')} on"
-            if found := compare_constants(own, node, twin):
-                yield found
+def change_constant(node: Node, name: str, old: Array, new: Array) -> Change:
+    what = "epsilon" if is_epsilon(node, old) else "constant"
+    before, after = (
+        to_text(values.ravel().tolist() if values.size > 1 else values.item()) for values in (old, new)
+    )
+    text = f"{node.op}'s {what} is {before} in the reference and {after} in the candidate"
+    return Change(
+        name_change(f"{node.op}'s {what}", text),
+        node,
+        values={name: new.astype(old.dtype).reshape(old.shape)},
+    )
 
 
-def read_attributes(model: Model, node: Node, rank: int) -> dict[str, str]:
-    """Read the attributes that the float operator has, as text, with their defaults."""
-    given, known = model.attributes(node), dict[str, Any]()
+def is_epsilon(node: Node, values: Array) -> bool:
+    return node.op in ("Add", "Max", "Clip") and values.size == 1 and 0 < values.item() <= 0.0011
+
+
+def read_attributes(model: Model, node: Node, rank: int, is_default: bool = False) -> dict[str, Any]:
+    """Read the attributes that the float operator has, with their defaults. Tensors and graphs are left out."""
+    given, known = {} if is_default else model.attributes(node), dict[str, Any]()
     with suppress(onnx.defs.SchemaError):
         for key, item in onnx.defs.get_schema(float_op(node.op), model.opset).attributes.items():
             if node.op == float_op(node.op) or key in given or "Conv" in node.op:
                 known[key] = (
                     helper.get_attribute_value(item.default_value) if item.default_value.type else None
                 )
+    if node.op in _FUSED_NORMS:
+        given.setdefault("epsilon", _FUSED_EPSILON)
     values = {
         key: given.get(key, default) for key, default in (known or given).items() if key not in _DERIVED
     }
     if isinstance(values.get("axis"), int) and rank:
         values["axis"] %= rank
-    return describe_attributes(values)
+    return {key: value for key, value in values.items() if to_text(value)}
 
 
-def describe_attributes(values: dict[str, Any]) -> dict[str, str]:
-    neutral = {key: None for key, fill in _NEUTRAL_LISTS.items() if set(values.get(key) or ()) == {fill}}
-    return {key: text for key, value in (values | neutral).items() if (text := _to_text(value))}
+def list_traits(model: Model, nodes: list[Node]) -> list[str]:
+    """Describe the nodes' operators, and then the attributes that are not at their default."""
+    traits = [f"a {node.op}" for node in nodes if node.op not in _INVISIBLE | _FOLDABLE | MOVES]
+    for node in nodes:
+        defaults = read_attributes(model, node, 0, is_default=True)
+        for key, value in model.attributes(node).items():
+            if (text := _describe_attribute(key, value)) != (
+                usual := _describe_attribute(key, defaults.get(key))
+            ):
+                traits += (
+                    [f"a {node.op} with {key} {text}", f"a {node.op} with {key} other than {usual}"]
+                    if text
+                    else []
+                )
+    return traits
 
 
-def _to_text(value: object) -> str:
+def _list_steps(source: Model | Flatbuffer, nodes: list[Node], rank: int) -> list[Step]:
+    source = source.file if isinstance(source, TfliteModel) else source
+    steps = []
+    for node in (node for node in nodes if node.op not in _INVISIBLE and source.topology.operands(node)):
+        if isinstance(source, Model):
+            steps.append(Step(node, float_op(node.op), read_attributes(source, node, rank)))
+            continue
+        steps.append(Step(node, node.op, read_options(source, node)))
+        if activation := find_fused_activation(source, node):
+            steps.append(Step(node, activation, {}))
+    return steps
+
+
+def _describe_attribute(key: str, value: Any) -> str:
+    is_neutral = key in _NEUTRAL_LISTS and set(value or ()) <= {_NEUTRAL_LISTS[key]}
+    return to_text(_NEUTRAL_LISTS[key] if is_neutral else value)
+
+
+def to_text(value: object) -> str:
     """Empty for a tensor or a graph, which has no short form."""
     if isinstance(value, list):
-        return f"[{first_few(map(_to_text, value), 8)}]"
+        return f"[{first_few(map(to_text, value), 8)}]"
     if isinstance(value, bytes):
         return value.decode(errors="replace")[:40]
-    return (
-        "the default"
-        if value is None
-        else f"{value:.4g}"
-        if isinstance(value, float)
-        else str(value)
-        if isinstance(value, int)
-        else ""
-    )
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "the default" if value is None else str(value) if isinstance(value, int) else ""
 
 
-def compare_constants(own: CandidateLayer, node: Node, twin: Node) -> str | None:
-    """Describe a small constant that differs by more than its rounding."""
-    if node.op in LINEAR_OPS | {"Reshape"} or "Norm" in node.op:
-        return None
-    first, second = QuantizedGraph(own.float_model).stored_operands(node), own.graph.stored_operands(twin)
-    for original, held in zip(first, second, strict=True) if len(first) == len(second) else ():
-        before, after = (stored.values.astype(float).ravel() for stored in (original, held))
-        if before.size != after.size or before.size > _LARGEST_CONSTANT or (before <= MASK_LEVEL).any():
+def _list_other_constants(own: CandidateLayer, node: Node, twin: Node) -> Iterator[Change]:
+    """List the numbers and tables that differ by more than their rounding. Weights and biases have their own tests."""
+    if node.op in LINEAR_OPS | {"Reshape"} or "Norm" in node.op or own.float_model.topology.is_channels_last:
+        return
+    graph, second = QuantizedGraph(own.float_model), own.graph.stored_operands(twin)
+    first = [(name, held.values) for name in node.inputs if (held := graph.stored_value(name))]
+    for (name, before), held in zip(first, second, strict=True) if len(first) == len(second) else ():
+        after = held.values
+        if before.size != after.size or before.dtype.kind not in "fiu" or (before <= MASK_LEVEL).any():
             continue
-        is_real = original.values.dtype.kind == "f"
-        step = float(held.params.scale.max()) if held.params and after.all() else 0.0
-        if not np.allclose(after, before, rtol=_CONSTANT_TOLERANCE * is_real, atol=step):
-            old, new = (
-                _to_text(values.tolist() if values.size > 1 else values.item()) for values in (before, after)
-            )
-            return f"{node.op}'s constant is {old} in the reference and {new} in the candidate"
-    return None
+        after, is_real = after.reshape(before.shape), before.dtype.kind == "f"
+        if before.size <= _LARGEST_CONSTANT:
+            step = float(held.params.scale.max()) if held.params and after.all() else 0.0
+            if not np.allclose(after.astype(float), before, rtol=_CONSTANT_TOLERANCE * is_real, atol=step):
+                yield change_constant(node, name, before, after)
+        elif node.op in _FOLDABLE and is_real and before.squeeze().ndim > 1:
+            table = StoredWeights(name, before, after.astype(before.dtype), held.params, -1)
+            if not table.is_rounded:
+                yield Change(name_other_values(table).cause, node, values={name: table.stored})
 
 
-def _describe_other_operators(own: CandidateLayer, surely: bool) -> str | None:
-    first, second = _list_computing(own.float_model, own.float_nodes), _list_computing(own.model, own.nodes)
-    before, after = (Counter(float_op(node.op) for node in nodes) for nodes in (first, second))
-    changed = {*(before - after), *(after - before)}
-    if not LINEAR_OPS.isdisjoint(before) and not LINEAR_OPS.isdisjoint(after):
-        changed -= _FOLDABLE | MOVES | LINEAR_OPS
-    if own.graph.activation_params and changed <= set(before):
-        changed -= ACTIVATIONS  # a quantizer's range does their work
-    # A Clip that was put in reads better as clipping, and a Mul or an Add as a gain or an offset.
-    is_replaced = before - after and (after - before or {"Mul", "Div"} & changed)
-    is_plain = changed <= _FOLDABLE | {"Clip"} and not is_replaced
-    if not changed or (surely and is_plain):
-        return None
-    old, new = (
-        _describe_nodes(model, nodes, changed)
-        for model, nodes in ((own.float_model, first), (own.model, second))
-    )
-    return f"the candidate computes {new} where the reference has {old}"
-
-
-def _describe_nodes(model: Model, nodes: list[Node], changed: set[str]) -> str:
+def _describe_steps(steps: list[Step], changed: set[str]) -> str:
     """Of many, name those that differ."""
-    if len(nodes) > _LISTED_NODES:
-        differing = [node for node in nodes if float_op(node.op) in changed - MOVES]
-        nodes = list({node.op: node for node in differing}.values()) or nodes
-    return first_few((_describe_node(model, node) for node in nodes), _LISTED_NODES) if nodes else "nothing"
-
-
-def _describe_node(model: Model, node: Node) -> str:
-    shown = {
-        key: text for key, text in read_attributes(model, node, 0).items() if key in ("alpha", "axis", "mode")
-    }
-    settings = ", ".join(f"{key} {text}" for key, text in shown.items() if node.op != "Gemm")
-    return f"{float_op(node.op)} ({settings})" if settings else float_op(node.op)
+    names = [step.op for step in steps]
+    if len(names) > _LISTED_NODES:
+        names = [op for op in dict.fromkeys(names) if op in changed - MOVES] or names
+    return first_few(names, _LISTED_NODES) if names else "nothing"

@@ -7,6 +7,7 @@ from tracediff.base.arrays import Array
 from tracediff.base.levels import FLOAT16_MAX
 from tracediff.base.masks import find_new_non_finite
 from tracediff.base.metrics import energy
+from tracediff.diagnosis.causes.catalogue import OVERFLOW, LayerCause
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.measure.sample_chunk import LayerValues
@@ -31,19 +32,21 @@ def find_non_finite(layer: LayerError) -> str | None:
     return None
 
 
-def find_undefined(layer: LayerError) -> str | None:
-    """NaN or infinity that no large value explains, as from a division by zero."""
-    evidence = find_non_finite(layer)
-    return (
-        evidence
-        if evidence and any(_find_undefined_step(layer, values) for values in layer.samples)
-        else None
-    )
+def find_undefined(layer: LayerError) -> LayerCause | None:
+    """Find NaN or infinity that no large value explains, as from a division by zero."""
+    steps = (_find_undefined_step(layer, values) for values in layer.samples)
+    if not ((evidence := find_non_finite(layer)) and (step := next(filter(None, steps), None))):
+        return None
+    advice = "Add or raise an epsilon (1e-4 is safe in float16), or keep these nodes in float32."
+    if lost := _find_lost_epsilon(layer):
+        meaning = f"the epsilon of {lost[1]:.3g} in {lost[0]} underflows to zero, so {step}"
+        return LayerCause(OVERFLOW.narrow("underflow", advice, meaning=meaning), evidence, origin=lost[0])
+    return LayerCause(OVERFLOW.narrow("undefined", advice, meaning=step), evidence)
 
 
 def _find_reason(layer: LayerError, values: LayerValues, broken: Array) -> str:
     if reason := _find_undefined_step(layer, values):
-        return reason + _find_lost_epsilon(layer)
+        return reason
     if scale := layer.hazards.get("invalid-scale"):
         return scale.lower().removesuffix(".")
     if (peak := np.abs(values.reference[broken]).max()) > FLOAT16_MAX / 2:
@@ -58,7 +61,7 @@ def _find_undefined_step(layer: LayerError, values: LayerValues) -> str | None:
     return next((f"the {op} {_UNDEFINED[op]}" for op in reversed(layer.ops) if op in _UNDEFINED), None)
 
 
-def _find_lost_epsilon(layer: LayerError) -> str:
+def _find_lost_epsilon(layer: LayerError) -> tuple[str, float] | None:
     """Look a few nodes upstream for a constant that is too small for float16."""
     model, nodes = layer.model.model, list(layer.nodes)
     for _ in range(3):
@@ -71,8 +74,8 @@ def _find_lost_epsilon(layer: LayerError) -> str:
     for node in (node for node in nodes if node.op in ("Add", "Max", "Clip")):
         for held in QuantizedGraph(model).stored_operands(node):
             if held.values.size == 1 and 0 < held.values.item() < _SMALLEST_FLOAT16:
-                return f", since the epsilon of {held.values.item():.3g} in {node.outputs[0]} is too small to be stored"
-    return ""
+                return node.outputs[0], held.values.item()
+    return None
 
 
 def find_wraparound(layer: LayerError) -> str | None:

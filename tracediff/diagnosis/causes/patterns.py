@@ -1,24 +1,16 @@
-"""Tests for a pattern in the error: another order, clipping, an offset, a gain, or dead channels."""
+"""Tests for a pattern in the error: clipping, an offset, a gain, or dead channels."""
 
 import numpy as np
 
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array
-from tracediff.base.errors import pluralize
-from tracediff.base.layout import list_reorderings
-from tracediff.base.metrics import energy, fit_gains, snr_between, snr_db
+from tracediff.base.errors import first_few, pluralize
+from tracediff.base.metrics import by_channel, energy, fit_gains, snr_between, snr_db
+from tracediff.diagnosis.causes.catalogue import GAIN, LayerCause, Severity
 from tracediff.diagnosis.causes.layer_error import LayerError
-from tracediff.graph.ops import ACTIVATIONS, LINEAR_OPS
+from tracediff.graph.ops import ACTIVATIONS, KEEPS_SCALE, LINEAR_OPS
 
-
-def find_other_layout(layer: LayerError) -> str | None:
-    replayed, candidate = layer.samples[0].replayed, layer.samples[0].unscaled
-    if replayed is None or snr_between(replayed, candidate) > thresholds.UNRELATED_DB:
-        return None
-    for how, values in list_reorderings(replayed, candidate, layer.axis):
-        if (snr := snr_between(values.ravel(), candidate.ravel())) > thresholds.POOR_DB:
-            return f"The values match float to {snr:.0f} dB {how}."
-    return None
+_CARRY_GAIN = KEEPS_SCALE | {"LeakyRelu", "PRelu", "AveragePool", "GlobalAveragePool", "Concat"}
 
 
 def find_uniform_shift(layer: LayerError) -> str | None:
@@ -88,10 +80,12 @@ def find_clipping(layer: LayerError) -> str | None:
         return None
     pinned = layer.pinned.mean()
     share = f"{pinned:.0%}" if pinned >= 0.01 else f"{100 * pinned:.1g}%"
+    is_relu6 = layer.ops[-1:] == ["Relu"] and abs(levels.high - 6) < 0.02
     return (
         f"{share} of the values are pinned at the ends of the range {levels.low:.3g} to "
         f"{levels.high:.3g}, where float gives {layer.replayed.min():.3g} to {layer.replayed.max():.3g}; "
         f"that is {clipping / energy(layer.error):.0%} of this layer's error."
+        + (" A ReLU6 in place of the Relu has that range." if is_relu6 else "")
     )
 
 
@@ -104,17 +98,53 @@ def _is_rest_the_kernels(layer: LayerError) -> bool:
 
 
 def find_shifted_range(layer: LayerError) -> str | None:
-    if not find_lost_relu(layer) or layer.energies[0] < 0.001 * energy(layer.error):
+    """A quantizer stands in for a Relu only while its range starts at zero."""
+    negative, total = layer.candidate < -(layer.levels.step or 0), energy(layer.error)
+    if ACTIVATIONS.isdisjoint(layer.ops[-1:]) or layer.replayed.min() < 0 or not negative.any():
+        return None
+    if layer.energies[0] < max(0.001 * total, thresholds.MOST * total - energy(layer.error[negative])):
         return None
     shifted = f"the range {layer.levels.low:.3g} to {layer.levels.high:.3g} is shifted"
     return f"Values are negative although the layer ends in a Relu, and the largest are clipped: {shifted}."
 
 
-def find_lost_relu(layer: LayerError) -> str | None:
-    """A quantizer stands in for a Relu only while its range starts at zero."""
-    negative = layer.candidate < -(layer.levels.step or 0)
-    if ACTIVATIONS.isdisjoint(layer.ops[-1:]) or layer.replayed.min() < 0 or not negative.any():
+def find_partial_rescaling(layer: LayerError) -> LayerCause | None:
+    """Find a gain per channel that some readers undo and others do not, by running each without it."""
+    own, setup = layer.samples[0], layer.paired.setup
+    if layer.snr_db >= thresholds.RESCALED_BELOW_DB or layer.candidate.shape[1] < 4 or layer.is_rescaled:
         return None
-    if energy(layer.error[negative]) + layer.energies[0] < thresholds.MOST * energy(layer.error):
+    gains = np.nan_to_num(fit_gains(layer.replayed * layer.free, layer.candidate, 0), nan=1)
+    if not gains.all() or layer.explained_by(gains[:, np.newaxis] * layer.replayed) < thresholds.MOST:
         return None
-    return f"the reference's {layer.ops[-1]} is missing, and {negative.mean():.0%} of the values are negative"
+    undoing, others = list[str](), list[str]()
+    restored = by_channel(own.unscaled, layer.axis) / gains[:, np.newaxis]
+    pending = {layer.tensor: restored.reshape(own.unscaled.shape)}
+    for source in (sources := [layer.tensor]):
+        others += [f"the output {source}"] if source in setup.topology.outputs else []
+        for name, reader in layer.read_others(setup.readers[source]):
+            if reader.replayed is None or reader.reference.dtype.kind != "f" or name in pending:
+                continue
+            fed = {key: pending.get(key, given).astype(given.dtype) for key, given in reader.inputs.items()}
+            result, ops = layer.model.run_part([name], fed)[name], [n.op for n in setup.computing_nodes(name)]
+            gain = snr_between(result, reader.unscaled) - snr_between(reader.replayed, reader.unscaled)
+            if gain > thresholds.CLEAR_DB:
+                undoing.append(name)
+            elif _CARRY_GAIN.issuperset(ops):
+                pending[name] = result
+                sources.append(name)
+            else:
+                is_skip = any(n.op == "Add" and source in n.inputs for n in setup.nodes(name))
+                others.append(f"the skip connection into {name}" if is_skip else name)
+    if not (undoing and others):
+        return None
+    meaning = (
+        "its channels are rescaled, as by smoothing or equalization, and not every reader undoes that: "
+        f"{first_few(undoing, 2)} does, but {first_few(others, 2)} does not"
+    )
+    advice = "Leave this tensor out of smoothing and equalization, or divide the factors out for each of its readers."
+    evidence = (
+        f"The factors run from {gains.min():.3g} to {gains.max():.3g}. Each reader was run without them."
+    )
+    return LayerCause(
+        GAIN.narrow("partly undone", advice, meaning=meaning, severity=Severity.FAULT), evidence
+    )

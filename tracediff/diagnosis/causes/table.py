@@ -7,16 +7,15 @@ from functools import partial
 import numpy as np
 
 from tracediff.base import thresholds
-from tracediff.base.errors import first_few
 from tracediff.base.levels import FLOAT16_MAX
 from tracediff.diagnosis.causes import (
     kernel,
+    layouts,
     mask,
-    operators,
     overflow,
     patterns,
     rounding,
-    tflite_operators,
+    search,
     weights,
 )
 from tracediff.diagnosis.causes.catalogue import (
@@ -38,7 +37,6 @@ from tracediff.diagnosis.causes.catalogue import (
     WRONG_WEIGHTS,
     Cause,
     LayerCause,
-    Severity,
 )
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.graph.ops import LINEAR_OPS
@@ -46,10 +44,11 @@ from tracediff.graph.ops import LINEAR_OPS
 _MIXED_RANGES = COARSE.narrow(
     "mixed ranges", "Leave this Concat in float or 16 bits, or make its parts separate outputs."
 )
-_POSSIBLY_OPERATOR = OPERATOR.narrow("possible", OPERATOR.advice, severity=Severity.BY_SIZE)
 
-# A test gives its evidence, or None. The first that holds names the cause.
-TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
+
+# A test gives its evidence, a narrower case of the cause with its evidence, or None. The first that holds counts.
+TESTS: tuple[tuple[Callable[[LayerError], LayerCause | str | None], Cause], ...] = (
+    (layouts.find_other_type, LAYOUT),
     (
         mask.find_mask_turned_nan,
         MASK.narrow(
@@ -58,14 +57,7 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
             meaning="a mask turns infinite, and then NaN",
         ),
     ),
-    (
-        overflow.find_undefined,
-        OVERFLOW.narrow(
-            "undefined",
-            "Add or raise an epsilon (1e-4 is safe in float16), or keep these nodes in float32.",
-            meaning="values turn NaN or infinite",
-        ),
-    ),
+    (overflow.find_undefined, OVERFLOW),
     (overflow.find_non_finite, OVERFLOW),
     (
         mask.find_padding_constant,
@@ -88,10 +80,11 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (kernel.find_saturation, SATURATION),
     (kernel.find_faulty_device, DEVICE_KERNEL),
     (kernel.find_faulty_kernel, KERNEL),
-    (operators.find_other_setting, OPERATOR),
-    (patterns.find_other_layout, LAYOUT),
-    (operators.find_other_operator, OPERATOR),
-    (tflite_operators.find_other_activation, OPERATOR),
+    (patterns.find_partial_rescaling, GAIN),
+    (weights.find_other_weights, OTHER_WEIGHTS),
+    (search.find_change, OPERATOR),
+    (layouts.find_other_layout, LAYOUT),
+    (search.find_other_operator, OPERATOR),
     (rounding.find_float16_rounding, ROUNDING),
     (
         patterns.find_uniform_shift,
@@ -107,7 +100,6 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (rounding.find_coarse_type, COARSE),
     (rounding.find_plain_rounding, ROUNDING),
     (rounding.find_uneven_rounding, ROUNDING),
-    (weights.find_other_weights, OTHER_WEIGHTS),
     (weights.find_rounded_weights, WRONG_WEIGHTS),
     (weights.find_stored_bias, OFFSET),
     (
@@ -131,12 +123,6 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
         OFFSET.narrow("shifted range", "Check the zero point: after a Relu, the range should start at zero."),
     ),
     (
-        patterns.find_lost_relu,
-        OPERATOR.narrow(
-            "lost relu", "Keep the Relu, or quantize this tensor with a range that starts at zero."
-        ),
-    ),
-    (
         rounding.find_inner_rounding,
         COARSE.narrow("inner", "Keep this layer in float, or have the converter fuse its nodes."),
     ),
@@ -154,23 +140,8 @@ TESTS: tuple[tuple[Callable[[LayerError], str | None], Cause], ...] = (
     (rounding.find_near_rounding, ROUNDING),
     (rounding.find_repeated_rounding, ROUNDING),
     (partial(weights.find_rounded_weights, least=thresholds.PARTLY), WRONG_WEIGHTS),
-    (operators.find_possible_difference, _POSSIBLY_OPERATOR),
-    (tflite_operators.find_possible_difference, _POSSIBLY_OPERATOR),
-    (
-        kernel.find_possible_saturation,
-        UNEXPLAINED.narrow(
-            "possible saturation",
-            "On x86 without VNNI 8-bit weights can saturate: try 7 bits (reduce_range, overflow_fix).",
-        ),
-    ),
-    (
-        kernel.find_unseen_weights,
-        UNEXPLAINED.narrow(
-            "unexplained weights",
-            "Suspect its weights first: try per-channel or 16-bit weights for this layer.",
-        ),
-    ),
-    (kernel.describe_unexplained, UNEXPLAINED),
+    (search.find_possible_difference, OPERATOR),
+    (kernel.name_unexplained, UNEXPLAINED),
 )
 
 
@@ -185,19 +156,29 @@ _HAZARDS = {
 
 
 def diagnose(layer: LayerError) -> LayerCause:
-    cause, evidence = next((cause, evidence) for test, cause in TESTS if (evidence := test(layer)))
-    if not cause.meaning:
-        ops = first_few(dict.fromkeys(op for op in layer.ops if op != "Constant"), 3)
-        cause = replace(cause, meaning=evidence, advice=cause.advice.format(ops))
-        return LayerCause(cause, f"The layer's own SNR is {layer.snr_db:.1f} dB, and {evidence}.")
+    found, cause = next((found, cause) for test, cause in TESTS if (found := test(layer)))
+    found = LayerCause(cause, found) if isinstance(found, str) else found
+    cause, evidence = found.cause, found.evidence
+    if cause in (KERNEL, DEVICE_KERNEL) and (change := search.find_change(layer, trusts_graph=False)):
+        evidence += f" It runs as if the model were changed, so that {change.cause.meaning}."
     # What `check` knows of these nodes may say how they came to this.
     more = [layer.hazards[code] for code in _HAZARDS.get(cause.code, ()) if code in layer.hazards]
-    return LayerCause(_fit_advice(cause, layer), " ".join([evidence, *more]))
+    return LayerCause(_fit_advice(cause, layer), " ".join([evidence, *more]), found.origin)
 
 
 def diagnose_rounding(layer: LayerError) -> LayerCause:
     """For a layer that only rounds, but whose rounding was shown to cost most of the output."""
     return LayerCause(_fit_advice(COARSE, layer), rounding.describe_rounding(layer))
+
+
+def weigh_rounding(layer: LayerError, found: LayerCause) -> LayerCause:
+    """For a coarse culprit, blame the weights if their rounding costs the outputs more than the activations'."""
+    if (snrs := weights.measure_rounding_apart(layer)) is None:
+        return found
+    split = "Alone, rounding its weights leaves the outputs at {:.0f} dB, and its activations at {:.0f} dB."
+    if snrs[0] < snrs[1] - thresholds.NOTABLE_LOSS_DB:
+        return LayerCause(_fit_advice(WRONG_WEIGHTS, layer), split.format(*snrs))
+    return replace(found, evidence=f"{found.evidence} {split.format(*snrs)}")
 
 
 def _fit_advice(cause: Cause, layer: LayerError) -> Cause:

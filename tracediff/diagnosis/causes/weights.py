@@ -1,13 +1,16 @@
 """Tests for wrong weights and biases: as the candidate stores them, or fitted to the traces."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tracediff.base import thresholds
-from tracediff.base.arrays import Array
+from tracediff.base.arrays import Array, is_numeric
+from tracediff.base.errors import pluralize
 from tracediff.base.metrics import energy, remove_gain, snr_between
+from tracediff.diagnosis.causes.catalogue import DRIFTING_TABLE, OTHER_WEIGHTS, ZERO_POINTS, LayerCause
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.graph.topology import Node
 from tracediff.measure.candidate_layer import StoredWeights
@@ -17,18 +20,62 @@ _MOST_WEIGHTS = 600  # for one channel
 _MOST_POSITIONS = 3000
 
 
-def find_other_weights(layer: LayerError) -> str | None:
-    other = [held for held in layer.weights if not held.is_rounded]
+def find_other_weights(layer: LayerError) -> LayerCause | None:
+    """Find stored weights that no rounding made, and run the float layer with them."""
+    if layer.snr_db >= thresholds.ROUNDED_WEIGHTS_DB:
+        return None
+    other = [held for held in layer.weights if not held.is_rounded or _count_shifted_steps(held)]
     if not other or (share := _explain_by_weights(layer, other)) < thresholds.CONFIRMED_SHARE:
         return None
-    held = other[0]
-    state = f"matches the float one to only {held.snr_db:.1f} dB, far less than rounding would"
+    found = name_other_values(other[0])
+    return LayerCause(found.cause, f"{found.evidence}, which explains {share:.0%} of this layer's error.")
+
+
+def name_other_values(held: StoredWeights) -> LayerCause:
+    """Say how a constant was changed. The evidence is a sentence without its end."""
+    original, stored = held.original, held.stored
+    match = f"The stored {held.name} matches the float one to only {held.snr_db:.1f} dB"
+    if steps := _count_shifted_steps(held):
+        high, low = ("high", "low") if steps > 0 else ("low", "high")
+        size = pluralize(abs(steps), "step")
+        meaning = f"the weights' zero points are {abs(steps)} too {low}, so every weight is {size} too {high}"
+        return LayerCause(replace(ZERO_POINTS, meaning=meaning), match)
+    first, second = held.rows
     if (
-        held.stored.T.shape == held.original.shape
-        and snr_between(held.original, held.stored.T) > thresholds.UNRELATED_DB
+        held.params
+        and snr_between(first, second - (second - first).mean(1, keepdims=True))
+        > held.snr_db + thresholds.CLEAR_DB
     ):
-        state = "is the float one transposed"
-    return f"The stored {held.name} {state}, which explains {share:.0%} of this layer's error."
+        meaning = "the weights of each channel are shifted, as when their zero points are wrong or ignored"
+        return LayerCause(replace(ZERO_POINTS, meaning=meaning), match)
+    if stored.T.shape == original.shape and snr_between(original, stored.T) > max(
+        thresholds.UNRELATED_DB, held.snr_db
+    ):
+        return LayerCause(OTHER_WEIGHTS, f"The stored {held.name} is the float one transposed")
+    if drift := _describe_drift(original, stored):
+        return LayerCause(DRIFTING_TABLE, f"{match}: {drift}")
+    return LayerCause(OTHER_WEIGHTS, f"{match}, far less than rounding would")
+
+
+def _count_shifted_steps(held: StoredWeights) -> int:
+    """Count the whole steps by which all weights are off, beside their rounding."""
+    if not (held.params and held.params.code_range):
+        return 0
+    error, scale = held.rows[1] - held.rows[0], np.abs(held.params.scale, dtype=float)
+    steps = round(float(np.nan_to_num(error.mean() / scale.mean(), posinf=0, neginf=0)))
+    expected = (steps**2 + 1 / 12) * np.mean(scale**2)
+    return steps if abs(energy(error) / error.size - expected) < expected / 4 else 0
+
+
+def _describe_drift(original: Array, stored: Array) -> str | None:
+    """Rounding is even. A wave whose angles were rounded is right at its start, and ever worse after."""
+    for axis in (axis for axis in np.argsort(original.shape)[::-1] if original.shape[axis] >= 16):
+        parts = (np.array_split(values, 8, axis) for values in (original, stored))
+        snrs = list(map(snr_between, *parts))
+        early, late = np.median(snrs[1:4]), np.median(snrs[4:])
+        if snrs[0] > max(early + thresholds.NOTABLE_LOSS_DB, late + thresholds.CLEAR_DB) and early > late:
+            return f"its error grows along axis {axis}, from an SNR of {snrs[0]:.0f} dB to {snrs[-1]:.0f} dB"
+    return None
 
 
 def find_rounded_weights(layer: LayerError, least: float = thresholds.CONFIRMED_SHARE) -> str | None:
@@ -53,6 +100,22 @@ def _explain_by_weights(layer: LayerError, weights: list[StoredWeights]) -> floa
     if max(snrs, default=worst.snr_db) > worst.snr_db + thresholds.UNRELATED_DB or not stored.any():
         return 0.0
     return layer.explained_by(layer.replay_with(weights=weights))
+
+
+def measure_rounding_apart(layer: LayerError) -> tuple[float, float] | None:
+    """Measure the outputs' SNR with only the error of the layer's weights, and with only the rest of its error."""
+    own, model, tensor = layer.samples[0], layer.model, layer.tensor
+    if not layer.weights or own.replayed is None or len(model.topology.producers[tensor].outputs) > 1:
+        return None
+    stored = {held.name: held.stored for held in layer.weights}
+    with_weights = model.compile_part([tensor], own.inputs, stored)(own.inputs)[tensor]
+    feed = layer.paired.feed(layer.first) | {tensor: own.reference}
+    run = model.compile_part(model.topology.outputs, {tensor: own.reference})
+    errors = 0, with_weights - own.replayed, own.unscaled - with_weights
+    exact, *parts = (run(feed | {tensor: (own.reference + e).astype(own.reference.dtype)}) for e in errors)
+    real = [n for n, v in exact.items() if is_numeric(v) and all(p[n].shape == v.shape for p in parts)]
+    first, second = (min((snr_between(exact[n], part[n]) for n in real), default=0) for part in parts)
+    return (first, second) if real else None
 
 
 def find_stored_bias(layer: LayerError) -> str | None:

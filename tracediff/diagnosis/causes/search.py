@@ -1,0 +1,145 @@
+"""Find the change to the float layer that reproduces the candidate's result.
+
+The changes come from what the two graphs show, and where they show nothing, from the table in changes.py.
+"""
+
+import math
+from dataclasses import replace
+from itertools import chain
+from typing import TypeGuard
+
+import numpy as np
+
+from tracediff.backends.tflite.packing import TfliteModel
+from tracediff.base import thresholds
+from tracediff.base.arrays import is_numeric
+from tracediff.base.errors import TracediffError
+from tracediff.base.metrics import energy, noise, snr_db
+from tracediff.diagnosis.causes.catalogue import Cause, LayerCause, Severity
+from tracediff.diagnosis.causes.changes import DRAWS, draw_epsilon, draw_inputs, fit_numbers
+from tracediff.diagnosis.causes.layer_error import LayerError
+from tracediff.diagnosis.causes.operators import LayerGraphs
+from tracediff.diagnosis.causes.patterns import find_shifted_range
+from tracediff.diagnosis.causes.probe import TIE, Change, LayerProbe
+from tracediff.diagnosis.causes.rounding import find_dynamic_rounding
+from tracediff.graph.topology import Node
+
+_MOST_NODES = 40  # a longer layer is a span of the model, in which some change fits by chance
+_ONLY_ROUNDING = 3  # times the step's own error; unseen weights are rounded too
+_LIMITS = {"", "Relu", "ReLU6"}  # a quantizer's range can do their work
+
+
+def find_change(layer: LayerError, trusts_graph: bool = True) -> LayerCause | None:
+    """Unless it `trusts_graph`, as when a device does not run what the file says, try every change."""
+    graphs = LayerGraphs(layer.stored if trusts_graph else None, layer.candidate_trace, layer.rank)
+    listed, nodes = list(graphs.list_changes()), _list_open_nodes(layer, graphs)
+    is_open = bool(nodes or graphs.describe_operators(surely=False)) and layer.snr_db < _find_healthy_db(
+        layer
+    )
+    if not (listed or is_open) or (probe := _open_probe(layer)) is None:
+        return None
+    nodes = [node for node in nodes if probe.read(node.outputs[0]).dtype.kind == "f"]  # and no sizes
+    before, signal = probe.measure(probe.specified), energy(probe.observed)
+    if (
+        before < thresholds.CLEAR_RATIO * probe.rounding
+        or len(probe.observed) < thresholds.LEAST_FITTED_VALUES
+    ):
+        return None
+    for epsilon in {
+        step.attributes["epsilon"] for step in graphs.theirs or () if "epsilon" in step.attributes
+    }:
+        listed += (change for node in nodes for change in draw_epsilon(probe, node, epsilon))
+    lefts = {change: probe.measure(probe.predict(change)) for change in listed}
+    floor = max(probe.rounding, noise(thresholds.FLOAT_NOISE_DB) * signal)
+    if min(lefts.values(), default=before) - floor < (1 - thresholds.MOST) * (before - floor):
+        return _name_best(layer, probe, lefts)
+    if not is_open or before < noise(_find_healthy_db(layer)) * signal:
+        return None
+    drawn = chain(*(draw(probe, node) for node in nodes for draw in DRAWS), draw_inputs(probe))
+    lefts = {change: probe.measure(probe.predict(change)) for change in drawn if _is_possible(change, graphs)}
+    layer.changes_tried = sum(map(math.isfinite, lefts.values()))
+    # A plain gain or offset has a cause of its own, so a fitted number must do better than those.
+    rival = _measure_gain_or_offset(probe)
+    if min(lefts.values(), default=before) > _ONLY_ROUNDING * floor / 2:
+        fitted = (
+            change for node in nodes for change in fit_numbers(probe, node) if _is_possible(change, graphs)
+        )
+        lefts |= {c: left for c in fitted if 2 * max(floor, left := probe.measure(probe.predict(c))) < rival}
+    share = thresholds.NEARLY_ALL if probe.rounding or layer.is_rescaled else thresholds.ALL_BUT_NOISE
+    most = max(_ONLY_ROUNDING * floor, min((1 - share) * before, noise(thresholds.POOR_DB) * signal))
+    most = min(most, before / thresholds.CLEAR_RATIO, TIE * max(rival, floor))
+    lefts = {change: left for change, left in lefts.items() if left <= most}
+    found = _name_best(layer, probe, lefts) if lefts else None
+    return None if found and found.cause.detail == "lost relu" and find_shifted_range(layer) else found
+
+
+def _open_probe(layer: LayerError) -> LayerProbe | None:
+    """None for a layer that cannot be run node by node."""
+    inputs, model = layer.samples[0].inputs.values(), layer.model.model
+    has_sequences = any("Sequence" in op for op in layer.ops)
+    if isinstance(model, TfliteModel) or has_sequences or not all(map(is_numeric, inputs)):
+        return None
+    try:
+        return LayerProbe(layer)
+    except TracediffError:
+        return None
+
+
+def _find_healthy_db(layer: LayerError) -> float:
+    is_rounded = layer.levels.step or layer.is_rescaled or (layer.stored and layer.stored.is_dynamic)
+    return thresholds.SURELY_OK_DB if is_rounded else thresholds.ROUNDED_WEIGHTS_DB
+
+
+def _list_open_nodes(layer: LayerError, graphs: LayerGraphs) -> list[Node]:
+    """List the nodes of which the candidate's graph does not say how they run."""
+    nodes = list(filter(layer.model.topology.operands, layer.nodes))
+    shown = {ours.node for ours, _ in graphs.twins} if layer.own_nodes else set()
+    return [node for node in nodes if node not in shown] if len(nodes) <= _MOST_NODES else []
+
+
+def _is_possible(change: Change | None, graphs: LayerGraphs) -> TypeGuard[Change]:
+    """Where the candidate's operators are known, name no other."""
+    known = _LIMITS | {step.op for step in graphs.theirs or ()}
+    return change is not None and (graphs.theirs is None or change.op in known)
+
+
+def _measure_gain_or_offset(probe: LayerProbe) -> float:
+    specified, error = probe.specified, probe.observed - probe.specified
+    gain = probe.observed @ specified / (energy(specified) or 1)
+    return min(probe.measure(gain * specified), probe.measure(specified + np.mean(error)))
+
+
+def _name_best(layer: LayerError, probe: LayerProbe, lefts: dict[Change, float]) -> LayerCause:
+    signal = energy(probe.observed)
+    most = TIE * max(min(lefts.values()), noise(thresholds.FLOAT_NOISE_DB + thresholds.POOR_DB) * signal)
+    best, *others = (change for change, left in lefts.items() if left <= most)
+    snr = snr_db(signal, lefts[best])
+    found = layer.name_match(best.cause, snr, "With that change, the float layer matches the candidate")
+    # Another spelling of the same function is no rival.
+    first = probe.predict(best)
+    rival = next((c for c in others if not np.array_equal(probe.predict(c), first)), None)  # type: ignore[arg-type]
+    if rival and snr < thresholds.FLOAT_NOISE_DB:
+        return replace(found, evidence=f"{found.evidence} It matches as well if {rival.cause.meaning}.")
+    return found
+
+
+def find_other_operator(layer: LayerError) -> LayerCause | None:
+    """Name the candidate's own operators, where no change to the float layer stands for them."""
+    graphs = LayerGraphs(layer.stored, layer.candidate_trace, layer.rank)
+    return _confirm(layer, graphs.describe_opset() or graphs.describe_operators(surely=True))
+
+
+def find_possible_difference(layer: LayerError) -> LayerCause | None:
+    """Converters also fold operators and respell padding without changing a thing, so this is tested last."""
+    cause = LayerGraphs(layer.stored, layer.candidate_trace, layer.rank).describe_any()
+    return _confirm(layer, cause and replace(cause, detail="possible", severity=Severity.BY_SIZE))
+
+
+def _confirm(layer: LayerError, cause: Cause | None) -> LayerCause | None:
+    """A difference counts unless the error is the weights', or rounding's at the layer's ends or inside it."""
+    clipping, rounding, rest = layer.energies
+    is_unexplained = rest > clipping + rounding if layer.levels.is_declared else rest + clipping > rounding
+    if not (cause and is_unexplained) or layer.is_rounded_inside or find_dynamic_rounding(layer):
+        return None
+    by_weights = layer.explained_by(layer.replay_with(weights=layer.weights)) if layer.weights else 0
+    return layer.name_match(cause) if by_weights < thresholds.PARTLY else None
