@@ -30,9 +30,11 @@ def find_mixed_ranges(layer: LayerError) -> str | None:
         or layer.small_snr_db >= min(thresholds.POOR_DB, snr - thresholds.UNRELATED_DB)
     ):
         return None
+    parts = "Boxes and scores" if layer.tensor in layer.paired.setup.judge.detections else "Its parts"
     return (
-        f"One step of {layer.levels.step:.3g} serves values up to {np.abs(layer.replayed).max():.3g} and others "
-        f"that stay below {np.abs(small.take(values.reference)).max():.3g}, "
+        f"{parts} share one scale: a step of {layer.levels.step:.3g} serves values up to "
+        f"{np.abs(layer.replayed).max():.3g} and others that stay below "
+        f"{np.abs(small.take(values.reference)).max():.3g}, "
         f"{np.mean(small.take(values.unscaled) == 0):.0%} of which become zero."
     )
 
