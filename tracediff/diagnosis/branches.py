@@ -141,7 +141,9 @@ def _merge(reports: list[Report], weights: Sequence[float], pooled: ComparisonSt
     rows = _merge_rows(ranked, culprits)
     is_known = all(report.verdict.snr_db is not None for report in reports)
     overall = f"Over all {pluralize(len(pooled.by_sample), 'sample')}: {describe_loss(pooled.score)}."
-    verdict = first.verdict.add({"notes": [*map(_abridge, reports[1:3]), overall] if reports[1:] else []})
+    verdict = first.verdict.add(
+        {"notes": [*map(_abridge, reports[1:3]), overall] if len(reports) > 1 else []}
+    )
     return replace(
         first,
         verdict=replace(verdict, snr_db=pooled.score.snr_db if is_known else None, culprits=culprits),
@@ -193,7 +195,7 @@ def _merge_rows(ranked: list[tuple[Report, float]], culprits: list[str]) -> list
     def standing(row: Layer) -> tuple[int, float, int]:
         return places.get(row.tensor, len(places)), row.snr_db if is_by_snr else -(row.share or 0), row.rank
 
-    order = sorted(rows.values(), key=standing) if ranked[1:] else rows.values()
+    order = sorted(rows.values(), key=standing) if len(ranked) > 1 else rows.values()
     return [replace(row, rank=rank) for rank, row in enumerate(order, 1)]
 
 

@@ -42,7 +42,7 @@ class LoopEvidence:
     def describe_course(self, tensor: str) -> str:
         snrs, start = self.snrs[tensor], self.find_start(tensor)
         course = f"Its SNR is {snrs[0]:.1f} dB in iteration 0"
-        course += f", and {snrs[-1]:.1f} dB in iteration {len(snrs) - 1}" if snrs[1:] else ""
+        course += f", and {snrs[-1]:.1f} dB in iteration {len(snrs) - 1}" if len(snrs) > 1 else ""
         return (
             f"{course}; it first falls below {thresholds.POOR_DB:.0f} dB in iteration {start}."
             if start

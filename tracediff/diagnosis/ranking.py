@@ -117,14 +117,14 @@ def rank_by_drop(setup: ComparisonSetup, stats: ComparisonStats) -> Ranking:
 def rank_by_blame(
     paired: PairedTraces, model: FloatModel, stats: ComparisonStats, tries_remedies: bool
 ) -> Ranking:
-    found = Examination(paired, model, stats, thresholds.NEGLIGIBLE_SHARE)
-    ranking = Ranking("blame", [], found.samples, values=found.diagnoses.values)
+    examined = Examination(paired, model, stats, thresholds.NEGLIGIBLE_SHARE)
+    ranking = Ranking("blame", [], examined.samples, values=examined.diagnoses.values)
     task = stats.assess_task(paired.setup.judge)
     is_lost = task is not None and task.status == "loss"
     is_fine = task.status == "ok" if task else stats.score.is_surely_sound
-    if tries_remedies and found.groups and not is_fine:
-        ranking = _run_trials(ranking, paired, found, is_lost)
-    impacts, diagnoses = found.impacts, found.diagnoses
+    if tries_remedies and examined.groups and not is_fine:
+        ranking = _run_trials(ranking, paired, examined, is_lost)
+    impacts, diagnoses = examined.impacts, examined.diagnoses
     culprits = ranking.proof.layers if ranking.proof.is_proven else []
     places = {name: place for place, name in enumerate(culprits)}
 
@@ -135,7 +135,7 @@ def rank_by_blame(
         return (len(places) + 1, SNR_LIMIT_DB + 1 if own is None else own)
 
     faulty = {
-        name for group in found.groups + ranking.proof.groups if group.stands_out for name in group.layers
+        name for group in examined.groups + ranking.proof.groups if group.stands_out for name in group.layers
     }
     causes = dict(diagnoses.found)
     for name in paired.setup.rescaled & stats.layers.keys() - faulty - places.keys():
@@ -144,10 +144,14 @@ def rank_by_blame(
     return replace(ranking, order=order, impacts=impacts, diagnoses=causes, faulty=frozenset(faulty))
 
 
-def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination, is_lost: bool) -> Ranking:
+def _run_trials(ranking: Ranking, paired: PairedTraces, examined: Examination, is_lost: bool) -> Ranking:
     """The task `is_lost` if the user's metric says so, whatever the SNR."""
-    trials = found.prepare_trials()
-    stats, proof, share = trials.stats, explain_culprits(paired, found.prove(trials), found.diagnoses), None
+    trials = examined.prepare_trials()
+    stats, proof, share = (
+        trials.stats,
+        explain_culprits(paired, examined.prove(trials), examined.diagnoses),
+        None,
+    )
     if miscalibration := _confirm_miscalibration(paired, trials, proof):
         proof = Proof()
     if proof.is_proven and proof.outcome:
@@ -160,7 +164,9 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, found: Examination, is_l
     elif trials.is_built and proof.outcome and proof.outcome.helps:
         outcomes = [proof.outcome]
     else:
-        outcomes = try_everywhere(trials, found.impacts.blames, {group.cause.code for group in found.groups})
+        outcomes = try_everywhere(
+            trials, examined.impacts.blames, {group.cause.code for group in examined.groups}
+        )
         share = measure_activations_share(trials) if trials.can_run else None
     ranking = replace(
         ranking,

@@ -46,24 +46,24 @@ def spread_gain(layers: OnnxLayers, gain: Gain) -> Array:
 def _encode_parameters(layers: OnnxLayers, plan: Plan) -> dict[tuple[Node, int], Encoded]:
     """Encode those that the plan changes in place, and the int32 biases that have to follow."""
     edited = ((layers.find_operator(edit.tensor), edit.index) for edit in plan.select(Weights))
-    found = {
+    encoded = {
         (layers.node_of[o.name], index): layers.encode(plan, o, index)
         for o, index in edited
         if not o.is_rebuilt
     }
-    readers = layers.list_around(plan.tensors(Range)).union(node for node, _ in found)
+    readers = layers.list_around(plan.tensors(Range)).union(node for node, _ in encoded)
     for node in sorted(readers, key=layers.model.topology.index):
         operator, source = layers.operator(node), layers.find_quantizer(node.inputs[0])
         bias = operator.parameters.get(BIAS)
-        is_affected = (source and plan.get(Range, source.name)) or found.keys() & {
+        is_affected = (source and plan.get(Range, source.name)) or encoded.keys() & {
             (node, WEIGHTS),
             (node, BIAS),
         }
         if is_affected and bias and bias.params and bias.params.dtype == "int32":
             read = source.params(plan) if source else None
-            scaled = _scale_bias(layers, plan, operator, read, bias.params, found.get((node, WEIGHTS)))
-            found |= {(node, index): stored for index, stored in scaled.items()}
-    return found
+            scaled = _scale_bias(layers, plan, operator, read, bias.params, encoded.get((node, WEIGHTS)))
+            encoded |= {(node, index): stored for index, stored in scaled.items()}
+    return encoded
 
 
 def _scale_bias(
@@ -82,7 +82,7 @@ def _scale_bias(
         values = np.where(
             (np.abs(values - exact) <= step) | (np.abs(exact) > step * _INT32_REACH), exact, values
         )
-    weights, found = new_weights.params if new_weights else held and held.params, {}
+    weights, encoded = new_weights.params if new_weights else held and held.params, {}
     if not (read and weights and weights.scale.size in (1, values.size)):
         return {BIAS: Encoded.of(values.astype(float), old)}
     scale = weights.scale
@@ -90,12 +90,12 @@ def _scale_bias(
     if excess.max() > 1:  # only a coarser step for the weights makes room
         factor = np.exp2(np.ceil(np.log2(np.where(excess > 1, 2 * excess, 1))))
         scale = (scale * (factor.max() if scale.size == 1 else factor)).astype(np.float32)
-        found[WEIGHTS] = Encoded.of(
+        encoded[WEIGHTS] = Encoded.of(
             layers.encode(plan, operator, WEIGHTS).values, replace(weights, scale=scale)
         )
     product = np.asarray(read.scale.reshape(()) * scale.squeeze()).astype(operator.parameters[BIAS].dtype)
     params = QuantParams(product, np.zeros_like(product), "int32", axis=values.ndim - 1)
-    return found | {BIAS: Encoded.of(values.astype(float), params)}  # float32 lacks the digits
+    return encoded | {BIAS: Encoded.of(values.astype(float), params)}  # float32 lacks the digits
 
 
 class _Editor:

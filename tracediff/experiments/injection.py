@@ -41,7 +41,7 @@ class Injection:
                 self._errors[sample] |= {
                     n: errors[n] for n in known if sample not in stats.layers[n].inherits_nan
                 }
-        if setup.chunks[1:]:
+        if len(setup.chunks) > 1:
             paired.release()
         sizes = {name: setup.sizes[name] for name in stats.layers}
         most = min(sum(sizes.values()) / _STAGES, paired.sides.chunk_values)

@@ -93,11 +93,11 @@ class OnnxLayers(Layers):
         return any(map(self.graph.rounds_blocks, self.nodes[layer]))
 
     def add_copies(self, layers: Collection[str]) -> list[str]:
-        found = list(layers)
-        for name in found:
+        copies = list(layers)
+        for name in copies:
             readers = self.setup.readers[name] if name in self._rounded or self._is_float16(name) else []
-            found += [reader for reader in readers if self._passes_codes(reader) and reader not in found]
-        return found
+            copies += [reader for reader in readers if self._passes_codes(reader) and reader not in copies]
+        return copies
 
     def add_readers(self, layers: Collection[str]) -> set[str]:
         whole = set(copies := self.add_copies(layers))
@@ -113,18 +113,18 @@ class OnnxLayers(Layers):
 
     def find_unrounded(self, in_float: set[str]) -> set[str]:
         """Find the tensors that these layers free. One stays quantized while a quantized layer writes or reads it."""
-        setup, found = self.setup, set[str]()
+        setup, freed = self.setup, set[str]()
         for name in setup.in_graph_order(self._rounded):
             passes_codes, readers = self._passes_codes(name), setup.readers[name]
             is_fed_codes = any(
-                source in self._rounded and source not in found for source in setup.sources[name]
+                source in self._rounded and source not in freed for source in setup.sources[name]
             )
             is_written = name not in in_float and (self.is_quantized(name) or (passes_codes and is_fed_codes))
             is_read = any(reader in self._rounding and reader not in in_float for reader in readers)
             is_near = passes_codes or any(layer in in_float for layer in [name, *readers])
             if is_near and not is_written and not is_read:
-                found.add(name)
-        return found | (setup.rescaled & in_float)
+                freed.add(name)
+        return freed | (setup.rescaled & in_float)
 
     def list_nodes(self, layers: Collection[str]) -> list[Node]:
         nodes = (
@@ -221,11 +221,11 @@ class OnnxLayers(Layers):
     @cached_property
     def wiring(self) -> dict[str, QdqPair]:
         """The nodes of each quantizer, by its name."""
-        seen, found = Counter[str](), {}
+        seen, pairs = Counter[str](), {}
         for pair in find_quantizers(self.graph):
             seen[name := self.name(pair.source)] += 1
-            found[name if seen[name] == 1 else f"{name}#{seen[name]}"] = pair
-        return found
+            pairs[name if seen[name] == 1 else f"{name}#{seen[name]}"] = pair
+        return pairs
 
     def name(self, tensor: str) -> str:
         """Give a plan's name for one of the candidate's tensors: the float model's, if that has the same value."""

@@ -122,21 +122,21 @@ def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
 
 def list_weight_settings(layers: Layers, plan: Plan) -> dict[str, Any]:
     """List the switches of onnxruntime's quantizers that make the plan's changes to the weights' formats."""
-    found: dict[str, Any] = {}
+    switches: dict[str, Any] = {}
     for edit in plan.select(Weights):
         operator, new = layers.find_operator(edit.tensor), edit.format
         if new.bits in (0, 32) or not operator.has_channels(edit.index):
             continue
         old = layers.format(Plan(), operator, edit.index)
         if new.axis is not None and old.axis is None:
-            found["per_channel"] = True
+            switches["per_channel"] = True
         if new.dtype == old.dtype and new.is_narrow != old.is_narrow and not operator.is_depthwise:
-            found["reduce_range"] = new.is_narrow
+            switches["reduce_range"] = new.is_narrow
         if new.block_size < old.block_size:
-            found["block_size"] = min(new.block_size, found.get("block_size", new.block_size))
+            switches["block_size"] = min(new.block_size, switches.get("block_size", new.block_size))
         if old.bits < new.bits == 8 and _widens_all(layers, plan):
-            found |= {"bits": 8} if layers.tool == "MatMulNBitsQuantizer" else {"weight_type": "QInt8"}
-    return found
+            switches |= {"bits": 8} if layers.tool == "MatMulNBitsQuantizer" else {"weight_type": "QInt8"}
+    return switches
 
 
 def _name_kind(layers: Layers, plan: Plan, edit: Edit) -> str:

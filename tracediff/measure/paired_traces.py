@@ -54,7 +54,7 @@ class PairedTraces:
     def focus(self, tensors: Container[str]) -> "PairedTraces":
         """A copy that reads only these layers, unless all are read at once anyway."""
         setup = self.setup
-        if not setup.chunks[1:]:
+        if len(setup.chunks) == 1:
             return self
         sizes = {name: setup.sizes[name] for name in setup.in_graph_order(tensors)}
         # Each layer's inputs come on top.

@@ -43,7 +43,7 @@ def prepare(
     paired = PairedTraces(sides, _pair_sides(sides, like))
     seeks_gains = bool(sides.float_model and not sides.hooked and (like is None or like.rescaled))
     # Each pass through several chunks runs the models again, so this one does the work of the later ones too.
-    tasks: list[Callable[[SampleChunk], object]] = [look_for_gains] * seeks_gains
+    tasks: list[Callable[[SampleChunk], object]] = [look_for_gains] if seeks_gains else []
     if sides.float_model and len(sides.reference.samples) == 1:
         tasks += [count_symptoms, keep_own_errors]
     paired, outputs = paired.with_setup(_find_unpadded(paired)), dict[str, Array]()

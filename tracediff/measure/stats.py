@@ -136,7 +136,7 @@ class ComparisonStats:
 def measure_samples(paired: PairedTraces, samples: Sequence[int]) -> ComparisonStats:
     stats, setup = ComparisonStats(), paired.setup
     for number, tensors in enumerate(setup.chunks, 1):
-        task = "Comparing" + f", part {number} of {len(setup.chunks)}" * bool(setup.chunks[1:])
+        task = f"Comparing, part {number} of {len(setup.chunks)}" if len(setup.chunks) > 1 else "Comparing"
         measured = paired.apply_to_all(measure_chunk, tensors, samples)
         for _, (found, judged) in zip(track(samples, task), measured, strict=True):
             stats += found + measure_outputs(paired, judged) if tensors is setup.chunks[-1] else found

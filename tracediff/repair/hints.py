@@ -62,8 +62,8 @@ def diagnose(given: OnnxLayers, plan: Plan, samples: list[int], is_thorough: boo
         if others := samples[:: math.ceil(len(samples) / count)][1:]:
             stats += measure_samples(paired, others)
         least_share = thresholds.NEGLIGIBLE_SHARE if is_thorough else thresholds.SECOND_FAULT_SHARE
-        found = Examination(paired, paired.float_model, stats, least_share, _EFFORT)
-        proof = found.prove(trials := found.prepare_trials())
+        examined = Examination(paired, paired.float_model, stats, least_share, _EFFORT)
+        proof = examined.prove(trials := examined.prepare_trials())
     paired.release()
     first = given.setup
     owners = {name: layer for layer in first.pairs for node in first.nodes(layer) for name in node.outputs}
@@ -74,11 +74,11 @@ def diagnose(given: OnnxLayers, plan: Plan, samples: list[int], is_thorough: boo
         return list(dict.fromkeys([*inputs, *filter(None, map(owners.get, made))]))
 
     blames = defaultdict[str, float](float)
-    for name, blame in found.impacts.blames.items():
+    for name, blame in examined.impacts.blames.items():
         for layer in translate([name])[-1:]:
             blames[layer] += blame
     suspects, culprits = (
-        [replace(g, layers=translate(g.layers)) for g in of] for of in (found.groups, proof.groups)
+        [replace(g, layers=translate(g.layers)) for g in of] for of in (examined.groups, proof.groups)
     )
     helps = proof.is_proven or (proof.outcome is not None and proof.outcome.helps)
     return RepairHints(

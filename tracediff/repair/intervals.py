@@ -19,13 +19,13 @@ def find_snr_range(trial: Trial) -> Interval | None:
 
 
 def find_agreement_range(trial: Trial) -> Interval | None:
-    found = trial.score.agreement
-    if found is None or found.value is None:
+    agreement = trial.score.agreement
+    if agreement is None or agreement.value is None:
         return None
     ends = list(_find_range(trial, lambda score: score.agreement_value or 0) or ())
-    if found.unit in _COUNTED:  # that none of a few changed does not show that none will
-        ends += _find_wilson_range(found.value, found.count)
-    return (max(min(ends), min(found.value, 0)), min(max(ends), 1)) if ends else None
+    if agreement.unit in _COUNTED:  # that none of a few changed does not show that none will
+        ends += _find_wilson_range(agreement.value, agreement.count)
+    return (max(min(ends), min(agreement.value, 0)), min(max(ends), 1)) if ends else None
 
 
 def _find_range(trial: Trial, read: Callable[[Score], float]) -> Interval | None:

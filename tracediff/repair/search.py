@@ -132,15 +132,15 @@ class Search:
             if (start := self.state).plan and self._is_good():
                 break
             expects_moves, is_settled = is_settled and self._may_move(), True
-            found = diagnose(self._layers, start.plan, start.trial.worst_samples, expects_moves)
-            yield from self._mend_culprits(found, may_move=False)
-            for group in found.suspects[:_SUSPECTS]:
+            hints = diagnose(self._layers, start.plan, start.trial.worst_samples, expects_moves)
+            yield from self._mend_culprits(hints, may_move=False)
+            for group in hints.suspects[:_SUSPECTS]:
                 if group.stands_out or group.cause.code != "rounding":
                     yield from self._choose(self._propose_remedies(self.state.plan, group, group.layers))
             yield from self._change_everywhere()
             is_current = expects_moves and self._goal.is_hurried  # enough, where another would take long
             if _gain_db(self.state, start) < (thresholds.CLEAR_DB if is_current else _STALE_DB):
-                yield from self._move(found)
+                yield from self._move(hints)
                 if _gain_db(self.state, start) < _UNMASKING_DB:
                     yield from self._change_everywhere()
                     break
@@ -156,11 +156,11 @@ class Search:
         ]
         built = experiment.candidate.apply(self.state.plan) if names else None
         for sample in experiment.samples:
-            expected, found = (experiment.expect(sample).tensors, built.run(sample)) if built else ({}, {})
+            expected, results = (experiment.expect(sample).tensors, built.run(sample)) if built else ({}, {})
             for name in (
-                name for name in names if expected[name].size and expected[name].shape == found[name].shape
+                name for name in names if expected[name].size and expected[name].shape == results[name].shape
             ):
-                errors = channel_rows(found[name] - expected[name], setup.topology.channel_axis(name))
+                errors = channel_rows(results[name] - expected[name], setup.topology.channel_axis(name))
                 means[name].append(errors.mean(axis=1, dtype=float))
         return {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
 
@@ -174,29 +174,29 @@ class Search:
                 rivals = (remedy for remedy in REMEDIES if remedy.stage == stage)
                 yield from self._choose([self._propose(self.state.plan, m, m.least_db) for m in rivals])
 
-    def _move(self, found: RepairHints) -> Iterator[State]:
+    def _move(self, hints: RepairHints) -> Iterator[State]:
         """A move leaves the other layers' blame as it was, so one diagnosis serves for many."""
         if not self._may_move():
             return
         first, start = self.state, None
-        yield from self._mend_culprits(found, may_move=True)
+        yield from self._mend_culprits(hints, may_move=True)
         while self.state is not start and not self._is_good() and _gain_db(self.state, first) < _UNMASKING_DB:
             start = self.state
             if start is not first and start.change:
-                found = found.without(start.change.tensors)
-            for options in propose_batches(self._layers, start.plan, found, self._budget):
+                hints = hints.without(start.change.tensors)
+            for options in propose_batches(self._layers, start.plan, hints, self._budget):
                 if self.state is start:
                     yield from self._choose(options)
 
-    def _mend_culprits(self, found: RepairHints, may_move: bool) -> Iterator[State]:
+    def _mend_culprits(self, hints: RepairHints, may_move: bool) -> Iterator[State]:
         """One fault hides the gain on another. So each gets its remedy with the others in float, and then all apply.
 
         Unless layers `may_move`, those that a quantizer's settings spoil keep their types.
         """
         plan, chosen = self.state.plan, list[Change]()
-        cures = [found.cure & found.add_readers(found.add_readers(group.layers)) for group in found.culprits]
-        cures[:1] = [cure | found.cure.difference(*cures) for cure in cures[:1]]
-        for at, (group, cure) in enumerate(zip(found.culprits, cures, strict=True)):
+        cures = [hints.cure & hints.add_readers(hints.add_readers(group.layers)) for group in hints.culprits]
+        cures[:1] = [cure | hints.cure.difference(*cures) for cure in cures[:1]]
+        for at, (group, cure) in enumerate(zip(hints.culprits, cures, strict=True)):
             others = to_float(self._layers, plan, set[str]().union(*cures[at + 1 :]) - cure)
             base = self._try(self.state, replace(done := join_changes(chosen), plan=done.plan | others))
             if base.trial.not_run:
@@ -210,7 +210,7 @@ class Search:
             if mild and mild.change:
                 chosen.append(replace(mild.change, cause=group.cause.code))
                 last = mild
-        if len(found.culprits) == 1 and chosen:
+        if len(hints.culprits) == 1 and chosen:
             yield replace(last, change=chosen[0])
         elif chosen:
             yield from self._choose([join_changes(chosen)])
@@ -254,8 +254,8 @@ class Search:
     def _propose_for_damage(self) -> list[Change]:
         """Propose repairs of badly damaged tensors, also all at once: one severe fault hides the gain on another."""
         mending = [remedy for remedy in REMEDIES if remedy.mends_damage]
-        found = [change for m in mending if (change := self._propose(self.state.plan, m, DAMAGE_DB)).plan]
-        return [*found, join_changes(reversed(found))] if len(found) > 1 else found
+        repairs = [change for m in mending if (change := self._propose(self.state.plan, m, DAMAGE_DB)).plan]
+        return [*repairs, join_changes(reversed(repairs))] if len(repairs) > 1 else repairs
 
     def _propose(
         self,
@@ -270,8 +270,8 @@ class Search:
         return replace(propose(self._layers, plan, remedy, scope, least_db), cause=cause)
 
     def _choose(self, options: Sequence[Change]) -> Iterable[State]:
-        found = self._find_best(self.state, options)
-        return [found] if found else []
+        best = self._find_best(self.state, options)
+        return [best] if best else []
 
     def _find_best(self, base: State, options: Sequence[Change], aside: Plan | None = None) -> State | None:
         """Run the options, of which the mildest comes first.
@@ -294,43 +294,43 @@ class Search:
             if key in self._failed and base.trial.gain_db(self._failed[key]) < _STALE_DB:
                 continue
             is_affordable = len(self._budget.find_moved(counted | change.plan)) <= self._budget.movable
-            found = self._try(base, change, _LEAST_GAIN_DB) if is_affordable or aside is not None else None
+            tried = self._try(base, change, _LEAST_GAIN_DB) if is_affordable or aside is not None else None
             costed = counted | change.plan if is_affordable else counted
-            gain = self._find_net_gain_db(found, base, counted, costed) if found else 0.0
-            if not found or gain < _LEAST_GAIN_DB:
+            gain = self._find_net_gain_db(tried, base, counted, costed) if tried else 0.0
+            if not tried or gain < _LEAST_GAIN_DB:
                 self._failed[key] = base.trial
             elif not is_affordable:
-                self._note_beyond_budget(found)
-            elif best and best.change and self._is_enough(best) and self._is_enough(found):
+                self._note_beyond_budget(tried)
+            elif best and best.change and self._is_enough(best) and self._is_enough(tried):
                 old, new = (self.meter.measure(counted | own.plan) for own in (best.change, change))
-                best = found if self.meter.is_cheaper(new, old) else best
+                best = tried if self.meter.is_cheaper(new, old) else best
             elif gain >= needed_db:
-                best, needed_db = found, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
+                best, needed_db = tried, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
         return best
 
-    def _find_net_gain_db(self, found: State, base: State, before: Plan, after: Plan) -> float:
+    def _find_net_gain_db(self, tried: State, base: State, before: Plan, after: Plan) -> float:
         """0 unless the gain is sure. Without a target, a step also pays for what `after` costs beyond `before`."""
-        if not found.trial.beats(base.trial, _LEAST_GAIN_DB) or found.trial.is_worse_than(self._start):
+        if not tried.trial.beats(base.trial, _LEAST_GAIN_DB) or tried.trial.is_worse_than(self._start):
             return 0.0
         old, new = map(self.meter.measure, (before, after))
-        self.measured += [found] if after == found.plan else []
+        self.measured += [tried] if after == tried.plan else []
         if not new.is_within(self._goal.most_cost):
             return 0.0
-        if self._goal.target_snr_db is not None or not found.change:
-            return _gain_db(found, base)
-        growth = max(new.size / old.size if self._budget.find_moved(found.change.plan) else 1, 1)
+        if self._goal.target_snr_db is not None or not tried.change:
+            return _gain_db(tried, base)
+        growth = max(new.size / old.size if self._budget.find_moved(tried.change.plan) else 1, 1)
         growth *= max(self.meter.compare_latency(old, new), 1)
-        price = _DOUBLING_DB * math.log2(growth) + max(remedy.price_db for remedy in found.change.remedies)
-        return _gain_db(found, base) - price
+        price = _DOUBLING_DB * math.log2(growth) + max(remedy.price_db for remedy in tried.change.remedies)
+        return _gain_db(tried, base) - price
 
     def _is_enough(self, state: State) -> bool:
         target = self._goal.target_snr_db
         return target is not None and state.trial.snr_db >= target + _TARGET_MARGIN_DB
 
-    def _note_beyond_budget(self, found: State) -> None:
+    def _note_beyond_budget(self, tried: State) -> None:
         known = self.beyond_budget
-        if known is None or found.trial.merit_db > known.trial.merit_db + thresholds.NOTABLE_LOSS_DB:
-            self.beyond_budget = found
+        if known is None or tried.trial.merit_db > known.trial.merit_db + thresholds.NOTABLE_LOSS_DB:
+            self.beyond_budget = tried
 
     def _try(self, base: State, change: Change, least_db: float | None = None) -> State:
         """Run a change on top of `base`. With `least_db`, stop once that gain is out of reach."""

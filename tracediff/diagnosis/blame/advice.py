@@ -50,16 +50,16 @@ def try_everywhere(trials: Trials, shares: Mapping[str, float], causes: set[str]
         trials.layers.add_readers(heapq.nlargest(count, shares, shares.__getitem__))
     )
     which = f"{count} leading layers" if count > 1 else "leading layer"
-    found = [replace(leaders, action=f"{leaders.action}, around the {which}")]
+    outcomes = [replace(leaders, action=f"{leaders.action}, around the {which}")]
     if not trials.can_run:
-        return found
+        return outcomes
     least_db = _find_least_db(leaders)
     for what, layers in _list_operator_sets(trials.layers, shares).items():
         if sum(shares.get(name, 0) for name in layers) < thresholds.NOTABLE_SHARE * sum(shares.values()):
             continue
         outcome = trials.try_plan(Plan.in_float(layers), "", trials.unchanged, least_db)
         count = len(outcome.settings.float_nodes)
-        found.append(replace(outcome, action=f"Leave {what} unquantized ({pluralize(count, 'node')})"))
+        outcomes.append(replace(outcome, action=f"Leave {what} unquantized ({pluralize(count, 'node')})"))
     # New ranges cost a pass to calibrate. They cannot help where 16 bits do not, unless something is clipped.
     wider = try_remedy(trials, USE_16_BITS, None, least_db)
     is_in_vain = (
@@ -67,7 +67,7 @@ def try_everywhere(trials: Trials, shares: Mapping[str, float], causes: set[str]
     )
     remedies = [remedy for remedy in ADVISED if not (is_in_vain and remedy.parts == "calibrated")]
     return [
-        *found,
+        *outcomes,
         *_drop_repeats(try_remedy(trials, r, None, least_db) for r in track(remedies, "Trying remedies")),
     ]
 

@@ -61,7 +61,7 @@ class Examination:
                 effort * thresholds.SPLITTING_WORK // work // len(self.samples), *thresholds.SPLITTING_RUNS
             )
             self.impacts = measure_impacts(self._injection, paired.setup, stats, int(runs), least_share)
-        if paired.setup.chunks[1:]:
+        if len(paired.setup.chunks) > 1:
             self._injection.release()
         self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)

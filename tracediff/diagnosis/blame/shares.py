@@ -84,7 +84,7 @@ class _Spans:
 
     def measure(self, layers: Sequence[str]) -> float:
         if not (scores := self._injection.score(layers)):
-            return 1.0 if layers[1:] else 0.0  # the run failed, so split until it is known where
+            return 1.0 if len(layers) > 1 else 0.0  # the run failed, so split until it is known where
         snr = self._read(pool(scores.values()))
         if len(layers) == 1:
             self.snrs[layers[0]] = snr
@@ -96,7 +96,7 @@ class _Spans:
 
     def split_worst(self, floor: float) -> bool:
         """Halve the span with most noise, unless that is under `floor`."""
-        long = (layers for layers in self.noises if layers[1:])
+        long = (layers for layers in self.noises if len(layers) > 1)
         weights = {layers: self.noises[layers] * max(map(self._parts.__getitem__, layers)) for layers in long}
         if not weights or weights[worst := max(weights, key=weights.__getitem__)] < floor:
             return False
@@ -113,7 +113,7 @@ class _Spans:
             layers = next(layers for layers in self.noises if name in layers)
             whole, rest = self.noises.pop(layers), tuple(other for other in layers if other != name)
             self.add([name])
-            self.noises[rest] = max(0.0, whole - self.noises[name,]) if rest[1:] else self.measure(rest)
+            self.noises[rest] = max(0.0, whole - self.noises[name,]) if len(rest) > 1 else self.measure(rest)
 
     def settle_blames(self, floor: float) -> dict[str, float]:
         """Errors that add in step could lift the guesses in a slight span above the layers that were measured."""
@@ -121,7 +121,10 @@ class _Spans:
         measured = heapq.nlargest(thresholds.LEADING_LAYERS, map(blames.__getitem__, self.snrs))
         ceiling = 0.99 * min(measured, default=0)
         slight = (
-            name for layers, loss in self.noises.items() if layers[1:] and loss < floor for name in layers
+            name
+            for layers, loss in self.noises.items()
+            if len(layers) > 1 and loss < floor
+            for name in layers
         )
         return blames | {name: min(blames[name], ceiling) for name in slight}
 

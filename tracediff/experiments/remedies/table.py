@@ -171,20 +171,20 @@ def propose(
     plans, labels = [], dict[str, None]()
     for part in getattr(layers, f"list_{remedy.parts}")(scope):
         is_open = not (isinstance(part, Operator) and layers.is_replaced(plan, part))
-        if is_open and (found := remedy.propose(layers, plan, part, least_db)):
+        if is_open and (proposed := remedy.propose(layers, plan, part, least_db)):
             name = (
                 part if isinstance(part, str) else part.name if isinstance(part, Operator) else part[0].tensor
             )
-            labels[layers.label(name)], plan = None, plan | found
-            plans.append(found)
+            labels[layers.label(name)], plan = None, plan | proposed
+            plans.append(proposed)
     return Change((remedy,), tuple(labels), join_plans(plans))
 
 
 def join_changes(changes: Iterable[Change]) -> Change:
     """Join changes. Where two edit the same thing, the later counts."""
-    found = [change for change in changes if change.plan]
-    remedies = {remedy.name: remedy for change in found for remedy in change.remedies}
-    tensors = dict.fromkeys(name for change in found for name in change.tensors)
-    causes = dict.fromkeys(change.cause for change in found if change.cause)
-    joined = Change(tuple(remedies.values()), tuple(tensors), join_plans(change.plan for change in found))
+    made = [change for change in changes if change.plan]
+    remedies = {remedy.name: remedy for change in made for remedy in change.remedies}
+    tensors = dict.fromkeys(name for change in made for name in change.tensors)
+    causes = dict.fromkeys(change.cause for change in made if change.cause)
+    joined = Change(tuple(remedies.values()), tuple(tensors), join_plans(change.plan for change in made))
     return replace(joined, cause=", ".join(causes) or None)
