@@ -49,6 +49,11 @@ def compare_dump(tmp_path, reference, values, feed=IMAGE):
             "b = ConvTranspose<pads = [1, 1, 1, 1]>(a, k)",
             "ConvTranspose's dilations",
         ),
+        (
+            "b = Conv<dilations = [3, 3], pads = [6, 6, 0, 0]>(a, k)",
+            "b = Conv<pads = [2, 2, 0, 0]>(a, k)",
+            "Conv's dilations",
+        ),
         (f"b = {CONV}(a, k)", "b = Conv<pads = [0, 0, 2, 2]>(a, k)", "Conv's pads"),
         (
             'b = Resize<mode = "linear">(a, , twice)',
@@ -74,6 +79,21 @@ def test_a_change_is_named_in_a_model_and_in_a_dump(tmp_path, before, after, sub
     assert leading_case(report)[1].startswith(subject)
 
 
+def test_a_relu6_whose_limit_is_lost_in_int8_is_not_called_missing(tmp_path):
+    reference = write_images(tmp_path / "f.onnx", "b = Clip(a, zero, six)", j=KERNELS["j"] * 5)
+    candidate = write_images(tmp_path / "c.onnx", "b = Relu(a)", j=KERNELS["j"] * 5)
+    report = tracediff.compare(reference, quantized(candidate, tmp_path / "q.onnx", [IMAGE]), [IMAGE])
+    assert "computes Relu where the reference has ReLU6" in report.rows[0].evidence
+
+
+def test_a_spelled_out_norm_that_was_fused_with_the_default_epsilon(tmp_path):
+    spelled = "p = Mul(x, x) m = ReduceMean(p, last) e = Add(m, eps) r = Sqrt(e) d = Div(x, r) y = Mul(d, g)"
+    numbers = {"last": np.int64([-1]), "eps": np.float32(0.01), "g": W["u"][0]}
+    quiet = [{"x": feed["x"] / 20} for feed in X]
+    report = compare_graphs(tmp_path, spelled, "y = SimplifiedLayerNormalization(x, g)", quiet, **numbers)
+    assert "epsilon is 0.01 in the reference and 1e-05 in the candidate" in report.rows[0].evidence
+
+
 def test_a_replaced_activation_is_paired_with_the_one_that_it_replaces(tmp_path):
     reference = write_images(tmp_path / "f.onnx", "b = Relu(a)")
     candidate = write_images(tmp_path / "c.onnx", "other = Elu(a) b = Identity(other)")
@@ -94,6 +114,16 @@ def test_misread_weights_are_named_in_a_dump(tmp_path, change, detail):
     candidate = write_images(tmp_path / "c.onnx", step, k=change(KERNELS["k"]))
     report = compare_dump(tmp_path, reference, dump_layers(tmp_path, reference, candidate))
     assert leading_case(report) == ("weights", detail)
+
+
+def test_a_change_is_found_behind_layers_whose_weights_are_rounded(tmp_path):
+    chain = f"c = {CONV}(a, k) d = {CONV}(c, l) b = Conv<{{}}>(d, k)"
+    reference = write_images(tmp_path / "f.onnx", chain.format("dilations = [2, 2], pads = [2, 2, 2, 2]"))
+    rounded = {name: np.rint(kernel * 25) / 25 for name, kernel in KERNELS.items()}
+    candidate = write_images(tmp_path / "c.onnx", chain.format("pads = [1, 1, 1, 1]"), **rounded)
+    layers = layers_of(reference, onnx.load(quantized(candidate, tmp_path / "q.onnx", [IMAGE])), IMAGE)
+    report = compare_dump(tmp_path, reference, {layer.name: layer.real for layer in layers})
+    assert leading_case(report) == ("operator", "Conv's dilations")
 
 
 def test_where_no_change_fits_nothing_is_guessed(tmp_path):

@@ -159,6 +159,8 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, examined: Examination, i
         is_open = trials.can_run and all(group.follows_from_settings for group in proof.groups)
         causes = {group.cause.code.replace("rounding", "coarse") for group in proof.groups if is_open}
         outcomes = try_on_culprits(trials, proof.outcome, proof.layers, causes)
+        if not proof.outcome.is_verified and all(group.cause.code == "layout" for group in proof.groups):
+            outcomes = []  # a buffer is misread in float too
     elif stats.score.is_sound and not is_lost:
         outcomes = []
     elif trials.is_built and proof.outcome and proof.outcome.helps:

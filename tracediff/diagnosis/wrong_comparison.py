@@ -211,7 +211,8 @@ def _find_other_frame(
             text = (
                 f"{opening} its first layer, {tensor}, does not follow from {labels[sample]}"
                 f"{' under any weights' if fit else ''}. So it was probably made from another frame, or another "
-                "crop. Give -i the very input that the dump was made from, or dump the input too."
+                f"crop{'' if fit else ', unless that layer itself is at fault'}. Give -i the very input that the "
+                "dump was made from, or dump the input too."
             )
             return WrongComparison("other-frame", "input" if fit else "inconclusive", text)
     return None

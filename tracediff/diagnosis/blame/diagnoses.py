@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tracediff.backends.float_model import FloatModel
 from tracediff.base import thresholds
 from tracediff.base.progress import track
-from tracediff.diagnosis.causes.catalogue import LayerCause
+from tracediff.diagnosis.causes.catalogue import LayerCause, Severity
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.table import diagnose, diagnose_rounding
 from tracediff.measure.paired_traces import PairedTraces
@@ -20,6 +20,7 @@ class Diagnoses:
         self, paired: PairedTraces, model: FloatModel, stats: ComparisonStats, samples: list[int]
     ) -> None:
         self._paired, self._model, self._stats, self._samples = paired, model, stats, samples
+        self._searched_in_vain: list[float] = []  # the own SNRs of layers with weights
         self.found: dict[str, LayerCause] = {}
         self.as_coarse: dict[
             str, LayerCause
@@ -57,7 +58,13 @@ class Diagnoses:
         if not samples:
             return
         layer = LayerError(self._paired, self._model, tensor, samples, self._find_worst(tensor))
+        # Unseen weights leave an error in every layer. A change no larger than that could not be told from it.
+        has_weights = any(map(self._model.topology.has_weights, layer.nodes))
+        peers = sum(snr < layer.snr_db + thresholds.CLEAR_DB for snr in self._searched_in_vain)
+        layer.is_usual = has_weights and peers > 1 and layer.snr_db > thresholds.BROKEN_LAYER_DB
         self.found[tensor] = diagnose(layer)
+        if has_weights and layer.changes_tried and self.found[tensor].cause.severity is not Severity.FAULT:
+            self._searched_in_vain.append(layer.snr_db)
         if self.found[tensor].cause.code == "rounding":
             self.as_coarse[tensor] = diagnose_rounding(layer)
         size = sum(array.nbytes for array in samples[0].list_arrays().values())

@@ -1,6 +1,6 @@
 """The changes that a toolchain may make to a layer unseen. A new kind is one function and one row of a table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, product
@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from tracediff.base.arrays import Array
-from tracediff.diagnosis.causes.catalogue import INPUT, OPERATOR, OTHER_WEIGHTS, ZERO_POINTS, name_change
+from tracediff.diagnosis.causes.catalogue import (
+    INPUT,
+    OPERATOR,
+    OTHER_WEIGHTS,
+    ZERO_POINTS,
+    Cause,
+    name_change,
+)
 from tracediff.diagnosis.causes.layouts import MISREAD_TYPES, name_other_type, reinterpret
 from tracediff.diagnosis.causes.operators import (
     change_attributes,
@@ -43,9 +50,9 @@ _FAMILIES = (
     ("Sin", "Cos"),
 )
 _WINDOWS = {"Conv", "ConvTranspose", "MaxPool", "AveragePool"}
+_EPSILONS = (1e-5, 1e-12, 1e-6, 1e-3)  # the usual defaults
 _RELU6 = "ReLU6"
 _CURVES: dict[str, Callable[[Array], Array]] = {
-    "": lambda x: x,
     "Relu": lambda x: np.maximum(x, 0),
     _RELU6: lambda x: x.clip(0, 6),
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -59,11 +66,16 @@ _CURVES: dict[str, Callable[[Array], Array]] = {
     "Selu": lambda x: 1.0507 * np.where(x > 0, x, 1.67326 * np.expm1(x)),
     "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "Softplus": lambda x: np.logaddexp(x, 0),
+    "": lambda x: x,  # last, since a range from zero makes it a Relu
 }
 _CURVE_OPS = {*_CURVES, "Clip", "LeakyRelu", "PRelu", "Erf", "Celu"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow"}
 _LOST_RELU = "Keep the Relu, or quantize this tensor with a range that starts at zero."
-_GIVE_MASK = "Give the fused operator the whole mask, or leave these nodes unfused."
+_MASK_AS_LENGTH = OPERATOR.narrow(
+    "mask",
+    "Give the candidate's operator the whole mask, leave these nodes unfused, or pad on the right.",
+    meaning="the mask is read as a length, so it is wrong unless all padding is on the right",
+)
 
 
 def _draw_attributes(probe: LayerProbe, node: Node) -> Iterator[Change]:
@@ -95,9 +107,13 @@ def _draw_windows(probe: LayerProbe, node: Node) -> Iterator[Change]:
     mode, total = given.setdefault("auto_pad", b"NOTSET"), pads.sum(axis=0)
     gaps = np.array(given.get("dilations", [1] * len(kernel)))
     for gap in (gap for gap in (1, 2, 3) if set(gaps) != {gap} and kernel.max() > 1):
-        centred = np.maximum(pads + (kernel - 1) * (gap - gaps) // 2, 0).ravel().tolist()
-        for moved in ({"pads": centred}, {}):
-            yield change_attributes(node, given, {"dilations": [gap] * len(kernel)} | moved, shown=1)
+        scaled = pads * gap // gaps
+        for moved in (scaled, np.stack([scaled.sum(axis=0) // 2, -(-scaled.sum(axis=0) // 2)]), pads):
+            attributes = {
+                "dilations": [gap] * len(kernel),
+                "pads": moved.ravel().tolist() if mode == b"NOTSET" else None,
+            }
+            yield change_attributes(node, given, attributes, shown=1)
     if mode.startswith(b"SAME"):
         other = b"SAME_LOWER" if mode == b"SAME_UPPER" else b"SAME_UPPER"
         yield change_attributes(node, given, {"auto_pad": other})
@@ -174,11 +190,8 @@ def _draw_activations(probe: LayerProbe, node: Node) -> Iterator[Change]:
                 cause = name_change(old, f"the candidate computes {new} where the reference has {old}")
             else:
                 cause = name_change(old, f"the reference's {old} is missing")
-                cause = (
-                    cause.narrow("lost relu", _LOST_RELU)
-                    if node.op in ACTIVATIONS and probe.rounding
-                    else cause
-                )
+                if node.op in ACTIVATIONS and probe.step:
+                    cause = cause.narrow("lost relu", _LOST_RELU)
             yield Change(cause, values={node.outputs[0]: np.asarray(curve(source), source.dtype)}, op=new)
 
 
@@ -202,42 +215,33 @@ def _name_curve(probe: LayerProbe, node: Node) -> str:
 
 
 def draw_inputs(probe: LayerProbe) -> Iterator[Change]:
-    """Misread a mask, or the type of the model's integer input."""
-    for name, values in probe.inputs.items():
-        if (
-            values.ndim
-            and values.size > 2
-            and np.isin(values, (low := values.min(), high := values.max())).all()
-            and low < high
-        ):
-            lengths = np.flip(np.sort(values), -1).copy()
-            readings = {
-                "is read as a length, so it is wrong unless all padding is on the right": lengths,
-                "is ignored": np.full_like(values, high),
-                "is inverted": np.where(values == low, high, low),
-            }
-            for how, reading in readings.items():
-                advice = f"{_GIVE_MASK} Or pad on the right." if reading is lengths else _GIVE_MASK
-                yield Change(
-                    OPERATOR.narrow("mask", advice, meaning=f"the mask {how}"), values={name: reading}
-                )
-        for written, read in MISREAD_TYPES if name in probe.model.topology.inputs else ():
-            if values.dtype == written and values.size:
+    """Misread a mask, or the type of one of the model's inputs."""
+    for name, values in ((name, values) for name, values in probe.inputs.items() if values.size > 2):
+        low, high = values.min(), values.max()
+        if low < high and ((values == low) | (values == high)).all():
+            yield Change(_MASK_AS_LENGTH, values={name: np.flip(np.sort(values), -1).copy()})
+            yield Change(_name_mask("is ignored"), values={name: np.full_like(values, high)})
+            yield Change(_name_mask("is inverted"), values={name: np.where(values == low, high, low)})
+        for written, read in MISREAD_TYPES:
+            if name in probe.model.topology.inputs and values.dtype == written:
                 misread = np.resize(reinterpret(values, written, read), values.shape).astype(values.dtype)
-                cause = name_other_type(written, read)
-                yield Change(
-                    INPUT.narrow("type", cause.advice, meaning=cause.meaning), values={name: misread}
-                )
+                cause = replace(name_other_type(written, read), code=INPUT.code)
+                yield Change(cause, values={name: misread})
 
 
-def draw_epsilon(probe: LayerProbe, node: Node, epsilon: float) -> Iterator[Change]:
-    """Give a norm this epsilon, whether it is one node or is spelled out."""
+def _name_mask(how: str) -> Cause:
+    return name_change("mask", f"the mask {how}")
+
+
+def draw_epsilons(probe: LayerProbe, node: Node, epsilons: Iterable[float] = _EPSILONS) -> Iterator[Change]:
+    """Give a norm another epsilon, whether it is one node or is spelled out."""
     given = read_attributes(probe.model, node, 0)
-    if "epsilon" in given:
-        yield change_attributes(node, given, {"epsilon": epsilon})
-    for name, values in _list_numbers(probe, node):
-        if is_epsilon(node, values):
-            yield change_constant(node, name, values, np.array(epsilon))
+    for epsilon in epsilons:
+        if "epsilon" in given:
+            yield change_attributes(node, given, {"epsilon": epsilon})
+        for name, values in _list_numbers(probe, node):
+            if is_epsilon(node, values):
+                yield change_constant(node, name, values, np.array(epsilon))
 
 
 def fit_numbers(probe: LayerProbe, node: Node) -> Iterator[Change | None]:
@@ -290,4 +294,4 @@ def _shift_weights(node: Node, weights: Array, peaks: Array, percent: float) -> 
 
 
 # Each draws changes to one node. Of two that fit equally well, the earlier one is named.
-DRAWS = (_draw_attributes, _draw_windows, _draw_activations, _draw_operators, _draw_kernels)
+DRAWS = (_draw_attributes, draw_epsilons, _draw_windows, _draw_activations, _draw_operators, _draw_kernels)

@@ -46,8 +46,9 @@ def find_saturation(layer: LayerError) -> str | None:
 
 def name_unexplained(layer: LayerError) -> LayerCause:
     """Say what was ruled out, and advise only on what could not be."""
-    tried, cause = ["rounding", "clipping", "a gain", "an offset", "another order of the values"], UNEXPLAINED
+    tried, cause = ["rounding", "clipping", "a gain", "an offset"], UNEXPLAINED
     if layer.changes_tried:
+        tried.append("another order of the values")
         tried.append(f"{layer.changes_tried} changes to its attributes, constants and operators")
     fit = None if layer.weights else fit_weights(layer)
     if layer.weights or (fit and fit.share < thresholds.MOST):
@@ -60,6 +61,8 @@ def name_unexplained(layer: LayerError) -> LayerCause:
         cause = cause.narrow("possible saturation", advice)
     elif "weights" not in tried[-1] and not layer.stored:
         evidence += " Its weights could not be checked."
+        if layer.is_usual:
+            evidence += " Other layers with weights have as much error, as rounded weights would leave."
         advice = f"Name the quantized model with --encodings, to have its weights checked. {cause.advice}"
         cause = cause.narrow("unexplained weights", advice)
     return LayerCause(cause, evidence)

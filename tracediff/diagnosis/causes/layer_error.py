@@ -33,6 +33,7 @@ class LayerError:
     ) -> None:
         """`first` is the number of the first sample, which is the worst."""
         self.first, self.changes_tried = first, 0  # the search counts them
+        self.is_usual = False  # its error is like that of layers that were searched in vain
         setup, info = paired.setup, paired.sides.candidate.info
         self.model, self.tensor, self.samples = model, tensor, samples
         self.nodes, self.axis = setup.nodes(tensor), setup.topology.channel_axis(tensor)

@@ -52,7 +52,7 @@ def find_other_type(layer: LayerError) -> LayerCause | None:
 def _is_scrambled(layer: LayerError) -> bool:
     """Values that share a large offset agree well even in the wrong places, so the offset does not count."""
     signal = layer.replayed.var() * layer.replayed.size
-    return bool(signal) and snr_db(signal, energy(layer.error)) < thresholds.POOR_DB
+    return bool(signal) and not layer.is_usual and snr_db(signal, energy(layer.error)) < thresholds.POOR_DB
 
 
 def _name_fit(layer: LayerError, fit: tuple[Cause, float] | None) -> LayerCause | None:

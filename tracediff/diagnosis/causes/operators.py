@@ -30,8 +30,10 @@ _FOLDABLE = {"Add", "Sub", "Mul", "Div", "BatchNormalization"}  # into a neighbo
 _SPELLINGS = {"MatMul": "Gemm", "GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}  # TFLite's
 _NEUTRAL_LISTS = {"pads": 0, "output_padding": 0, "strides": 1, "dilations": 1}
 _DERIVED = {"kernel_shape", "transA", "transB", "consumed_inputs", "stash_type", "allowzero"}
-_FUSED_NORMS = {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization"}
-_FUSED_EPSILON = 1e-12  # their default in onnxruntime
+# The defaults of onnxruntime's own operators, which ONNX's schemas lack.
+_EPSILONS = {f"{kind}LayerNormalization": 1e-12 for kind in ("Skip", "SkipSimplified", "Embed")}
+_EPSILONS |= dict.fromkeys(("SimplifiedLayerNormalization", "GroupNorm", "SkipGroupNorm"), 1e-5)
+_LARGEST_EPSILON = 0.02
 _LISTED_NODES = 4
 _LARGEST_CONSTANT = 8  # elements; a larger one is a bias or a table
 _CONSTANT_TOLERANCE = 0.01  # bfloat16 rounds by less
@@ -154,7 +156,7 @@ def change_constant(node: Node, name: str, old: Array, new: Array) -> Change:
 
 
 def is_epsilon(node: Node, values: Array) -> bool:
-    return node.op in ("Add", "Max", "Clip") and values.size == 1 and 0 < values.item() <= 0.0011
+    return node.op in ("Add", "Max", "Clip") and values.size == 1 and 0 < values.item() <= _LARGEST_EPSILON
 
 
 def read_attributes(model: Model, node: Node, rank: int, is_default: bool = False) -> dict[str, Any]:
@@ -166,8 +168,8 @@ def read_attributes(model: Model, node: Node, rank: int, is_default: bool = Fals
                 known[key] = (
                     helper.get_attribute_value(item.default_value) if item.default_value.type else None
                 )
-    if node.op in _FUSED_NORMS:
-        given.setdefault("epsilon", _FUSED_EPSILON)
+    if node.op in _EPSILONS:
+        given.setdefault("epsilon", _EPSILONS[node.op])
     values = {
         key: given.get(key, default) for key, default in (known or given).items() if key not in _DERIVED
     }

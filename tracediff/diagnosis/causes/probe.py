@@ -10,10 +10,11 @@ from onnx import helper
 
 from tracediff.backends.float_model import compute_constant
 from tracediff.backends.session import Run
+from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors
 from tracediff.base.errors import TracediffError
 from tracediff.base.masks import find_signal
-from tracediff.base.metrics import energy
+from tracediff.base.metrics import energy, noise
 from tracediff.diagnosis.causes.catalogue import Cause
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.graph.rewrite import declare_inputs, rebuild_model
@@ -52,8 +53,14 @@ class LayerProbe:
         self._places = np.random.default_rng(0).choice(places, _MOST_VALUES) if is_many else places
         self.observed = sample.unscaled.ravel()[self._places].astype(float)
         self.specified = self._take(self.read(self.tensor))
-        # The error that the result's step accounts for.
-        self.rounding = np.count_nonzero(self.observed) * (layer.levels.step or 0) ** 2 / 12
+        # Energies: of the result, of its error, and of the part that its step or float32 accounts for.
+        self.signal, self.error, self.step = (
+            energy(self.observed),
+            self.measure(self.specified),
+            layer.levels.step,
+        )
+        self.rounding = np.count_nonzero(self.observed) * (self.step or 0) ** 2 / 12
+        self.rounding += noise(thresholds.FLOAT_NOISE_DB) * self.signal
 
     def read(self, name: str) -> Array:
         """Read any of the layer's tensors or constants."""
@@ -80,7 +87,7 @@ class LayerProbe:
 
     def fit(self, make: Callable[[float], Change], previous: float, number: float) -> Change | None:
         """Find the number with which a change fits best, by the secant method from two starts."""
-        earlier, enough = self.predict(make(previous)), self.measure(self.specified) / 2
+        earlier, enough = self.predict(make(previous)), self.error / 2
         for _ in range(_FITTING_STEPS):
             trial = self.predict(make(number))
             if trial is None or earlier is None or not 0 < energy(slope := trial - earlier) < math.inf:
@@ -109,7 +116,8 @@ class LayerProbe:
             proto = self.model.node_proto(node)
             changed = helper.make_node(change.op or node.op, proto.input, proto.output, domain=proto.domain)
             changed.attribute.extend(item for item in proto.attribute if item.name not in change.attributes)
-            changed.attribute.extend(helper.make_node("", [], [], **change.attributes).attribute)
+            given = (item for item in change.attributes.items() if item[1] not in (None, []))
+            changed.attribute.extend(helper.make_attribute(*item) for item in given)
             part = rebuild_model(
                 self.model, [changed], outputs, {n: values.dtype for n, values in fed.items()}
             )

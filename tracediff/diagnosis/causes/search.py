@@ -4,9 +4,9 @@ The changes come from what the two graphs show, and where they show nothing, fro
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
-from typing import TypeGuard
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from tracediff.base.arrays import is_numeric
 from tracediff.base.errors import TracediffError
 from tracediff.base.metrics import energy, noise, snr_db
 from tracediff.diagnosis.causes.catalogue import Cause, LayerCause, Severity
-from tracediff.diagnosis.causes.changes import DRAWS, draw_epsilon, draw_inputs, fit_numbers
+from tracediff.diagnosis.causes.changes import DRAWS, draw_epsilons, draw_inputs, fit_numbers
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.operators import LayerGraphs
 from tracediff.diagnosis.causes.patterns import find_shifted_range
 from tracediff.diagnosis.causes.probe import TIE, Change, LayerProbe
 from tracediff.diagnosis.causes.rounding import find_dynamic_rounding
+from tracediff.graph.ops import ACTIVATIONS
 from tracediff.graph.topology import Node
 
 _MOST_NODES = 40  # a longer layer is a span of the model, in which some change fits by chance
@@ -33,44 +34,48 @@ def find_change(layer: LayerError, trusts_graph: bool = True) -> LayerCause | No
     """Unless it `trusts_graph`, as when a device does not run what the file says, try every change."""
     graphs = LayerGraphs(layer.stored if trusts_graph else None, layer.candidate_trace, layer.rank)
     listed, nodes = list(graphs.list_changes()), _list_open_nodes(layer, graphs)
-    is_open = bool(nodes or graphs.describe_operators(surely=False)) and layer.snr_db < _find_healthy_db(
-        layer
-    )
+    is_odd = layer.snr_db < _find_healthy_db(layer) and not layer.is_usual
+    is_open = is_odd and (nodes or graphs.describe_operators(surely=False))
     if not (listed or is_open) or (probe := _open_probe(layer)) is None:
         return None
+    is_clear = probe.error >= thresholds.CLEAR_RATIO * probe.rounding
+    if not is_clear or len(probe.observed) < thresholds.LEAST_FITTED_VALUES:
+        return None
     nodes = [node for node in nodes if probe.read(node.outputs[0]).dtype.kind == "f"]  # and no sizes
-    before, signal = probe.measure(probe.specified), energy(probe.observed)
-    if (
-        before < thresholds.CLEAR_RATIO * probe.rounding
-        or len(probe.observed) < thresholds.LEAST_FITTED_VALUES
-    ):
-        return None
-    for epsilon in {
-        step.attributes["epsilon"] for step in graphs.theirs or () if "epsilon" in step.attributes
-    }:
-        listed += (change for node in nodes for change in draw_epsilon(probe, node, epsilon))
-    lefts = {change: probe.measure(probe.predict(change)) for change in listed}
-    floor = max(probe.rounding, noise(thresholds.FLOAT_NOISE_DB) * signal)
-    if min(lefts.values(), default=before) - floor < (1 - thresholds.MOST) * (before - floor):
-        return _name_best(layer, probe, lefts)
-    if not is_open or before < noise(_find_healthy_db(layer)) * signal:
-        return None
-    drawn = chain(*(draw(probe, node) for node in nodes for draw in DRAWS), draw_inputs(probe))
-    lefts = {change: probe.measure(probe.predict(change)) for change in drawn if _is_possible(change, graphs)}
+    epsilons = {step.attributes["epsilon"] for step in graphs.theirs or () if "epsilon" in step.attributes}
+    listed += (change for node in nodes for change in draw_epsilons(probe, node, sorted(epsilons)))
+    most = probe.rounding + (1 - thresholds.MOST) * (probe.error - probe.rounding)
+    fits = {change: left for change in listed if (left := probe.measure(probe.predict(change))) < most}
+    if not fits and is_open and probe.error > noise(_find_healthy_db(layer)) * probe.signal:
+        fits = _try_drawn_changes(layer, probe, graphs, nodes)
+    found = _name_best(layer, probe, fits) if fits else None
+    return None if found and found.cause.detail == "lost relu" and find_shifted_range(layer) else found
+
+
+def _try_drawn_changes(
+    layer: LayerError, probe: LayerProbe, graphs: LayerGraphs, nodes: list[Node]
+) -> dict[Change, float]:
+    """Give the changes that fit, with the error that each leaves. They are guesses, so they must leave little."""
+    # Where the candidate's operators are known, name no other.
+    known = _LIMITS | {step.op for step in graphs.theirs or ()}
+
+    def measure(changes: Iterable[Change | None]) -> dict[Change, float]:
+        possible = (change for change in changes if change and (graphs.theirs is None or change.op in known))
+        return {change: probe.measure(probe.predict(change)) for change in possible}
+
+    lefts = measure(chain(*(draw(probe, node) for node in nodes for draw in DRAWS), draw_inputs(probe)))
     layer.changes_tried = sum(map(math.isfinite, lefts.values()))
     # A plain gain or offset has a cause of its own, so a fitted number must do better than those.
     rival = _measure_gain_or_offset(probe)
-    if min(lefts.values(), default=before) > _ONLY_ROUNDING * floor / 2:
-        fitted = (
-            change for node in nodes for change in fit_numbers(probe, node) if _is_possible(change, graphs)
-        )
-        lefts |= {c: left for c in fitted if 2 * max(floor, left := probe.measure(probe.predict(c))) < rival}
-    share = thresholds.NEARLY_ALL if probe.rounding or layer.is_rescaled else thresholds.ALL_BUT_NOISE
-    most = max(_ONLY_ROUNDING * floor, min((1 - share) * before, noise(thresholds.POOR_DB) * signal))
-    most = min(most, before / thresholds.CLEAR_RATIO, TIE * max(rival, floor))
-    lefts = {change: left for change, left in lefts.items() if left <= most}
-    found = _name_best(layer, probe, lefts) if lefts else None
-    return None if found and found.cause.detail == "lost relu" and find_shifted_range(layer) else found
+    if min(lefts.values(), default=math.inf) > _ONLY_ROUNDING * probe.rounding / 2:
+        fitted = measure(change for node in nodes for change in fit_numbers(probe, node))
+        lefts |= {change: left for change, left in fitted.items() if 2 * max(probe.rounding, left) < rival}
+    share = thresholds.NEARLY_ALL if layer.levels.step or layer.is_rescaled else thresholds.ALL_BUT_NOISE
+    most = min((1 - share) * probe.error, noise(thresholds.POOR_DB) * probe.signal)
+    most = max(most, min(_ONLY_ROUNDING * probe.rounding, probe.error / thresholds.CLEAR_RATIO))
+    return {
+        change: left for change, left in lefts.items() if left <= min(most, TIE * max(rival, probe.rounding))
+    }
 
 
 def _open_probe(layer: LayerError) -> LayerProbe | None:
@@ -93,14 +98,10 @@ def _find_healthy_db(layer: LayerError) -> float:
 def _list_open_nodes(layer: LayerError, graphs: LayerGraphs) -> list[Node]:
     """List the nodes of which the candidate's graph does not say how they run."""
     nodes = list(filter(layer.model.topology.operands, layer.nodes))
+    if layer.own_nodes and not graphs.describe_operators(surely=False):
+        nodes = [node for node in nodes if node.op in ACTIVATIONS]  # the rest are only folded or respelled
     shown = {ours.node for ours, _ in graphs.twins} if layer.own_nodes else set()
     return [node for node in nodes if node not in shown] if len(nodes) <= _MOST_NODES else []
-
-
-def _is_possible(change: Change | None, graphs: LayerGraphs) -> TypeGuard[Change]:
-    """Where the candidate's operators are known, name no other."""
-    known = _LIMITS | {step.op for step in graphs.theirs or ()}
-    return change is not None and (graphs.theirs is None or change.op in known)
 
 
 def _measure_gain_or_offset(probe: LayerProbe) -> float:
@@ -110,7 +111,7 @@ def _measure_gain_or_offset(probe: LayerProbe) -> float:
 
 
 def _name_best(layer: LayerError, probe: LayerProbe, lefts: dict[Change, float]) -> LayerCause:
-    signal = energy(probe.observed)
+    signal = probe.signal
     most = TIE * max(min(lefts.values()), noise(thresholds.FLOAT_NOISE_DB + thresholds.POOR_DB) * signal)
     best, *others = (change for change, left in lefts.items() if left <= most)
     snr = snr_db(signal, lefts[best])
