@@ -70,7 +70,7 @@ def make_speech(_reference: Path) -> Samples:
     from transformers import WhisperFeatureExtractor
 
     extract = WhisperFeatureExtractor.from_pretrained(exporting.WHISPER)
-    sounds = [_speak(" ".join(SENTENCES[start : start + 2])) for start in range(0, 18, 2)]
+    sounds = [speak(" ".join(SENTENCES[start : start + 2])) for start in range(0, 18, 2)]
     features = extract(sounds, sampling_rate=WHISPER_RATE, return_tensors="np").input_features
     return _split([{"input_features": row[None]} for row in features], inputs=2, fresh=3, calibration=4)
 
@@ -129,7 +129,7 @@ def _join_cache(tokens: np.ndarray, past: list[np.ndarray]) -> Feed:
     }
 
 
-def _speak(text: str) -> np.ndarray:
+def speak(text: str) -> np.ndarray:
     """Synthesise speech at Whisper's sampling rate."""
     from scipy.signal import resample_poly
 
