@@ -47,7 +47,7 @@ from tracediff.repair.listing import ListResult, search_list
 from tracediff.repair.result import RepairResult
 from tracediff.repair.run import RepairOptions, repair
 from tracediff.repair.saved_plan import load_remedy
-from tracediff.report.exports import MEASURED_IN_BUILD, write_settings
+from tracediff.report.exports import write_settings
 from tracediff.report.outputs import check_outputs
 from tracediff.sources import (
     OpenOptions,
@@ -289,7 +289,7 @@ def write_list(
             f"With --toolchain, fix writes a list and no model, so not {output}. Name a .json file."
         )
     result = search_list(model, toolchain, options, wanted)
-    warnings = write_settings(output, "keep", result.settings, MEASURED_IN_BUILD, model)
+    warnings = write_settings(output, "keep", result.settings, result.basis, model)
     return replace(result, warnings=[*result.warnings, *warnings])
 
 

@@ -221,6 +221,26 @@ def test_all_commands_run_on_windows(windows, prefix):
 
 
 @pytest.mark.wine
+def test_a_toolchain_builds_on_windows(windows):
+    Path("my adapter.py").write_text(windows("adapter", "onnxruntime"))
+    python = f"Z:{install_windows_python()}/python/python.exe".replace("/", "\\")
+    command = f'"{python}" ".\\my adapter.py"'
+    windows(
+        "compare",
+        "float.onnx",
+        "--toolchain",
+        command,
+        "-i",
+        "x.npy",
+        "--max-builds",
+        "2",
+        "--json",
+        "r.json",
+    )
+    assert json.loads(Path("r.json").read_bytes())["run"]["candidate"]["runtime"]["builds"] == 2
+
+
+@pytest.mark.wine
 def test_names_that_windows_forbids_are_dumped_and_replaced_there(windows):
     dump = "dump", "faulty.onnx", "-i", "x.npy", "-o", "t", "--force", "--format"
     for file_format in FORMATS:

@@ -118,6 +118,12 @@ def test_a_rerun_builds_nothing_until_the_adapter_or_the_data_change(builds):
     assert len(builds) == count + 4
 
 
+def test_builds_by_two_versions_of_an_adapter_are_not_compared(builds):
+    step = f"if len(model.graph.output) > 1: print(file=open({str(Path('adapter.py').absolute())!r}, 'a'))"
+    assert not any(remedy.verified for remedy in compare(step=step).remedies)
+    assert len(builds) == 3
+
+
 def test_the_budget_holds_and_a_prediction_is_called_one(builds):
     report = compare(max_builds=2)
     assert (len(builds), "max-builds" in warning_codes(report)) == (2, True)

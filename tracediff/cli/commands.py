@@ -368,7 +368,7 @@ def fix(
     from tracediff.repair.run import RepairOptions, repair
     from tracediff.repair.saved_plan import load_remedy
     from tracediff.report.csv_json import write_json
-    from tracediff.report.exports import MEASURED_IN_BUILD, MEASURED_IN_REPAIR
+    from tracediff.report.exports import MEASURED_IN_REPAIR
     from tracediff.report.repair import describe_failure, render, render_list
     from tracediff.sources import OpenOptions
 
@@ -404,7 +404,7 @@ def fix(
         say(f"Wrote {output}.")
         if json:
             write_json(json, listed.to_dict())
-        exports.write_repair(listed.settings, float_model, MEASURED_IN_BUILD)
+        exports.write_repair(listed.settings, float_model, listed.basis)
         if listed.missed_target:
             _fail("The best list that was found does not meet the target.")
         return

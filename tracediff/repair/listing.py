@@ -68,6 +68,16 @@ class ListResult:
         is_lost = self.after.metric is not None and self.after.metric.status != "ok"
         return is_lost or (self.target_snr_db is not None and self.after.snr_db < self.target_snr_db)
 
+    @property
+    def basis(self) -> str:
+        """The note of an export."""
+        how = (
+            " It takes no list, so these nodes were cut out and run in float."
+            if self.takes_lists is False
+            else ""
+        )
+        return f"Verified by builds of your toolchain.{how}"
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
         return {

@@ -14,7 +14,6 @@ from tracediff.report.csv_json import to_json, write_text
 MEASURED_IN_REPAIR = (
     "These changes were measured in the repaired model. Measure again what your toolchain makes of them."
 )
-MEASURED_IN_BUILD = "Verified by a build of your toolchain."
 
 
 def find_prepared_copy(path: Path) -> Path:

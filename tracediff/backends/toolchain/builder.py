@@ -21,6 +21,7 @@ from tracediff.base.atomic_write import write_atomically
 from tracediff.base.commands import read_last_lines, run_command, split_command
 from tracediff.base.errors import TracediffError, first_few, make_argument_error
 from tracediff.base.layout import without_ones
+from tracediff.base.wrong_files import read_start
 from tracediff.data.inputs.samples import Inputs
 from tracediff.graph.model import file_sha256
 
@@ -105,6 +106,7 @@ class Builder:
         self.is_spent = False  # a build was refused
         self.reused_count = 0  # of the builds, from an earlier run
         self._records: dict[str, dict[str, Any]] = {}
+        self._first_hashes: dict[Path, str] = {}
         self._timeouts: dict[Command, float] = {}
 
     @property
@@ -116,9 +118,7 @@ class Builder:
         """A failure of an earlier run is tried again, since its cause may be gone, unless this `reuses_crash`."""
         files = job.to_files()
         contents = [hashlib.sha256(content).hexdigest() for content in files.values()]
-        identity = json.dumps(
-            [command, list(map(file_sha256, list_scripts(command))), contents, job.is_repeat]
-        )
+        identity = json.dumps([command, self._hash_scripts(command), contents, job.is_repeat])
         key = hashlib.sha256(identity.encode()).hexdigest()[:16]
         log, result, saved = (FOLDER / f"{key}.{suffix}" for suffix in ("log", "npz", "json"))
         if key not in self._records:
@@ -140,6 +140,14 @@ class Builder:
             raise BuildError(problem, log, record["symptom"])
         self._timeouts.setdefault(command, max(_LEAST_TIMEOUT_S, _PATIENCE * record["seconds"]))
         return Build(_read_outputs(result, job), None if record["kept"] is None else set(record["kept"]))
+
+    def _hash_scripts(self, command: Command) -> list[str]:
+        """Builds by two versions of a script must not be compared. A .json may be the command's own output."""
+        hashes = {path: file_sha256(path) for path in list_scripts(command)}
+        for path, digest in hashes.items():
+            if self._first_hashes.setdefault(path, digest) != digest and path.suffix != ".json":
+                raise TracediffError(f"{path} was changed between two builds. Run this again.")
+        return list(hashes.values())
 
     def _run(
         self, command: Command, job: Job, files: dict[str, bytes], log: Path, result: Path
@@ -184,8 +192,13 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
 def list_scripts(command: Command) -> list[Path]:
     """List the program, and the scripts and settings that the command names, also in a word such as a.py:/a.py."""
     parts = (part for word in command for part in (word, *re.split(r"[\s=:,]", word)))
-    named = [shutil.which(command[0]) or "", *(part for part in parts if part.lower().endswith(_SCRIPTS))]
-    return [Path(name) for name in named if os.path.isfile(name)]  # noqa: PTH113 (never raises)
+    program = shutil.which(command[0]) or ""
+    files = map(Path, filter(os.path.isfile, [program, *parts]))
+    return [
+        p
+        for p in files
+        if p == Path(program) or p.suffix.lower() in _SCRIPTS or read_start(p).startswith(b"#!")
+    ]
 
 
 def _read_record(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Cut a model down to the smallest part on which a toolchain still crashes, or still differs from the reference."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +24,7 @@ _MOST_CONTROLS = 3
 class Cut:
     nodes: Nodes
     files: dict[str, bytes]  # its job, and what came of it
-    snr_db: float | None = None
+    snr_db: float = -math.inf  # where it gave a result
 
     def describe(self) -> str:
         names = list_kept(self.nodes)["nodes"]
@@ -85,7 +86,7 @@ def explain_crash(builder: Builder, command: Command, jobs: Jobs, crash: BuildEr
     limit = " More builds (--max-builds) may narrow it down." if builder.is_spent else ""
     message = (
         f"{crash} The smallest cut that fails in that way is {cut.describe()}, and {folder} holds it as a job.{limit} "
-        f"Rewrite that part of the model, or send it to the vendor."
+        "Rewrite that part of the model, or send it to the vendor."
     )
     return quote_log(ToolchainCrash(message, cut), log)
 

@@ -66,48 +66,35 @@ def list_limits(trace: BuiltTrace, nodes: Sequence[Node]) -> Iterator[WarningRec
     if trace.builder.is_spent:
         yield WarningRecord(
             "max-builds",
-            f"The search was stopped after {pluralize(trace.builder.count, 'build')}. Run it again with more "
-            "(--max-builds), and it goes on from there.",
+            f"The search was stopped after {pluralize(trace.builder.count, 'build')}. Run it again with a higher "
+            "limit (--max-builds), and it goes on from there.",
         )
 
 
 def _add_cut(report: Report, trace: BuiltTrace) -> Report:
     """Start from the layer across which the SNR falls most, if one stands out."""
     assert report.data and report.verdict.snr_db is not None
-    verdict, rows, reference = (
-        report.verdict,
-        {row.tensor: row for row in report.rows},
-        trace.builder.options.reference,
-    )
-    topology = trace.jobs.topology
+    verdict, rows = report.verdict, {row.tensor: row for row in report.rows}
+    topology, reference = trace.jobs.topology, trace.builder.options.reference
     suspect = topology.upstream(verdict.culprits[:1], rows)[0]
     snr = rows[verdict.culprits[0]].snr_db if suspect else report.verdict.snr_db
     cut = find_differing_cut(trace, reference, max(snr, 0) + thresholds.CLEAR_DB, suspect)
-    if cut is None:
-        nothing = "No smaller cut of the model was found to differ as much by itself."
-        verdict = (
-            verdict.rewrite({"advice": "", "confidence": nothing})
-            if reference
-            else verdict.add({"where": nothing})
-        )
-        return replace(
-            report,
-            verdict=replace(verdict, status="inconclusive", culprits=[]),
-            run=report.run | {"culprits": []},
-        )
-    assert cut.snr_db is not None
-    layers = [name for name in rows if set(cut.nodes).intersection(topology.upstream([name], rows)[0])]
-    is_plain = verdict.culprits[:1] == layers[:1] or cut.snr_db < thresholds.POOR_DB
-    is_placed = is_plain and sum(map(topology.has_weights, cut.nodes)) <= thresholds.LONGEST_LAYER
-    answers = {
-        "where": f"The smallest cut that still differs is {cut.describe()}.",
-        "advice": "Rewrite that part of the model, or send it to the vendor: --bundle holds it as a job.",
-        "confidence": f"Built by itself and fed the float model's values, it has an SNR of {cut.snr_db:z.1f} dB."
-        + ("" if is_placed else " That may be no more than the rounding of these layers."),
-    }
-    culprits = layers if is_placed else []
-    verdict = replace(
-        verdict.rewrite(answers), status="localized" if is_placed else "inconclusive", culprits=culprits
+    answers, culprits = {"confidence": "No smaller cut of the model was found to differ as much."}, []
+    if cut:
+        layers = [name for name in rows if set(cut.nodes).intersection(topology.upstream([name], rows)[0])]
+        is_clear = verdict.culprits[:1] == layers[:1] or cut.snr_db < thresholds.POOR_DB
+        is_short = sum(map(topology.has_weights, cut.nodes)) <= thresholds.LONGEST_LAYER
+        culprits = layers if is_clear and is_short and trace.is_exposed else []
+        doubt = "" if is_clear and is_short else " That may be no more than the rounding of these layers."
+        answers = {
+            "where": f"The smallest cut that still differs is {cut.describe()}.",
+            "advice": "Rewrite that part of the model, or send it to the vendor: --bundle holds it as a job.",
+            "confidence": f"Built alone, on the float model's values, it has an SNR of {cut.snr_db:z.1f} dB.{doubt}",
+        }
+    status = "localized" if culprits else "inconclusive"
+    return replace(
+        report,
+        verdict=replace(verdict.rewrite({"advice": "", **answers}), status=status, culprits=culprits),
+        data=replace(report.data, cut=cut.files if cut else {}),
+        run=report.run | {"culprits": culprits},
     )
-    data = replace(report.data, cut=cut.files)
-    return replace(report, verdict=verdict, data=data, run=report.run | {"culprits": culprits})
