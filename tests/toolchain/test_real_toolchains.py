@@ -29,14 +29,18 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # threads only slow such small models down
 
 
 @pytest.mark.parametrize(
     ("name", "builds", "least_db"), [("rknn", 20, 35), ("esp-ppq", 5, 0), ("quark", 5, 0)]
 )
 def test_the_printed_figure_is_that_of_a_separate_build(name, builds, least_db):
-    model, samples = widen_channel(CLASSIFIER / "float.onnx", Path("wide.onnx")), feeds(CLASSIFIER, 16)
-    calibration, inputs, command = samples[:8], samples[8:], find_command(name)
+    model, samples = widen_channel(CLASSIFIER / "float.onnx", Path("wide.onnx")), feeds(CLASSIFIER, 24)
+    calibration, inputs, command = samples[:16], samples[16:], find_command(name)
+    # As a user would edit it. With KL, each kept layer costs esp-ppq two seconds.
+    Path("adapter.py").write_text(Path(command.pop()).read_text().replace('= "kl"', '= "minmax"'))
+    command.append("adapter.py")
     report = tracediff.compare(
         model, inputs=inputs, toolchain=command, calibration=calibration, max_builds=builds
     )

@@ -87,6 +87,12 @@ def test_cuts_stand_in_for_a_list_that_has_no_effect(builds, step):
     assert report.remedies[0].snr_db > report.verdict.snr_db + 10
 
 
+def test_one_list_without_effect_does_not_rule_out_the_others(builds):
+    report = compare(step="if len(keep['nodes']) < 3: keep['nodes'] = []")
+    assert (report.run["candidate"]["runtime"]["takes_lists"], report.remedies[0].verified) == (True, True)
+    assert len(report.remedies[0].nodes) >= 3
+
+
 def test_cuts_prove_a_fault_that_more_bits_do_not_mend(builds):
     report = compare("sound.onnx", WRONG_TANH)
     assert (report.verdict.status, report.verdict.culprits, report.remedies[0].nodes) == (
@@ -255,7 +261,7 @@ def test_fix_writes_the_shortest_list_that_meets_the_target(cli, builds):
     assert cli("fix", "wide.onnx", *flags, "--target-snr", "25", "--json", "r.json").status == 0
     result, kept = (json.loads(Path(name).read_bytes()) for name in ("r.json", "keep.json"))
     assert (kept["tensors"], result["is_confirmed"]) == (["wide", "d"], True)
-    built = build_apart(write_adapter(), "keep.named.onnx", SAMPLES, SAMPLES[1::2], kept["nodes"])["y"]
+    built = build_apart(write_adapter(), "keep.prepared.onnx", SAMPLES, SAMPLES[1::2], kept["nodes"])["y"]
     exact = plain_outputs("wide.onnx", SAMPLES[1::2])[0]
     assert result["after"]["snr_db"] == pytest.approx(naive_snr(exact, built.ravel()), abs=0.01)
     assert cli("fix", "wide.onnx", *flags, "--target-snr", "60", "--max-float", "30").status == 1

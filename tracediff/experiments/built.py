@@ -45,22 +45,32 @@ class BuiltCandidate:
         return Built(partial(take_sample, outputs))
 
     def _build_with_list(self, nodes: Sequence[Node]) -> Tensors | None:
-        """The first list shows whether lists have an effect. None if they do not."""
+        """None where lists are of no use."""
         trace = self.trace
         if trace.is_cut:
             return None
-        job = replace(trace.jobs.plain, keep=nodes)
+        outputs = self._build(nodes)
+        if outputs is None and trace.takes_lists is None:
+            # It may only be these operators that it cannot keep. Any toolchain that takes a list can keep a Conv.
+            weighted = list(filter(trace.jobs.topology.has_weights, trace.jobs.nodes))
+            control = [node for node in trace.jobs.nodes if node in (*nodes, *weighted[:2], *weighted[-1:])]
+            trace.takes_lists = self._build(control) is not None
+            trace.is_cut = not trace.takes_lists
+        if outputs is None and not trace.is_cut:
+            raise TracediffError("That list had no effect on the build.")
+        return outputs
+
+    def _build(self, nodes: Sequence[Node]) -> Tensors | None:
+        """None if the list has no effect."""
+        trace, job = self.trace, replace(self.trace.jobs.plain, keep=nodes)
         build = trace.builder.build(trace.command, job, f"keeping {pluralize(len(nodes), 'node')}")
         alike_db = min(thresholds.FLOAT_NOISE_DB, trace.repeat_snr_db - thresholds.NOTABLE_LOSS_DB)
-        is_same = compare_outputs(trace.plain, build.outputs) >= alike_db
-        has_effect = build.kept != set() and not is_same
-        trace.takes_lists = trace.takes_lists or has_effect
-        if trace.takes_lists and not has_effect:
-            raise TracediffError("That list had no effect on the build.")
-        trace.is_cut = not has_effect
-        if has_effect and build.kept:
+        if build.kept == set() or compare_outputs(trace.plain, build.outputs) >= alike_db:
+            return None
+        trace.takes_lists = True
+        if build.kept:
             trace.ignored |= {n for n in nodes if build.kept.isdisjoint(chain(*list_kept([n]).values()))}
-        return build.outputs if has_effect else None
+        return build.outputs
 
     def _build_around(self, kept: Sequence[Node]) -> Tensors:
         """Run the kept nodes here, in float, and have the toolchain build each part between them."""

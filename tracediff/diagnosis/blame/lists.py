@@ -6,8 +6,9 @@ from dataclasses import replace
 from tracediff.base import thresholds
 from tracediff.base.metrics import noise
 from tracediff.diagnosis.blame.culprits import Groups, Proof, shows_culprits
-from tracediff.diagnosis.blame.trials import Outcome, Trials
+from tracediff.diagnosis.blame.trials import Trials
 from tracediff.experiments.built import BuiltCandidate, grow_list, shorten_list
+from tracediff.experiments.experiment import Trial
 from tracediff.experiments.plan import InFloat
 
 
@@ -21,13 +22,18 @@ def prove_by_list(groups: Groups, trials: Trials, lossy: int, blames: Mapping[st
     order = sorted(
         filter(trials.layers.is_quantized, trials.setup.pairs), key=lambda name: -blames.get(name, 0)
     )
-    outcome = _find_list(trials, order)
-    if outcome is None and is_odd and trace.takes_lists:  # more bits do not mend an operator that is wrong
+    start, best = trials.unchanged.trial, _grow(trials, order)
+    if is_odd and trace.takes_lists and not (best.score.is_sound or best.beats(start, thresholds.CLEAR_DB)):
+        # More bits do not mend a wrong operator, and some operators cannot get them.
         trace.is_cut = True
         trials.forget()
-        outcome = _find_list(trials, order)
-    if outcome is None:
+        trace.is_cut = (around := _grow(trials, order)).beats(best, thresholds.NOTABLE_LOSS_DB)
+        best = around if trace.is_cut else best
+        trials.forget()
+    if not best.plan:
         return None
+    assert trials.experiment
+    outcome = trials.try_in_float(shorten_list(trials.experiment, order, best).plan.tensors(InFloat))
     # A culprit is a kept layer that costs more by itself than all that is left.
     left = min(noise(outcome.after.snr_db), noise(thresholds.POOR_DB))
     mended = {name for name in outcome.tensors if blames.get(name, 0) > left}
@@ -39,11 +45,9 @@ def prove_by_list(groups: Groups, trials: Trials, lossy: int, blames: Mapping[st
     return Proof(culprits, outcome, is_most and is_few and shows_culprits(culprits, outcome, lossy))
 
 
-def _find_list(trials: Trials, order: list[str]) -> Outcome | None:
-    """Grow a list, to half of the layers at most, until the outputs are good. Then shorten it."""
+def _grow(trials: Trials, order: list[str]) -> Trial:
+    """Grow a list until the outputs are good, to half of the layers at most."""
     assert trials.experiment
-    start, most = trials.unchanged.trial, max(len(order) // 2, thresholds.LEADING_LAYERS)
-    best = grow_list(trials.experiment, trials.layers, order, start, lambda t: t.score.is_surely_sound, most)
-    if not best.plan:
-        return None
-    return trials.try_in_float(shorten_list(trials.experiment, order, best).plan.tensors(InFloat))
+    start = trials.unchanged.trial
+    most = min(max(len(order) // 2, thresholds.LEADING_LAYERS), len(order) - 1)  # all of them prove nothing
+    return grow_list(trials.experiment, trials.layers, order, start, lambda t: t.score.is_surely_sound, most)
