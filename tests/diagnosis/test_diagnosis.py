@@ -273,7 +273,7 @@ def test_one_bad_sample_among_good_ones_is_named(tmp_path):
     report = compare_graphs(tmp_path, "y = Neg(x)", "t = Neg(x) y = Clip(t, low, high)", samples, **limits)
     assert report.verdict.summary.startswith("1 of 401 samples fails (#400)")
     whole = tracediff.compare(tmp_path / "reference.onnx", tmp_path / "candidate.onnx", samples, diagnose=401)
-    assert (whole.verdict.status, "sample #400 has an SNR of only" in whole.verdict.summary) == ("ok", True)
+    assert (whole.verdict.status, whole.run["worst_sample"]) == ("localized", "#400")
 
 
 def test_loss_that_is_spread_out_names_no_culprit(tmp_path):

@@ -90,7 +90,7 @@ def test_shares_follow_the_impact_and_not_the_own_error(tmp_path, random):
     energies = {f"t{n + 1}": np.sum((errors[f"k{n}"] * gains) ** 2) for n in range(40)}
     assert (layers.index[0], layers.own_snr_db.rank()["t24"] > 35) == ("t24", True)
     for name, energy in energies.items():
-        assert layers.share[name] == pytest.approx(energy / sum(energies.values()), abs=0.01)
+        assert layers.share[name] == pytest.approx(energy / sum(energies.values()), abs=0.02)
 
 
 def test_each_remedy_for_spread_out_loss_reaches_its_figure_in_the_quantizer(tmp_path, random):

@@ -14,7 +14,7 @@ from support import CLASSIFIER, SEGMENTER, feeds, leader, naive_snr, plain_outpu
 import tracediff
 from tracediff.backends.session import ort
 from tracediff.judging.agreement import compare_labels
-from tracediff.judging.detections import match_detections
+from tracediff.judging.detections import decode, match_final
 
 
 def centred(rows):
@@ -86,16 +86,18 @@ def language_model(tmp_path, random):
     return models, samples, np.concatenate(masks).ravel() == 1
 
 
-def test_tokens_are_judged_without_offset_padding_or_cache(language_model):
+def test_tokens_are_judged_without_offset_or_padding_and_the_cache_by_itself(language_model):
     models, samples, real = language_model
     first, second = (plain_outputs(model, samples)[0].reshape(-1, 16)[real] for model in models)
     report = tracediff.compare(*models, samples)
     logits, cache = report.outputs
-    assert logits.snr_db > 30 > report.verdict.snr_db
+    assert logits.snr_db > 30 > logits.judged_snr_db
     assert logits.judged_snr_db == pytest.approx(naive_snr(centred(first), centred(second)), abs=0.01)
     assert logits.agreement == np.mean((first.argmax(1) == second.argmax(1))[is_clear(first)])
-    assert (cache.kind, cache.judged_snr_db, cache.argmax_agreement) == ("state", None, None)
-    assert (report.verdict.culprits, " tokens change" in report.verdict.summary) == (["m"], True)
+    assert (cache.kind, cache.judged_snr_db < 15, cache.argmax_agreement) == ("state", True, None)
+    assert (set(report.verdict.culprits), " tokens change" in report.verdict.summary) == ({"k", "m"}, True)
+    assert "present" in report.untested[0]
+    assert tracediff.compare(*models, samples, judge="present=state").verdict.culprits == ["m"]
     assert report.layers.set_index("tensor").own_snr_db["e"] == 200
 
 
@@ -205,12 +207,13 @@ def test_detections_after_nms_are_found_again_and_the_layers_before_are_diagnose
 def test_packed_detections_are_found_in_any_order_and_only_in_their_class(seed, count, layout):
     random = np.random.default_rng(seed)
     corners = 30.5 * np.arange(count)[:, None] + [0, 0, 20, 20]
-    columns = {"i": np.zeros(count), "s": random.uniform(0.3, 0.9, count), "c": random.integers(2, 5, count)}
+    columns = {"i": np.zeros(count), "s": random.uniform(0.4, 0.9, count), "c": random.integers(2, 5, count)}
     boxes = iter(corners.T)
+    is_changed = (random.random(count) < 0.3) & (np.arange(count) > 0)
+    columns["s"][:1] = 0.3  # so that no other is close to the cut
     rows = np.column_stack([columns[role] if role in columns else next(boxes) for role in layout])
-    is_changed = random.random(count) < 0.3
     others = rows + np.outer(is_changed, [role == "c" for role in layout])
-    found = match_detections([rows], [random.permutation(others)], is_final=True).agreement
+    found = match_final(*decode({"y": (rows, random.permutation(others))}, is_final=True))[0]
     assert (found.count, found.lost, found.added) == (count, is_changed.sum(), is_changed.sum())
 
 
@@ -254,7 +257,11 @@ def test_a_good_snr_does_not_excuse_changed_labels(cli, tmp_path):
         tmp_path, "float[64,16] logits", body.format("u"), body.format("other"), bias=bias, other=other
     )
     np.savez(tmp_path / "x.npz", **X[0])
-    assert cli("compare", *models, "-i", tmp_path / "x.npz", "--fail-under", 30).status == 0
+    result = cli(
+        "compare", *models, "-i", tmp_path / "x.npz", "--fail-under", 30, "--json", tmp_path / "r.json"
+    )
+    verdict = json.loads((tmp_path / "r.json").read_text())["verdict"]
+    assert (result.status, verdict["snr_db"] > 30, verdict["agrees"]) == (1, True, False)
     result = cli("compare", *models, "-i", tmp_path / "x.npz", "--fail-unless-ok")
     assert (result.status, "labels change" in result.prose, "--fail-unless-ok asks" in result.prose) == (
         1,
@@ -307,13 +314,14 @@ def test_random_operators_get_the_same_noise_and_faults_behind_them_are_found(tm
     assert 0.3 < tracediff.dump(tmp_path / "reference.onnx", X, tmp_path / "t").read("n").std() < 1.1
 
 
-def test_a_shift_counts_where_the_scores_are_only_thought_to_be_logits(tmp_path):
-    for name, status in (("logits", "ok"), ("scores", "localized")):
+def test_a_shift_counts_unless_the_user_says_that_the_scores_are_classes(tmp_path):
+    for name in ("logits", "scores"):
         body, signature = f"a = MatMul(x, u) {name} = Add(a, {{}})", f"float[64,16] {name}"
         models = write_pair(
             tmp_path, signature, body.format("b"), body.format("c"), b=W["v"][0], c=W["v"][0] + 9
         )
-        assert tracediff.compare(*models, X).verdict.status == status
+        assert tracediff.compare(*models, X).verdict.status == "localized"
+        assert tracediff.compare(*models, X, judge={name: "classes"}).verdict.status == "ok"
 
 
 def test_only_a_state_is_called_one(tmp_path):

@@ -41,7 +41,7 @@ def test_a_fault_that_shows_on_two_of_a_thousand_samples_is_found(models, random
     assert {entry["sample"] for entry in report.to_dict()["worst_samples"][:2]} == {"#417", "#900"}
     assert (report.run["samples"], report.run["traced_samples"]) == (1000, 64)
     oracle = naive_snr(*(plain_outputs(model, samples)[0] for model in models))
-    assert (report.outputs[0].snr_db, report.verdict.snr_db) == pytest.approx((oracle, oracle), abs=0.01)
+    assert report.verdict.snr_db < report.outputs[0].snr_db == pytest.approx(oracle, abs=0.01)
 
 
 def test_a_sound_model_stays_sound_when_only_some_samples_are_traced(models, random, tmp_path, cli):

@@ -67,7 +67,8 @@ def test_the_figures_are_those_of_separate_builds(builds):
     onnx.save(named, "named.onnx")
     for nodes, printed in ([], report.verdict.snr_db), (remedy.nodes, remedy.snr_db):
         built = build_apart(write_adapter(), "named.onnx", SAMPLES[:12], SAMPLES, nodes)["y"]
-        assert printed == pytest.approx(naive_snr(exact, built.ravel()), abs=0.01)
+        worst_row = min(map(naive_snr, exact.reshape(-1, 16), built.reshape(-1, 16)))
+        assert printed == pytest.approx(min(naive_snr(exact, built.ravel()), worst_row + 15), abs=0.01)
     assert report.run["candidate"]["runtime"]["builds"] == len(builds) < 15
 
 

@@ -36,6 +36,14 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
+def is_text(value: object) -> bool:
+    return (
+        isinstance(value, np.ndarray)
+        and value.dtype.kind in "OU"
+        and all(isinstance(v, str) for v in value.flat)
+    )
+
+
 def shape_text(shape: tuple[object, ...]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
 

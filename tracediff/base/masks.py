@@ -1,5 +1,7 @@
 """The one rule for telling attention masks and padding constants from signal."""
 
+import re
+
 import numpy as np
 
 from tracediff.base import thresholds
@@ -8,6 +10,11 @@ from tracediff.base.arrays import Array
 MASK_LEVEL = -1000.0  # no trained attention score is this low, and the mildest usual mask is -10,000
 _GAP = 30.0  # a mask lies this many times further from zero than any other value
 _BEYOND_SIGNAL = 1e15  # no activation is this large, whatever stands beside it
+
+
+def is_masking_op(op: str) -> bool:
+    """Whether this operator writes a mask, ignores what is masked, or has a body that may."""
+    return bool(re.search("Softmax|Attention|Max|TopK|Where|Sigmoid|Exp$|^(If|Loop|Scan)$", op))
 
 
 def may_hold_mask(values: Array) -> bool:

@@ -8,6 +8,8 @@ LEAST_AGREEMENT = 0.9  # healthy int8 models change up to a tenth of their close
 LEAST_IOU = 0.85  # an edge that moves by a pixel costs a small region this much
 STRAY_CLASS = 0.002  # of the pixels; the IoU of so small a class is chance
 NEAR_TIE = 0.1  # between two logits: the probabilities are within a tenth of each other
+FIRM_MARGIN = 2.0  # between two logits: one class is seven times as likely as the other
+SURE_AGREEMENT = 0.94  # to be shown, at the low end of its range, before a proven fault may be harmless
 SAME_BOX_IOU = 0.5  # as in PASCAL VOC
 FLIPS_PER_ERROR = 10.0  # an error of 1% carries up to a tenth of all detections over a threshold
 LEAST_SCORE = 0.25  # of a detection in a raw head; Ultralytics' default
@@ -17,6 +19,13 @@ SURELY_OK_DB = 30.0  # 3% of error, which no user of the models tried could see
 OK_DB = 25.0  # enough if no one fault causes most of the error
 FEW_SAMPLES = 16  # with fewer, a loss on a sixth of all inputs can go unseen
 LEAST_ACCURACY = 0.2  # of a reference; below it, the labels or the preprocessing are wrong
+# Allowances: how much lower a figure may be than those two ask.
+SLIGHT_DB = 5.0  # for what is read directly: 20 dB is an IoU of 0.9, or 10% of a probability
+LABELS_DB = 10.0  # for a bare count of labels: 15 dB is 3% changed
+SCORES_DB = 12.0  # for a detector's scores, which sound int8 models leave at 14 to 25 dB
+PART_DB = 15.0  # for one sample, column or state: under 10 dB it holds other values, and no noisy copy
+WORST_PART_DB = 20.0  # for the worst of many columns or a sample's scores: 6 dB or more in sound int8 models
+UNREAD_DB = 20.0  # for the rows in which nothing is detected, which sound int8 models leave at 9 dB or more
 
 POOR_DB = 20.0  # 10% of error: a sample, a layer or a bias this bad is worth naming
 NEGLIGIBLE_DB = 60.0  # float16's own precision, far below any quantizer's error

@@ -31,7 +31,8 @@ JudgeFlag = Annotated[
     list[str] | None,
     Option(
         metavar="GLOB[=KIND]",
-        help="The outputs that count: classes, mask, detections, embedding, values or state. Repeats.",
+        help="The outputs that count: classes, mask, detections, heatmap, landmarks, embedding, sound, values or "
+        "state. Repeats.",
     ),
 ]
 StateFlag = Annotated[
@@ -157,7 +158,8 @@ def compare(
         int | None, Option(metavar="N", min=1, help="Of many samples, trace N (default 64). All are judged.")
     ] = None,
     fail_under: Annotated[
-        float | None, Option(metavar="DB", help="Exit with status 1 if the judged SNR is lower.")
+        float | None,
+        Option(metavar="DB", help="Exit with status 1 if the judged SNR is lower, or labels change."),
     ] = None,
     fail_unless_ok: Annotated[
         bool, Option("--fail-unless-ok", help="Exit with status 1 for any other verdict.")
@@ -241,6 +243,8 @@ def compare(
     if fail_under is not None and (snr is None or snr < fail_under):
         result = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
         _fail(f"The outputs {result}, and --fail-under asks for {fail_under:g} dB.")
+    if fail_under is not None and report.verdict.agrees is False:
+        _fail("The SNR is high enough for --fail-under, but too many labels, pixels or detections change.")
     if fail_unless_ok and status != "ok":
         _fail(f"The verdict is {status}, and --fail-unless-ok asks for ok.")
 

@@ -1,17 +1,19 @@
 """The verdict's sentences. Each function answers the reader's questions for one rule of verdict.py."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 from tracediff.base import thresholds
 from tracediff.base.errors import first_few, pluralize
 from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.diagnosis.blame.trials import Outcome
-from tracediff.diagnosis.case import Case
 from tracediff.diagnosis.causes.catalogue import DEVICE_KERNEL, LayerCause
+from tracediff.diagnosis.evidence import Evidence
 from tracediff.diagnosis.result import Answers
 from tracediff.diagnosis.wording import (
     advise,
     describe_blocks,
+    describe_harm,
     describe_loss,
     describe_operators,
     describe_proof,
@@ -27,8 +29,32 @@ _UNTRIED = (
 )
 
 
+@dataclass(frozen=True)
+class Case(Evidence):
+    """The evidence, with the few facts that follow from it and that both the rules and their sentences need."""
+
+    snr_db: float | None  # of the worst output metric
+    culprits: list[str]
+    unscored: list[str]  # judged outputs that could not be compared
+
+    @property
+    def is_sound(self) -> bool:
+        """A proven culprit raises the bar, and one that is no matter of rounding or range raises it further."""
+        if (task := self.stats.assess_task(self.setup.judge)) and task.status != "inconclusive":
+            return task.status == "ok"
+        score = self.stats.score
+        if self.snr_db is None or not self.culprits:
+            return self.snr_db is not None and score.is_sound
+        causes = [
+            self.ranking.diagnoses[name].cause for name in self.culprits if name in self.ranking.diagnoses
+        ]
+        if causes and all(cause.is_setting for cause in causes):
+            score = score.as_read(1 - thresholds.SURE_AGREEMENT)
+        return score.is_surely_sound
+
+
 def _describe_loss(case: Case) -> str:
-    return f"{describe_loss(case.stats.score)}."
+    return f"{describe_loss(case.stats)}."
 
 
 def wrong_input(case: Case, problem: str, advice: str) -> Answers:
@@ -90,10 +116,8 @@ def unscored(case: Case) -> Answers:
 
 def fine(case: Case) -> Answers:
     ranking, count = case.ranking, len(case.labels)
-    sample, first, where = ranking.samples[0], ranking.order[0], ""
-    if (lowest := case.stats.by_sample[sample].snr_db) < thresholds.POOR_DB:
-        where = f"But sample {case.labels[sample]} has an SNR of only {lowest:.1f} dB."
-    elif (
+    first, where, score = ranking.order[0], "", case.stats.score.as_read()
+    if (
         (case.snr_db or 0) < thresholds.NEGLIGIBLE_DB
         and first in ranking.faulty
         and ranking.shares[first] >= thresholds.CULPRITS_SHARE
@@ -105,8 +129,13 @@ def fine(case: Case) -> Answers:
         confidence += (
             f" So few prove little: a failure on up to {unseen:.0%} of all inputs could have gone unseen."
         )
+    elif (found := score.agreement) and found.unit in ("label", "token") and found.margins.any():
+        low, high = found.changed_range
+        confidence += (
+            f" Going by the margins, {low:.0%} to {high:.0%} of {found.unit}s change on such inputs."
+        )
     return {
-        "loss": f"{describe_loss(case.stats.score)}: the candidate agrees with the reference.",
+        "loss": f"{describe_loss(case.stats, score)}: the candidate agrees with the reference.",
         "where": where,
         "advice": _NEXT_STEP,
         "confidence": confidence,
@@ -137,7 +166,7 @@ def too_few_pairs(case: Case) -> Answers:
     where = f"The error arises somewhere in the {len(case.setup.nodes(first))} nodes that end at {first}."
     return {
         "loss": f"{opening} to name a layer. {_describe_loss(case)}",
-        "where": where * case.setup.is_span(first),
+        "where": where if case.setup.is_span(first) else "",
         "advice": "Dump more layers, or name the files with --write-map and --map."
         if case.is_dump
         else "Trace more layers, or compare with the very file that the candidate was made from.",
@@ -159,7 +188,7 @@ def guessed_pairs(case: Case) -> Answers:
     return {
         "loss": _describe_loss(case),
         "where": f"The error shows first at {case.culprits[0]}.",
-        "advice": "Check the pairs with --write-map, and give them with --map." * case.is_dump,
+        "advice": "Check the pairs with --write-map, and give them with --map." if case.is_dump else "",
         "confidence": f"It may start a few layers earlier, since {guessed} had to be guessed there.",
     }
 
@@ -170,24 +199,20 @@ def localized(case: Case, proof: Outcome) -> Answers:
     for name in case.culprits:
         by_meaning[ranking.diagnoses[name].cause.meaning].append(name)
     groups = list(by_meaning.values())[: thresholds.MOST_CULPRITS]
-    marks = [f"({number}) " * (len(groups) > 1) for number in range(1, len(groups) + 1)]
+    marks = [f"({number}) " if len(groups) > 1 else "" for number in range(1, len(groups) + 1)]
     found = {mark: ranking.diagnoses[names[0]] for mark, names in zip(marks, groups, strict=True)}
     by_advice = defaultdict[str, str](str)
     for mark, names in zip(marks, groups, strict=True):
         by_advice[advise(ranking, names[0], len(case.labels)) or ""] += mark
-    rest = (
-        " So something else is wrong too: mend this first, and compare again."
-        if not ranking.proof.is_proven
-        else " So some loss lies elsewhere too." * (not proof.after.is_sound)
-    )
+    rest = "" if proof.after.is_sound else " So some loss lies elsewhere too."
+    if not ranking.proof.is_proven:
+        rest = " So something else is wrong too: mend this first, and compare again."
+    opening = describe_harm(case.stats.score)
     loops = [loop for loop in case.loops if loop.diagnosis and case.culprits[0] in loop.layers]
     return {
         "loss": _describe_loss(case),
         "where": [
-            *(
-                f"{mark}Accuracy breaks at {name_group(names)}."
-                for mark, names in zip(marks, groups, strict=True)
-            ),
+            *(f"{mark}{opening} at {name_group(names)}." for mark, names in zip(marks, groups, strict=True)),
             *(loop.describe_leader() for loop in loops),
             describe_blocks(case.setup, ranking),
         ],

@@ -49,6 +49,12 @@ def compare_routes(sides: Sides, options: CompareOptions, earlier: Sequence[Warn
         sides = replace(sides, stream=None)
     parts = [_select(sides, way, samples) for way, samples in takers.items()]
     found = [examine(part, _narrow(options, part, parts), earlier) for part in parts]
+    taken = dict.fromkeys(branch for way in takers for branch in way.reference)
+    others = (replace(branch, condition=not branch.condition) for branch in taken)
+    # Samples on which the two sides part leave their If closed, and may have taken either branch.
+    partings = {way.parting for way in takers}
+    untaken = tuple(branch for branch in others if branch not in taken and branch.output not in partings)
+    found = [own._replace(evidence=replace(own.evidence, untaken=untaken)) for own in found]
     pooled = sum(map(_renumber, (own.stats for own in found), takers.values()), ComparisonStats())
     reports = [_report(own, way, pooled) for own, way in zip(found, takers, strict=True)]
     losses = [len(own.evidence.labels) * min(1.0, noise(own.stats.score.snr_db)) for own in found]
@@ -70,7 +76,7 @@ def _report(found: ComparisonResult, way: _Way, pooled: ComparisonStats) -> Repo
     verdict, count, total = decision.verdict, len(evidence.labels), len(pooled.by_sample)
     if way.parting and verdict.status not in ("ok", "input"):
         advice = "Its condition comes out differently, so keep the layers that compute it in float."
-        answers = {"loss": f"{describe_loss(evidence.stats.score)}.", "advice": advice}
+        answers = {"loss": f"{describe_loss(evidence.stats)}.", "advice": advice}
         verdict = replace(Verdict.of("inconclusive", answers), snr_db=verdict.snr_db)
     samples = f"{count} of {total} samples" if count < total else "every sample"
     verdict = verdict.open_with(f"{way.describe(samples)}:")
@@ -140,13 +146,18 @@ def _merge(reports: list[Report], weights: Sequence[float], pooled: ComparisonSt
     culprits = list(dict.fromkeys(name for report in reports for name in report.verdict.culprits))
     rows = _merge_rows(ranked, culprits)
     is_known = all(report.verdict.snr_db is not None for report in reports)
-    overall = f"Over all {pluralize(len(pooled.by_sample), 'sample')}: {describe_loss(pooled.score)}."
+    overall = f"Over all {pluralize(len(pooled.by_sample), 'sample')}: {describe_loss(pooled)}."
     verdict = first.verdict.add(
         {"notes": [*map(_abridge, reports[1:3]), overall] if len(reports) > 1 else []}
     )
     return replace(
         first,
-        verdict=replace(verdict, snr_db=pooled.score.snr_db if is_known else None, culprits=culprits),
+        verdict=replace(
+            verdict,
+            snr_db=pooled.score.snr_db if is_known else None,
+            culprits=culprits,
+            agrees=pooled.score.agrees,
+        ),
         rows=rows,
         unmatched=list(dict.fromkeys(entry for report in reports for entry in report.unmatched)),
         warnings=list(merge_warnings(*(report.warnings for report in reports))),
@@ -202,4 +213,4 @@ def _merge_rows(ranked: list[tuple[Report, float]], culprits: list[str]) -> list
 def _abridge(report: Report) -> str:
     """Another route's verdict, as its headline and its culprits."""
     opening, culprits = report.verdict.answers["loss"][0].removesuffix("."), report.verdict.culprits
-    return f"{opening}, and accuracy breaks at {first_few(culprits, 2)}." if culprits else f"{opening}."
+    return f"{opening}, and the error starts at {first_few(culprits, 2)}." if culprits else f"{opening}."

@@ -29,11 +29,14 @@ from tracediff.diagnosis.result import (
     Split,
 )
 from tracediff.diagnosis.stream import add_stream, summarize_stream
+from tracediff.diagnosis.untested import list_untested
 from tracediff.diagnosis.verdict import Decision
 from tracediff.diagnosis.wording import advise, describe_judged
 from tracediff.experiments.onnx_layers import guess_tool
 from tracediff.experiments.plan import InFloat
 from tracediff.judging.judge import Judge
+from tracediff.judging.kinds import CLASSES, MASK
+from tracediff.judging.score import Score
 from tracediff.measure.setup import ComparisonSetup, Sides
 from tracediff.measure.stats import ComparisonStats
 from tracediff.pairing.unmatched import Unmatched
@@ -88,9 +91,10 @@ def build_report(
         DeviceRun(sides.options, sides.candidate.feed(ranking.samples[0])) if is_on_provider else None,
         (sides.reference.samples, sides.candidate.samples),
     )
+    score = stats.score.as_read() if decision.verdict.status == "ok" else stats.score
     return Report(
         add_stream(decision.verdict, stats),
-        [_output(name, setup.judge, stats, candidate) for name in setup.topology.outputs],
+        [_output(name, setup.judge, stats, score.of(name), candidate) for name in setup.topology.outputs],
         [replace(row, rank=rank) for rank, row in enumerate(_list_rows(evidence, candidate), 1)],
         [*setup.unmatched, *_left_out(setup.judge, stats)],
         list(merge_warnings(reference.warnings, candidate.warnings, warnings, _list_warnings(setup, stats))),
@@ -106,6 +110,7 @@ def build_report(
         list_worst_samples(stats, evidence.labels) if len(stats.by_sample) == len(evidence.labels) else [],
         metric=stats.assess_task(setup.judge),
         stream=summarize_stream(stats),
+        untested=list_untested(evidence),
     )
 
 
@@ -150,12 +155,13 @@ def _finite_metrics(sums: ErrorSums) -> tuple[float, float, float] | tuple[None,
     )
 
 
-def _output(name: str, judge: Judge, stats: ComparisonStats, candidate: TraceInfo) -> Output:
-    score, output = stats.score.of(name), Output(name, kind=judge.kinds[name])
+def _output(name: str, judge: Judge, stats: ComparisonStats, score: Score, candidate: TraceInfo) -> Output:
+    output = Output(name, kind=judge.find_kind(name, score))
     # Plain figures for only the samples that fit would flatter it.
     if name in stats.outputs and name not in stats.misshapen:
         found = stats.outputs[name]
-        same_argmax = found.same_class / found.positions if found.positions else None
+        has_classes = found.positions and output.kind in (CLASSES, MASK)
+        same_argmax = found.same_class / found.positions if has_classes else None
         cosine, mae, _ = _finite_metrics(found.sums)
         output = replace(
             output, cosine=cosine, mae=mae, snr_db=found.sums.snr_db, argmax_agreement=same_argmax

@@ -1,7 +1,7 @@
 """Gather the evidence for a verdict: the ranking with its causes, and what is wrong with inputs or calibration."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, WarningRecord, pluralize, warn
@@ -12,6 +12,7 @@ from tracediff.diagnosis.input_mismatch import InputMismatch, find_input_mismatc
 from tracediff.diagnosis.loops import LoopEvidence, examine_loops
 from tracediff.diagnosis.ranking import Ranking, rank_by_blame, rank_by_drop, rank_by_snr
 from tracediff.diagnosis.wrong_comparison import WrongComparison, find_wrong_comparison, list_remarks
+from tracediff.graph.topology import Branch
 from tracediff.measure.candidate_layer import CandidateLayer
 from tracediff.measure.cpu_run import SplitScore
 from tracediff.measure.paired_traces import PairedTraces
@@ -38,6 +39,7 @@ class Evidence:
     device: str | None  # which ran the candidate
     has_fallback: bool  # the device left some nodes to the CPU
     export: ExportCheck | None  # where the candidate is held against the module that it was made from
+    untaken: tuple[Branch, ...] = field(default=(), kw_only=True)  # by any sample
 
     @property
     def split(self) -> SplitScore | None:

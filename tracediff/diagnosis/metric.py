@@ -18,8 +18,9 @@ def head_with_metric(report: Report) -> Report:
         snr = [] if verdict.snr_db is None else [f"The outputs' SNR is {verdict.snr_db:z.1f} dB."]
         notes = [*snr, *verdict.answers.get("notes", ())]
         confidence = [_describe_basis(result)]
-        verdict, status = replace(verdict, answers={}, culprits=[]), "ok"
+        verdict, status = replace(verdict, answers={}, culprits=[], agrees=True), "ok"
         answers = {"loss": answers["loss"][:1], "confidence": confidence, "notes": notes}
+        answers["untested"] = report.untested
     elif status == "ok":
         verdict, status = replace(verdict, answers={}), "inconclusive"
         answers = {"loss": answers["loss"][:1], "notes": answers["loss"][1:]}

@@ -32,6 +32,7 @@ QUESTIONS = {
     "evidence": "Evidence",
     "advice": "To do",
     "confidence": "How sure",
+    "untested": "Not tested",
     "notes": "Note",
 }
 Answers = Mapping[str, str | Sequence[str]]  # by question: a line, or several
@@ -46,6 +47,7 @@ class Verdict:
     answers: dict[str, list[str]] = field(
         default_factory=dict, hash=False
     )  # the summary's lines, by question
+    agrees: bool | None = None  # whether enough labels, pixels and detections are kept
 
     @classmethod
     def of(cls, status: str, answers: Answers, culprits: Sequence[str] = ()) -> "Verdict":
@@ -247,6 +249,7 @@ class Report:
     metric: MetricResult | None = None
     stream: StreamResult | None = field(default=None, repr=False)
     generation: Generation | None = None
+    untested: list[str] = field(default_factory=list)  # what the samples never tried
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
@@ -272,6 +275,7 @@ class Report:
             "iterations": [asdict(entry) for entry in self.iterations],
             "split": asdict(self.split) if self.split else None,
             "worst_samples": [asdict(entry) for entry in self.worst_samples],
+            "untested": list(self.untested),
             "unmatched": [asdict(entry) for entry in self.unmatched],
             "warnings": [asdict(record) for record in self.warnings],
             "run": dict(self.run),

@@ -65,6 +65,8 @@ class ComparisonResult(NamedTuple):
 
     def decide(self) -> Decision:
         decision, labels = decide(self.evidence), self.evidence.labels
+        if self.survey and self.survey.failures and decision.verdict.status == "ok":
+            decision = decide(replace(self.evidence, stats=self.stats))  # the traced samples missed the loss
         return (
             decision._replace(verdict=self.survey.restate(decision.verdict, labels))
             if self.survey

@@ -31,6 +31,7 @@ class Survey:
             by_sample=whole.by_sample,
             nan_inputs=whole.nan_inputs,
             split=whole.split,
+            masks=whole.masks,
             untraced=frozenset(whole.by_sample.keys() - self.traced),
         )
 
@@ -43,12 +44,12 @@ class Survey:
             return verdict.add({"confidence": f"{scope} The worst are {worst}."})
         failing = first_few((labels[sample] for sample in self.failures), 3)
         opening = (
-            f"{len(self.failures):,} of {len(scores):,} samples {'fail' if self.failures[1:] else 'fails'} "
+            f"{len(self.failures):,} of {len(scores):,} samples {'fail' if len(self.failures) > 1 else 'fails'} "
             f"({failing}), with an SNR of {scores[self.failures[-1]].snr_db:.1f} dB or less where the usual one has "
             f"{_find_usual_db(scores):.1f} dB. In the {count} that were traced, which include the worst:"
         )
         snr = None if verdict.snr_db is None else self.stats.score.snr_db
-        return replace(verdict.open_with(opening), snr_db=snr)
+        return replace(verdict.open_with(opening), snr_db=snr, agrees=self.stats.score.agrees)
 
 
 def survey_samples(paired: PairedTraces, most_traced: int | None) -> Survey | None:
@@ -69,14 +70,16 @@ def survey_samples(paired: PairedTraces, most_traced: int | None) -> Survey | No
         paired.expected.clear()  # few of these samples will be tried
         scores |= found.by_sample
         stats += replace(found, by_sample={})
+    stats = replace(stats, by_sample=scores)
     ordered = sorted(scores, key=lambda sample: (scores[sample].snr_db, sample))
     limit = min(thresholds.POOR_DB, _find_usual_db(scores) - thresholds.FAILING_SAMPLE_DB)
-    failures = [sample for sample in ordered if scores[sample].snr_db < limit]
+    # The judge lets no failing sample pass. In a sound set, a low figure is that of a close call or a value near zero.
+    failures = [] if stats.score.is_sound else [sample for sample in ordered if scores[sample].snr_db < limit]
     worst = failures[: max(1, count // 2)]
     rest = ordered[len(failures) :]
     spread = np.linspace(0, len(rest), min(count - len(worst), len(rest)), endpoint=False).astype(int)
     traced = sorted(sides.candidate.traced_samples or {*worst, *(rest[n] for n in spread)})
-    return Survey(replace(stats, by_sample=scores), traced, failures)
+    return Survey(stats, traced, failures)
 
 
 def _find_usual_db(scores: dict[int, Score]) -> float:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from tracediff.base import thresholds
 from tracediff.data.traces.trace import Doubt
 from tracediff.diagnosis import answers
-from tracediff.diagnosis.case import Case
+from tracediff.diagnosis.answers import Case
 from tracediff.diagnosis.causes.catalogue import Severity
 from tracediff.diagnosis.evidence import Evidence
 from tracediff.diagnosis.exported.verdict import judge_export
 from tracediff.diagnosis.ranking import Ranking
 from tracediff.diagnosis.result import Verdict
+from tracediff.diagnosis.untested import list_missing, list_untested
 
 
 class Decision(NamedTuple):
@@ -32,8 +33,12 @@ def decide(evidence: Evidence) -> Decision:
     # Where only a length differs, a poor figure from before that point is known to be poor.
     is_unknown = unscored and (case.is_sound or not judge.data_shaped.issuperset(unscored))
     is_blamed = verdict.status == "localized" or rule is _wrong_input
+    if verdict.status == "ok":
+        verdict = verdict.add({"untested": list_untested(evidence)})
+        snr = None if snr is None else stats.score.as_read().snr_db
     verdict = replace(
         verdict.add({"device": answers.describe_device(case), "notes": evidence.remarks}),
+        agrees=stats.score.agrees,
         snr_db=None if is_unknown or (mistake and mistake.spoils_figures) else snr,
         culprits=(verdict.culprits or culprits or evidence.ranking.order[:1]) if is_blamed else [],
     )
@@ -95,7 +100,11 @@ def _no_outputs(case: Case) -> Verdict | None:
     if case.snr_db is not None:
         return None
     lowest = min(layer.snr_db for layer in case.stats.layers.values())
-    if lowest >= thresholds.SURELY_OK_DB and not case.stats.misshapen:
+    # A candidate with tensors of its own only names them otherwise. One that just has fewer may have been cut off.
+    has_others = any(entry.side == "candidate" for entry in case.setup.unmatched)
+    most_missing = len(case.stats.layers) if has_others else 0
+    is_whole = len(list_missing(case.setup)) <= most_missing and not case.stats.misshapen
+    if lowest >= thresholds.SURELY_OK_DB and is_whole:
         return Verdict.of("ok", answers.layers_agree(case, lowest))
     return Verdict.of("inconclusive", answers.no_outputs(case))
 

@@ -5,50 +5,77 @@ from collections.abc import Collection, Sequence
 
 from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
-from tracediff.base.metrics import SNR_LIMIT_DB
+from tracediff.base.metrics import SNR_LIMIT_DB, noise
 from tracediff.base.resources import size_text
 from tracediff.diagnosis.blame.trials import Outcome
 from tracediff.diagnosis.blocks import share_by_block
 from tracediff.diagnosis.ranking import Ranking
 from tracediff.graph.ops import LINEAR_OPS
-from tracediff.judging.metrics import name_output
+from tracediff.judging.metrics import OVERLAP, name_output
+from tracediff.judging.parts import Figure
 from tracediff.judging.score import Score
 from tracediff.measure.cpu_run import SplitScore
 from tracediff.measure.setup import ComparisonSetup
+from tracediff.measure.stats import ComparisonStats
 
 _NAMED_PARTS = 3
 
 
-def describe_loss(score: Score) -> str:
-    """As in "11 of 32 labels change, and the output logits has an SNR of 3.2 dB"."""
+def describe_loss(stats: ComparisonStats, score: Score | None = None) -> str:
+    """Say what is lost, as in "11 of 32 labels change, and the output logits has an SNR of 3.2 dB"."""
+    score = score or stats.score
     if score.worst is None:
         return "The outputs are in doubt"
-    if score.snr_db >= SNR_LIMIT_DB and not (score.agreement and score.agreement.lost):
-        return "The outputs are identical"
-    reading = (
-        f"has an SNR of {'only ' * (score.snr_db < thresholds.OK_DB)}{score.snr_db:z.1f} dB"
-        if score.snr_db > -SNR_LIMIT_DB
-        else "holds values where the reference is zero"
-        if score.is_finite
-        else "holds NaN or infinity"
-    )
-    text = f"{score.worst.label} {reading}" if score.worst in score.energies else ""
-    text = (", but " if score.agrees and not score.is_sound else ", and ").join(
-        filter(None, [score.agreement.describe() if score.agreement else "", text])
-    )
-    return text[0].upper() + text[1:] if score.agreement or text.startswith("the ") else f"The tensor {text}"
+    found = score.agreement
+    if score.snr_db >= SNR_LIMIT_DB and not (found and (found.lost or found.added)):
+        are_equal = not (
+            stats.misshapen or any(own.sums.snr_db < SNR_LIMIT_DB for own in stats.outputs.values())
+        )
+        return "The outputs are identical" if are_equal else "What is judged of the outputs has no error"
+    text = _describe_worst(score) if score.worst in score.energies else ""
+    if found:
+        joint = ", but " if score.agrees and not score.is_sound else ", and "
+        text = joint.join(filter(None, [found.describe(), text]))
+    elif text.startswith(score.worst.tensor):
+        text = f"the tensor {text}"
+    return text[0].upper() + text[1:]
+
+
+def _describe_worst(score: Score) -> str:
+    assert score.worst
+    figure, only = score.figures[score.worst], "" if score.snr_db >= thresholds.OK_DB else "only "
+    if score.worst.form == OVERLAP:
+        return f"the boxes overlap by {only}{1 - noise(figure.snr_db) ** 0.5:.2f} (mean IoU)"
+    if figure.snr_db <= -SNR_LIMIT_DB:
+        return f"{figure.label} holds {'values where the reference is zero' if score.is_finite else 'NaN or infinity'}"
+    return f"{figure.label} has an SNR of {only}{figure.snr_db:z.1f} dB{_describe_allowance(figure)}"
+
+
+def _describe_allowance(figure: Figure) -> str:
+    return f", which counts as {figure.counted_db:z.1f} dB" if figure.counted_db != figure.snr_db else ""
+
+
+def describe_harm(score: Score) -> str:
+    """Say "Accuracy breaks" unless the worst output's own decisions show no loss."""
+    worst = score.worst
+    found = score.of(worst.outputs[0]).agreement if worst and worst.form != OVERLAP else None
+    is_kept = found and found.unit != "row" and found.is_sound and not (found.lost or found.added)
+    return "The error starts" if is_kept else "Accuracy breaks"
 
 
 def describe_judged(score: Score, rounds_float16: bool) -> str:
     """Say why one output's judged SNR is not its plain one, by what it is taken on."""
     metric = min(score.snrs, key=score.snrs.__getitem__)
-    output, has_tokens = metric.outputs[0], score.agreement and score.agreement.unit == "token"
+    figure, has_tokens = score.figures[metric], score.agreement and score.agreement.unit == "token"
+    label = figure.label.removesuffix(",")
+    if figure.allowance_db:
+        return f"{label}, with {figure.allowance_db:.0f} dB allowed for"
     if rounds_float16:
         return "the result that float16 hardware would give"
-    if metric.tensor != output:
-        return f"{metric.label}, where damage shows sooner"
-    if metric.label != name_output(output):
-        return metric.label.removesuffix(",")
+    if metric.tensor not in metric.outputs:
+        return f"{label}, where damage shows sooner"
+    if label != name_output(metric.tensor):
+        return label
     if metric.class_axis is None:
         return "the real values only, without padding or masks"
     scores = "the real tokens' scores" if has_tokens else "the scores"
@@ -74,7 +101,7 @@ def describe_split(split: SplitScore, score: Score, device: str, source: str, is
         finding = f"Some of the loss may come from {source}, though chance can make such a gap"
     else:
         finding = f"The model has this loss without {source}"
-    return f"{finding}: on the CPU{', with nothing fused,' * (source != device)} {figures}"
+    return f"{finding}: on the CPU{'' if source == device else ', with nothing fused,'} {figures}"
 
 
 def _describe_figure(score: Score) -> str:
@@ -172,7 +199,7 @@ def _describe_largest(kind: str, shares: dict[str, float]) -> str:
     largest = sorted(shares, key=lambda key: -shares[key])[:_NAMED_PARTS]
     largest = [key for key in largest if shares[key] >= thresholds.NEGLIGIBLE_SHARE]
     parent = "".join(largest[0].rpartition("/")[:2]) if largest else ""  # is said once
-    names = [*largest[:1], *(key.removeprefix(parent * (parent != "/")) for key in largest[1:])]
+    names = [*largest[:1], *(key if parent == "/" else key.removeprefix(parent) for key in largest[1:])]
     parts = [f"{shares[key]:.0%} in {name}" for key, name in zip(largest, names, strict=True)]
     return f"The error by {kind}: {', '.join(parts)}." if parts else ""
 

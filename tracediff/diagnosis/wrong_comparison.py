@@ -107,10 +107,14 @@ def _find_nan(paired: PairedTraces, stats: ComparisonStats) -> WrongComparison |
         )
         return WrongComparison("nan-input", "input", text, spoils_figures=True)
     for name, output in stats.outputs.items():
-        if name in paired.setup.judge.judged and output.worst[1].size and np.isnan(output.worst[1]).all():
+        if (
+            name in paired.setup.judge.judged
+            and output.worst[1].size
+            and not np.isfinite(output.worst[1]).any()
+        ):
             text = (
-                f"The reference itself gives only NaN in {name}, so there is nothing to agree with. Check the "
-                "inputs, and find where it starts with `tracediff inspect` on the float model."
+                f"The reference itself gives only NaN or infinity in {name}, so there is nothing to agree with. "
+                "Check the inputs, and find where it starts with `tracediff inspect` on the float model."
             )
             return WrongComparison("nan-reference", "inconclusive", text, spoils_figures=True)
     return None

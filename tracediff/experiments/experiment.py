@@ -9,7 +9,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError
 from tracediff.base.metrics import Z, energies, noise, snr_db
@@ -89,8 +88,7 @@ class Trial:
 
         Each counts from 0 dB at the lowest, since one ruined output is no better than another.
         """
-        excused = noise(thresholds.POOR_DB)  # so that such a metric does not come in with a jump
-        noises = (min(1.0, noise(snr)) - excused * m.counts_if_poor for m, snr in self.score.snrs.items())
+        noises = (min(1.0, noise(snr)) for snr in self.score.snrs.values())
         return snr_db(1, sum(noises) + (self.score.task.noise if self.score.task else 0))
 
     @property

@@ -9,7 +9,6 @@ from tracediff.base.arrays import Array, Tensors
 from tracediff.base.errors import TracediffError
 from tracediff.experiments.experiment import Built, Expected
 from tracediff.experiments.plan import InFloat, Plan
-from tracediff.judging.padding import find_padding
 from tracediff.measure.paired_traces import PairedTraces
 
 Results = dict[int, tuple[Array, Array]]  # by sample: the module's and the layer's, on the same inputs
@@ -49,7 +48,7 @@ class ExportCandidate:
             self._plain[sample] = self._injector.run_exact(feed)
             self._expected[sample] = Expected(
                 {n: values[own] for n, own in judged.items()},
-                find_padding(feed),
+                paired.setup.find_padding(feed),
                 paired.sides.reference.samples[sample],
             )
 

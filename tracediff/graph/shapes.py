@@ -16,6 +16,12 @@ _LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads small constants and o
 
 def infer_types(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, onnx.TypeProto]:
     """Run ONNX's own inference, which stops at operators from other domains."""
+    graph = infer_graph(model, input_shapes)
+    return {value.name: value.type for value in [*graph.input, *graph.value_info]}
+
+
+def infer_graph(model: Model, input_shapes: Mapping[str, Shape]) -> onnx.GraphProto:
+    """Copy the graph without its weights, and with the types that inference adds to it and to its bodies."""
     source = model.proto
     graph = onnx.GraphProto(name="shapes", node=source.graph.node)
     for value in source.graph.input:
@@ -38,7 +44,7 @@ def infer_types(model: Model, input_shapes: Mapping[str, Shape]) -> dict[str, on
     # The runtime has the last word on whether a model is valid.
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
         graph = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
-    return {value.name: value.type for value in [*graph.input, *graph.value_info]}
+    return graph
 
 
 def is_complete(kind: onnx.TypeProto) -> bool:
@@ -77,13 +83,21 @@ def find_non_tensors(model: Model) -> set[str]:
 def find_element_types(model: Model) -> dict[str, int]:
     """Find each tensor's type. Past a contrib operator, where inference stops, the operator's kind decides."""
     types = {name: kind.tensor_type.elem_type for name, kind in infer_types(model, {}).items()}
-    graph = model.proto.graph
+    return complete_types(model.proto.graph, types | {name: t.data_type for name, t in model.stored.items()})
+
+
+def complete_types(graph: onnx.GraphProto, known: Mapping[str, int]) -> dict[str, int]:
+    """Add the types of the other tensors in a graph or a body: as it states them, or as their operators suggest."""
     stated = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
-    types |= {name: tensor.data_type for name, tensor in model.stored.items()}
-    for node, proto in zip(model.topology.nodes, graph.node, strict=True):
-        for position, name in enumerate(node.outputs):
-            is_unknown = name and not types.get(name)
-            if is_unknown and (kind := stated.get(name) or _guess_type(proto, position, types)):
+    types = {**known, **{value.name: value.type.tensor_type.elem_type for value in graph.input}}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for node in graph.node:
+        for position, name in enumerate(node.output):
+            if (
+                name
+                and not types.get(name)
+                and (kind := stated.get(name) or _guess_type(node, position, types))
+            ):
                 types[name] = kind
     return types
 

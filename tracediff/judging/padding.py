@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracediff.base.arrays import Array, Shape, Tensors, is_numeric
+from tracediff.graph.topology import Topology
 
 AnswerLengths = Mapping[tuple[int, ...], int]  # by a sample's tokens: how many of the last predict its answer
 
@@ -49,16 +50,42 @@ class Padding:
         return None
 
 
-def find_padding(feed: Tensors) -> Padding:
+def find_padding(feed: Tensors, topology: Topology) -> Padding:
+    """A name is not enough: the mask must reach attention, or the tokens that it hides must all be one filler."""
     tables = {name: v for name, v in feed.items() if is_numeric(v) and v.ndim == 2}
     masks = []
-    for name, values in tables.items():
-        if "mask" not in name.lower() or not np.isin(values, (0, 1)).all():
-            continue
-        real = values == (0 if "pad" in name.lower() else 1)  # PyTorch's key_padding_mask is inverted
-        if real.all() or not real.any() or np.diff(real).sum(axis=1).max() > 2:
-            continue  # padding lies at the ends
-        # With a cache, the mask covers the past too, and the new tokens are its last.
-        lengths = {v.shape[1] for v in tables.values() if v.dtype.kind in "iu" and len(v) == len(real)}
-        masks += [real[:, -length:] for length in sorted({real.shape[1], *lengths}, reverse=True) if length]
+    for name, values in list_masks(feed).items():
+        tokens = [v for v in tables.values() if v.dtype.kind in "iu" and v.max(initial=0) > 1]
+        # PyTorch's padding masks mark the padding and Keras' the tokens. Both usually pad at the end.
+        readings = (
+            [values == values[0, 0], values != values[0, 0]] if "pad" in name.lower() else [values == 1]
+        )
+        confirmed = [real for real in readings if any(_hides_filler(real, ids) for ids in tokens)]
+        real = (confirmed or readings)[0]
+        is_one_run = (np.diff(real.astype(int), prepend=0) == 1).sum(axis=1).max() == 1
+        if is_one_run and (confirmed or reaches_attention(topology, name)):
+            # With a cache, the mask covers the past too, and the new tokens are its last.
+            lengths = {v.shape[1] for v in tables.values() if v.dtype.kind in "iu" and len(v) == len(real)}
+            masks += [
+                real[:, -length:] for length in sorted({real.shape[1], *lengths}, reverse=True) if length
+            ]
     return Padding(tuple(mask for mask in masks if not mask.all()))
+
+
+def list_masks(feed: Tensors) -> Tensors:
+    """List the inputs that may mark padding."""
+    named = {name: v for name, v in feed.items() if "mask" in name.lower() and is_numeric(v) and v.size}
+    return {
+        name: values for name, values in named.items() if values.ndim == 2 and np.isin(values, (0, 1)).all()
+    }
+
+
+def reaches_attention(topology: Topology, tensor: str) -> bool:
+    ops = {topology.op(name) or "" for name in topology.downstream([tensor]) - {tensor}}
+    return any("Softmax" in op or "Attention" in op for op in ops)
+
+
+def _hides_filler(real: Array, tokens: Array) -> bool:
+    if len(tokens) != len(real) or not 0 < tokens.shape[1] <= real.shape[1]:
+        return False
+    return len(np.unique(tokens[~real[:, -tokens.shape[1] :]])) == 1

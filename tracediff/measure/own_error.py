@@ -17,16 +17,18 @@ def _keep_own_error(chunk: SampleChunk, tensor: str) -> Kept | None:
     if values is None or values.replayed is None or values.reference.dtype.kind != "f":
         return None
     params = chunk.sides.declared_params(chunk.setup.pairs[tensor])
-    error = _find_error_on_exact_inputs(values, values.replayed, (params and params.step) or 0)
+    error = _find_error_on_exact_inputs(
+        values, values.replayed, (params and params.step) or 0, chunk.setup.can_mask
+    )
     return chunk.spool.keep(error) if error.any() else None
 
 
-def _find_error_on_exact_inputs(values: LayerValues, expected: Array, step: float) -> Array:
+def _find_error_on_exact_inputs(values: LayerValues, expected: Array, step: float, can_mask: bool) -> Array:
     """The own error that the layer would have made without the error that it inherited."""
     reference, actual = values.reference, values.unscaled.astype(values.reference.dtype, copy=False)
     error = np.asarray(actual - expected, order="C")
     low, high = actual.min(initial=np.inf), actual.max(initial=-np.inf)
-    masked = find_still_masked(reference, actual) if may_hold_mask(reference) else False
+    masked = find_still_masked(reference, actual) if can_mask and may_hold_mask(reference) else False
     if not np.isfinite([low, high]).all():
         error = np.where(find_new_non_finite(reference, actual), actual, np.nan_to_num(error))
     else:

@@ -4,19 +4,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from tracediff.base.arrays import Array, Tensors, is_numeric
+import numpy as np
+
+from tracediff.base import thresholds
+from tracediff.base.arrays import Array, Tensors, is_numeric, is_text
 from tracediff.base.errors import TracediffError, first_few, pluralize
 from tracediff.base.layout import find_axis_order, find_transpose, without_ones
+from tracediff.base.metrics import channel_rows
 from tracediff.base.progress import track
 from tracediff.base.resources import split_into_chunks
 from tracediff.data.traces.trace import TraceInfo
 from tracediff.graph.fixed_noise import FIXABLE_OPS, name_noise
-from tracediff.graph.ops import LINEAR_OPS, RANDOM_OPS
+from tracediff.graph.ops import LINEAR_OPS, MOVES, RANDOM_OPS
 from tracediff.graph.shapes import find_non_tensors
 from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import make_judge
 from tracediff.judging.kinds import Choice
-from tracediff.judging.metrics import find_small_slices
 from tracediff.judging.user_metric import UserMetric
 from tracediff.measure.own_error import keep_own_errors
 from tracediff.measure.paired_traces import PairedTraces
@@ -24,12 +27,13 @@ from tracediff.measure.range_symptoms import count_symptoms
 from tracediff.measure.raw_inputs import find_raw_inputs
 from tracediff.measure.rescaling import find_rescaled, look_for_gains
 from tracediff.measure.sample_chunk import SampleChunk
-from tracediff.measure.setup import ComparisonSetup, Sides
+from tracediff.measure.setup import ComparisonSetup, Sides, Slices
 from tracediff.measure.stats import measure_chunk
 from tracediff.pairing.pairs import pair_tensors
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.pairing.values.revision import BY_VALUE
 
+_LEAST_SMALL_SHARE = 0.1
 _NOT_CUT = ("Sequence", "SplitToSequence", "Optional", "String", "ZipMap")  # these pass inside a layer
 
 
@@ -130,6 +134,8 @@ def _examine_chunk(chunk: SampleChunk, outputs: Tensors) -> ComparisonSetup:
     orders, transposes, small, types, shapes, reshaped = {}, {}, {}, {}, {}, set()
     for name in chunk.tensors:
         stored, order = chunk.read_stored(name), setup.pairs[name].order
+        if name in topology.outputs and all(map(is_text, stored)):
+            outputs[name] = stored[0]
         if not all(map(is_numeric, stored)):
             continue
         reference = chunk.sides.reference.real(setup.pairs[name].reference_tensor, stored[0])
@@ -143,7 +149,7 @@ def _examine_chunk(chunk: SampleChunk, outputs: Tensors) -> ComparisonSetup:
             reshaped.add(name)
             if transpose := find_transpose(reference.shape, stored[1].shape, order):
                 transposes[name] = transpose
-        if slices := find_small_slices(topology, name, reference):
+        if slices := _find_small_slices(topology, name, reference):
             small[name] = slices
         if name in topology.outputs:
             outputs[name] = reference
@@ -156,6 +162,22 @@ def _examine_chunk(chunk: SampleChunk, outputs: Tensors) -> ComparisonSetup:
         shapes=setup.shapes | shapes,
         small_slices=setup.small_slices | small,
     )
+
+
+def _find_small_slices(topology: Topology, tensor: str, values: Array) -> Slices | None:
+    """In what a Concat joined, find the slices that are far smaller than the rest."""
+    if topology.op(topology.origin(tensor, MOVES)) != "Concat" or values.dtype.kind != "f" or not values.size:
+        return None
+    parts = []
+    for axis in range(values.ndim):
+        with np.errstate(all="ignore"):
+            rms = np.sqrt(np.square(channel_rows(values, axis), dtype=np.float64).mean(axis=1))
+        small = rms < thresholds.SMALL_SLICE * rms.max()
+        if small.mean() >= _LEAST_SMALL_SHARE and rms[small].any():
+            parts.append(Slices(axis, tuple(small.tolist())))
+    # With one value to a slice, "small" would only mean "near zero this time".
+    sound = [part for part in parts if values.size >= 4 * len(part.chosen)]
+    return max(sound, key=lambda part: np.mean(part.chosen), default=None)
 
 
 def _unpair_inputs(setup: ComparisonSetup, raw: list[str]) -> ComparisonSetup:

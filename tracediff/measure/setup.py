@@ -12,12 +12,12 @@ from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Shape, Tensors
 from tracediff.base.errors import pluralize
 from tracediff.base.levels import QuantParams
+from tracediff.base.masks import is_masking_op
 from tracediff.base.resources import count_threads, find_budget, find_chunk_budget
 from tracediff.data.traces.trace import Trace
 from tracediff.graph.model import Model
 from tracediff.graph.topology import Node, Topology
 from tracediff.judging.judge import Judge
-from tracediff.judging.metrics import Slices
 from tracediff.judging.padding import AnswerLengths, Padding, find_padding
 from tracediff.pairing.eager.trace import HookedTrace, is_same_model
 from tracediff.pairing.pairs import Pair
@@ -77,6 +77,18 @@ class Sides:
         return None
 
 
+@dataclass(frozen=True)
+class Slices:
+    """Some slices of a tensor along one axis."""
+
+    axis: int
+    chosen: tuple[bool, ...]
+
+    def take(self, values: Array) -> Array:
+        fits = self.axis < values.ndim and values.shape[self.axis] == len(self.chosen)
+        return values.compress(self.chosen, self.axis) if fits else values
+
+
 @dataclass(frozen=True, eq=False)
 class ComparisonSetup:
     """Tensors go by the reference's names. A layer is the float nodes between paired tensors, named by the last."""
@@ -106,7 +118,7 @@ class ComparisonSetup:
     rescaled: frozenset[str] = frozenset()  # by a gain per channel that a later layer undoes
 
     def find_padding(self, feed: Tensors) -> Padding:
-        return find_padding(feed).with_answer(feed, self.answers)
+        return find_padding(feed, self.topology).with_answer(feed, self.answers)
 
     def nodes(self, tensor: str) -> list[Node]:
         """The float nodes of the layer that ends in `tensor`."""
@@ -153,6 +165,11 @@ class ComparisonSetup:
             for source in filter(readers.__contains__, self.sources[name]):
                 readers[source].append(name)
         return readers
+
+    @cached_property
+    def can_mask(self) -> bool:
+        """Whether the graph, if there is one, has an operator that hugely negative values could be meant for."""
+        return not self.topology.nodes or any(map(is_masking_op, {node.op for node in self.topology.nodes}))
 
     @cached_property
     def candidate_cuts(self) -> frozenset[str]:

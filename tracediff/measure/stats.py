@@ -8,13 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from tracediff.base import thresholds
-from tracediff.base.arrays import Array, Shape, Tensors, is_numeric, shape_text
+from tracediff.base.arrays import Array, Shape, Tensors, is_numeric, is_text, shape_text
 from tracediff.base.layout import align_to_shape
 from tracediff.base.levels import FLOAT16_MAX
 from tracediff.base.masks import find_new_non_finite, find_signal, find_still_masked, may_hold_mask
 from tracediff.base.metrics import ErrorSums, add_by_key, argmax_matches, energies, measure, snr_db
 from tracediff.base.progress import track
 from tracediff.judging.judge import Judge
+from tracediff.judging.padding import list_masks
 from tracediff.judging.score import Score, pool
 from tracediff.judging.user_metric import MetricResult
 from tracediff.measure.cpu_run import SplitScore
@@ -89,6 +90,7 @@ class ComparisonStats:
     split: SplitScore | None = None  # for a candidate on a device
     untraced: frozenset[int] = frozenset()  # the samples of which only the outputs were judged
     stream: StreamStats | None = None
+    masks: dict[str, bool] = field(default_factory=dict)  # for each, whether it ever hides anything
 
     def __add__(self, other: "ComparisonStats") -> "ComparisonStats":
         return ComparisonStats(
@@ -102,6 +104,7 @@ class ComparisonStats:
             self.split + other.split if self.split and other.split else self.split or other.split,
             self.untraced | other.untraced,
             self.stream or other.stream,
+            add_by_key(self.masks, other.masks, max),
         )
 
     @cached_property
@@ -127,7 +130,7 @@ class ComparisonStats:
 
     def has_scored(self, output: str, judge: Judge) -> bool:
         """Whether the output itself was compared, and not only tensors before it."""
-        if output in judge.data_shaped:
+        if output in judge.data_shaped or output in self.not_numeric:
             has_values = output in self.outputs and self.outputs[output].sums.count > 0
             return has_values or bool(self.score.of(output).agreements)
         return output in self.outputs and output not in self.misshapen
@@ -168,12 +171,10 @@ def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats
     ]
     deployed, outputs = _read_judged(paired, chunk, untouched), {}
     for name, (reference, candidate) in deployed.items():
-        if name in setup.topology.outputs and reference.shape == candidate.shape:
+        if name in setup.topology.outputs and reference.shape == candidate.shape and is_numeric(reference):
             sums = measure(reference, candidate, setup.channel_axis(name, reference))
-            has_classes = judge.has_classes(name)
-            matches = (
-                argmax_matches(reference, candidate, judge.class_axes.get(name)) if has_classes else (0, 0)
-            )
+            read = judge.decisions.get(name)
+            matches = argmax_matches(reference, candidate, read.axis) if read else (0, 0)
             worst = sums.snr_db, reference.copy(), candidate.copy(), chunk.feed()
             outputs[name] = OutputStats(sums, *matches, worst)
     judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
@@ -192,6 +193,7 @@ def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats
         by_sample={chunk.sample: judge.score_sample(first, second, chunk.padding, label)},
         nan_inputs={chunk.sample: invalid[0]} if invalid else {},
         split=split,
+        masks={name: bool(mask.min() < mask.max()) for name, mask in list_masks(chunk.feed()).items()},
     )
 
 
@@ -208,7 +210,7 @@ def _measure_layer(chunk: SampleChunk, tensor: str) -> LayerStats | None:
     reference, replayed = values.reference, values.replayed
     axis = setup.channel_axis(tensor, reference)
     reported = accumulated = measure(reference, values.candidate, axis)
-    ignored = _find_ignored(values)
+    ignored = _find_ignored(values, setup.can_mask)
 
     def count(first: Array, second: Array) -> Array:
         both = (
@@ -255,9 +257,9 @@ def _measure_layer(chunk: SampleChunk, tensor: str) -> LayerStats | None:
     return replace(stats, own=own)
 
 
-def _find_ignored(values: LayerValues) -> Array | None:
+def _find_ignored(values: LayerValues, can_mask: bool) -> Array | None:
     """Mark the padding, and the scores that are masked on both sides. None if there are neither."""
-    if not may_hold_mask(values.reference):
+    if not (can_mask and may_hold_mask(values.reference)):
         return None if values.real is None else ~values.real
     masked = find_still_masked(values.reference, values.candidate)
     return (masked if masked.any() else None) if values.real is None else masked | ~values.real
@@ -267,9 +269,11 @@ def _read_judged(
     paired: PairedTraces, chunk: SampleChunk, untouched: Sequence[Tensors]
 ) -> dict[str, tuple[Array, Array]]:
     """Read the outputs and all that is judged. Each side's `untouched` outputs take the place of its traced ones."""
-    sides, setup, deployed, (references, candidates) = paired.sides, paired.setup, {}, untouched
+    sides, setup, (references, candidates) = paired.sides, paired.setup, untouched
+    deployed: dict[str, tuple[Array, Array]] = {}
     for name in setup.in_graph_order(setup.judged_tensors):
         if not (both := chunk.read_real(name)):
+            deployed |= {name: text} if all(map(is_text, text := chunk.read_stored(name))) else {}
             continue
         first = sides.reference.real(name, references[name]) if name in references else both[0]
         label = setup.pairs[name].candidate_label

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from tracediff.base.metrics import Z, find_student_t
 from tracediff.experiments.experiment import Trial
+from tracediff.judging.agreement import find_wilson_range
 from tracediff.judging.score import Score, pool
 
 Interval = tuple[float, float]
 
 _MOST_FOLDS = 32
-_COUNTED = ("label", "token", "detection")
+_COUNTED = ("label", "token", "detection", "peak")
 
 
 def find_snr_range(trial: Trial) -> Interval | None:
@@ -24,7 +25,7 @@ def find_agreement_range(trial: Trial) -> Interval | None:
         return None
     ends = list(_find_range(trial, lambda score: score.agreement_value or 0) or ())
     if agreement.unit in _COUNTED:  # that none of a few changed does not show that none will
-        ends += _find_wilson_range(agreement.value, agreement.count)
+        ends += find_wilson_range(agreement.value, agreement.count, Z)
     return (max(min(ends), min(agreement.value, 0)), min(max(ends), 1)) if ends else None
 
 
@@ -37,8 +38,3 @@ def _find_range(trial: Trial, read: Callable[[Score], float]) -> Interval | None
     figures = [read(pool(folds[:at] + folds[at + 1 :])) for at in range(count)]
     margin = find_student_t(count) * math.sqrt((count - 1) * statistics.pvariance(figures))
     return read(trial.score) - margin, read(trial.score) + margin
-
-
-def _find_wilson_range(share: float, count: int) -> Interval:
-    middle, spread = share * count + Z**2 / 2, Z * math.sqrt(share * (1 - share) * count + Z**2 / 4)
-    return (middle - spread) / (count + Z**2), (middle + spread) / (count + Z**2)

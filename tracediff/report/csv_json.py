@@ -105,6 +105,7 @@ class _Document:
     stream: StreamResult | None = None
     generation: Generation | None = None
     worst_samples: list[SampleScore] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
 
 
 def _parse_report(document: object) -> Report:

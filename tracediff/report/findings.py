@@ -35,6 +35,7 @@ def get_headline(report: Report) -> str:
 def list_answers(report: Report) -> dict[str, list[str]]:
     """List the verdict's lines by their label, with the evidence against any culprit that it passes over."""
     answers = {question: list(report.verdict.answers.get(question, ())) for question in QUESTIONS}
+    answers["untested"] = list(report.untested)
     where = " ".join(answers["where"]) if answers["why"] else ""
     for first, *others in group_culprits(report)[: thresholds.MOST_CULPRITS]:
         is_told = any(row.tensor in where for row in (first, *others))

@@ -18,6 +18,7 @@ T = TypeVar("T")
 # The fields that hold sentences or samples' labels, in the report of any command. The others hold names.
 _PROSE = {"summary", "answers", "judged_on", "evidence", "advice", "action", "reason", "message", "notes"}
 _PROSE |= {"not_run", "sample", "worst_sample", "search_samples", "held_out_samples", "image", "texts"}
+_PROSE |= {"untested"}
 # A path that leaves the working folder, with the rest of its line, since a folder's name may hold spaces.
 _PATH_ONWARD = re.compile(r"(?<![\w./\\~-])(?:/|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\).*")
 _HOME = re.compile(rf"{ANY_HOME}[/\\](\S*[/\\])?")

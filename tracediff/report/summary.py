@@ -41,6 +41,8 @@ _AGREEMENTS = {
     "mask": "{:.3f} overlap (IoU)",
     "embedding": "{:.4f} cosine",
     "detections": "{:.1%} found again",
+    "values": "{:.1%} same answer",
+    "heatmap": "{:.1%} of peaks kept",
 }
 
 

@@ -96,7 +96,29 @@ def find_groups(
         groups.append(
             SuspectGroup(layers, cause, _stands_out(setup, stats, impacts, seed, cause), blames, share)
         )
-    return sorted(groups, key=lambda group: -group.blame)
+    return sorted(_join_decoder(setup, impacts, diagnoses, groups), key=lambda group: -group.blame)
+
+
+def _join_decoder(
+    setup: ComparisonSetup, impacts: Impacts, diagnoses: Diagnoses, groups: list[SuspectGroup]
+) -> list[SuspectGroup]:
+    """Join the layers that decode boxes. Each rounds the same coordinates anew, so mending one alone gains little."""
+    topology = setup.topology
+    weighted = [node.outputs[0] for node in topology.nodes if topology.has_weights(node)]
+    body = {*topology.inputs, *(name for node in topology.upstream(weighted, ())[0] for name in node.outputs)}
+    boxes = [name for head in setup.judge.heads if not head.map_axes for name in head.outputs]
+    decoder = {name for node in topology.upstream(boxes, body)[0] for name in node.outputs}
+    layers = [name for name in decoder if impacts.shares.get(name, 0) >= thresholds.NEGLIGIBLE_SHARE]
+    if len(layers) < 2 or sum(map(impacts.shares.__getitem__, layers)) < thresholds.DOMINANT_SHARE:
+        return groups
+    layers.sort(key=lambda name: (-impacts.blames[name], name))
+    diagnoses.add(layers)
+    causes = [diagnoses.found[name].cause if name in diagnoses.found else None for name in layers]
+    if not all(cause and cause.code in ("rounding", "coarse") for cause in causes):
+        return groups
+    blames, share = [impacts.blames[name] for name in layers], sum(impacts.shares[name] for name in layers)
+    others = [group for group in groups if set(layers).isdisjoint(group.layers)]
+    return [*others, SuspectGroup(layers, diagnoses.found[layers[0]].cause, True, blames, share)]
 
 
 def _has_same_cause(cause: Cause, other: Cause, is_alike: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from tracediff.base import thresholds
 from tracediff.base.metrics import noise
@@ -50,4 +51,7 @@ def _grow(trials: Trials, order: list[str]) -> Trial:
     assert trials.experiment
     start = trials.unchanged.trial
     most = min(max(len(order) // 2, thresholds.LEADING_LAYERS), len(order) - 1)  # all of them prove nothing
-    return grow_list(trials.experiment, trials.layers, order, start, lambda t: t.score.is_surely_sound, most)
+    grow = partial(grow_list, trials.experiment, trials.layers, order)
+    best = grow(start, lambda trial: trial.score.is_sound, most)
+    # The last few decibels are not worth keeping most of a small model.
+    return grow(best, lambda trial: trial.score.is_surely_sound, len(order) // 2 if best.plan else most)

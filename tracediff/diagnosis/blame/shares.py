@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -75,7 +75,7 @@ class _Spans:
     def __init__(self, injection: Injection, setup: ComparisonSetup, stats: ComparisonStats) -> None:
         observed = pool(stats.by_sample[sample] for sample in injection.samples)
         # A detection at the threshold flips on any error, so counts are used only where no SNR shows the loss.
-        self._by_count = Score(observed.energies).snr_db >= thresholds.OK_DB
+        self._by_count = replace(observed, agreements={}).snr_db >= thresholds.OK_DB
         self._injection, self.observed = injection, noise(self._read(observed))
         self._parts = {name: find_own_part(setup, stats, name) for name in injection.layers}
         self.own_noises = _measure_own_noise(stats, injection.layers)
@@ -139,7 +139,7 @@ class _Spans:
         return blames
 
     def _read(self, score: Score) -> float:
-        return (score if self._by_count else Score(score.energies)).snr_db
+        return (score if self._by_count else replace(score, agreements={})).snr_db
 
 
 def find_own_part(setup: ComparisonSetup, stats: ComparisonStats, tensor: str) -> float:

@@ -18,7 +18,7 @@ from tracediff.measure.stats import ComparisonStats
 def judge_export(check: ExportCheck, setup: ComparisonSetup, stats: ComparisonStats) -> Verdict | None:
     """Return None for an export that is sound, or where the usual rules say all there is to say."""
     misshapen = setup.in_graph_order(stats.misshapen.keys() - setup.judge.data_shaped)
-    loss = f"{describe_loss(stats.score)}."
+    loss = f"{describe_loss(stats)}."
 
     def doubt(**answers: str) -> Verdict:
         return Verdict.of("inconclusive", {"loss": loss, **answers})
