@@ -46,10 +46,10 @@ def prepare_job(name: str) -> PreparedJob:
     job = JOBS[name]
     folder = real_models.find_cache() / "jobs" / job.model
     if job.model in EXPORTS:
-        reference = _build_once(folder / "float.onnx", EXPORTS[job.model])
+        reference = build_once(folder / "float.onnx", EXPORTS[job.model])
     else:
         reference = real_models.prepare(job.model) / "float.onnx"
-    samples = _build_once(folder / job.samples, lambda draft: _write_samples(job, reference, draft))
+    samples = build_once(folder / job.samples, lambda draft: _write_samples(job, reference, draft))
     prepared = PreparedJob(
         job,
         reference,
@@ -58,11 +58,11 @@ def prepare_job(name: str) -> PreparedJob:
         fresh=samples / "fresh",
         calibration=samples / "calibration" if job.conversion == "static" else None,
     )
-    _build_once(prepared.candidate, prepared.quantize)
+    build_once(prepared.candidate, prepared.quantize)
     return prepared
 
 
-def _build_once(path: Path, write: Callable[[Path], None]) -> Path:
+def build_once(path: Path, write: Callable[[Path], None]) -> Path:
     if not path.exists():
         with real_models.build_atomically(path) as draft:
             write(draft)

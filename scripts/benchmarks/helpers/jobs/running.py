@@ -12,18 +12,26 @@ from scripts.benchmarks.helpers.real_models import Feed
 
 def run_model(path: Path, feeds: list[Feed]) -> list[np.ndarray]:
     """Return the model's first output for each feed, in float32."""
+    return [next(iter(outputs.values())) for outputs in run_for_outputs(path, feeds, count=1)]
+
+
+def run_for_outputs(path: Path, feeds: list[Feed], count: int | None = None) -> list[Feed]:
+    """Return the model's outputs for each feed, or the first `count` of them, by name and in float32."""
+    if path.suffix == ".tflite":
+        return _run_tflite(path, feeds)
     model = onnx.load(path)
+    names = [value.name for value in model.graph.output[:count]]
     types = {
         value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         for value in model.graph.input
     }
     feeds = [{name: array.astype(types[name]) for name, array in feed.items()} for feed in feeds]
     if _uses_float16(model.graph):
-        outputs = _run_node_by_node(model, feeds)
+        outputs = _run_node_by_node(model, feeds, names)
     else:
         session = open_session(model)
-        outputs = [session.run([model.graph.output[0].name], feed)[0] for feed in feeds]
-    return [output.astype(np.float32) for output in outputs]
+        outputs = [session.run(names, feed) for feed in feeds]
+    return [dict(zip(names, map(np.float32, arrays), strict=True)) for arrays in outputs]
 
 
 def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
@@ -36,19 +44,39 @@ def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     )
 
 
+def _run_tflite(path: Path, feeds: list[Feed]) -> list[Feed]:
+    """Run a model of one input and one output in plain LiteRT, from real values to real values."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(path), num_threads=1)
+    interpreter.allocate_tensors()
+    (given,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+    outputs = []
+    for feed in feeds:
+        (values,), (scale, zero) = feed.values(), given["quantization"]
+        if scale:
+            values = np.clip(np.rint(values / scale) + zero, -128, 127)
+        interpreter.set_tensor(given["index"], values.astype(given["dtype"]))
+        interpreter.invoke()
+        scale, zero = result["quantization"]
+        outputs.append(
+            {"output": (np.float32(interpreter.get_tensor(result["index"])) - zero) * (scale or 1)}
+        )
+    return outputs
+
+
 def _uses_float16(graph: onnx.GraphProto) -> bool:
     casts = [helper.get_node_attr_value(node, "to") for node in graph.node if node.op_type == "Cast"]
     return onnx.TensorProto.FLOAT16 in {*casts, *(tensor.data_type for tensor in graph.initializer)}
 
 
-def _run_node_by_node(model: onnx.ModelProto, feeds: list[Feed]) -> list[np.ndarray]:
+def _run_node_by_node(model: onnx.ModelProto, feeds: list[Feed], names: list[str]) -> list[list[np.ndarray]]:
     """Run each node of a sorted graph without subgraphs in a session of its own.
 
     Within one session the CPU provider passes float32 from node to node, which hides overflow. Between
     sessions, a float16 result can only travel as a float16 array.
     """
     graph = model.graph
-    output = graph.output[0].name
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     samples = [weights | feed for feed in feeds]
     last_readers = {name: index for index, node in enumerate(graph.node) for name in node.input}
@@ -60,9 +88,9 @@ def _run_node_by_node(model: onnx.ModelProto, feeds: list[Feed]) -> list[np.ndar
             results = session.run(outputs, {name: tensors[name] for name in inputs})
             tensors.update(zip(outputs, results, strict=True))
             for name in inputs:
-                if last_readers[name] == index and name != output:
+                if last_readers[name] == index and name not in names:
                     del tensors[name]
-    return [tensors[output] for tensors in samples]
+    return [[tensors[name] for name in names] for tensors in samples]
 
 
 def _isolate_node(model: onnx.ModelProto, node: onnx.NodeProto, feed: Feed) -> onnx.ModelProto:

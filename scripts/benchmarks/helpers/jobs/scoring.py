@@ -35,13 +35,13 @@ def score_real_tokens(reference: Path, model: Path, feeds: list[Feed]) -> Score:
     """Measure the SNR of the hidden states, without the padding."""
     is_real = np.concatenate([feed["attention_mask"] for feed in feeds]).astype(bool)
     expected, found = (np.concatenate(run_model(path, feeds))[is_real] for path in (reference, model))
-    snr_db = _measure_snr_db(expected, found)
+    snr_db = measure_snr_db(expected, found)
     return Score(snr_db, "dB", f"{snr_db:.1f} dB over the real tokens{'' if found.any() else ', all zeros'}")
 
 
 def score_transcripts(reference: Path, model: Path, feeds: list[Feed]) -> Score:
     """Measure the share of the float transcript's words that are kept, in order."""
-    expected, found = (_transcribe(run_model(path, feeds)) for path in (reference, model))
+    expected, found = (transcribe(run_model(path, feeds)) for path in (reference, model))
     kept = sum(
         block.size
         for pair in zip(expected, found, strict=True)
@@ -59,8 +59,8 @@ def score_voice(reference: Path, model: Path, feeds: list[Feed]) -> Score:
     feeds = [feed | {"scales": feed["scales"] * [0, 1, 0]} for feed in feeds]
     expected, found = (run_model(path, feeds) for path in (reference, model))
     pairs = list(zip(expected, found, strict=True))
-    aligned = [_align_frames(*map(_compute_spectrogram, pair)) for pair in pairs]
-    snr_db = _measure_snr_db(*np.concatenate(aligned, axis=1))
+    aligned = [align_frames(*map(compute_spectrogram, pair)) for pair in pairs]
+    snr_db = measure_snr_db(*np.concatenate(aligned, axis=1))
     drift = np.mean([abs(second.size / first.size - 1) for first, second in pairs])
     return Score(snr_db, "dB", f"{snr_db:.1f} dB on aligned spectrograms, lengths differ by {drift:.1%}")
 
@@ -77,7 +77,7 @@ def _score_share(kept: int, total: int, noun: str) -> Score:
     return Score(kept / total, "share", f"{kept / total:.0%} of {noun} kept ({kept} of {total})")
 
 
-def _measure_snr_db(expected: np.ndarray, found: np.ndarray) -> float:
+def measure_snr_db(expected: np.ndarray, found: np.ndarray) -> float:
     if not np.isfinite(found).all():
         return -np.inf
     expected = expected.astype(np.float64)
@@ -85,7 +85,7 @@ def _measure_snr_db(expected: np.ndarray, found: np.ndarray) -> float:
     return float(10 * np.log10(np.sum(expected**2) / noise)) if noise else np.inf
 
 
-def _transcribe(encodings: list[np.ndarray]) -> list[list[str]]:
+def transcribe(encodings: list[np.ndarray]) -> list[list[str]]:
     """Decode each of the encoder's outputs to words, with Whisper's float decoder."""
     import torch
     from transformers import AutoTokenizer, WhisperForConditionalGeneration
@@ -102,13 +102,13 @@ def _transcribe(encodings: list[np.ndarray]) -> list[list[str]]:
     return [re.findall(r"[\w']+", text.lower()) for text in texts]
 
 
-def _compute_spectrogram(sound: np.ndarray) -> np.ndarray:
+def compute_spectrogram(sound: np.ndarray) -> np.ndarray:
     """Compute magnitudes by frame and frequency, with Piper's own window and hop."""
     frames = np.lib.stride_tricks.sliding_window_view(np.pad(sound.ravel(), 512), 1024)[::256]
     return np.abs(np.fft.rfft(frames * np.hanning(1024)))
 
 
-def _align_frames(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def align_frames(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Stack two spectrograms, with frames repeated as dynamic time warping pairs them."""
     from scipy.spatial.distance import cdist
 
