@@ -14,7 +14,7 @@ from scripts.benchmarks.helpers.toolchains import build_apart, find_command
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds float.onnx, calibration/ and inputs/")
-    parser.add_argument("toolchains", nargs="+")
+    parser.add_argument("toolchains", nargs="+", help="NAME, or NAME=ADAPTER.py for an edited adapter")
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--max-builds", type=int, default=12)
     given = parser.parse_args()
@@ -33,7 +33,9 @@ def main() -> None:
             return tracediff.compare(model, dump, inputs, fast=True).verdict.snr_db
 
     for name in given.toolchains:
-        command = find_command(name)
+        vendor, _, edited = name.partition("=")
+        python, adapter = find_command(vendor)
+        command = [python, edited or adapter]
         # Two builds leave none for a trial, so the list is then predicted, as for a dump.
         for builds in (given.max_builds, 2):
             report = tracediff.compare(

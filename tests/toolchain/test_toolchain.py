@@ -137,6 +137,11 @@ def test_the_budget_holds_and_a_prediction_is_called_one(builds):
     assert [remedy.verified for remedy in report.remedies if remedy.snr_db] == [False]
 
 
+def test_no_prediction_is_advised_once_lists_were_built_in_vain(builds):
+    report = compare(step="if keep['nodes']: keep['nodes'] = ['a/MatMul']", max_builds=4)
+    assert (len(builds), [remedy.action for remedy in report.remedies if remedy.snr_db]) == (4, [])
+
+
 def test_two_builds_that_differ_are_reported(builds):
     step = "if len(os.listdir('..')) > 3: SETTINGS['per_channel'] = False"
     assert "toolchain-noise" in warning_codes(compare("sound.onnx", step))

@@ -14,7 +14,7 @@ from tracediff.experiments.plan import InFloat
 
 
 def prove_by_list(groups: Groups, trials: Trials, lossy: int, blames: Mapping[str, float]) -> Proof | None:
-    """None for any other candidate, and where no list helps."""
+    """None for any other candidate, and where no list could be built."""
     if not isinstance(trials.candidate, BuiltCandidate):
         return None
     is_odd, trace = any(group.stands_out for group in groups), trials.candidate.trace
@@ -32,7 +32,7 @@ def prove_by_list(groups: Groups, trials: Trials, lossy: int, blames: Mapping[st
         best = around if trace.is_cut else best
         trials.forget()
     if not best.plan:
-        return None
+        return None if trace.takes_lists is None else Proof()
     assert trials.experiment
     outcome = trials.try_in_float(shorten_list(trials.experiment, order, best).plan.tensors(InFloat))
     # A culprit is a kept layer that costs more by itself than all that is left.

@@ -12,6 +12,7 @@ from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.diagnosis.blame.shares import find_own_part
 from tracediff.experiments.building import finish_model
+from tracediff.experiments.built import BuiltCandidate
 from tracediff.experiments.candidates import open_candidate, open_experiment
 from tracediff.experiments.experiment import Experiment, Record, Trial
 from tracediff.experiments.injection import Injection, PredictedCandidate
@@ -114,7 +115,11 @@ class Trials:
         """Run with these layers in float, or predict that. Stop once `least_db` over a `rival` is out of reach."""
         plan = Plan.in_float(layers)
         outcome = self.try_plan(plan, "", rival if rival and rival.is_verified else None, least_db)
-        if not outcome.is_verified:
+        # A toolchain often belies a prediction, so none is set beside the lists that it really built.
+        has_built = (
+            isinstance(self.candidate, BuiltCandidate) and self.candidate.trace.takes_lists is not None
+        )
+        if not (outcome.is_verified or has_built):
             predicted = self._describe(self._prediction.run(plan), "", is_verified=False)
             outcome = replace(predicted, not_run=outcome.not_run or predicted.not_run)
         nodes = outcome.settings.float_nodes

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tracediff.backends.toolchain.builder import FOLDER
+from tracediff.backends.toolchain.builder import FOLDER, SPENT
 from tracediff.backends.toolchain.jobs import list_kept
 from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
@@ -30,7 +30,11 @@ def add_builds(report: Report, trace: BuiltTrace, seeks_cut: bool) -> Report:
         answers["advice"] += " Here, float means the toolchain's higher precision."
     run, facts = report.run.copy(), {"builds": builder.count, "takes_lists": trace.takes_lists}
     run["candidate"] = {**(run["candidate"] or {}), "runtime": facts}
-    warnings = [record for record in report.warnings if record.code != "no-float-model"]
+    warnings = [
+        record
+        for record in report.warnings
+        if record.code != "no-float-model" and SPENT not in record.message
+    ]
     return replace(
         report, verdict=report.verdict.add(answers), run=run, warnings=[*warnings, *list_limits(trace, nodes)]
     )
