@@ -117,6 +117,23 @@ def test_a_toolchain_that_limits_its_outputs_gets_fewer(builds, monkeypatch):
     assert {"wide/MatMul", "d/MatMul"} <= set(report.remedies[0].nodes)
 
 
+def test_calibration_samples_that_are_unlike_the_inputs_are_named(builds):
+    report = compare("sound.onnx", calibration=[{"x": feed["x"] / 10} for feed in SAMPLES])
+    (remedy,) = report.remedies
+    assert (report.data.verdict_rule, remedy.nodes, len(builds)) == ("wrong_calibration", [], 4)
+    assert remedy.snr_db == pytest.approx(compare("sound.onnx").verdict.snr_db)
+
+
+def test_the_steps_of_a_norm_a_swish_and_an_attention_are_not_exposed(builds):
+    graph = """g (float[8,16] x) => (float[8,16] y) {
+        m = ReduceMean<axes=[-1]>(x) d = Sub(x, m) p = Mul(d, d) v = ReduceMean<axes=[-1]>(p) s = Sqrt(v) n = Div(d, s)
+        q0 = MatMul(n, w) q = Add(q0, b) t = Transpose(n) a = MatMul(q, t) e = Softmax(a) c = MatMul(e, n)
+        o = MatMul(c, w) r = Add(o, x) f = MatMul(r, w) g = Sigmoid(f) h = Mul(f, g) y = MatMul(h, w)
+    }"""
+    model = write_model("block.onnx", graph, 17, w=np.eye(16, dtype="f"), b=np.ones(16, "f"))
+    assert compare(model, fast=True).run["graph_order"] == [*"xnqcorhy"]
+
+
 def test_a_rerun_builds_nothing_until_the_adapter_or_the_data_change(builds):
     first, count = compare(), len(builds)
     assert (compare().remedies, len(builds)) == (first.remedies, count)

@@ -17,6 +17,7 @@ from tracediff.diagnosis.blame.advice import (
 from tracediff.diagnosis.blame.culprits import Proof
 from tracediff.diagnosis.blame.examination import Examination, choose_samples
 from tracediff.diagnosis.blame.explain import explain_culprits
+from tracediff.diagnosis.blame.lists import try_recalibration
 from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db
 from tracediff.diagnosis.blame.trials import Outcome, Trials
 from tracediff.diagnosis.causes.catalogue import RESCALED, LayerCause
@@ -147,6 +148,9 @@ def rank_by_blame(
 def _run_trials(ranking: Ranking, paired: PairedTraces, examined: Examination, is_lost: bool) -> Ranking:
     """The task `is_lost` if the user's metric says so, whatever the SNR."""
     trials = examined.prepare_trials()
+    if recalibrated := try_recalibration(trials):
+        why = "The ranges from the calibration samples do not fit these inputs."
+        return replace(ranking, outcomes=[recalibrated], miscalibration=why, can_run=True)
     stats, proof, share = (
         trials.stats,
         explain_culprits(paired, examined.prove(trials), examined.diagnoses),
@@ -188,7 +192,7 @@ def _confirm_miscalibration(paired: PairedTraces, trials: Trials, proof: Proof) 
     if mended and (not proof.groups[0].cause.is_in_range or (trials.can_run and mended.after.is_sound)):
         return None
     symptoms = find_calibration_mismatch(paired, choose_samples(trials.stats, 2, 2)[-1])  # a typical sample
-    if not (symptoms and trials.can_run) or trials.is_built:
+    if not (symptoms and trials.can_run):
         return symptoms
     outcome = try_remedy(trials, REFIT, None, thresholds.NOTABLE_LOSS_DB)
     is_best = (

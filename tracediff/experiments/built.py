@@ -35,11 +35,19 @@ class BuiltCandidate:
 
     layers: Layers
     trace: BuiltTrace
+    is_recalibrated: bool = False  # on the inputs themselves
     is_prediction = False
 
     def apply(self, plan: Plan) -> Built:
         if len(kept := plan.tensors(InFloat)) < len(plan):
             raise TracediffError("A toolchain can only be told which layers to keep at a higher precision.")
+        if self.is_recalibrated:
+            trace, plain = self.trace, self.trace.jobs.plain
+            first = {name: stack[: thresholds.MOST_TRACED_SAMPLES] for name, stack in plain.inputs.items()}
+            build = trace.builder.build(
+                trace.command, replace(plain, calibration=first), "calibrated on the inputs"
+            )
+            return Built(partial(take_sample, build.outputs))
         nodes = self.layers.list_nodes(kept)
         outputs = (self._build_with_list(nodes) or self._build_around(nodes)) if nodes else self.trace.plain
         return Built(partial(take_sample, outputs))

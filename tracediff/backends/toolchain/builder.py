@@ -30,7 +30,7 @@ Command = tuple[str, ...]
 FOLDER = Path("tracediff-builds")
 SPENT = "No more builds were allowed."
 
-_MAX_BUILDS = 30
+_MAX_BUILDS, _LEAST_BUILDS_TO_CHECK = 30, 6
 _SCRIPTS = (".py", ".sh", ".bat", ".cmd", ".ps1", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini")
 _PATIENCE, _LEAST_TIMEOUT_S = 20, 120  # in first builds; a long list makes some toolchains ten times slower
 
@@ -113,6 +113,11 @@ class Builder:
     def count(self) -> int:
         """An earlier run's builds count too, so that a run that resumes ends as it would have."""
         return len(self._records)
+
+    @property
+    def has_spare(self) -> bool:
+        """Whether checks are worth a build. With very few, each is needed for the layers."""
+        return self.options.max_builds >= _LEAST_BUILDS_TO_CHECK
 
     def build(self, command: Command, job: Job, purpose: str, reuses_crash: bool = False) -> Build:
         """A failure of an earlier run is tried again, since its cause may be gone, unless this `reuses_crash`."""

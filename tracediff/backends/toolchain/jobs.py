@@ -23,6 +23,9 @@ from tracediff.graph.rewrite import extract_part, rebuild_model, rename_tensors
 from tracediff.graph.topology import Node, find_data_dependent, make_name
 
 _FUSED = ACTIVATIONS | {"BatchNormalization", "HardSwish", "LeakyRelu", "PRelu"}  # into the node before
+# Exporters write a LayerNorm, a GELU or an attention in such steps, and compilers put them together again.
+_STEPS = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "ReduceMean", "Erf", "Tanh", "Sigmoid"}
+_STEPS |= {"HardSigmoid", "MatMul", "Softmax", "Where", "Cast", "Expand", "Shape"}
 
 
 @dataclass(frozen=True)
@@ -79,21 +82,31 @@ class Jobs:
 
     def list_exposable(self) -> list[str]:
         """List the tensors that are worth a look, and whose exposure keeps no common fusion from happening."""
-        topology, (data_shaped, _) = self.topology, find_data_dependent(self.topology)
-
-        def is_fused(node: Node) -> bool:
-            readers = topology.consumers(node.outputs[0])
-            fused = _FUSED | {"Add", "Mul"} if node.op in LINEAR_OPS else _FUSED
-            return len(readers) == 1 and readers[0].op in fused and len(topology.operands(readers[0])) == 1
-
-        ends = (
-            name
-            for node in self.nodes
-            if node.op not in MOVES and not is_fused(node)
-            for name in node.outputs
-        )
+        data_shaped, _ = find_data_dependent(self.topology)
+        ends = (name for node in self.nodes if not self._is_fused(node) for name in node.outputs)
         real = (name for name in ends if name in self.like and self.like[name].dtype.kind == "f")
         return [name for name in real if self.like[name].ndim and name not in data_shaped]
+
+    def _is_fused(self, node: Node) -> bool:
+        """Whether compilers join the node with its readers: an activation, a bias, or further steps of one function."""
+        readers = self.topology.consumers(node.outputs[0])
+        following = _FUSED | {"Add", "Mul"} if node.op in LINEAR_OPS else _FUSED
+        if len(readers) == 1 and readers[0].op in following and len(self.topology.operands(readers[0])) == 1:
+            return True
+        is_swish = sorted(reader.op.removeprefix("Hard") for reader in readers) == ["Mul", "Sigmoid"]
+        return node.op in MOVES or is_swish or (self._is_step(node) and all(map(self._is_step, readers)))
+
+    def _is_step(self, node: Node) -> bool:
+        """A layer with weights is none, nor its bias, nor a residual sum."""
+        topology, operands = self.topology, self.topology.operands(node)
+        if node.op in MOVES:
+            return all(map(self._is_step, topology.consumers(node.outputs[0])))
+        if node.op == "Add" and len(operands) == 1:
+            return not (
+                operands[0] in topology.producers and topology.has_weights(topology.producers[operands[0]])
+            )
+        is_residual = node.op == "Add" and len({np.shape(self.like.get(name, ())) for name in operands}) == 1
+        return node.op in _STEPS and not (is_residual or topology.has_weights(node))
 
     def expose(self, tensors: Sequence[str], samples: Sequence[int]) -> Job:
         inputs = {name: stack[list(samples)] for name, stack in self.inputs.items()}

@@ -17,7 +17,6 @@ from tracediff.data.traces.trace import ReadDeployed, ReadSample, Trace, TraceIn
 from tracediff.graph.topology import Node
 
 _FEW_OUTPUTS = 12  # for a toolchain that has a limit
-_LEAST_BUILDS_TO_REPEAT = 6  # with fewer, each is needed for the layers
 
 
 class BuiltTrace(Trace):
@@ -76,7 +75,7 @@ class BuiltTrace(Trace):
 
     def _repeat(self) -> float:
         """Build once more, and measure how alike two builds are."""
-        if self.builder.options.max_builds < _LEAST_BUILDS_TO_REPEAT:
+        if not self.builder.has_spare:
             return SNR_LIMIT_DB
         try:
             again = self.builder.build(

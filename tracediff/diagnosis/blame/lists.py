@@ -7,10 +7,26 @@ from functools import partial
 from tracediff.base import thresholds
 from tracediff.base.metrics import noise
 from tracediff.diagnosis.blame.culprits import Groups, Proof, shows_culprits
-from tracediff.diagnosis.blame.trials import Trials
+from tracediff.diagnosis.blame.trials import Outcome, Trials
 from tracediff.experiments.built import BuiltCandidate, grow_list, shorten_list
-from tracediff.experiments.experiment import Trial
-from tracediff.experiments.plan import InFloat
+from tracediff.experiments.experiment import Experiment, Trial
+from tracediff.experiments.plan import InFloat, Plan
+
+
+def try_recalibration(trials: Trials) -> Outcome | None:
+    """Have a toolchain calibrate on the inputs. No list mends ranges that are wrong all over the model."""
+    candidate, given = trials.candidate, trials.experiment
+    if not (isinstance(candidate, BuiltCandidate) and given) or trials.stats.score.is_sound:
+        return None
+    if not (candidate.trace.builder.options.calibration and candidate.trace.builder.has_spare):
+        return None
+    other = Experiment(
+        replace(candidate, is_recalibrated=True), given.expect, trials.setup.judge, given.samples
+    )
+    outcome = replace(
+        trials.unchanged, action="Calibrate on samples like these inputs", trial=other.run(Plan())
+    )
+    return outcome if outcome.trial.beats(outcome.observed, thresholds.SURE_LOSS_DB) else None
 
 
 def prove_by_list(groups: Groups, trials: Trials, lossy: int, blames: Mapping[str, float]) -> Proof | None:

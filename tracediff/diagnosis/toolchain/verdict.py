@@ -26,7 +26,7 @@ def add_builds(report: Report, trace: BuiltTrace, seeks_cut: bool) -> Report:
     remedy, settings = report.data.exports[0] if report.data and report.data.exports else (None, None)
     nodes = settings.float_nodes if settings else ()
     answers = {"advice": describe_list(trace, nodes), "confidence": describe_builds(trace)}
-    if remedy and remedy.verified and not trace.is_cut:
+    if nodes and remedy and remedy.verified and not trace.is_cut:
         answers["advice"] += " Here, float means the toolchain's higher precision."
     run, facts = report.run.copy(), {"builds": builder.count, "takes_lists": trace.takes_lists}
     run["candidate"] = {**(run["candidate"] or {}), "runtime": facts}
