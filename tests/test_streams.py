@@ -1,6 +1,7 @@
 """Models that run in a loop. Every figure is checked against a plain onnxruntime loop."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime as ort
@@ -118,3 +119,15 @@ def test_fix_mends_the_stream_and_holds_out_its_end(job, tmp_path):
     assert report["held_out_samples"] == [f"frames.npy#{step}" for step in range(133, STEPS)]
     assert report["before"]["stream_snr_db"] == pytest.approx(job.snr(job.lossy), abs=1)
     assert min(report["stream"]["snr_db"], job.snr(tmp_path / "fixed.onnx")) > 25
+
+
+@pytest.mark.downloads
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng speaks the stream")
+@pytest.mark.parametrize("name", ["dtln", "silero-matmul"])
+def test_real_streams(name, tmp_path):
+    from scripts.benchmarks import streams
+
+    figures = streams.measure(streams.JOBS[name], tmp_path)
+    assert figures["printed"] == pytest.approx(figures["plain"], abs=1)
+    assert figures["plain"][1] > 17
+    assert figures["verdict"].status == ("localized" if name == "dtln" else "ok")

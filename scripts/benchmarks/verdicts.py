@@ -1,4 +1,4 @@
-"""Set each verdict, with default flags, beside the task's own metric from plain onnxruntime or LiteRT.
+"""Set each verdict, with default flags or --metric, beside the task's own metric from plain onnxruntime or LiteRT.
 
 The metric is measured first, on the same samples. A job between its two limits is borderline, and counts for neither.
 """
@@ -98,7 +98,11 @@ def grade(truth: str, status: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(CASES)} (default: all)")
-    names = parser.parse_args().names or list(CASES)
+    parser.add_argument(
+        "--metric", action="store_true", help="give the metric, with a drop midway between its limits"
+    )
+    arguments = parser.parse_args()
+    names = arguments.names or list(CASES)
     if unknown := [name for name in names if name not in CASES]:
         parser.error(f"unknown job {unknown[0]!r}; choose from {', '.join(CASES)}")
     logging.disable(logging.WARNING)  # The quantizers warn of every tensor that they skip.
@@ -107,7 +111,15 @@ def main() -> None:
         case = CASES[name]
         files = case.prepare()
         value, truth = measure_truth(files, case.task)
-        verdict = tracediff.compare(*files, fast=case.is_fast).verdict
+        if arguments.metric:
+            drop = 1 - (case.task.broken_below + case.task.sound_from) / 2
+            report = tracediff.compare(*files, fast=True, metric=case.task.metric, max_drop=drop)
+            print(
+                f"{name}: the report's metric differs from plain numpy's by {report.metric.candidate - value:.1e}"
+            )
+        else:
+            report = tracediff.compare(*files, fast=case.is_fast)
+        verdict = report.verdict
         grades[mark := grade(truth, verdict.status)] += 1
         snr = "no SNR" if verdict.snr_db is None else f"{verdict.snr_db:.1f} dB"
         print(f"{name}: {case.task.metric.__name__} {value:.3f}, {truth}; {verdict.status}, {snr}; {mark}")

@@ -244,7 +244,7 @@ def compare(
         result = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
         _fail(f"The outputs {result}, and --fail-under asks for {fail_under:g} dB.")
     if fail_under is not None and report.verdict.agrees is False:
-        _fail("The SNR is high enough for --fail-under, but too many labels, pixels or detections change.")
+        _fail("The SNR is high enough for --fail-under, but the task loses too much, as the verdict says.")
     if fail_unless_ok and status != "ok":
         _fail(f"The verdict is {status}, and --fail-unless-ok asks for ok.")
 

@@ -123,7 +123,12 @@ def fine(case: Case) -> Answers:
         and ranking.shares[first] >= thresholds.CULPRITS_SHARE
     ):
         where = f"Most of that small error starts at {first}."
-    confidence = f"This holds for the {pluralize(count, 'sample')} given."
+    given = (
+        pluralize(len(case.stats.stream.stream.labels), "step")
+        if case.stats.stream
+        else pluralize(count, "sample")
+    )
+    confidence = f"This holds for the {given} given."
     if count < thresholds.FEW_SAMPLES:
         unseen = 1 - 0.05 ** (1 / count)  # the upper 95% bound on a share that was seen in none
         confidence += (
@@ -317,4 +322,7 @@ def _describe_samples(case: Case) -> str:
     count = len(case.labels)
     if count < thresholds.EXAMINED_SAMPLES:
         return f"This rests on only {pluralize(count, 'sample')}."
+    if stream := case.stats.stream:
+        worst = min(stream.scores, key=lambda span: stream.scores[span].snr_db)
+        return f"The loss is worst from {stream.stream.labels[worst.start]} on."
     return f"The loss is worst on sample {case.labels[case.ranking.samples[0]]}."

@@ -109,7 +109,7 @@ def build_report(
         _split(evidence),
         list_worst_samples(stats, evidence.labels) if len(stats.by_sample) == len(evidence.labels) else [],
         metric=stats.assess_task(setup.judge),
-        stream=summarize_stream(stats),
+        stream=summarize_stream(stats, decision.verdict),
         untested=list_untested(evidence),
     )
 

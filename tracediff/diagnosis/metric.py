@@ -18,15 +18,21 @@ def head_with_metric(report: Report) -> Report:
         snr = [] if verdict.snr_db is None else [f"The outputs' SNR is {verdict.snr_db:z.1f} dB."]
         notes = [*snr, *verdict.answers.get("notes", ())]
         confidence = [_describe_basis(result)]
-        verdict, status = replace(verdict, answers={}, culprits=[], agrees=True), "ok"
-        answers = {"loss": answers["loss"][:1], "confidence": confidence, "notes": notes}
-        answers["untested"] = report.untested
+        verdict, status = replace(verdict, answers={}, culprits=[]), "ok"
+        answers = {
+            "loss": answers["loss"][:1],
+            "confidence": confidence,
+            "untested": report.untested,
+            "notes": notes,
+        }
     elif status == "ok":
         verdict, status = replace(verdict, answers={}), "inconclusive"
         answers = {"loss": answers["loss"][:1], "notes": answers["loss"][1:]}
     elif result.status == "inconclusive" and status != "input":
         status = "inconclusive"
-    return replace(report, verdict=replace(verdict.rewrite(answers), status=status))
+    return replace(
+        report, verdict=replace(verdict.rewrite(answers), status=status, agrees=result.status == "ok")
+    )
 
 
 def describe_metric(result: MetricResult) -> str:

@@ -9,7 +9,7 @@ from tracediff.judging.score import pool
 from tracediff.measure.stats import ComparisonStats
 
 
-def summarize_stream(stats: ComparisonStats) -> StreamResult | None:
+def summarize_stream(stats: ComparisonStats, verdict: Verdict) -> StreamResult | None:
     if stats.stream is None:
         return None
     stream, scores, singles = stats.stream.stream, stats.stream.scores, stats.stream.single_scores
@@ -19,11 +19,12 @@ def summarize_stream(stats: ComparisonStats) -> StreamResult | None:
     step_db, parts_at = pool(singles.values()).snr_db if singles else None, None
     if step_db is not None and (gap := step_db - stats.score.snr_db) >= thresholds.NOTABLE_LOSS_DB:
         parts_at = next((s.start for s in scores if scores[s].snr_db < singles[s].snr_db - gap / 2), None)
-    return StreamResult(stream.list_pairs(), len(stream.labels), step_db, stats.score.snr_db, parts_at, curve)
+    snr = stats.score.snr_db if verdict.snr_db is None else verdict.snr_db
+    return StreamResult(stream.list_pairs(), len(stream.labels), step_db, snr, parts_at, curve)
 
 
 def add_stream(verdict: Verdict, stats: ComparisonStats) -> Verdict:
-    if not (stats.stream and (result := summarize_stream(stats))):
+    if not (stats.stream and (result := summarize_stream(stats, verdict))):
         return verdict
     stream = stats.stream.stream
     streams = f" in {len(stream.starts)} streams" if len(stream.starts) > 1 else ""

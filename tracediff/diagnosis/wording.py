@@ -157,7 +157,7 @@ def describe_remedy(outcome: Outcome, sample_count: int) -> str:
 def _describe_subset(outcome: Outcome, sample_count: int) -> str:
     """Figures from fewer samples differ from the verdict's own."""
     count = len(outcome.observed.records)
-    return "" if count == sample_count else f" on {pluralize(count, 'sample')}"
+    return "" if count == sample_count or outcome.evaluated else f" on {pluralize(count, 'sample')}"
 
 
 def advise(ranking: Ranking, tensor: str, sample_count: int) -> str | None:

@@ -1,6 +1,6 @@
 """Decide once how a model's outputs are judged, then score any run of it against the reference's."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -168,9 +168,10 @@ def make_judge(
     outputs: Tensors,
     feed: Tensors,
     choices: Sequence[Choice] = (),
+    states: Collection[str] = (),
 ) -> Judge:
     """`outputs` and `feed` are the reference's, on one sample. The `paired` tensors hold real values."""
-    kinds = recognise_kinds(topology, outputs, feed)
+    kinds = recognise_kinds(topology, outputs, feed) | dict.fromkeys(states, STATE)
     stated, wanted = apply_choices(kinds, choices)
     kinds |= stated
     # A state matters only through later steps, unless the user asks for it or there is nothing else.

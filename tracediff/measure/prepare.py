@@ -58,7 +58,10 @@ def prepare(
             paired.apply_ahead(task, chunk)
     setup = paired.setup
     judged = setup.cuts.intersection(setup.topology.outputs) if sides.candidate.traced_samples else setup.cuts
-    judge = replace(make_judge(setup.topology, judged, outputs, paired.feed(0), choices), user_metric=metric)
+    states = sides.stream.pairs if sides.stream else ()
+    judge = replace(
+        make_judge(setup.topology, judged, outputs, paired.feed(0), choices, states), user_metric=metric
+    )
     paired = paired.with_setup(replace(setup, judge=judge, reshaped=setup.reshaped - judge.data_shaped))
     if raw := find_raw_inputs(paired):
         paired = paired.with_setup(_unpair_inputs(paired.setup, raw))

@@ -111,9 +111,11 @@ def _split(span: range) -> list[range]:
 
 
 def _score(judge: Judge, stream: Stream, steps: range, ours: list[Tensors], theirs: list[Tensors]) -> Score:
-    """A state is judged by what it does to later steps."""
-    states = stream.pairs.keys() - judge.judged
-    sides = [[{n: v for n, v in own.items() if n not in states} for own in side] for side in (ours, theirs)]
+    """A state is judged by what it does to later steps, and an output as it is read, since the steps are many."""
+    judged = {metric.tensor for metric in judge.metrics if metric.tensor in metric.outputs}
+    earlier = {metric.tensor for metric in judge.metrics if judged.issuperset(metric.outputs)} - judged
+    skipped = earlier.union(stream.pairs).difference(judge.judged)
+    sides = [[{n: v for n, v in own.items() if n not in skipped} for own in side] for side in (ours, theirs)]
     joined = [_join(side) for side in sides]
     if judge.detections or any(own.keys() != side[0].keys() for own, side in zip(joined, sides, strict=True)):
         score = pool(judge.score(first, second, Padding()) for first, second in zip(*sides, strict=True))
