@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from faulty_models import compare_detector, compare_masked, compare_nan, compare_wrong_input
+from faulty_models import BOXES, compare_detector, compare_masked, compare_nan, compare_wrong_input
 from report_support import AWKWARD_NAMES, compared, faulty_chain, made_report
 from support import SEGMENTER, feeds
 
@@ -277,8 +277,26 @@ def cells(page, table, column):
     return page.locator(f"{table} td[data-name={column}]").all_inner_texts()
 
 
-def test_a_detectors_culprits_look_guilty(opened, tmp_path):
-    page = opened(compare_detector(tmp_path))
+def write_page(cli, folder):
+    """Only the command keeps all the values that a page shows."""
+    models = folder / "float.onnx", folder / "faulty.onnx"
+    cli("compare", *models, "-i", folder / "x.npy", "--html", folder / "report.html")
+
+
+def test_a_detectors_page_has_both_sides_boxes_and_a_culprit_that_looks_guilty(opened, cli, tmp_path):
+    compare_detector(tmp_path)
+    write_page(cli, tmp_path)
+    page = opened()
+    reference, candidate = page.locator("#outputs figure").all()
+    frame = reference.locator("img").bounding_box()
+    drawn = [
+        box.evaluate("box => ['x', 'y', 'width', 'height'].map(key => box[key].baseVal.value)")
+        for box in reference.locator("rect").all()
+    ]
+    expected = np.hstack([BOXES[:, :2], BOXES[:, 2:] - BOXES[:, :2]])
+    assert np.array(sorted(drawn)) * 320 / frame["width"] == pytest.approx(expected, abs=1)
+    assert (candidate.locator("img").count(), candidate.locator("rect").count()) == (1, 0)
+    assert "Boxes and scores share one scale" in page.inner_text("#answers")
     assert (page.inner_text("#layer-name"), facts(page)["own SNR"]) == ("found", "0.0 dB")
     assert (page.locator("#maps img").count(), "Conv+Clip" in cells(page, "#layers", "op")) == (0, True)
     page.check("[value=tensors]")
@@ -314,8 +332,7 @@ def test_every_masked_culprit_is_named_with_its_real_figures_and_printed_with_it
     opened, cli, tmp_path
 ):
     compare_masked(tmp_path, 14)
-    models = tmp_path / "float.onnx", tmp_path / "faulty.onnx"
-    cli("compare", *models, "-i", tmp_path / "x.npy", "--html", tmp_path / "report.html")
+    write_page(cli, tmp_path)
     page, masked = opened(), {f"masked{n}" for n in range(14)}
     assert set(page.locator("#culprits a").all_inner_texts()) == masked
     assert set(cells(page, "#culprits", "SNR")) == {"0.0"}

@@ -11,8 +11,10 @@ from report_support import made_report
 from support import SEGMENTER, feeds
 
 import tracediff
+from tracediff.diagnosis.result import Boxes
+from tracediff.judging.detections import decode, list_confident
 from tracediff.report.html import to_html
-from tracediff.report.pictures import output_pictures
+from tracediff.report.pictures import box_pictures, output_pictures
 
 
 def pixels(picture):
@@ -45,6 +47,25 @@ def test_a_mask_keeps_its_shape_and_each_class_has_its_own_colour():
     colours = {meaning: colour for colour, meaning in drawn.key}
     assert (pixels(drawn).shape, len(set(colours.values()))) == ((128, 256, 3), 19)
     assert colours["class 18"] == f"#{pixels(drawn)[0, -1].tobytes().hex()}"
+
+
+@pytest.mark.parametrize("unit", [[1, 1, 1, 1], [200, 100, 200, 100]], ids=["from 0 to 1", "in pixels"])
+def test_the_boxes_that_a_model_chose_are_drawn_whatever_their_number(unit):
+    rows = np.array([[0.1, 0.2, 0.5, 0.6, 0.9, 3], [0.5, 0.5, 1, 1, 0.8, 1], [0, 0, 1, 1, 0.01, 1]]) * [
+        *unit,
+        1,
+        1,
+    ]
+    sides = [list_confident(side, True) for side in decode({"y": (rows, rows[1:])}, True)]
+    reference, candidate = box_pictures(Boxes("y", sides, {}), (100, 200))
+    assert reference.boxes == ((10, 20, 40, 40, "3: 0.90", True), (50, 50, 50, 50, "1: 0.80", False))
+    assert candidate.boxes == reference.boxes[1:]
+
+
+def test_offsets_from_unknown_anchors_are_not_drawn_as_boxes(random):
+    offsets, scores = random.normal(size=(1, 500, 4)), random.uniform(size=(1, 500, 2))
+    both = decode({"boxes": (offsets, offsets), "scores": (scores, scores)}, False)
+    assert box_pictures(Boxes("boxes", [list_confident(side, False) for side in both], {}), (300, 300)) == []
 
 
 def test_a_small_error_is_drawn_dark():

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from report_support import AWKWARD_NAMES, broken_sample, compared, faulty_chain, made_report, printed
 from rich.cells import cell_len
-from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs
+from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs, write_model
 
+import tracediff
 from tracediff.cli.app import app
 from tracediff.diagnosis.result import Verdict
 from tracediff.report.csv_json import to_json
@@ -173,6 +174,17 @@ def test_a_masked_layers_figures_are_those_of_its_real_values(tmp_path):
 def test_a_tensor_with_a_number_for_a_name_gets_its_operator_and_place(tmp_path):
     text = printed(compared(faulty_chain(tmp_path, ["246", "247", "248"])))
     assert "at 247 (Mul, layer 3 of 4)." in text
+
+
+def test_a_count_of_labels_is_not_given_in_decibels(tmp_path, random):
+    graph = "g (float[64,8] x) => (int64[64] y) { a = Mul (x, k)\ny = ArgMax <axis = 1, keepdims = 0> (a) }"
+    x, factors = np.float32(random.normal(size=(64, 8))), np.float32([[1] * 8, [1] * 7 + [5]])
+    models = [write_model(tmp_path / f"{n}.onnx", graph, k=k) for n, k in enumerate(factors)]
+    tracediff.dump(models[1], {"x": x}, tmp_path / "trace", include=["y"])
+    report = tracediff.compare(models[0], tmp_path / "trace", {"x": x})
+    assert report.outputs[0].is_count
+    assert report.outputs[0].agreement == pytest.approx(np.mean(x.argmax(1) == (x * factors[1]).argmax(1)))
+    assert "dB" not in printed(report).split(" layers, by")[0]
 
 
 def test_a_wrong_input_in_arrays_is_not_told_to_use_a_flag_for_images(tmp_path):

@@ -90,6 +90,7 @@ def build_report(
         {name: pair.candidate_tensor for name, pair in setup.pairs.items()},
         DeviceRun(sides.options, sides.candidate.feed(ranking.samples[0])) if is_on_provider else None,
         (sides.reference.samples, sides.candidate.samples),
+        evidence.boxes,
     )
     score = stats.score.as_read() if decision.verdict.status == "ok" else stats.score
     return Report(
@@ -170,7 +171,13 @@ def _output(name: str, judge: Judge, stats: ComparisonStats, score: Score, candi
         return output
     is_plain = output.snr_db is None or round(output.snr_db, 1) == round(score.snr_db, 1)
     judged_on = None if is_plain else describe_judged(score, candidate.rounds_float16)
-    return replace(output, judged_snr_db=score.snr_db, agreement=score.agreement_value, judged_on=judged_on)
+    return replace(
+        output,
+        judged_snr_db=score.snr_db,
+        agreement=score.agreement_value,
+        judged_on=judged_on,
+        is_count=score.is_count,
+    )
 
 
 def _left_out(judge: Judge, stats: ComparisonStats) -> list[Unmatched]:

@@ -11,6 +11,7 @@ from tracediff.diagnosis.exported.ranking import ExportCheck, check_export
 from tracediff.diagnosis.input_mismatch import InputMismatch, find_input_mismatch
 from tracediff.diagnosis.loops import LoopEvidence, examine_loops
 from tracediff.diagnosis.ranking import Ranking, rank_by_blame, rank_by_drop, rank_by_snr
+from tracediff.diagnosis.result import Boxes
 from tracediff.diagnosis.wrong_comparison import WrongComparison, find_wrong_comparison, list_remarks
 from tracediff.graph.topology import Branch
 from tracediff.measure.candidate_layer import CandidateLayer
@@ -39,6 +40,7 @@ class Evidence:
     device: str | None  # which ran the candidate
     has_fallback: bool  # the device left some nodes to the CPU
     export: ExportCheck | None  # where the candidate is held against the module that it was made from
+    boxes: Boxes | None = field(default=None, kw_only=True)  # for a page
     untaken: tuple[Branch, ...] = field(default=(), kw_only=True)  # by any sample
 
     @property

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # `show` starts without these
     from tracediff.backends.options import RunOptions
     from tracediff.experiments.settings import QuantizerSettings
     from tracediff.graph.model import Model
+    from tracediff.judging.detections import Detections
     from tracediff.measure.sample_chunk import LayerValues
 
 SCHEMA = 1
@@ -106,6 +107,7 @@ class Output:
     judged_snr_db: float | None = None
     agreement: float | None = None
     judged_on: str | None = None  # what `judged_snr_db` is taken on, where it differs from `snr_db`
+    is_count: bool = False  # `judged_snr_db` only counts labels, detections or rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +202,15 @@ class LayerSnapshot:
 
 
 @dataclass(frozen=True)
+class Boxes:
+    """Both sides' confident detections, on the worst sample."""
+
+    output: str
+    sides: "list[Detections]"
+    feed: Tensors
+
+
+@dataclass(frozen=True)
 class DeviceRun:
     """How to repeat a provider's run on the worst sample. A saved trace has none: its options may be a stranger's."""
 
@@ -226,6 +237,7 @@ class ReportData:
     candidate_tensors: dict[str, str]  # as the candidate's model names them; a row names a dump's file
     device_run: DeviceRun | None
     labels: tuple[Sequence[str], Sequence[str]]  # of each side's samples, which a bundle leaves out
+    boxes: Boxes | None
     cut: dict[str, bytes] = field(
         default_factory=dict
     )  # the files of the smallest job that a toolchain gets wrong

@@ -21,16 +21,17 @@ from tracediff.base.levels import find_levels
 from tracediff.base.metrics import snr_db
 from tracediff.diagnosis.build_report import build_report
 from tracediff.diagnosis.evidence import Evidence, investigate
-from tracediff.diagnosis.result import LayerSnapshot, Report
+from tracediff.diagnosis.result import Boxes, LayerSnapshot, Report
 from tracediff.diagnosis.survey import Survey, survey_samples
 from tracediff.diagnosis.verdict import Decision, decide
 from tracediff.diagnosis.wrong_comparison import warn_of_differences
+from tracediff.judging.detections import decode, list_confident
 from tracediff.judging.kinds import Choice
 from tracediff.judging.user_metric import UserMetric
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.prepare import prepare
 from tracediff.measure.setup import ComparisonSetup, Sides
-from tracediff.measure.stats import ComparisonStats, measure_samples
+from tracediff.measure.stats import ComparisonStats, measure_samples, read_judged
 from tracediff.measure.stream import measure_stream
 
 
@@ -100,6 +101,8 @@ def examine(sides: Sides, options: CompareOptions, earlier: Sequence[WarningReco
         )
         evidence = investigate(paired, stats, options.fast, options.tries_remedies, known)
         snapshots = _take_snapshots(paired, evidence, options)
+        if options.keeps_values:
+            evidence = replace(evidence, boxes=_find_boxes(paired, evidence.ranking.samples[0]))
     return ComparisonResult(sides, evidence, snapshots, [*earlier, *warnings], survey)
 
 
@@ -120,6 +123,17 @@ def _check_comparable(stats: ComparisonStats) -> None:
         raise TracediffError(
             f"No paired tensors hold numbers of the same shape ({found}). Give both sides the same inputs."
         )
+
+
+def _find_boxes(paired: PairedTraces, sample: int) -> Boxes | None:
+    for head in (head for head in paired.setup.judge.heads if not head.map_axes):
+        chunk = paired.read_judged()(sample)
+        judged = read_judged(paired, chunk, ({}, {}))
+        if both := decode({name: judged[name] for name in head.outputs if name in judged}, head.is_final):
+            return Boxes(
+                head.outputs[0], [list_confident(side, head.is_final) for side in both], chunk.feed()
+            )
+    return None
 
 
 def _take_snapshots(

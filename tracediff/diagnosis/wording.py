@@ -11,7 +11,7 @@ from tracediff.diagnosis.blame.trials import Outcome
 from tracediff.diagnosis.blocks import share_by_block
 from tracediff.diagnosis.ranking import Ranking
 from tracediff.graph.ops import LINEAR_OPS
-from tracediff.judging.metrics import OVERLAP, name_output
+from tracediff.judging.metrics import LABELS, OVERLAP, name_output
 from tracediff.judging.parts import Figure
 from tracediff.judging.score import Score
 from tracediff.measure.cpu_run import SplitScore
@@ -32,7 +32,7 @@ def describe_loss(stats: ComparisonStats, score: Score | None = None) -> str:
             stats.misshapen or any(own.sums.snr_db < SNR_LIMIT_DB for own in stats.outputs.values())
         )
         return "The outputs are identical" if are_equal else "What is judged of the outputs has no error"
-    text = _describe_worst(score) if score.worst in score.energies else ""
+    text = "" if score.is_count and score.of(score.worst.outputs[0]).agreement else _describe_worst(score)
     if found:
         joint = ", but " if score.agrees and not score.is_sound else ", and "
         text = joint.join(filter(None, [found.describe(), text]))
@@ -44,6 +44,10 @@ def describe_loss(stats: ComparisonStats, score: Score | None = None) -> str:
 def _describe_worst(score: Score) -> str:
     assert score.worst
     figure, only = score.figures[score.worst], "" if score.snr_db >= thresholds.OK_DB else "only "
+    if score.worst.form == LABELS:
+        return f"{noise(figure.snr_db):.1%} of the labels in {figure.label} change"
+    if score.is_count:
+        return f"{figure.label} differs by {noise(figure.snr_db) ** 0.5:.1%}"
     if score.worst.form == OVERLAP:
         return f"the boxes overlap by {only}{1 - noise(figure.snr_db) ** 0.5:.2f} (mean IoU)"
     if figure.snr_db <= -SNR_LIMIT_DB:
@@ -107,6 +111,8 @@ def describe_split(split: SplitScore, score: Score, device: str, source: str, is
 def _describe_figure(score: Score) -> str:
     if not score.is_finite:
         return "gives NaN or infinity"
+    if score.is_count and score.agreement and score.snr_db < thresholds.FLOAT_NOISE_DB:
+        return f"has an agreement of {score.agreement.figure}"
     return (
         "is exact" if score.snr_db >= thresholds.FLOAT_NOISE_DB else f"has an SNR of {score.snr_db:z.1f} dB"
     )
@@ -123,15 +129,16 @@ def describe_change(outcome: Outcome, reference: str = "float") -> str:
     )
     if after.snr_db >= SNR_LIMIT_DB:
         text = f"the outputs are those of {reference}"
-    if None not in outcome.tasks:
-        return "the metric is {1:.4g} instead of {0:.4g}, and ".format(*outcome.tasks) + text
+    elif after.is_finite and (before.is_count or after.is_count):
+        text = "" if after.is_count and after.agreement else _describe_worst(after)
     old = before.agreement
     new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
-    return (
-        f"{new.describe_value()} instead of {old.figure}, and {text}"
-        if old and new and old.figure != new.figure
-        else text
-    )
+    task = ""
+    if None not in outcome.tasks:
+        task = "the metric is {1:.4g} instead of {0:.4g}".format(*outcome.tasks)
+    elif old and new and (old.figure != new.figure or not text):
+        task = f"{new.describe_value()} instead of {old.figure}"
+    return ", and ".join(filter(None, [task, text])) or _describe_worst(after)
 
 
 def describe_proof(

@@ -112,6 +112,19 @@ def match_final(reference: Detections, candidate: Detections) -> tuple[Agreement
     return found, first.take(rows[0]), second.take(rows[1])
 
 
+def list_confident(found: Detections, is_final: bool) -> Detections:
+    """List what an application would show for the first image of the batch."""
+    found = found.take(
+        (found.best >= thresholds.LEAST_SCORE) & (found.classes < _APART) & found.boxes.any(axis=1)
+    )
+    return found if is_final else _suppress(found)
+
+
+def find_unmatched(found: Detections, other: Detections) -> Array:
+    """Mark the detections that none of the same class overlaps in `other`."""
+    return _match_all(found, other).sum(axis=1) == 0
+
+
 def match_indices(reference: Array, candidate: Array) -> Agreement:
     """Compare the rows of indices that NonMaxSuppression selected, as sets."""
     first, second = (list(map(tuple, side.reshape(-1, 3).tolist())) for side in (reference, candidate))

@@ -38,6 +38,7 @@ from tracediff.judging.kinds import (
     recognise_kinds,
 )
 from tracediff.judging.metrics import (
+    COUNT,
     LABELS,
     OutputMetric,
     are_probabilities,
@@ -266,5 +267,8 @@ def _score_lengths(sides: Sides) -> Score:
         for name, (first, second) in sides.items()
     }
     return Score(
-        {OutputMetric((name,), name, f"the length of {name}"): own**2 for name, own in sizes.items()}
+        {
+            OutputMetric((name,), name, f"the length of {name}", form=COUNT): own**2
+            for name, own in sizes.items()
+        }
     )

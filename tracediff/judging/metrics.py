@@ -35,7 +35,7 @@ from tracediff.judging.kinds import (
 from tracediff.judging.parts import Columns, Part, SmallColumns, Spread, Variation, WorstSample
 
 Check = Callable[[Array, Array], Part]
-LABELS, SPECTRUM, OVERLAP = "labels", "spectrum", "overlap"
+LABELS, SPECTRUM, OVERLAP, COUNT = "labels", "spectrum", "overlap", "count"
 
 _WINDOW = 512  # values of sound: 10 to 30 ms
 _FEW_CLASSES = 256  # of more, each is too rare to count by itself

@@ -10,7 +10,7 @@ from tracediff.base import thresholds
 from tracediff.base.arrays import Array
 from tracediff.base.metrics import SNR_LIMIT_DB, add_by_key, noise, snr_db
 from tracediff.judging.agreement import Agreement
-from tracediff.judging.metrics import LABELS, OVERLAP, OutputMetric, name_output
+from tracediff.judging.metrics import COUNT, LABELS, OVERLAP, OutputMetric, name_output
 from tracediff.judging.parts import Figure, Part, WorstSample
 from tracediff.judging.user_metric import MetricResult, MetricSums
 
@@ -62,7 +62,9 @@ class Score:
             if _is_unexplained(
                 found, {m: own for m, own in figures.items() if outputs[0] in m.outputs}, outputs
             ):
-                metric = OutputMetric(outputs, outputs[0], f"the count of {found.unit}s in {outputs[0]}")
+                metric = OutputMetric(
+                    outputs, outputs[0], f"the count of {found.unit}s in {outputs[0]}", form=COUNT
+                )
                 figures[metric] = Figure(metric.label, snr_db(max(found.count, 1), found.lost + found.added))
         return figures
 
@@ -78,6 +80,11 @@ class Score:
     def snr_db(self) -> float:
         """The worst judged SNR."""
         return min(self.snrs.values(), default=SNR_LIMIT_DB)
+
+    @property
+    def is_count(self) -> bool:
+        """Whether the worst figure only counts labels, detections or rows. Its decibels mean nothing to a reader."""
+        return self.worst is not None and self.worst.form in (LABELS, COUNT)
 
     @cached_property
     def known_agreements(self) -> dict[tuple[str, ...], Agreement]:

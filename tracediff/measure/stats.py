@@ -169,7 +169,7 @@ def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats
     untouched = [
         read(chunk.sample, values) for read, values in zip(paired.deployed_readers, stored, strict=True)
     ]
-    deployed, outputs = _read_judged(paired, chunk, untouched), {}
+    deployed, outputs = read_judged(paired, chunk, untouched), {}
     for name, (reference, candidate) in deployed.items():
         if name in setup.topology.outputs and reference.shape == candidate.shape and is_numeric(reference):
             sums = measure(reference, candidate, setup.channel_axis(name, reference))
@@ -177,7 +177,7 @@ def measure_outputs(paired: PairedTraces, chunk: SampleChunk) -> ComparisonStats
             matches = argmax_matches(reference, candidate, read.axis) if read else (0, 0)
             worst = sums.snr_db, reference.copy(), candidate.copy(), chunk.feed()
             outputs[name] = OutputStats(sums, *matches, worst)
-    judged = _read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
+    judged = read_judged(paired, chunk, ({}, {})) if paired.sides.candidate.info.rounds_float16 else deployed
     first, second = ({name: both[side] for name, both in judged.items()} for side in (0, 1))
     split = None
     paired.keep_expected(chunk.sample, first, second)
@@ -265,7 +265,7 @@ def _find_ignored(values: LayerValues, can_mask: bool) -> Array | None:
     return (masked if masked.any() else None) if values.real is None else masked | ~values.real
 
 
-def _read_judged(
+def read_judged(
     paired: PairedTraces, chunk: SampleChunk, untouched: Sequence[Tensors]
 ) -> dict[str, tuple[Array, Array]]:
     """Read the outputs and all that is judged. Each side's `untouched` outputs take the place of its traced ones."""

@@ -218,6 +218,8 @@ def _output_pictures(report: Report) -> dict[str, list[pictures.Picture]]:
     # Tokens by features is also a matrix, so a matrix counts as an image only where the model reads one.
     reads_image = _image_size(report) is not None
     by_output: dict[str, list[pictures.Picture]] = {}
+    if (boxes := report.data.boxes) and (drawn := pictures.box_pictures(boxes, _image_size(report))):
+        by_output[boxes.output] = drawn
     for output in sorted(report.outputs, key=lambda output: output.snr_db or 0):
         name = output.tensor
         if (

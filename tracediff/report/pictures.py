@@ -4,16 +4,19 @@ import base64
 import colorsys
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from tracediff.base.arrays import Array, Shape, Tensors, is_numeric, shape_text
+from tracediff.base.errors import pluralize
 from tracediff.base.layout import without_ones
 from tracediff.base.masks import find_new_non_finite, find_signal, find_still_masked
 from tracediff.data.inputs.images import picture_in
-from tracediff.diagnosis.result import LayerSnapshot
+from tracediff.diagnosis.result import Boxes, LayerSnapshot
+from tracediff.judging.detections import Detections, find_unmatched
 from tracediff.report.plots import absolute_error, shrink_to_worst
 
 _SIDE = 256  # pixels, at most
@@ -34,6 +37,20 @@ _CLASS_COLOURS = (
     "#ffffff",
 )
 _KEYED_CLASSES = 20
+_LABELLED_BOXES = 10
+_OVERHANG = 1.5  # of the picture's size: a box may reach that far, if its object is cut off
+_LEAST_BOX = 1 / 150  # of the frame; offsets from unknown anchors are all smaller
+
+
+class Box(NamedTuple):
+    """In percent of the picture."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    label: str
+    is_unmatched: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,7 @@ class Picture:
     source: str  # a data: URL
     caption: str
     key: tuple[tuple[str, str], ...] = ()  # of a mask: each colour and its meaning
+    boxes: tuple[Box, ...] = ()
 
 
 def error_pictures(snapshot: LayerSnapshot, image: Shape | None, is_culprit: bool) -> list[Picture]:
@@ -91,6 +109,42 @@ def input_pictures(feed: Tensors) -> list[Picture]:
             source = _draw(np.moveaxis(picture, 0, -1), float(real.min()), float(real.max()))
             return [Picture(source, "Input")]
     return []
+
+
+def box_pictures(found: Boxes, image: Shape | None) -> list[Picture]:
+    """Draw each side's boxes over the input."""
+    every = np.vstack([side.boxes for side in found.sides])
+    # The reference sets the frame, since the candidate's boxes may be anywhere.
+    like = found.sides[0].boxes if len(found.sides[0].boxes) else every
+    like, size = np.nan_to_num(like, posinf=0, neginf=0), np.array((image or (1, 1))[::-1] * 2)
+    frame, doubt = np.ones(4) if like.max(initial=0) <= _OVERHANG else size, ""
+    if (like > _OVERHANG * frame).any():
+        frame, doubt = (
+            size * (like / size).max(),
+            " Their unit is not the input's pixel, so they are scaled to fit.",
+        )
+    if like.size and ((like[:, 2:] - like[:, :2]) / frame[:2]).max() < _LEAST_BOX:
+        return []
+    ground, drawn = (input_pictures(found.feed) or [Picture(_draw(np.zeros((1, 1)), 0, 1), "")])[0], []
+    for name, (side, other) in {"Reference": found.sides, "Candidate": found.sides[::-1]}.items():
+        boxes = _place_boxes(side.take(np.argsort(-side.best, stable=True)), other, frame)
+        caption = f"{name}: {pluralize(len(boxes), 'detection')}."
+        if unmatched := sum(box.is_unmatched for box in boxes):
+            caption += f" Dashed: {unmatched} that the other side lacks."
+        key = f" The best have their class and score; x is read before y.{doubt}" if boxes else ""
+        drawn.append(replace(ground, caption=caption + key, boxes=boxes))
+    return drawn
+
+
+def _place_boxes(side: Detections, other: Detections, frame: Array) -> tuple[Box, ...]:
+    corners = np.nan_to_num(100 * side.boxes / frame).clip(0, 100).round(2).tolist()
+    with np.errstate(all="ignore"):
+        unmatched = find_unmatched(side, other).tolist()
+    labels = [f"{label:.0f}: {score:.2f}" for label, score in zip(side.classes, side.best, strict=True)]
+    return tuple(
+        Box(x, y, max(0, right - x), max(0, low - y), labels[n] if n < _LABELLED_BOXES else "", unmatched[n])
+        for n, (x, y, right, low) in enumerate(corners)
+    )
 
 
 def output_pictures(reference: Array, candidate: Array, channel_axis: int, is_mask: bool) -> list[Picture]:

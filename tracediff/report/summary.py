@@ -113,19 +113,19 @@ def output_columns(report: Report, outputs: Sequence[Output]) -> Columns:
     columns: Columns = {
         "output": [output.tensor for output in outputs],
         "kind": [f"{o.kind}, not judged" if o.kind and _is_unjudged(o) else o.kind or "-" for o in outputs],
-        "SNR dB": [_format_snr(_get_snr(output), has_nan) for output in outputs],
+        "SNR dB": ["-" if o.is_count else _format_snr(_get_snr(o), has_nan) for o in outputs],
         # An earlier release's report has no kinds.
         "agreement": [
             _describe_agreement(o.agreement if o.kind else o.argmax_agreement, o.kind or "classes")
             for o in outputs
         ],
-        "plain SNR": [_format_snr(output.snr_db, has_nan) for output in outputs],
+        "plain SNR": ["-" if o.is_count else _format_snr(o.snr_db, has_nan) for o in outputs],
         "cosine": [_format_figure(o.cosine, ".4f", o.tensor in broken) for o in outputs],
         "MAE": [_format_figure(o.mae, ".3g", o.tensor in broken) for o in outputs],
     }
     if columns["plain SNR"] == columns["SNR dB"]:
         del columns["plain SNR"]
-    return _drop_empty(columns, kept="SNR dB")
+    return _drop_empty(columns, kept="output")
 
 
 def _drop_empty(columns: Columns, kept: str) -> Columns:
@@ -140,7 +140,7 @@ def _describe_agreement(value: float | None, kind: str | None) -> str:
 def describe_outputs(report: Report) -> list[str]:
     """List the notes that go beside the table of outputs."""
     shown, rest = sort_outputs(report)
-    reasons = dict.fromkeys(output.judged_on for output in shown if output.judged_on)
+    reasons = dict.fromkeys(output.judged_on for output in shown if output.judged_on and not output.is_count)
     lines = [_describe_changed_pixels(report)]
     if reasons:
         lines.append(
@@ -198,10 +198,11 @@ def remedy_columns(report: Report) -> Columns:
     remedies = list(numbered.values())
     kinds = {output.kind for output in report.outputs if output.agreement is not None}
     kind = kinds.pop() if len(kinds) == 1 else None
+    is_count = any(output.is_count and output.agreement is not None for output in sort_outputs(report)[0][:1])
     columns: Columns = {
         "remedy": [f"{number}. {remedy.action}" for number, remedy in numbered.items()],
         "metric": ["-" if remedy.metric is None else f"{remedy.metric:.4g}" for remedy in remedies],
-        "SNR dB": [decibels(remedy.snr_db) for remedy in remedies],
+        "SNR dB": ["-" if is_count else decibels(remedy.snr_db) for remedy in remedies],
         "agreement": [_describe_agreement(remedy.agreement, kind) for remedy in remedies],
         "size": [size_text(remedy.file_bytes) if remedy.file_bytes else "-" for remedy in remedies],
         "figures": ["tried" if remedy.verified else "predicted" for remedy in remedies],

@@ -48,12 +48,9 @@ def _remedies(report: Report) -> Iterator[RenderableType]:
         yield Text("Other remedies, the best first", "bold")
     for row in zip(*columns.values(), strict=True):
         cells = dict(zip(columns, row, strict=True))
-        agreement = f", {cells['agreement']}" if "agreement" in cells else ""
-        agreement += f", {cells['size']}" if cells.get("size", "-") != "-" else ""
-        metric = f"metric {cells['metric']}, " if cells.get("metric", "-") != "-" else ""
-        yield indent(
-            f"{cells['remedy']}. {cells['figures'].title()}: {metric}{cells.get('SNR dB', '-')} dB{agreement}."
-        )
+        forms = {"metric": "metric {}", "SNR dB": "{} dB", "agreement": "{}", "size": "{}"}
+        figures = [form.format(cells[key]) for key, form in forms.items() if cells.get(key, "-") != "-"]
+        yield indent(f"{cells['remedy']}. {cells['figures'].title()}: {', '.join(figures)}.")
     if line := summary.describe_float_nodes(report):
         yield Text(printable(f"{line} --json lists them, and --export writes the advice for your quantizer."))
 

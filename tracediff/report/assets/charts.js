@@ -42,13 +42,13 @@ function goodBand(levels, end) {
   return { id: "good", beforeDraw };
 }
 
-// Shades the chart from `x` rightwards, and says why.
-function marker(x, text) {
+// Marks `x` with a line and a few words, and may shade what follows.
+function marker(x, text, shade = 0) {
   function afterDraw({ ctx, chartArea: { left, right, top, bottom, height }, scales }) {
     const at = scales.x.getPixelForValue(x);
     const isLate = at > (left + right) / 2;
     ctx.save();
-    ctx.fillStyle = translucent("orange", 0.12);
+    ctx.fillStyle = translucent("orange", shade);
     ctx.fillRect(at, top, right - at, height);
     Object.assign(ctx, { fillStyle: colour("orange"), font: `600 12px ${Chart.defaults.font.family}`, textAlign: isLate ? "right" : "left" });
     ctx.fillRect(at - 1, top, 2, height);
@@ -93,7 +93,7 @@ function drawDepth(ordered, { showsEffect, chosen, good, open }) {
   draw("depth", "scatter", datasets, {
     x: counter("layer, from input to output", { min: 0.5, max: layers.length + 0.5 }),
     y: axis("SNR, dB", { min, max, ticks: { callback: label } }),
-    plugins: [goodBand(good, origin ? origin.depth + 1 : layers.length + 0.5), ...(origin ? [marker(origin.depth + 1, "NaN or infinity begins here")] : [])],
+    plugins: [goodBand(good, origin ? origin.depth + 1 : layers.length + 0.5), ...(origin ? [marker(origin.depth + 1, "NaN or infinity begins here", 0.12)] : [])],
     interaction: { mode: "nearest", intersect: false },
     onClick: (_, [hit]) => hit && open(datasets[hit.datasetIndex].data[hit.index].layer),
     tooltip: {
