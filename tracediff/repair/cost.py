@@ -1,13 +1,17 @@
 """Measure what a model costs, beside the candidate: its latency and its size."""
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
+
 from tracediff.backends.options import plain_options
 from tracediff.backends.session import Session
+from tracediff.base.arrays import Array
 from tracediff.experiments.building import finish_model
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import Bias, Floor, Gain, Plan, Range
@@ -70,15 +74,20 @@ class Meter:
         runs = [
             partial(own.run, layers.inputs.feed(0, m.inputs)) for own, m in zip(sessions, models, strict=True)
         ]
-        fastest, end = [math.inf] * len(runs), time.perf_counter() + _TIMED_S
+        fastest, end = np.full((2, len(runs)), np.inf), time.perf_counter() + _TIMED_S
         for turn in range(_MOST_TURNS):
             if turn >= _LEAST_TURNS and time.perf_counter() > end:
                 break
             for at, run in enumerate(runs):
-                start = time.perf_counter()
+                start = _read_clocks()
                 run()
-                fastest[at] = min(fastest[at], 1000 * (time.perf_counter() - start))
-        return fastest
+                fastest[:, at] = np.minimum(fastest[:, at], 1000 * (_read_clocks() - start))
+        waited, worked = fastest
+        # On a busy machine, runs wait for a core. Windows counts the work too coarsely to tell.
+        is_busy = (
+            (waited > worked).any() and not layers.paired.sides.candidate.info.device and os.name != "nt"
+        )
+        return (worked if is_busy else waited).tolist()
 
     @cached_property
     def _candidate(self) -> Session:
@@ -96,5 +105,11 @@ class Meter:
         return not (isinstance(edit, Bias | Floor) or (isinstance(edit, Gain) and edit.writer))
 
 
+def _read_clocks() -> Array:
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def count_file_bytes(model: Model) -> int:
-    return model.proto.ByteSize() + sum(file.stat().st_size for file in model.weight_files)
+    """A mapped model reads its weights from its own file."""
+    sizes = {file: file.stat().st_size for file in model.weight_files}
+    return sum(sizes.values()) + (0 if model.path.resolve() in sizes else model.proto.ByteSize())
