@@ -126,6 +126,14 @@ def test_a_change_is_found_behind_layers_whose_weights_are_rounded(tmp_path):
     assert leading_case(report) == ("operator", "Conv's dilations")
 
 
+def test_values_that_jump_to_the_top_of_their_range_did_not_wrap_around(tmp_path):
+    graph = "g (float[1,1024] x) => (float[1,1024] y) {{ a = Softmax<axis = {}>(x) y = Neg(a) }}"
+    reference, candidate = (write_model(tmp_path / f"{axis}.onnx", graph.format(axis)) for axis in (1, 0))
+    samples = [{"x": X[0]["x"].reshape(1, -1)}]
+    report = tracediff.compare(reference, quantized(candidate, tmp_path / "q.onnx", samples), samples)
+    assert leading_case(report) == ("operator", "Softmax's axis")
+
+
 def test_where_no_change_fits_nothing_is_guessed(tmp_path):
     reference = write_images(tmp_path / "f.onnx", "b = Tanh(a)")
     candidate = write_images(tmp_path / "c.onnx", "b = Sin(a)")

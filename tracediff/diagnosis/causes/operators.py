@@ -247,7 +247,11 @@ def _list_other_constants(own: CandidateLayer, node: Node, twin: Node) -> Iterat
 
 def _describe_steps(steps: list[Step], changed: set[str]) -> str:
     """Of many, name those that differ."""
-    names = [step.op for step in steps]
-    if len(names) > _LISTED_NODES:
-        names = [op for op in dict.fromkeys(names) if op in changed - MOVES] or names
-    return first_few(names, _LISTED_NODES) if names else "nothing"
+    if len(steps) > _LISTED_NODES:
+        steps = list({step.op: step for step in steps if step.op in changed - MOVES}.values()) or steps
+    return first_few(map(_describe_step, steps), _LISTED_NODES) if steps else "nothing"
+
+
+def _describe_step(step: Step) -> str:
+    shown = [f"{key} {to_text(value)}" for key, value in step.attributes.items() if key in ("alpha", "mode")]
+    return f"{step.op} ({', '.join(shown)})" if shown and step.op != "Gemm" else step.op

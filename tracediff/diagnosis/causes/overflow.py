@@ -79,10 +79,10 @@ def _find_lost_epsilon(layer: LayerError) -> tuple[str, float] | None:
 
 
 def find_wraparound(layer: LayerError) -> str | None:
-    step = layer.levels.step
+    step, low, high = layer.levels.step, layer.levels.low, layer.levels.high
     for span in (256 * step, 65536 * step) if step else ():
         turns = np.rint(layer.error / span)
-        wrapped = (turns != 0) & ~layer.pinned
+        wrapped = (turns != 0) & ~layer.pinned & (layer.replayed != layer.replayed.clip(low, high))
         is_exact = energy((layer.error - turns * span)[wrapped]) < wrapped.sum() * (span / 50) ** 2
         if is_exact and energy(layer.error[wrapped]) > thresholds.MOST * energy(layer.error):
             return f"{wrapped.sum():,} values wrap around, by multiples of {span:.4g}."
