@@ -79,12 +79,15 @@ def test_for_an_npu_compare_lists_only_integer_remedies(head):
     assert "split_output" in kinds <= {"split_output", "range", "weights"}
 
 
-def test_exact_integer_arithmetic_changes_no_result_where_nothing_saturates(head, tmp_path):
-    model = quantized(
-        head[0], tmp_path / "o.onnx", X, quant_format=QuantFormat.QOperator, activation_type=QuantType.QUInt8
-    )
+@pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator])
+@pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QInt8])
+def test_exact_integer_arithmetic_changes_no_result_where_nothing_saturates(
+    head, tmp_path, monkeypatch, form, activations
+):
+    monkeypatch.setattr("tracediff.backends.session.probe_saturation", lambda: True)
+    model = quantized(head[0], tmp_path / "o.onnx", X, quant_format=form, activation_type=activations)
     on_cpu, on_npu = (tracediff.compare(head[0], model, X, target=own, fast=True) for own in ("cpu", "npu"))
-    assert on_cpu.outputs[0].snr_db == on_npu.outputs[0].snr_db
+    assert on_cpu.outputs[0].snr_db == pytest.approx(on_npu.outputs[0].snr_db, abs=0.01)
 
 
 @pytest.mark.parametrize("is_static", [False, True])

@@ -5,10 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-import numpy as np
-
-from tracediff.backends.options import RunOptions
-from tracediff.backends.session import Session, parse_probe
+from tracediff.backends.session import probe_saturation
 
 SEVEN_BIT_REACH = 64  # the widest codes at which two such products still fit
 
@@ -21,7 +18,7 @@ def describe_cpu() -> dict[str, Any]:
     from numpy._core._multiarray_umath import __cpu_features__ as known  # type: ignore[import-not-found,unused-ignore]
 
     features = [name for name in _FEATURES if known.get(name)]
-    if "AVX2" in features and "AVX512VNNI" not in features and not _probe_saturation():
+    if "AVX2" in features and "AVX512VNNI" not in features and not probe_saturation():
         features.append("AVXVNNI")  # numpy does not know this one
     return {"machine": platform.machine(), "features": features}
 
@@ -32,9 +29,3 @@ def can_saturate(runtime: Mapping[str, Any], is_left_to_cpu: bool = False) -> bo
     has_vnni = any(str(name).endswith("VNNI") for name in features)
     is_on_cpu = is_left_to_cpu or str(runtime.get("provider")).startswith("CPU")
     return is_on_cpu and "AVX2" in features and not has_vnni and runtime.get("target") != "npu"
-
-
-def _probe_saturation() -> bool:
-    model = parse_probe("g (uint8[8,8] x, int8[8,8] w) => (int32[8,8] y) { y = MatMulInteger(x, w) }")
-    feed = {"x": np.full((8, 8), 255, np.uint8), "w": np.full((8, 8), 127, np.int8)}
-    return bool(Session(model, RunOptions()).run(feed)["y"].min() < 8 * 255 * 127)

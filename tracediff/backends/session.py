@@ -24,7 +24,6 @@ from tracediff.graph.fixed_noise import fix_noise, is_random
 from tracediff.graph.float16 import round_results, uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONTRIB, DEQUANTIZE, FULL_OPSET, QUANTIZE
-from tracediff.graph.quantized import find_weight_positions
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.graph.shapes import infer_types, is_complete
 from tracediff.graph.unsigned_weights import prevent_saturation
@@ -156,9 +155,8 @@ def create_session(
     settings.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", _encode_path(model.weights_folder)
     )
-    if options.target == "npu":  # unsigned weights give the same results, and cannot saturate
-        settings.add_session_config_entry("session.x64quantprecision", "1")
-        model = prevent_saturation(model) if any(map(find_weight_positions, model.topology.nodes)) else model
+    if options.target == "npu" and probe_saturation():
+        model = prevent_saturation(model)
     if save_to:
         settings.optimized_model_filepath = _encode_path(save_to)
         settings.add_session_config_entry("session.disable_prepacking", "1")
@@ -190,6 +188,14 @@ def create_session(
 def parse_probe(graph: str) -> Model:
     """Make a tiny model, from a graph in ONNX's text syntax, with which to ask the runtime something."""
     return Model(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> {graph}'), Path(), Path())
+
+
+@cache
+def probe_saturation() -> bool:
+    """Whether this CPU's integer kernels saturate."""
+    model = parse_probe("g (uint8[8,8] x, int8[8,8] w) => (int32[8,8] y) { y = MatMulInteger(x, w) }")
+    feed = {"x": np.full((8, 8), 255, np.uint8), "w": np.full((8, 8), 127, np.int8)}
+    return bool(Session(model, RunOptions()).run(feed)["y"].min() < 8 * 255 * 127)
 
 
 def _share_arena(settings: Any) -> None:
