@@ -5,6 +5,7 @@ The argument is the job's folder. Kept nodes get float16. Tested with the simula
 
 import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -67,16 +68,17 @@ def map_nodes(source, rewritten):
 def build_hybrid(rknn, dataset, source, nodes):
     """Build with these nodes in float16, and say which of them RKNN has."""
     check(rknn.hybrid_quantization_step1(dataset=dataset))
-    tensors = map_nodes(source, onnx.load("model.model").graph)
-    kept = [name for name in nodes if name in tensors]
-    layers = {tensor: "float16" for name in kept for tensor in tensors[name]}
-    print("custom_quantize_layers:", json.dumps(layers))  # for your own build's .quantization.cfg
     with open("model.quantization.cfg", encoding="utf-8") as file:
-        text = file.read()
+        _, *parameters = file.read().partition("quantize_parameters:")
+    # RKNN refuses a tensor that it has no range for, such as one of integers.
+    known = set(re.findall(r"^    (?:\? )?'?(\S.*?)'?:?$", parameters[1], re.MULTILINE))
+    tensors = map_nodes(source, onnx.load("model.model").graph)
+    kept = [name for name in nodes if known.intersection(tensors.get(name, ()))]
+    layers = {tensor: "float16" for name in kept for tensor in tensors[name] if tensor in known}
+    line = f"custom_quantize_layers: {json.dumps(layers)}\n"
+    print(line)  # for your own build's .quantization.cfg
     with open("model.quantization.cfg", "w", encoding="utf-8") as file:
-        file.write(
-            f"custom_quantize_layers: {json.dumps(layers)}\n{text[text.index('quantize_parameters:') :]}"
-        )
+        file.writelines([line, *parameters])
     with open("kept.json", "w") as file:
         json.dump({"nodes": kept}, file)
     hybrid = RKNN()  # the second step takes only a new one

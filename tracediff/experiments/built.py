@@ -25,6 +25,13 @@ class BuiltLayers(Layers):
     def is_quantized(self, layer: str) -> bool:
         return layer not in self.setup.topology.inputs
 
+    def list_nodes(self, layers: Collection[str]) -> list[Node]:
+        """Leave out the nodes that only work out shapes."""
+        trace = self.paired.sides.candidate
+        assert isinstance(trace, BuiltTrace)
+        listed = set(super().list_nodes(layers))
+        return [node for node in trace.jobs.nodes if node in listed]
+
     def add_readers(self, layers: Collection[str]) -> set[str]:
         return {*layers, *(reader for name in layers for reader in self.setup.readers[name])}
 

@@ -26,6 +26,7 @@ _FUSED = ACTIVATIONS | {"BatchNormalization", "HardSwish", "LeakyRelu", "PRelu"}
 # Exporters write a LayerNorm, a GELU or an attention in such steps, and compilers put them together again.
 _STEPS = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "ReduceMean", "Erf", "Tanh", "Sigmoid"}
 _STEPS |= {"HardSigmoid", "MatMul", "Softmax", "Where", "Cast", "Expand", "Shape"}
+_TELLING_STEPS = {"ReduceMean", "Erf", "Pow", "Softmax", "Sigmoid", "HardSigmoid"}
 
 
 @dataclass(frozen=True)
@@ -83,18 +84,30 @@ class Jobs:
     def list_exposable(self) -> list[str]:
         """List the tensors that are worth a look, and whose exposure keeps no common fusion from happening."""
         data_shaped, _ = find_data_dependent(self.topology)
-        ends = (name for node in self.nodes if not self._is_fused(node) for name in node.outputs)
+        steps = self._find_functions()
+        ends = (name for node in self.nodes if not self._is_fused(node, steps) for name in node.outputs)
         real = (name for name in ends if name in self.like and self.like[name].dtype.kind == "f")
         return [name for name in real if self.like[name].ndim and name not in data_shaped]
 
-    def _is_fused(self, node: Node) -> bool:
+    def _is_fused(self, node: Node, steps: set[Node]) -> bool:
         """Whether compilers join the node with its readers: an activation, a bias, or further steps of one function."""
         readers = self.topology.consumers(node.outputs[0])
         following = _FUSED | {"Add", "Mul"} if node.op in LINEAR_OPS else _FUSED
         if len(readers) == 1 and readers[0].op in following and len(self.topology.operands(readers[0])) == 1:
             return True
         is_swish = sorted(reader.op.removeprefix("Hard") for reader in readers) == ["Mul", "Sigmoid"]
-        return node.op in MOVES or is_swish or (self._is_step(node) and all(map(self._is_step, readers)))
+        return node.op in MOVES or is_swish or steps.issuperset([node, *readers])
+
+    def _find_functions(self) -> set[Node]:
+        """Find the steps that hang together with one that only such a function has."""
+        topology, steps = self.topology, set[Node]()
+        pending = [node for node in self.nodes if node.op in _TELLING_STEPS]
+        while pending:
+            if (node := pending.pop()) not in steps and self._is_step(node):
+                steps.add(node)
+                pending += [topology.producers[n] for n in topology.operands(node) if n in topology.producers]
+                pending += topology.consumers(node.outputs[0])
+        return steps
 
     def _is_step(self, node: Node) -> bool:
         """A layer with weights is none, nor its bias, nor a residual sum."""
