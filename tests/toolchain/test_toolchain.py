@@ -15,10 +15,10 @@ import onnx
 import psutil
 import pytest
 from mock_toolchains import run_in_process, write_adapter
-from support import ROOT, naive_snr, plain_outputs, warning_codes, write_model
+from support import CLASSIFIER, ROOT, feeds, naive_snr, plain_outputs, warning_codes, write_model
 
 import tracediff
-from scripts.benchmarks.helpers.toolchains import build_apart
+from scripts.benchmarks.helpers.toolchains import build_apart, widen_channel
 from tracediff.cli.commands import ADAPTERS
 from tracediff.diagnosis.toolchain.cuts import shrink_cut
 
@@ -132,6 +132,12 @@ def test_the_steps_of_a_norm_a_swish_and_an_attention_are_not_exposed(builds):
     }"""
     model = write_model("block.onnx", graph, 17, w=np.eye(16, dtype="f"), b=np.ones(16, "f"))
     assert compare(model, fast=True).run["graph_order"] == [*"xnqcorhy"]
+
+
+def test_a_fault_is_found_where_no_label_changes_yet(builds):
+    model = widen_channel(CLASSIFIER / "float.onnx", Path("classifier.onnx"))
+    report = tracediff.compare(model, inputs=feeds(CLASSIFIER, 32), toolchain=write_adapter(), max_builds=5)
+    assert (report.verdict.status, report.remedies[0].snr_db > 35) == ("localized", True)
 
 
 def test_a_rerun_builds_nothing_until_the_adapter_or_the_data_change(builds):

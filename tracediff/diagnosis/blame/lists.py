@@ -34,7 +34,8 @@ def prove_by_list(groups: Groups, trials: Trials, lossy: int, blames: Mapping[st
     if not isinstance(trials.candidate, BuiltCandidate):
         return None
     is_odd, trace = any(group.stands_out for group in groups), trials.candidate.trace
-    if trials.stats.score.is_sound and not is_odd:
+    score = trials.stats.score
+    if score.agrees and score.snr_db >= thresholds.OK_DB and not is_odd:  # not worth a build
         return Proof()
     order = sorted(
         filter(trials.layers.is_quantized, trials.setup.pairs), key=lambda name: -blames.get(name, 0)
