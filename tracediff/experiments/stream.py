@@ -14,7 +14,7 @@ _LEAST_TRIED_SPANS = 4
 
 
 def choose_tried_spans(stream: Stream) -> list[int]:
-    """Choose the start of the stream, since a later stretch can only be reached through it."""
+    """Choose the start of the stream, since a later part can only be reached through it."""
     count = sum(span.stop <= _MOST_TRIED_STEPS for span in stream.spans)
     return list(range(len(stream.spans))[: max(count, _LEAST_TRIED_SPANS)])
 
