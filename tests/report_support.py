@@ -1,6 +1,7 @@
 """Reports and models for the tests of every output format."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -58,6 +59,15 @@ def made_report(names, **fields):
         "warnings": [],
     }
     return Report(rows=rows, run=run, **defaults | fields)
+
+
+def lost_epsilon():
+    """A report in which the first culprit's own figures are flawless, and the second shows the harm."""
+    report = made_report(["padded", "unit"])
+    report.rows[0] = replace(report.rows[0], share=0.0, own_snr_db=200.0)
+    report.rows[1] = replace(report.rows[1], share=1.0, role="culprit")
+    report.run["graph_order"].reverse()
+    return report
 
 
 def printed(report, width=80, encoding="utf-8", **options):

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 from faulty_models import BOXES, compare_detector, compare_masked, compare_nan, compare_wrong_input
-from report_support import AWKWARD_NAMES, compared, faulty_chain, made_report
+from report_support import AWKWARD_NAMES, compared, faulty_chain, lost_epsilon, made_report
 from support import SEGMENTER, feeds
 
 import tracediff
@@ -318,6 +318,14 @@ def test_the_page_marks_where_nan_begins(opened, tmp_path):
         "NaN/inf"
     }
     assert "-200" not in page.inner_text("body")
+
+
+def test_the_page_opens_where_a_flawless_looking_culprits_harm_shows(opened):
+    page = opened(lost_epsilon())
+    assert page.inner_text("#layer-name") == "unit"
+    assert plotted(page, "depth")["culprit: own SNR or impact"] == [2, 2]
+    page.locator(f"{ROWS} .op").first.click()
+    assert page.inner_text("#finding a") == "unit"
 
 
 def test_a_wrong_input_blames_no_layer_and_says_what_to_do(opened, tmp_path):

@@ -5,7 +5,15 @@ import pytest
 from faulty_models import compare_detector, compare_masked, compare_nan, compare_wrong_input
 from hypothesis import given
 from hypothesis import strategies as st
-from report_support import AWKWARD_NAMES, broken_sample, compared, faulty_chain, made_report, printed
+from report_support import (
+    AWKWARD_NAMES,
+    broken_sample,
+    compared,
+    faulty_chain,
+    lost_epsilon,
+    made_report,
+    printed,
+)
 from rich.cells import cell_len
 from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs, write_model
 
@@ -161,6 +169,10 @@ def test_the_first_screen_has_the_answers_and_no_culprit_looks_innocent(tmp_path
     header, _, first, *_ = table_lines(text)
     row = dict(zip(header.split(), first.split(), strict=False))
     assert (row["#"], row["own"] in ("0.0", "NaN/inf"), row.get("SNR") == "200.0") == ("*1", True, False)
+
+
+def test_a_culprit_with_flawless_figures_points_to_where_its_harm_shows():
+    assert "via #2" in table_lines(printed(lost_epsilon()))[2]
 
 
 def test_a_masked_layers_figures_are_those_of_its_real_values(tmp_path):

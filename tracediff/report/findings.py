@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
@@ -69,6 +70,17 @@ def group_culprits(report: Report) -> list[list[Layer]]:
         if row.tensor in culprits and row.cause:
             groups[row.cause].append(row)
     return list(groups.values())
+
+
+def find_where_harm_shows(report: Report) -> dict[str, Layer]:
+    """Find the culprit that suffers for each flawless-looking one before it, as a Div does for a lost epsilon."""
+    places = {name: place for place, name in enumerate(report.run.get("graph_order", ()))}
+    culprits = [row for row in report.rows if row.role == "culprit" and row.tensor in places]
+    return {
+        row.tensor: later
+        for row, later in pairwise(sorted(culprits, key=lambda row: places[row.tensor]))
+        if row.share == 0 and later.share and (row.own_snr_db or 0) >= thresholds.NEGLIGIBLE_DB
+    }
 
 
 def fold_groups(report: Report) -> Iterator[tuple[Layer, int]]:

@@ -84,10 +84,14 @@ def _hash(source: str) -> str:
 
 
 def _link_names(report: Report, text: str) -> Markup:
-    """Link the layers that `text` names. A name such as "a" or "32" is taken for one only after "at" or "from"."""
+    """Link the layers that `text` names. A name such as "a" or "32" is taken for one only where a name must stand."""
     names = [row.tensor for row in report.rows if row.tensor and row.tensor in text]
     patterns = [
-        ("(?:(?<= at )|(?<= from ))" if name.isalpha() or name.isdigit() else r"(?<![\w/.])")
+        (
+            "(?:(?<= at )|(?<= from )|(?<=[)] and )|(?<=[)], ))"
+            if name.isalpha() or name.isdigit()
+            else r"(?<![\w/.])"
+        )
         + re.escape(name)
         for name in sorted(names, key=len, reverse=True)
     ]
@@ -116,7 +120,7 @@ def _layers(report: Report) -> list[dict[str, Any]]:
     places = {row.tensor: place for place, row in enumerate(report.rows)}
     ordered = summary.sorted_rows(report, "graph")
     depths = {row.tensor: depth for depth, row in enumerate(ordered)}
-    effects = _estimate_effects(report, ordered)
+    effects, harmed = _estimate_effects(report, ordered), findings.find_where_harm_shows(report)
     groups = {row.tensor: group for group in findings.group_culprits(report) for row in group}
     data = report.data.layers if report.data else {}
     plotted = [name for name in data if data[name].values.reference.size]
@@ -132,6 +136,7 @@ def _layers(report: Report) -> list[dict[str, Any]]:
         _fields(row)
         | {
             "depth": depths[row.tensor],
+            "showsAt": places[harmed[row.tensor].tensor] if row.tensor in harmed else None,
             "effect": effects.get(row.tensor),
             "group": [places[member.tensor] for member in groups.get(row.tensor, ())],
             "reads": [places[name] for name in sources[row.tensor] if name in places],

@@ -12,7 +12,7 @@ from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.base.resources import size_text
 from tracediff.diagnosis.result import Layer, Output, Report
 from tracediff.pairing.unmatched import HELPER, Unmatched
-from tracediff.report.findings import fold_groups, group_culprits, label_cause
+from tracediff.report.findings import find_where_harm_shows, fold_groups, group_culprits, label_cause
 from tracediff.report.text import Columns, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
@@ -170,6 +170,7 @@ def layer_columns(report: Report, rows: Sequence[Layer]) -> Columns:
     ranks = {row.tensor: row.rank for row in report.rows}
     ranks |= {row.tensor: group[0].rank for group in group_culprits(report) for row in group}
     ranks |= {row.tensor: row.rank for row in rows}
+    via = {name: f"via #{later.rank}" for name, later in find_where_harm_shows(report).items()}
     has_nan = any(row.non_finite for row in report.rows)
     columns: Columns = {
         "#": [str(row.rank) for row in rows],
@@ -182,7 +183,7 @@ def layer_columns(report: Report, rows: Sequence[Layer]) -> Columns:
         "baseline": [decibels(row.baseline_snr_db) for row in rows],
         "own": [_format_snr(row.own_snr_db, row.non_finite > 0) for row in rows],
         "impact": [_format_snr(row.impact_snr_db, has_nan) for row in rows],
-        "share": [number(row.share, ".0%") for row in rows],
+        "share": [via.get(row.tensor) or number(row.share, ".0%") for row in rows],
         "cause": [label_cause(row, ranks) for row in rows],
     }
     return _drop_empty(columns, kept="tensor")

@@ -75,7 +75,7 @@ function drawDepth(ordered, { showsEffect, chosen, good, open }) {
   const datasets = [
     ink("orange", {
       label: showsEffect ? "culprit" : "culprit: own SNR or impact",
-      data: points(ordered.filter((layer) => layer.role === "culprit"), (layer) => (showsEffect ? layer.effect : worstFigure(layer))),
+      data: points(ordered.filter((layer) => layer.role === "culprit"), (layer) => (showsEffect ? layer.effect : worstFigure(layers[layer.showsAt] ?? layer))),
       pointStyle: "triangle", pointRadius: 8, pointHoverRadius: 10, borderColor: colour("text"), clip: false,
     }),
     line("blue", { label: showsEffect ? "the outputs" : "all error so far", data: points(finite, main), borderWidth: 2, pointRadius: layers.length > 1 ? 0 : 6, clip: false }),

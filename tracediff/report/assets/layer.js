@@ -27,10 +27,11 @@ const address = (layer) => `#layer=${encodeURIComponent(layer.tensor).replaceAll
 const link = (layer, ...label) =>
   element("a", { href: address(layer), title: layer.tensor, className: layer.role ?? "" }, ...(label.length ? label : [layer.tensor]));
 
-function showFinding({ finding, evidence, advice, inherits_from }) {
+function showFinding({ finding, evidence, advice, inherits_from, showsAt }) {
   const source = byName.get(inherits_from);
   const at = source ? finding.lastIndexOf(source.tensor) : -1;
   const parts = at < 0 ? [finding] : [finding.slice(0, at), link(source), finding.slice(at + source.tensor.length)];
+  if (showsAt !== null) parts.push(" Its own figures look sound, and the harm shows at ", link(layers[showsAt]), ".");
   byId("finding").replaceChildren(element("strong", {}, ...parts), " ", evidence ?? "");
   byId("advice").textContent = advice;
 }

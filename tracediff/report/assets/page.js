@@ -19,7 +19,7 @@ function drawOverview() {
 
 function drawAll() {
   const opensItself = readName() === null && !history.state?.isClosed && !["ok", "input"].includes(verdict);
-  chosen = opensItself ? layers[0] : findNamed();
+  chosen = opensItself ? layers[layers[0].showsAt ?? 0] : findNamed();
   if (stream) drawStream(stream, good);
   drawOverview();
   showLayer(chosen);
