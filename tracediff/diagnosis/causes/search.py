@@ -35,12 +35,12 @@ def find_change(layer: LayerError, trusts_graph: bool = True) -> LayerCause | No
     graphs = LayerGraphs(layer.stored if trusts_graph else None, layer.candidate_trace, layer.rank)
     listed, nodes = list(graphs.list_changes()), _list_open_nodes(layer, graphs)
     is_odd = layer.snr_db < _find_healthy_db(layer) and not layer.is_usual
-    is_open = is_odd and (nodes or graphs.describe_operators(surely=False))
+    is_open = is_odd and bool(nodes or graphs.describe_operators(surely=False))
     if not (listed or is_open) or (probe := _open_probe(layer)) is None:
         return None
-    is_clear = probe.error >= thresholds.CLEAR_RATIO * probe.rounding
-    if not is_clear or len(probe.observed) < thresholds.LEAST_FITTED_VALUES:
+    if probe.error < thresholds.CLEAR_RATIO * probe.rounding:
         return None
+    is_open = is_open and len(probe.observed) >= thresholds.LEAST_FITTED_VALUES  # or a guess fits by chance
     nodes = [node for node in nodes if probe.read(node.outputs[0]).dtype.kind == "f"]  # and no sizes
     epsilons = {step.attributes["epsilon"] for step in graphs.theirs or () if "epsilon" in step.attributes}
     listed += (change for node in nodes for change in draw_epsilons(probe, node, sorted(epsilons)))
