@@ -79,11 +79,10 @@ def _measure_overlap(found: np.ndarray, wanted: np.ndarray, least_score: float) 
 
     A detection that is lost or new counts as 0. One that only slips under the threshold is still found.
     """
-    overlaps = [
-        _compute_ious(row, _suppress(other, least_score / 2)).max(initial=0)
-        for side, other in ((wanted, found), (found, wanted))
-        for row in _suppress(side, least_score)
-    ]
+    overlaps = []
+    for side, other in ((wanted, found), (found, wanted)):
+        others = _suppress(other, least_score / 2)
+        overlaps += [_compute_ious(row, others).max(initial=0) for row in _suppress(side, least_score)]
     return float(np.mean(overlaps)) if overlaps else np.nan
 
 
