@@ -214,3 +214,12 @@ def test_scales_per_channel_are_traced_at_an_opset_that_has_no_axis(tmp_path, ra
     np.testing.assert_allclose(
         tracediff.dump(model, {"x": x}, tmp_path / "t").read("y"), x + (codes * steps).T
     )
+
+
+def test_a_shape_that_the_runtime_folds_is_left_out_of_a_float16_model(tmp_path):
+    graph = """g (float[2,4] x) => (float[4,2] y) {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) h = Cast<to = 10>(d) r = Relu(h)
+        size = Shape(x) turned = Gather(size, order) f = Cast<to = 1>(r) y = Reshape(f, turned) }"""
+    model = write_model(tmp_path / "m.onnx", graph, s=np.float32(0.5), z=np.uint8(0), order=[1, 0])
+    trace = tracediff.dump(model, {"x": np.ones((2, 4), np.float32)}, tmp_path / "trace")
+    assert trace.read("y").tolist() == [[1, 1]] * 4

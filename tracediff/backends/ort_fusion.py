@@ -71,7 +71,9 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
         before = _fuse(before, replace(options, opt_level="basic"))
     actual = QuantizedGraph(after).activation_params
 
-    names = {name: name for name in [*model.topology.inputs, *after.topology.activations]}
+    # An exposed shape may have been folded into a constant, which goes with the exposure.
+    fused = rebuild_model(after, after.proto.graph.node, model.topology.outputs)
+    names = {name: name for name in [*model.topology.inputs, *fused.topology.activations]}
     nodes = {node.name: node for node in before.topology.nodes}
     for name, quantization in actual.items():
         producer = after.topology.producers.get(name)
@@ -86,7 +88,6 @@ def _map_fused_graph(model: Model, options: RunOptions) -> TracedModel:
     unsigned = {name for name in coded if name in signed and coded[name].dtype == "uint8"}
     for name in unsigned:
         coded[name] = replace(coded[name], zero_point=coded[name].zero_point - _UNSIGNED_SHIFT, dtype="int8")
-    fused = rebuild_model(after, after.proto.graph.node, model.topology.outputs)
     return TracedModel(fused, names, coded, frozenset(unsigned))
 
 
