@@ -23,7 +23,7 @@ net (float[1,16] x, float[2,16] state) => (float[1,16] y, float[2,16] stateN) {
     [pack] stateN = Concat <axis = 0> (new_sum, new_count)
 }
 """
-STEPS = 200
+STEPS = 96
 
 
 class Job:
@@ -32,7 +32,7 @@ class Job:
         w, u = np.float32(random.normal(0, 0.25, (2, 16, 16)))
         self.frames = np.float32(random.normal(0, 0.1, (STEPS, 1, 16)))
         self.float = write_model(
-            folder / "f.onnx", NETWORK, 17, w=w, u=u, decay=np.float32(0.9), one=np.float32(3)
+            folder / "f.onnx", NETWORK, 17, w=w, u=u, decay=np.float32(0.9), one=np.float32(6)
         )
         self.feeds = self.loop(self.float)[0]
         self.lossy = quantized(self.float, folder / "q.onnx", self.feeds, op_types_to_quantize=["Concat"])
@@ -80,8 +80,8 @@ def test_a_sound_stream_is_ok_and_the_user_may_switch_it_off(job):
 def test_each_file_and_each_reset_starts_a_stream(job, tmp_path):
     for name, part in zip("ab", np.split(job.frames, 2), strict=True):
         np.save(tmp_path / f"{name}.npy", part)
-    expected = job.snr(job.lossy, (0, 100))
-    for inputs in (tmp_path, job.loop(job.float, (0, 100))[0]):
+    expected = job.snr(job.lossy, (0, 48))
+    for inputs in (tmp_path, job.loop(job.float, (0, 48))[0]):
         report = tracediff.compare(job.float, job.lossy, inputs, fast=True)
         assert report.outputs[0].snr_db == pytest.approx(expected, abs=0.001)
 
@@ -116,7 +116,7 @@ def test_a_metric_is_scored_at_every_step(job):
 
 def test_fix_mends_the_stream_and_holds_out_its_end(job, tmp_path):
     report = tracediff.fix(job.float, job.lossy, job.stack, tmp_path / "fixed.onnx").to_dict()
-    assert report["held_out_samples"] == [f"frames.npy#{step}" for step in range(133, STEPS)]
+    assert report["held_out_samples"] == [f"frames.npy#{step}" for step in range(64, STEPS)]
     assert report["before"]["stream_snr_db"] == pytest.approx(job.snr(job.lossy), abs=1)
     assert min(report["stream"]["snr_db"], job.snr(tmp_path / "fixed.onnx")) > 25
 

@@ -351,4 +351,5 @@ def _check_preprocessing(preprocessing: Preprocessing | str | None) -> Preproces
 
 def _check_options(options: RunOptions | None, target: str | None = None) -> RunOptions:
     check_type("options", options, RunOptions | None, "a RunOptions")
-    return replace(options or RunOptions(), target=target) if target else options or RunOptions()
+    options = options or RunOptions()
+    return options if target is None else replace(options, target=target)

@@ -23,7 +23,7 @@ class RunOptions:
     target: str = "cpu"  # or "npu", whose integer arithmetic is exact, and which has no other
 
     def __post_init__(self) -> None:
-        for name, kind in (("runtime", str), ("opt_level", str), ("provider", str | None)):
+        for name, kind in (("runtime", str), ("opt_level", str), ("target", str), ("provider", str | None)):
             check_type(name, getattr(self, name), kind, "a name")
         check_type("provider_options", self.provider_options, Mapping, "a dict")
         libraries = to_list("custom_ops", self.custom_ops, str | os.PathLike, "paths")

@@ -72,7 +72,8 @@ def _write_onnxruntime(settings: QuantizerSettings) -> dict[str, Any]:
     overrides: dict[str, dict[str, object]]
     overrides = {name: {"rmin": low, "rmax": high} for name, (low, high) in settings.ranges.items()}
     for name, dtype in settings.wide_tensors.items():
-        if settings.topology.producers.get(name) not in settings.float_nodes:
+        around = [settings.topology.producers.get(name), *settings.topology.consumers(name)]
+        if any(node and node not in settings.float_nodes for node in around):
             overrides.setdefault(name, {})["quant_type"] = "QUInt16" if dtype == "uint16" else "QInt16"
     switches = dict(settings.switches)
     options: dict[str, object] = {
