@@ -1,6 +1,7 @@
 """Culprits are proven by runs, and each remedy's figure holds when it is followed in the real quantizer."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,6 +13,9 @@ from support import leader, naive_snr, plain_outputs, write_model
 
 import tracediff
 from scripts.benchmarks.helpers.settings import follow_remedy
+from tracediff.diagnosis.blame import culprits
+from tracediff.diagnosis.blame.groups import SuspectGroup
+from tracediff.diagnosis.causes.catalogue import WRONG_WEIGHTS
 
 
 def write_named(path, graph, opset=17, **weights):
@@ -226,3 +230,32 @@ def test_the_mild_mask_of_a_repair_is_no_culprit(tmp_path):
     report = tracediff.compare(source, tmp_path / "fixed.onnx", X)
     assert all(row.cause != "mask" for row in report.rows if row.tensor in report.verdict.culprits)
     assert all(remedy.snr_db >= report.verdict.snr_db + 0.9 for remedy in report.remedies)
+
+
+@pytest.mark.parametrize("mends_a_label", [False, True])
+def test_a_fault_is_not_credited_to_the_ordinary_layer_that_it_reads(mends_a_label):
+    """Of the layers `first` and `second` in a row, only the second gains in float. The first may flip a label."""
+
+    def describe(layers):
+        snr = 24 + ("first" in layers) / 2 if "second" in layers else 1
+        agrees = mends_a_label and "first" in layers
+        return SimpleNamespace(snr_db=snr, agrees=agrees, is_finite=True, is_surely_sound=False)
+
+    def make_outcome(after, before):
+        gain, trial = after.snr_db - before.snr_db, SimpleNamespace(is_stopped=False)
+        fields = {"gain_db": gain, "helps": gain > 1, "is_verified": True, "trial": trial}
+        return SimpleNamespace(
+            after=after, before=before, against=lambda o: make_outcome(after, o.after), **fields
+        )
+
+    trials = SimpleNamespace(
+        setup=None,
+        stats=None,
+        layers=SimpleNamespace(add_readers=lambda layers: {*layers, "second"} if layers else set()),
+        try_in_float=lambda layers, *_: make_outcome(describe(layers), describe(())),
+    )
+    groups = [
+        SuspectGroup([name], WRONG_WEIGHTS, True, [blame], blame)
+        for name, blame in (("first", 0.6), ("second", 0.4))
+    ]
+    assert culprits._shrink(groups, trials.try_in_float({"first", "second"}), trials, 20).layers == ["second"]

@@ -3,7 +3,7 @@
 Rules only choose which suspects are worth a run. The runs decide who is a culprit, and in which order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from tracediff.base import thresholds
@@ -102,7 +102,13 @@ def _choose_groups(groups: Groups, known: Groups, score: Score, lossy: int) -> G
     return [group for group in groups if group in chosen]
 
 
-def _try_groups(groups: Groups, trials: Trials, rival: Outcome | None = None, least_db: float = 0) -> Outcome:
+def _try_groups(
+    groups: Groups,
+    trials: Trials,
+    rival: Outcome | None = None,
+    least_db: float = 0,
+    spared: Collection[str] = (),
+) -> Outcome:
     """Put groups in float. A result is rounded while a quantized layer reads it, so readers may have to follow."""
     layers, setup, stats = {name for group in groups for name in group.layers}, trials.setup, trials.stats
     about_results = {name for group in groups if group.cause.code in _ABOUT_RESULTS for name in group.layers}
@@ -111,7 +117,8 @@ def _try_groups(groups: Groups, trials: Trials, rival: Outcome | None = None, le
         about_results |= {name for name, layer in stats.layers.items() if layer.exceeds_float16}
     best = trials.try_in_float(layers | trials.layers.add_readers(about_results), rival, least_db)
     # Then grow along the graph. What makes a NaN, such as a lost epsilon, can lie a few layers before it.
-    wider = trials.layers.add_readers(layers | about_results)
+    # It does not take in the `spared` layers, or their neighbours would get the credit for mending them.
+    wider = trials.layers.add_readers(layers).difference(spared) | trials.layers.add_readers(about_results)
     for _ in range(_MOST_GROWTH if broken else 1):
         if best.after.is_surely_sound:
             break
@@ -154,22 +161,25 @@ def _shrink(chosen: Groups, outcome: Outcome, trials: Trials, lossy: int) -> Pro
         """Measure what the group adds to the mending of all the others."""
         others = [other for other in chosen if other is not group]
         bar = min(_find_bar_db([group], lossy), thresholds.SURE_LOSS_DB)
-        return outcome.against(_try_groups(others, trials, outcome, -bar)) if others else outcome
+        return (
+            outcome.against(_try_groups(others, trials, outcome, -bar, group.layers)) if others else outcome
+        )
 
     wins = {group: _find_win(leave_out(group)) for group in chosen[: thresholds.LEADING_LAYERS]}
     *rest, leader = sorted(wins, key=lambda group: (wins[group], group.blame))
     for group in rest:
         added, others = leave_out(group), [other for other in chosen if other is not group]
         wins[group] = _find_win(added)
-        if added.after.agrees > added.before.agrees or added.after.is_finite > added.before.is_finite:
-            continue
         is_idle = added.gain_db < thresholds.LEAST_GAIN_DB or added.before.snr_db >= _AMPLE_DB
+        mends_answers = added.after.agrees > added.before.agrees and not is_idle  # or a label flipped by luck
+        if mends_answers or added.after.is_finite > added.before.is_finite:
+            continue
         # Where the settings wreck the outputs in several places, each of them counts.
         is_apart = leader.cause.code not in _ORDINARY or added.before.snr_db >= thresholds.WRECKING_IMPACT_DB
         if is_idle or (
             is_apart and 2 * wins[group] < wins[leader] and not shows_culprits([group], added, lossy)
         ):
-            fewer = _try_groups(others, trials)
+            fewer = _try_groups(others, trials, spared=group.layers)
             if is_idle or shows_culprits(others, fewer, lossy) or not shows_culprits(chosen, outcome, lossy):
                 chosen, outcome = others, fewer
     ranked = sorted(chosen, key=lambda group: -wins.get(group, 0) / len(group.layers))
