@@ -63,9 +63,9 @@ class Goal:
         return self.allows_moves and not self.is_for_npu
 
     def allows(self, remedy: Remedy) -> bool:
-        """An output is split only where float is no way out, and no command of the user's expects it whole."""
+        """An output is split only for an NPU, and where no command of the user's expects it whole."""
         if remedy is SPLIT_OUTPUT:
-            return not self.allows_float and self.evaluated is None
+            return self.is_for_npu and self.evaluated is None
         return self.allows_float or not remedy.needs_float
 
     def is_met(self, result: Trial) -> bool:
