@@ -117,6 +117,7 @@ def test_smoothing_reaches_the_quantizer_in_a_prepared_model(cli, tmp_path, is_s
         naive_snr(plain_outputs(source, X)[0], plain_outputs(tmp_path / name, X)[0])
         for name in ("q.onnx", "fixed.onnx", again.name, "s.prepared.onnx")
     )
+    quantize(source, "unprepared.onnx", **load_settings(tmp_path / "s.json"))  # an older script still runs
     assert "smooth outliers" in result.prose
     assert before + 6 < repaired < exported + 2 < prepared
 

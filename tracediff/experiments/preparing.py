@@ -1,6 +1,6 @@
 """Write into the float model those edits of a plan that no quantizer has a setting for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,9 +20,7 @@ class PreparedModel:
 
     model: Model
     edits: frozenset[Edit] = frozenset()  # that it holds
-    scaled: dict[str, str] = field(
-        default_factory=dict
-    )  # for a tensor that a new Mul scales, that Mul's result
+    scaled: frozenset[str] = frozenset()  # the tensors that a new Mul scales
     new_nodes: tuple[Node, ...] = ()
 
 
@@ -31,7 +29,7 @@ def prepare_float_model(layers: Layers, plan: Plan) -> PreparedModel | None:
     gains, stored = plan.select(Gain), [edit for edit in plan if isinstance(edit, Bias | Floor)]
     if not (gains or stored or plan.select(SplitOutput)):
         return None
-    builder, held, scaled = GraphBuilder(layers.float_model), set[Edit](), dict[str, str]()
+    builder, held, scaled = GraphBuilder(layers.float_model), set[Edit](), set[str]()
     for gain in gains:
         operators = [layers.find_operator(name) for name in [*gain.readers, *filter(None, [gain.writer])]]
         parameters = [(own, at) for own in operators for at in own.known]
@@ -41,7 +39,8 @@ def prepare_float_model(layers: Layers, plan: Plan) -> PreparedModel | None:
         for own, at in parameters:
             _store(builder, own, at, layers.exact(plan, own, at))
         if gain.writer is None:
-            scaled[gain.tensor] = _multiply(builder, gain, operators)
+            _multiply(builder, gain, operators)
+            scaled.add(gain.tensor)
         held.add(gain)
     for edit in stored:
         if _is_plain(layers, operator := layers.find_operator(edit.tensor), edit.index):
@@ -54,7 +53,7 @@ def prepare_float_model(layers: Layers, plan: Plan) -> PreparedModel | None:
     made = (
         node for node in model.topology.nodes if node.outputs[0] not in layers.float_model.topology.producers
     )
-    return PreparedModel(model, frozenset(held), scaled, tuple(made))
+    return PreparedModel(model, frozenset(held), frozenset(scaled), tuple(made))
 
 
 def _is_plain(layers: Layers, operator: Operator, index: int) -> bool:
@@ -79,7 +78,7 @@ def _store(builder: GraphBuilder, operator: Operator, index: int, values: np.nda
     )
 
 
-def _multiply(builder: GraphBuilder, gain: Gain, readers: list[Operator]) -> str:
+def _multiply(builder: GraphBuilder, gain: Gain, readers: list[Operator]) -> None:
     """Scale the readers' input. Other nodes read it divided again, so that only the scaled tensor is rounded."""
     nodes, rank = [reader.nodes[0] for reader in readers], len(readers[0].parameters[WEIGHTS].shape)
     source, factors = nodes[0].inputs[0], np.array(gain.factors, np.float32).reshape(-1, *[1] * (rank - 2))
@@ -91,4 +90,3 @@ def _multiply(builder: GraphBuilder, gain: Gain, readers: list[Operator]) -> str
         plain = builder.add("Mul", [scaled, 1 / factors], builder.name(f"{source}_unscaled"))
         for inputs in (builder.edit(node).input for node in others):
             inputs[:] = [plain if name == source else name for name in inputs]
-    return scaled

@@ -73,15 +73,15 @@ class QuantizerSettings:
 def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
     topology, kinds = layers.setup.topology, {edit: _name_kind(layers, plan, edit) for edit in plan}
     ranges, wide, prepared = {}, dict[str, str](), prepare_float_model(layers, plan)
-    held, scaled = (prepared.edits, prepared.scaled) if prepared else (frozenset(), {})
+    held, scaled = (prepared.edits, prepared.scaled) if prepared else (frozenset(), frozenset())
     for edit in plan.select(Range):
         if (
             edit.params
             and edit.params.limits
             and (name := layers.quantizers[edit.tensor].tensor) in topology.activations
         ):
-            gain, name = plan.get(Gain, edit.tensor), scaled.get(edit.tensor, name)
-            if name not in layers.equalized and (gain is None or gain in held):  # or it has other units
+            # With a gain it has other units. The quantizer calibrates that, so that the settings suit either model.
+            if not (name in layers.equalized or plan.get(Gain, edit.tensor)):
                 ranges[name] = _keep_within_activation(layers, name, edit.params.limits)
             wide |= {name: edit.dtype} if kinds[edit] == TO_16_BITS else {}
     if layers.has_integer_operators:  # the quantizer then reads a folded activation's range at its input
@@ -93,7 +93,7 @@ def settings_from_plan(layers: Layers, plan: Plan) -> QuantizerSettings:
     listed = [] if layers.tool == "convert_float_to_float16" else layers.list_nodes(moved)
     unrounded = [edit.tensor for edit in plan.select(Range) if edit.dtype == FLOAT]
     writers, around = layers.list_neighbours(unrounded)
-    before_muls = layers.list_neighbours(layers.quantizers.keys() & scaled.keys())[0]
+    before_muls = layers.list_neighbours(layers.quantizers.keys() & scaled)[0]
     writers, around = writers + before_muls, around + before_muls
     switches = list_weight_settings(layers, plan)
     if any(layers.rounds_blocks(name) for name in plan.tensors(FloatInput)):
