@@ -1,6 +1,6 @@
 """Set each verdict, with default flags or --metric, beside the task's own metric from plain onnxruntime or LiteRT.
 
-The metric is measured first, on the same samples. A job between its two limits is borderline, and counts for neither.
+The metric is measured first, on the same samples and on any fresh ones. A job between its two limits is borderline.
 """
 
 import argparse
@@ -29,12 +29,12 @@ class Task:
 class Case:
     prepare: Callable[[], vision.Files]
     task: Task
-    is_fast: bool = False  # Enough for a large model whose only question is `ok` or not.
+    is_fast: bool = False  # Enough for a large model that is far from the bar.
 
 
 LABELS = Task(metrics.top_class_kept, 0.9, 0.98)
 WORDS = Task(metrics.words_kept, 0.9, 0.98)
-STATES = Task(metrics.token_cosine, 0.95, 0.995)
+STATES = Task(metrics.sentence_cosine, 0.95, 0.995)
 VOICE = Task(metrics.spectrogram_likeness, 0.75, 0.95)
 RECONSTRUCTION = Task(metrics.reconstruction_kept, 0.75, 0.9)
 OVERLAPS = {
@@ -55,6 +55,8 @@ JOB_TASKS = {
     "piper-dynamic": VOICE,
 }
 
+CLOSE_CALLS = {"distilbert-dynamic", "resnet18-fp16"}  # A culprit raises the bar, and a fast run seeks none.
+
 
 def prepare_files(name: str) -> vision.Files:
     job = prepare_job(name)
@@ -70,13 +72,16 @@ CASES = {
     "tiny-vww": Case(partial(vision.prepare_tiny, "vww"), LABELS),
     "tiny-resnet": Case(partial(vision.prepare_tiny, "resnet"), LABELS),
     "tiny-anomaly": Case(partial(vision.prepare_tiny, "anomaly"), RECONSTRUCTION),
-    **{name: Case(partial(prepare_files, name), task, is_fast=True) for name, task in JOB_TASKS.items()},
+    **{
+        name: Case(partial(prepare_files, name), task, is_fast=name not in CLOSE_CALLS)
+        for name, task in JOB_TASKS.items()
+    },
 }
 
 
-def measure_truth(files: vision.Files, task: Task) -> tuple[float, str]:
+def measure_truth(files: vision.Files, task: Task, with_fresh: bool) -> tuple[float, str]:
     """Return the mean of the task's metric, and what it says of the candidate."""
-    feeds = load_feeds(files.inputs)
+    feeds = load_feeds(files.inputs) + (load_feeds(files.inputs.with_name("fresh")) if with_fresh else [])
     # Plain onnxruntime draws other noise for each side, so a voice's two noise scales are set to zero.
     feeds = [feed | {"scales": feed["scales"] * [0, 1, 0]} if "scales" in feed else feed for feed in feeds]
     expected, outputs = (run_for_outputs(model, feeds) for model in (files.reference, files.candidate))
@@ -110,7 +115,7 @@ def main() -> None:
     for name in names:
         case = CASES[name]
         files = case.prepare()
-        value, truth = measure_truth(files, case.task)
+        value, truth = measure_truth(files, case.task, with_fresh=not arguments.metric)
         if arguments.metric:
             drop = 1 - (case.task.broken_below + case.task.sound_from) / 2
             report = tracediff.compare(*files, fast=True, metric=case.task.metric, max_drop=drop)

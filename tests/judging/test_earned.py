@@ -158,3 +158,27 @@ def test_float16_overflows_inside_a_body(tmp_path, control):
     ]
     verdict = tracediff.compare(*models, X).verdict
     assert (verdict.status, verdict.snr_db) == ("localized", -200)
+
+
+def test_the_layers_that_decode_boxes_are_one_culprit(tmp_path, random):
+    """Each rounds to a step of its own, and none has most of the error."""
+    corners = np.float32(random.uniform(100, 500, (64, 2)))
+    constants = {"box": W["v"][:, :4], "anchors": np.hstack([corners, corners + 12]), "zero": np.uint8(0)}
+    constants |= {f"step{n}": np.float32(2.3 + n / 7) for n in range(4)}
+    body = " ".join(f"h{n + 1} = MatMul(h{n}, {'eye' if n else 'u'})" for n in range(12)).replace("h0", "x")
+    body += " s = MatMul(h12, w) scores = Sigmoid(s) d = MatMul(h12, box) t0 = Add(d, anchors) "
+    step = "q{0} = QuantizeLinear(t{0}, step{0}, zero) r{0} = DequantizeLinear(q{0}, step{0}, zero) "
+    exact = "t1 = Abs(t0) t2 = Relu(t1) t3 = Abs(t2) boxes = Relu(t3)"
+    rounded = "".join(step.format(n) + f"t{n + 1} = {'Relu' if n % 2 else 'Abs'}(r{n}) " for n in range(4))
+    models = write_pair(
+        tmp_path,
+        "float[64,4] boxes, float[64,16] scores",
+        body + exact,
+        body.replace("eye", "near") + rounded.replace("t4", "boxes"),
+        eye=np.eye(16, dtype=np.float32),
+        near=np.float32(np.eye(16) + random.standard_normal((16, 16)) / 2000),
+        **constants,
+    )
+    report = tracediff.compare(*models, X)
+    assert (report.outputs[0].snr_db > 40, report.verdict.status) == (True, "localized")
+    assert len(report.verdict.culprits) > 2 and set(report.verdict.culprits) <= {"t0", "t1", "t2", "t3"}

@@ -112,6 +112,8 @@ def _join_decoder(
     if len(layers) < 2 or sum(map(impacts.shares.__getitem__, layers)) < thresholds.DOMINANT_SHARE:
         return groups
     layers.sort(key=lambda name: (-impacts.blames[name], name))
+    if any(group.stands_out and group.layers[0] == layers[0] for group in groups):
+        return groups  # such as a Concat that rounds the scores away, which is a fault by itself
     diagnoses.add(layers)
     causes = [diagnoses.found[name].cause if name in diagnoses.found else None for name in layers]
     if not all(cause and cause.code in ("rounding", "coarse") for cause in causes):

@@ -18,9 +18,9 @@ def top_class_kept(outputs: Outputs, expected: Outputs) -> float:
     return float(np.mean(found.argmax(-1) == wanted.argmax(-1)))
 
 
-def token_cosine(outputs: Outputs, expected: Outputs) -> float:
-    """The mean cosine between the two sides' hidden states."""
-    found, wanted = _read_first(outputs, expected)
+def sentence_cosine(outputs: Outputs, expected: Outputs) -> float:
+    """The cosine between the two sides' mean hidden states, over the first eight tokens, which are never padding."""
+    found, wanted = (side[:, :8].mean(axis=1) for side in _read_first(outputs, expected))
     norms = np.linalg.norm(found, axis=-1) * np.linalg.norm(wanted, axis=-1)
     return float(np.mean(np.nan_to_num(np.vecdot(found, wanted) / np.maximum(norms, 1e-30))))
 
