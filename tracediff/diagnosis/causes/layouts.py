@@ -51,8 +51,12 @@ def find_other_type(layer: LayerError) -> LayerCause | None:
 
 def _is_scrambled(layer: LayerError) -> bool:
     """Values that share a large offset agree well even in the wrong places, so the offset does not count."""
-    signal = layer.replayed.var() * layer.replayed.size
-    return bool(signal) and not layer.is_usual and snr_db(signal, energy(layer.error)) < thresholds.POOR_DB
+    signal, error = layer.replayed.var() * layer.replayed.size, energy(layer.error)
+    if not signal or layer.is_usual or snr_db(signal, error) >= thresholds.POOR_DB:
+        return False
+    return not (
+        layer.levels.is_declared and layer.energies[1] > thresholds.MOST * error
+    )  # or it is only coarse
 
 
 def _name_fit(layer: LayerError, fit: tuple[Cause, float] | None) -> LayerCause | None:
