@@ -105,7 +105,7 @@ def test_real_saturation_is_found_on_a_cpu_without_vnni(tmp_path, random):
     subprocess.run(
         [*program, "compare", reference, candidate, *flags, "--target", "npu", "--fast"], check=True
     )
-    assert json.loads((tmp_path / "r.json").read_text())["verdict"]["snr_db"] > 25
+    assert json.loads((tmp_path / "r.json").read_text())["outputs"][0]["snr_db"] > 40
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from quantizing import quantized
 from repairing import NETWORK, Case, network_weights
 from support import naive_snr, plain_outputs, write_model
 
+import tracediff
 from scripts.benchmarks.helpers.jobs.converting import convert_to_float16, quantize_4bit
 from scripts.benchmarks.helpers.jobs.running import run_model
 from tracediff.data.inputs.finding import find_inputs
@@ -65,6 +66,13 @@ def test_qoperator_nodes_survive_the_way_through_qdq(case):
         onnx.save(form.proto, copy := case.folder / f"{name}.onnx")
         assert np.array_equal(plain_outputs(copy, case.given), plain_outputs(path, case.given))
     assert list_ops(copy) == list_ops(path)
+
+
+def test_codes_that_pass_a_pool_can_get_16_bits(case):
+    report = tracediff.compare(
+        case.float, case.quantized(ranges={"c": (0, 90)}, quant_format=QuantFormat.QOperator), case.given
+    )
+    assert [remedy.not_run for remedy in report.remedies if "16 bits" in remedy.action] == [None]
 
 
 def test_a_qoperator_model_stays_one(case):

@@ -120,7 +120,22 @@ class _Editor:
 
     def set_params(self, quantizer: str, params: QuantParams | None) -> None:
         pair = self._layers.wiring[quantizer]
-        for node in (pair.writer, *pair.readers):
+        nodes, is_direct = (
+            [pair.writer, *pair.readers],
+            all(n.inputs[0] in pair.writer.outputs for n in pair.readers),
+        )
+        if (
+            params and "16" in params.dtype and not is_direct
+        ):  # a MaxPool takes no such codes, so it gets values
+            source, result, real = (
+                self.builder.edit(pair.writer).input[0],
+                pair.writer.outputs[0],
+                self._find_real_type(quantizer),
+            )
+            codes = self.builder.convert(QUANTIZE, source, self.builder.name(f"{result}_wide"), params, real)
+            self.builder.convert(DEQUANTIZE, codes, result, params, real)
+            nodes, params = list(pair.readers), None
+        for node in nodes:
             source, result = self.builder.edit(node).input[0], node.outputs[0]
             if params:
                 op = QUANTIZE if node is pair.writer else DEQUANTIZE
