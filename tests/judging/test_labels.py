@@ -63,6 +63,7 @@ def test_class_folders_tell_equal_names_apart(tmp_path):
         ("a one.jpg,3\n007.jpg,0\n", "no label for 1 of 3"),
         ("007.jpg,0\n007.jpg,1\n", "several labels"),
         ("", "no label"),
+        ("a one.jpg,3\n007.jpg,n/a\nZoë.PNG,1\n", "is 'n/a'"),
     ],
 )
 def test_no_sample_is_skipped_or_guessed(tmp_path, text, problem):

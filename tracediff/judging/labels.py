@@ -47,6 +47,11 @@ def find_labels(given: Path | Mapping[str, Any] | Sequence[Any], samples: Sequen
             f"{first_few(missing, 3)}. It names {first_few((name for name, _ in pairs), 3)}. "
             "Give UTF-8 text, with each sample's file and its label."
         )
+    words = [sample for sample, label in by_sample.items() if isinstance(label, str)]
+    if words and 2 * len(words) < len(samples):
+        raise TracediffError(
+            f"The labels in {source} are numbers, but that of {words[0]} is {by_sample[words[0]]!r}. Correct it."
+        )
     return Labels(by_sample, sorted({label for _, label in pairs if isinstance(label, str)}))
 
 
