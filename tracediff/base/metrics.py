@@ -38,6 +38,11 @@ def find_student_t(count: int) -> float:
     return Z + 2.4 / (count - 1) + 3 / (count - 1) ** 2
 
 
+def find_unseen_share(count: int) -> float:
+    """Find the upper 95% bound on the share of inputs with a failure that none of `count` samples showed."""
+    return 1 - 0.05 ** (1 / count)
+
+
 def snr_between(reference: Array, candidate: Array) -> float:
     return measure(reference, candidate).snr_db
 

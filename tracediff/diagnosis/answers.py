@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracediff.base import thresholds
 from tracediff.base.errors import first_few, pluralize
-from tracediff.base.metrics import SNR_LIMIT_DB
+from tracediff.base.metrics import SNR_LIMIT_DB, find_unseen_share
 from tracediff.diagnosis.blame.trials import Outcome
 from tracediff.diagnosis.causes.catalogue import DEVICE_KERNEL, LayerCause
 from tracediff.diagnosis.evidence import Evidence
@@ -130,7 +130,7 @@ def fine(case: Case) -> Answers:
     )
     confidence = f"This holds for the {given} given."
     if count < thresholds.FEW_SAMPLES:
-        unseen = 1 - 0.05 ** (1 / count)  # the upper 95% bound on a share that was seen in none
+        unseen = find_unseen_share(count)
         confidence += (
             f" So few prove little: a failure on up to {unseen:.0%} of all inputs could have gone unseen."
         )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tracediff.base.errors import pluralize
+from tracediff.base.metrics import find_unseen_share
 from tracediff.diagnosis.result import Report
 from tracediff.judging.user_metric import MetricResult
 
@@ -60,5 +61,5 @@ def _describe_basis(result: MetricResult) -> str:
     basis = f"This holds for the {pluralize(result.samples, 'sample')} given."
     if result.drop_range and result.drop_range[0] < result.drop_range[1]:
         return basis
-    unseen = 1 - 0.05 ** (1 / result.samples)  # the upper 95% bound on a share that was seen in none
+    unseen = find_unseen_share(result.samples)
     return f"{basis} A loss on up to {unseen:.1%} of all inputs could have gone unseen."

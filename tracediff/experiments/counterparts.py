@@ -15,7 +15,8 @@ from tracediff.backends.float_model import compute_constant
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Shape
 from tracediff.base.metrics import fit_gains, snr_between
-from tracediff.experiments.layers import UNBOUNDED, Bounds, Operator, Parameter, read_constant
+from tracediff.experiments.layers import read_constant
+from tracediff.experiments.parts import UNBOUNDED, Bounds, Operator, Parameter
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS, CONVERSIONS, LINEAR_OPS
 from tracediff.graph.quantized import BIAS, WEIGHTS, QuantizedGraph

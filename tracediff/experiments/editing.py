@@ -6,8 +6,8 @@ import numpy as np
 
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
-from tracediff.experiments.layers import Encoded, Operator, Quantizer
 from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.parts import Encoded, Operator, Quantizer
 from tracediff.experiments.plan import FloatInput, Gain, Plan, Range, Weights
 from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.model import Model

@@ -11,8 +11,8 @@ from onnx import TensorProto, helper
 
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
-from tracediff.experiments.layers import Encoded, Operator
 from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.parts import Encoded, Operator
 from tracediff.experiments.plan import FloatInput, InputGain, Plan, Weights
 from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.model import Model

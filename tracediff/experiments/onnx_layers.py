@@ -13,7 +13,8 @@ from tracediff.base.arrays import Array
 from tracediff.base.errors import collect_warnings
 from tracediff.data.inputs.samples import Inputs
 from tracediff.experiments.counterparts import activation_bounds, find_counterpart, find_equalization
-from tracediff.experiments.layers import UNBOUNDED, Layers, Operator, Quantizer, SharedScale
+from tracediff.experiments.layers import Layers
+from tracediff.experiments.parts import UNBOUNDED, Operator, Quantizer, SharedScale
 from tracediff.experiments.plan import Edit, Gain, InputGain, Range, Weights
 from tracediff.graph.float16 import uses_float16
 from tracediff.graph.model import Model

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.experiments.layers import Layers, Operator
+from tracediff.experiments.layers import Layers
+from tracediff.experiments.parts import Operator
 from tracediff.experiments.plan import Bias, Edit, Floor, Gain, InputGain, Plan, SplitOutput
 from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.model import Model

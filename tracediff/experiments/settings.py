@@ -6,7 +6,8 @@ from typing import Any
 
 from tracediff.experiments.counterparts import activation_bounds
 from tracediff.experiments.formats import FLOAT, Format
-from tracediff.experiments.layers import Layers, Operator
+from tracediff.experiments.layers import Layers
+from tracediff.experiments.parts import Operator
 from tracediff.experiments.plan import (
     Bias,
     Edit,

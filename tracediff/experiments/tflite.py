@@ -17,7 +17,8 @@ from tracediff.base.errors import TracediffError
 from tracediff.base.layout import align_to_shape
 from tracediff.base.levels import QuantParams
 from tracediff.experiments.experiment import Built
-from tracediff.experiments.layers import Layers, Quantizer, SharedScale
+from tracediff.experiments.layers import Layers
+from tracediff.experiments.parts import Quantizer, SharedScale
 from tracediff.experiments.plan import FloatInput, InFloat, Plan, Range, Weights
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS
 from tracediff.measure.candidate_layer import ConvertedLayer, LayerWeights

@@ -1,8 +1,8 @@
 """Take the quantizers out of chains that runtimes fuse: a layer with its bias, activation, residual or norm."""
 
 from tracediff.experiments.formats import Format
-from tracediff.experiments.layers import SharedScale
 from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.parts import SharedScale
 from tracediff.experiments.plan import Plan, Range, Weights
 from tracediff.graph.ops import ACTIVATIONS, MOVES
 

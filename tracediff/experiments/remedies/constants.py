@@ -6,8 +6,9 @@ from tracediff.base.arrays import Array
 from tracediff.base.masks import MASK_LEVEL
 from tracediff.experiments.calibration import MASKED_DEPTH
 from tracediff.experiments.formats import INTEGER_TYPES, Format
-from tracediff.experiments.layers import Layers, Operator, SharedScale
+from tracediff.experiments.layers import Layers
 from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.parts import Operator, SharedScale
 from tracediff.experiments.plan import Floor, Plan, join_plans
 from tracediff.experiments.remedies.ranges import set_range
 

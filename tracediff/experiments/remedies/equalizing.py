@@ -8,8 +8,8 @@ from tracediff.base.arrays import Array
 from tracediff.base.metrics import by_channel, noise
 from tracediff.experiments.calibration import ChannelData
 from tracediff.experiments.kernels import is_plain_linear
-from tracediff.experiments.layers import Operator, SharedScale
 from tracediff.experiments.onnx_layers import OnnxLayers
+from tracediff.experiments.parts import Operator, SharedScale
 from tracediff.experiments.plan import FloatInput, Gain, InputGain, Plan, join_plans
 from tracediff.experiments.remedies.ranges import set_range
 from tracediff.experiments.remedies.weights import requantize

@@ -6,7 +6,8 @@ from tracediff.base.levels import QuantParams
 from tracediff.base.metrics import noise
 from tracediff.experiments.calibration import CalibrationData
 from tracediff.experiments.formats import INTEGER_TYPES
-from tracediff.experiments.layers import Layers, SharedScale
+from tracediff.experiments.layers import Layers
+from tracediff.experiments.parts import SharedScale
 from tracediff.experiments.plan import Gain, Plan, Range
 
 _ROOM_IN_16_BITS = 2.0  # one of the eight more bits guards against inputs that were not seen

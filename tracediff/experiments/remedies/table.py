@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from tracediff.experiments.layers import Layers, Operator
+from tracediff.experiments.layers import Layers
+from tracediff.experiments.parts import Operator
 from tracediff.experiments.plan import Plan, join_plans
 from tracediff.experiments.remedies import chains, constants, decoder, equalizing, ranges, weights
 

@@ -9,7 +9,8 @@ from tracediff.backends.saturation import SEVEN_BIT_REACH, can_saturate
 from tracediff.base.arrays import Array
 from tracediff.base.metrics import channel_rows, energy
 from tracediff.experiments.formats import FLOAT, Format
-from tracediff.experiments.layers import UNBOUNDED, Layers, Operator
+from tracediff.experiments.layers import Layers
+from tracediff.experiments.parts import UNBOUNDED, Operator
 from tracediff.experiments.plan import Bias, FloatInput, Gain, Plan, Weights
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.quantized import BIAS, WEIGHTS
