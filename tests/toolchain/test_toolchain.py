@@ -140,12 +140,23 @@ def test_a_fault_is_found_where_no_label_changes_yet(builds):
     assert (report.verdict.status, report.remedies[0].snr_db > 35) == ("localized", True)
 
 
-def test_a_rerun_builds_nothing_until_the_adapter_or_the_data_change(builds):
+def test_a_rerun_builds_only_its_two_checks_until_the_adapter_or_the_data_change(builds):
     first, count = compare(), len(builds)
-    assert (compare().remedies, len(builds)) == (first.remedies, count)
+    assert (compare().remedies, len(builds)) == (first.remedies, count + 2)
     compare(step="# edited", max_builds=2)
     compare(calibration=SAMPLES[:3], max_builds=2)
-    assert len(builds) == count + 4
+    assert len(builds) == count + 6
+
+
+@pytest.mark.parametrize(("change", "reused"), [("SETTINGS['per_channel'] = False", 0), (IGNORES_LIST, 1)])
+def test_no_build_of_an_earlier_sdk_is_reused(builds, change, reused):
+    """The second change spares the exposed build, which has no list."""
+    step = f"exec(open({str(Path('sdk').absolute())!r}).read())"
+    Path("sdk").write_text("")
+    compare(step=step, max_builds=4)
+    Path("sdk").write_text(change)
+    compare(step=step, max_builds=4)
+    assert len(builds) == 8 - reused
 
 
 def test_builds_by_two_versions_of_an_adapter_are_not_compared(builds):
@@ -344,7 +355,7 @@ def test_a_run_that_is_killed_resumes(cli, monkeypatch, stop):
         psutil.Process(int(mark.read_text())).kill()
     wait_until(lambda: has_ended(int(mark.read_text())))
     builds = run_in_process(monkeypatch)
-    assert (cli(*arguments, "--max-builds", "3").status, len(builds)) == (0, 1)
+    assert (cli(*arguments, "--max-builds", "3").status, len(builds)) == (0, 2)
     assert not any(path.is_dir() for path in Path("tracediff-builds").iterdir())
 
 

@@ -14,7 +14,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracediff.backends.toolchain.jobs import Job
+from tracediff.backends.toolchain.jobs import Job, to_npz
 from tracediff.base import progress
 from tracediff.base.arrays import Tensors, load_npz, shape_text
 from tracediff.base.atomic_write import write_atomically
@@ -108,6 +108,8 @@ class Builder:
         self._records: dict[str, dict[str, Any]] = {}
         self._first_hashes: dict[Path, str] = {}
         self._timeouts: dict[Command, float] = {}
+        # The hash of each command's first result, without a list and with one.
+        self._fingerprints: dict[tuple[Command, bool], str] = {}
 
     @property
     def count(self) -> int:
@@ -120,23 +122,32 @@ class Builder:
         return self.options.max_builds >= _LEAST_BUILDS_TO_CHECK
 
     def build(self, command: Command, job: Job, purpose: str, reuses_crash: bool = False) -> Build:
-        """A failure of an earlier run is tried again, since its cause may be gone, unless this `reuses_crash`."""
+        """Build a job, or take an earlier run's result if the toolchain still behaves as it did then.
+
+        No file tells of a new SDK or firmware. So the first job without a list and the first with one are always
+        built, and their results must be that run's. A failure is tried again, unless this `reuses_crash`.
+        """
         files = job.to_files()
         contents = [hashlib.sha256(content).hexdigest() for content in files.values()]
         identity = json.dumps([command, self._hash_scripts(command), contents, job.is_repeat])
         key = hashlib.sha256(identity.encode()).hexdigest()[:16]
         log, result, saved = (FOLDER / f"{key}.{suffix}" for suffix in ("log", "npz", "json"))
+        kind = command, bool(job.keep)
         if key not in self._records:
             if self.count >= self.options.max_builds or time.monotonic() > self.deadline:
                 self.is_spent = True
                 raise TracediffError(SPENT)
-            record = _read_record(saved)
-            is_reused = bool(record) and (reuses_crash if record.get("problem") else result.is_file())
+            record, fingerprints = (
+                _read_record(saved),
+                list(map(self._fingerprints.get, [(command, False), kind])),
+            )
+            is_current = kind in self._fingerprints and record.get("fingerprints") == fingerprints
+            is_reused = is_current and (reuses_crash if record.get("problem") else result.is_file())
             step = f"Build {self.count + 1} of at most {self.options.max_builds}: {purpose}"
             progress.tell(f"{step}, from an earlier run." if is_reused else f"{step}.")
             progress.announce("Building", self.count)
             if not is_reused:
-                record = self._run(command, job, files, log, result)
+                record = self._run(command, job, files, log, result) | {"fingerprints": fingerprints}
                 with write_atomically(saved) as partial:
                     partial.write_text(json.dumps(record))
             self._records[key], self.reused_count = record, self.reused_count + is_reused
@@ -144,7 +155,12 @@ class Builder:
         if problem := record.get("problem"):
             raise BuildError(problem, log, record["symptom"])
         self._timeouts.setdefault(command, max(_LEAST_TIMEOUT_S, _PATIENCE * record["seconds"]))
-        return Build(_read_outputs(result, job), None if record["kept"] is None else set(record["kept"]))
+        outputs = _read_outputs(result, job)
+        if kind not in self._fingerprints:
+            self._fingerprints[kind] = hashlib.sha256(
+                to_npz(outputs) + repr(record["kept"]).encode()
+            ).hexdigest()
+        return Build(outputs, None if record["kept"] is None else set(record["kept"]))
 
     def _hash_scripts(self, command: Command) -> list[str]:
         """Builds by two versions of a script must not be compared. A .json may be the command's own output."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tracediff.backends.toolchain.builder import FOLDER, SPENT
+from tracediff.backends.toolchain.builder import SPENT
 from tracediff.backends.toolchain.jobs import list_kept
 from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
@@ -49,9 +49,7 @@ def describe_list(trace: BuiltTrace, nodes: Sequence[Node]) -> str:
 
 def describe_builds(trace: BuiltTrace) -> str:
     builder = trace.builder
-    reused = (
-        f", {builder.reused_count} of them from an earlier run. Delete {FOLDER} if the toolchain has changed"
-    )
+    reused = f", {builder.reused_count} of them from an earlier run"
     return f"This took {pluralize(builder.count, 'build')}{reused if builder.reused_count else ''}."
 
 
