@@ -168,6 +168,14 @@ def test_fp16_finds_a_tensor_of_a_float16_model_that_is_all_infinite(check, tmp_
     assert check(model, "--for", "fp16", "-i", tmp_path / "x.npy").codes == {"fp16-overflow"}
 
 
+@pytest.mark.parametrize(("first", "rest", "codes"), [(900, 1, {"fp16-squares"}), (900, 890, set())])
+def test_fp16_finds_the_squares_inside_a_norm(check, tmp_path, first, rest, codes):
+    graph = "g (float[1,4] x) => (float[1,4] y) { y = LayerNormalization(x, gain) }"
+    model = write_model(tmp_path / "norm.onnx", graph, gain=np.ones(4, "f"))
+    np.save(tmp_path / "x.npy", np.float32([[first, rest, rest, rest]]))
+    assert check(model, "--for", "fp16", "-i", tmp_path / "x.npy").codes == codes
+
+
 def test_fp16_without_inputs_says_what_it_did_not_check(check):
     assert check(CLASSIFIER / "float.onnx", "--for", "fp16").codes == {"not-checked"}
 

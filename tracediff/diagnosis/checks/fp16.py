@@ -1,5 +1,6 @@
 """What would overflow or vanish if a model ran in float16."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,8 @@ from tracediff.graph.topology import Node
 
 _OVERFLOWS, _VANISHES = 65520.0, 2.0**-25  # from here on, rounding gives infinity; up to here, zero
 _FEW_VALUES = 16  # in a constant this small, every value matters
+_NORM = re.compile(r"(?!Batch|.*Embed).*Norm(alization)?|ReduceL2")
+_UNCENTRED = re.compile("RMS|Simplified|Lp|L2")
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _ONLY_COMPARED = ("Clip", "Min", "Max", *_COMPARISONS)
 
@@ -24,6 +27,10 @@ _OVERFLOW = (
     "ones that read them in float32, or scale the values down."
 )
 _NEAR = "That is over half of float16's largest value, 65,504. Other inputs may overflow: keep it in float32."
+_SQUARES = (
+    "A kernel that computes them in float16 gives zeros or NaN. Check that the device's keeps float32 inside, "
+    "or keep this node in float32."
+)
 _MASK = (
     "It looks like a mask. Some converters clamp it; a plain cast makes it -infinity, which gives NaN when "
     "multiplied by zero or when a whole row is masked. Use -10,000 instead."
@@ -85,6 +92,21 @@ def check_tensors(model: Model, statistics: dict[str, TensorStats], masks: set[s
             yield Finding("fp16-overflow", ERROR, node_name, name, evidence, _OVERFLOW)
         elif abs(peak) > FLOAT16_MAX / 2:
             yield Finding("fp16-headroom", WARNING, node_name, name, f"{name} reaches {peak:.5g}.", _NEAR)
+
+
+def check_norms(model: Model, statistics: dict[str, TensorStats]) -> Iterator[Finding]:
+    """Find the norms in one node whose squares overflow, which no tensor shows."""
+    for node in model.topology.nodes:
+        if not (_NORM.fullmatch(node.op) and (stats := statistics.get(node.inputs[0]))):
+            continue
+        size = max(-stats.low, stats.high)
+        if not _UNCENTRED.search(node.op):  # the mean is taken away first
+            size = min(size, stats.high - stats.low)
+        if size >= _OVERFLOWS**0.5:
+            evidence = (
+                f"Inside this {node.op}, the squares of {node.inputs[0]} reach about {size * size:.3g}."
+            )
+            yield Finding("fp16-squares", WARNING, node.name or None, node.outputs[0], evidence, _SQUARES)
 
 
 def _holds_infinity(model: Model, tensor: str) -> bool:

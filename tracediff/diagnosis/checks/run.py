@@ -97,6 +97,7 @@ def _check_fp16(model: Model, inputs: Inputs | None, options: RunOptions) -> Che
     masks = {finding.tensor for finding in findings if finding.code == "fp16-mask" and finding.tensor}
     scope = (
         f"Checked the constants, and {pluralize(len(statistics), 'tensor')} on {pluralize(len(inputs), 'sample')}, "
-        "against the range of float16. Sums inside an operator are not seen."
+        "against the range of float16. Inside an operator, only a norm's squares are seen."
     )
-    return CheckResult([*fp16.check_tensors(model, statistics, masks), *findings], scope)
+    computed = [*fp16.check_tensors(model, statistics, masks), *fp16.check_norms(model, statistics)]
+    return CheckResult([*computed, *findings], scope)
