@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from quantizing import quantized
-from support import naive_snr, write_model
+from support import naive_snr, plain_outputs, warning_codes, write_model
 
 import tracediff
 
@@ -86,10 +86,34 @@ def test_each_file_and_each_reset_starts_a_stream(job, tmp_path):
         assert report.outputs[0].snr_db == pytest.approx(expected, abs=0.001)
 
 
-def test_scattered_steps_are_said_to_be(job):
-    for feeds, is_said in ((job.feeds[::9], True), (job.feeds[:20], False)):
-        report = tracediff.compare(job.float, job.lossy, feeds, fast=True)
-        assert ("do not follow" in report.verdict.summary) == is_said
+def test_scattered_steps_run_from_their_own_states(job, tmp_path):
+    feeds = job.feeds[::9]
+    report = tracediff.compare(job.float, job.lossy, feeds, fast=True)
+    expected = naive_snr(*(plain_outputs(model, feeds)[0] for model in (job.float, job.lossy)))
+    assert (report.stream, "scattered-steps" in warning_codes(report)) == (None, True)
+    assert report.outputs[0].snr_db == pytest.approx(expected, abs=0.001)
+    trace = tracediff.dump(job.lossy, feeds, tmp_path / "t")
+    assert np.array_equal(trace.read("state", 5), feeds[5]["state"])
+
+
+def test_a_gap_in_a_recording_starts_a_stream(job, tmp_path):
+    trace = tracediff.dump(job.float, job.feeds[:10] + job.feeds[40:50], tmp_path / "t")
+    assert trace.info.runtime["stream"]["starts"] == [0, 10]
+    assert np.allclose(trace.read("state", 19), job.feeds[49]["state"])
+
+
+def test_a_recording_of_the_quantized_model_is_one_stream(job):
+    report = tracediff.compare(job.float, job.lossy, job.loop(job.lossy)[0], fast=True)
+    assert report.outputs[0].snr_db == pytest.approx(job.snr(job.lossy), abs=0.001)
+
+
+def test_the_reference_is_loaded_once(job, monkeypatch, tmp_path):
+    loaded, make = [], tracediff.graph.model.make_model
+    monkeypatch.setattr(
+        "tracediff.graph.model.make_model", lambda *given: loaded.append(given[1]) or make(*given)
+    )
+    tracediff.compare(job.float, job.sound, job.feeds[:2], fast=True)
+    assert loaded == [job.float, job.sound]
 
 
 def test_dumps_feed_their_own_state_and_compare_as_models_do(job, tmp_path):

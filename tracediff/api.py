@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,10 +54,9 @@ from tracediff.sources import (
     find_recorded_inputs,
     is_model,
     load_traced_model,
-    open_model,
     open_source,
 )
-from tracediff.streams import feed_own_state, find_stream, load_if_onnx
+from tracediff.streams import open_to_dump
 
 if TYPE_CHECKING:
     import torch
@@ -96,9 +94,7 @@ def dump(
     samples = _find_inputs(inputs, preprocessing)
     check_target(folder, force, samples.paths)
     path = to_model_path("model", model, UNTIL_EXIT)
-    open_on = partial(open_model, path, _to_encodings(encodings), run=options)
-    stream = find_stream(load_if_onnx(path), samples, _to_state(state))
-    trace = feed_own_state(stream, samples, open_on) if stream else open_on(samples)
+    trace = open_to_dump(path, _to_encodings(encodings), samples, options, _to_state(state))
     whole = include_insides(trace)
     ends = [spec.name for spec in trace.specs] + trace.outputs
     names = select_names(whole.names, include, exclude, kept=ends)

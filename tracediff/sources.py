@@ -10,25 +10,26 @@ from tracediff.backends.live import LiveTrace, split_batches
 from tracediff.backends.options import RunOptions
 from tracediff.backends.table import (
     NO_ENCODINGS,
+    Runnable,
     Runner,
     choose_runner,
     find_native_runner,
+    load_runnable,
     restore_encodings,
-    run_encoded,
     run_loaded,
+    run_model,
 )
 from tracediff.base.arrays import is_numeric
 from tracediff.base.errors import TracediffError, collect_warnings, first_few, merge_warnings, warn
 from tracediff.base.paths import PathLike
-from tracediff.base.wrong_files import refuse_unless_onnx_like
 from tracediff.data.inputs.images import Preprocessing
 from tracediff.data.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
 from tracediff.data.traces.folder import SavedTrace
-from tracediff.data.traces.manifest import MANIFEST, is_trace
+from tracediff.data.traces.manifest import MANIFEST, has_hashes, is_trace
 from tracediff.data.traces.trace import Trace
 from tracediff.graph.encoded_model import load_quantized
 from tracediff.graph.mapped_weights import load_mapped
-from tracediff.graph.model import Model, file_sha256, load_model
+from tracediff.graph.model import Model, load_model
 from tracediff.graph.split_outputs import join_outputs, list_split_outputs
 from tracediff.pairing.dumps.dump import Dump, DumpOptions
 from tracediff.pairing.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
@@ -39,7 +40,7 @@ from tracediff.pairing.eager.recording import Recording
 from tracediff.pairing.eager.trace import HookedTrace, is_same_model
 from tracediff.pairing.values.reference import SampledReference
 
-Source = PathLike | Trace | Recording
+Source = PathLike | Model | Trace | Recording
 _Loaded = TypeVar("_Loaded")
 
 
@@ -71,11 +72,11 @@ def open_source(source: Source, options: OpenOptions) -> Trace:
     return trace
 
 
-def open_model(path: Path, encodings: Path | None, inputs: Inputs, run: RunOptions) -> LiveTrace:
+def open_model(model: Runnable, encodings: Path | None, inputs: Inputs, run: RunOptions) -> LiveTrace:
     """Open one model, as a trace that carries all its warnings."""
     with collect_warnings() as warnings:
         options = OpenOptions(run=run, encodings=encodings)
-        trace = _run_within_memory({0: path}, inputs, options, is_comparison=False)[0]
+        trace = _run_within_memory({0: model}, inputs, options, is_comparison=False)[0]
     trace.info = replace(trace.info, warnings=merge_warnings(trace.info.warnings, warnings))
     return trace
 
@@ -129,7 +130,7 @@ def _open_reference_dump(dump: Dump, reference: SampledReference, candidate: Tra
 def is_model(source: Source) -> bool:
     if isinstance(source, Trace | Recording):
         return False
-    return Path(source).is_file() and not is_dump_file(Path(source))
+    return isinstance(source, Model) or (Path(source).is_file() and not is_dump_file(Path(source)))
 
 
 def load_traced_model(trace: Trace) -> Model | None:
@@ -155,7 +156,7 @@ def _load_native(trace: Trace, choose: Callable[[Runner], Callable[[Path], _Load
 def _is_in_place(path: Path, trace: Trace) -> bool:
     if not path.is_file():
         return False
-    if file_sha256(path) == trace.info.model_sha256:
+    if has_hashes(path, trace.info.model_sha256, trace.info.weights_sha256):
         return True
     warn(
         "model-changed",
@@ -170,7 +171,7 @@ def _open_all_but_dumps(
     """Load traces, run models and read dumps, each keyed by its position in `sources`. Also find the inputs."""
     choose_runner(options.run)
     traces, dumps = dict[int, Trace](), dict[int, Dump]()
-    models, unread = dict[int, Path](), dict[int, Path]()
+    models, unread = dict[int, Runnable](), dict[int, Path]()
     for side, source in enumerate(sources):
         if isinstance(source, RawDump | MatchedDump):
             dumps[side] = source.dump  # it is matched afresh, against this reference
@@ -178,10 +179,10 @@ def _open_all_but_dumps(
             dumps[side] = source
         elif isinstance(source, Trace):
             traces[side] = source
+        elif isinstance(source, Model):
+            models[side] = source
         elif is_model(path := Path(source)):
-            if not find_native_runner(path):
-                refuse_unless_onnx_like(path)
-            models[side] = path
+            models[side] = load_runnable(path)
         elif is_trace(path) or ((path / MANIFEST).exists() and any(path.glob("sample_0*"))):
             traces[side] = SavedTrace(path)
         else:
@@ -193,14 +194,22 @@ def _open_all_but_dumps(
             raise TracediffError(
                 "--encodings describes a model or a dump, but a trace has its scales. Leave it out."
             )
-        quantized = load_quantized(options.encodings, options.model or models.get(0))
+        quantized = load_quantized(
+            options.encodings, options.model or (_find_path(models[0]) if 0 in models else None)
+        )
         dumps[candidate] = add_model_scales(dumps[candidate], quantized)
     inputs = _choose_inputs(options.inputs, traces.values(), dumps.values())
     if models:
-        inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
+        inputs = inputs or _inputs_from_dumps(
+            list(map(_find_path, models.values())), list(dumps.values()), options
+        )
         inputs = _with_reference(inputs, traces[0]) if 0 in traces else inputs
         traces |= _run_within_memory(models, inputs, options, is_comparison=len(sources) > 1)
     return dict(sorted(traces.items())), dict(sorted(dumps.items())), inputs
+
+
+def _find_path(model: Runnable) -> Path:
+    return model if isinstance(model, Path) else model.path
 
 
 def _read_dumps(paths: dict[int, Path], given: DumpOptions) -> dict[int, Dump]:
@@ -243,7 +252,7 @@ def _inputs_from_dumps(models: list[Path], dumps: list[Dump], options: OpenOptio
 
 
 def _run_within_memory(
-    models: dict[int, Path], inputs: Inputs, options: OpenOptions, is_comparison: bool
+    models: dict[int, Runnable], inputs: Inputs, options: OpenOptions, is_comparison: bool
 ) -> dict[int, LiveTrace]:
     """Run the models; and again on smaller samples, if a batch is too large."""
     run = partial(_run_models, options=options, is_comparison=is_comparison)
@@ -259,11 +268,14 @@ def _run_within_memory(
 
 
 def _run_models(
-    models: dict[int, Path], inputs: Inputs, options: OpenOptions, is_comparison: bool
+    models: dict[int, Runnable], inputs: Inputs, options: OpenOptions, is_comparison: bool
 ) -> dict[int, LiveTrace]:
     traces: dict[int, LiveTrace] = {}
-    runners = {side: find_native_runner(path) or choose_runner(options.run) for side, path in models.items()}
-    for side, path in models.items():
+    runners = {
+        side: find_native_runner(_find_path(model)) or choose_runner(options.run)
+        for side, model in models.items()
+    }
+    for side, model in models.items():
         own = options.candidate_preprocessing if side > 0 else None
         preprocessing = own or inputs.preprocessing
         has_device = runners.get(1, runners[side]) is runners[side]  # --provider is the candidate's runtime's
@@ -271,7 +283,7 @@ def _run_models(
         encodings = options.encodings if side < 2 or options.encodings == NO_ENCODINGS else None
         if side == 0 and is_comparison:  # as the reference, AIMET's export is the float model that it holds
             run, encodings = _choose_reference_device(runners[side], options), NO_ENCODINGS
-        traces[side] = live = run_encoded(path, encodings, replace(inputs, preprocessing=preprocessing), run)
+        traces[side] = live = run_model(model, encodings, replace(inputs, preprocessing=preprocessing), run)
         traces[side] = live = _join_split_outputs(live, traces[0], run) if side and 0 in traces else live
         if live.inputs.samples is not inputs.samples:  # this model split a stack, or padded text: so must all
             inputs = replace(live.inputs, preprocessing=inputs.preprocessing)
@@ -352,7 +364,7 @@ def _find_float_model(reference: Trace, given: Path | None) -> Model | None:
             f"{first_few(reference.names, 3)}. Name the float model that the reference was made from."
         )
     is_float = info.topology and not info.topology.is_quantized
-    if is_float and info.model_sha256 not in (None, file_sha256(given)):
+    if is_float and info.model_sha256 and not has_hashes(given, info.model_sha256, info.weights_sha256):
         warn(
             "model-changed",
             f"{given.name} is not the file that the reference was made from; its hash differs.",

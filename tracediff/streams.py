@@ -1,7 +1,9 @@
 """Open sources that run in a loop: find their stream, and choose the steps of it to trace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,10 +13,10 @@ from tracediff.backends.live import LiveTrace, measure_agreement
 from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.session import Run, Session
 from tracediff.backends.stream import Feedback, Stream, read_stream
-from tracediff.backends.table import find_native_runner
+from tracediff.backends.table import Runnable, find_native_runner, load_runnable
 from tracediff.base import thresholds
-from tracediff.base.errors import TracediffError
-from tracediff.base.wrong_files import refuse_unless_onnx_like
+from tracediff.base.errors import TracediffError, collect_warnings, merge_warnings, warn
+from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.state import NO_STATE, pair_state
 from tracediff.data.traces.folder import SavedTrace
@@ -22,35 +24,86 @@ from tracediff.data.traces.manifest import is_trace
 from tracediff.data.traces.trace import Selection, Trace
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model
-from tracediff.sources import OpenOptions, Source, is_model, load_traced_model
-
-_CHECKED_STEPS = 8  # to see whether recorded samples follow one another
+from tracediff.sources import OpenOptions, Source, is_model, load_traced_model, open_model
 
 
-def find_stream(model: Model | None, inputs: Inputs | None, stated: Sequence[str]) -> Stream | None:
-    """None for a model without state."""
-    if model is None or inputs is None:
+def find_stream(
+    model: Runnable | None, inputs: Inputs | None, stated: Sequence[str], options: RunOptions
+) -> Stream | None:
+    """Give None for a model without state, and for recorded steps that do not follow one another."""
+    if not isinstance(model, Model) or inputs is None:
         if stated and stated[0].lower() != NO_STATE:
             raise TracediffError(
                 "--state needs an ONNX model to run, and its inputs. Give those, or leave it out."
             )
         return None
-    pairs = pair_state(model, stated)
-    return read_stream(model, pairs, inputs) if pairs else None
-
-
-def load_if_onnx(source: Source) -> Model | None:
-    if not (isinstance(source, Path) and is_model(source)) or find_native_runner(source):
+    if not (pairs := pair_state(model, stated)):
         return None
-    refuse_unless_onnx_like(source)
-    return load_mapped(source)
+    stream = read_stream(model, pairs, inputs)
+    if stream.has_states and not stated:
+        with suppress(TracediffError):  # a model for a device may not run on the CPU
+            return _split_at_gaps(stream, _compile_on_cpu(model, options))
+    return stream
 
 
-def feed_own_state(stream: Stream, inputs: Inputs, open_trace: Callable[[Inputs], LiveTrace]) -> LiveTrace:
-    """Trace every step of a stream, as the model itself runs it."""
-    first = open_trace(stream.to_inputs(inputs, stream.feed, [0]))
-    feedback = Feedback(stream, first.compile([]))
-    trace = open_trace(stream.to_inputs(inputs, feedback.feed, range(len(stream.labels))))
+def _split_at_gaps(stream: Stream, run: Run) -> Stream | None:
+    """Start a stream at each recorded state that does not follow from the step before. None if most do not."""
+    fits = {
+        step: _measure_fit(stream, step, run)
+        for step in range(len(stream.labels))
+        if step not in stream.starts
+    }
+    gaps = {
+        step
+        for step, (state_db, change_db) in fits.items()
+        if state_db < thresholds.NEGLIGIBLE_DB and change_db < thresholds.CLEAR_DB
+    }
+    if 2 * len(gaps) > len(fits):
+        warn(
+            "scattered-steps",
+            "The samples' states show that they do not follow one another, so each was run by itself, from its own "
+            "state. To see whether errors build up, give consecutive steps.",
+        )
+        return None
+    # In a recording of another model, such as the quantized one, its error would pass for gaps.
+    is_exact = 2 * sum(state_db >= thresholds.FLOAT_NOISE_DB for state_db, _ in fits.values()) >= len(fits)
+    return replace(stream, starts={*stream.starts, *gaps}) if is_exact else stream
+
+
+def _measure_fit(stream: Stream, step: int, run: Run) -> tuple[float, float]:
+    """Measure in dB how well the step before explains this one's states, and their change, for the median state."""
+    before, after = stream.feed(step - 1), stream.feed(step)
+    results = run(before)
+    fits = [
+        (
+            measure_agreement(after[name], results[output]),
+            measure_agreement(after[name] - before[name], results[output] - before[name]),
+        )
+        for output, name in stream.pairs.items()
+        if np.shape(results[output]) == before[name].shape == after[name].shape
+        and before[name].dtype.kind == "f"
+    ]
+    state_db, change_db = np.median(fits or [(SNR_LIMIT_DB, SNR_LIMIT_DB)], axis=0)
+    return state_db, change_db
+
+
+def _compile_on_cpu(model: Model, options: RunOptions) -> Run:
+    return Session(model, plain_options(options, options.opt_level)).run
+
+
+def open_to_dump(
+    path: Path, encodings: Path | None, inputs: Inputs, options: RunOptions, stated: Sequence[str]
+) -> LiveTrace:
+    """Open one model. With state, it traces every step of the stream as the model itself runs it."""
+    model = load_runnable(path)
+    open_on = partial(open_model, model, encodings, run=options)
+    with collect_warnings() as warnings:
+        stream = find_stream(model, inputs, stated, options)
+    inputs = replace(inputs, warnings=merge_warnings(inputs.warnings, warnings))
+    if stream is None:
+        return open_on(inputs)
+    feedback = Feedback(stream, open_on(stream.to_inputs(inputs, stream.feed, [0])).compile([]))
+    trace = open_on(stream.to_inputs(inputs, feedback.feed, range(len(stream.labels))))
     trace.info = replace(trace.info, runtime=trace.info.runtime | {"stream": stream.to_record()})
     return trace
 
@@ -59,13 +112,10 @@ def choose_steps(
     stream: Stream, model: Model, inputs: Inputs, options: RunOptions, count: int
 ) -> tuple[Stream, Inputs]:
     """Choose `count` steps from all over the stream, each with the state that the reference has there."""
-    stream, run = _divide(stream, count), Session(model, plain_options(options, options.opt_level)).run
-    feed = stream.feed if stream.has_states else Feedback(stream, run).feed
+    stream = _divide(stream, count)
+    feed = stream.feed if stream.has_states else Feedback(stream, _compile_on_cpu(model, options)).feed
     feeds = {step: feed(step) for step in _list_traced(stream)}
-    is_scattered = stream.has_states and _is_scattered(stream, run)
-    return replace(stream, is_scattered=is_scattered), stream.to_inputs(
-        inputs, feeds.__getitem__, list(feeds)
-    )
+    return stream, stream.to_inputs(inputs, feeds.__getitem__, list(feeds))
 
 
 def open_stream(
@@ -75,10 +125,12 @@ def open_stream(
     saved = {side: trace for side, source in enumerate(sources) if (trace := _open_saved(source))}
     dumped = [trace for trace in saved.values() if "stream" in trace.info.runtime]
     if len(dumped) + sum(map(is_model, sources)) < len(sources):
-        return sources, options, find_stream(None, None, stated)
-    model = load_traced_model(saved[0]) if 0 in saved else load_if_onnx(sources[0])
+        return sources, options, find_stream(None, None, stated, options.run)
+    model = load_traced_model(saved[0]) if 0 in saved else None
+    if isinstance(path := sources[0], Path) and is_model(path) and not find_native_runner(path):
+        sources = [model := load_mapped(path), *sources[1:]]
     if not dumped:
-        if not (stream := find_stream(model, options.inputs, stated)):
+        if not (stream := find_stream(model, options.inputs, stated, options.run)):
             return sources, options, None
         assert model and options.inputs
         stream, inputs = choose_steps(stream, model, options.inputs, options.run, count)
@@ -98,7 +150,7 @@ def open_stream(
         for side, own in enumerate(sources)
     ]
     if model and 1 in saved:  # the reference runs again, from the candidate's states
-        chosen[0] = model.path
+        chosen[0] = model
     inputs = stream.to_inputs(
         options.inputs, lambda n: given.feed(n) | {s: last.feed(n)[s] for s in last.pairs.values()}, steps
     )
@@ -119,18 +171,3 @@ def _divide(stream: Stream, count: int) -> Stream:
 
 def _list_traced(stream: Stream) -> list[int]:
     return [span[len(span) // 2] for span in stream.spans]
-
-
-def _is_scattered(stream: Stream, run: Run) -> bool:
-    """Whether a step before it leaves most of each state's change unexplained."""
-    gains = list[float]()
-    for step in [step for step in _list_traced(stream) if step not in stream.starts][-_CHECKED_STEPS:]:
-        before, after = stream.feed(step - 1), stream.feed(step)
-        results = run(before)
-        gains += [
-            measure_agreement(after[name] - before[name], results[output] - before[name])
-            for output, name in stream.pairs.items()
-            if np.shape(results[output]) == before[name].shape == after[name].shape
-            and before[name].dtype.kind == "f"
-        ]
-    return bool(gains) and float(np.median(gains)) < thresholds.CLEAR_DB

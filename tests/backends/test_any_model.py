@@ -16,7 +16,10 @@ from support import plain_outputs, write_model
 
 import tracediff
 from scripts.benchmarks.onnx_node_tests import NO_NUMBERS, SAME, UNSUPPORTED, all_cases, outcome
+from tracediff.backends.ort import OrtTrace
 from tracediff.backends.session import ort
+from tracediff.data.inputs.finding import find_inputs
+from tracediff.graph.model import load_model
 
 X = np.random.default_rng(0).uniform(0.5, 2, (2, 8)).astype(np.float32)
 HEAD = "g (float[2,8] x) => (float[2,8] y)"
@@ -357,3 +360,10 @@ def test_a_node_that_leaves_out_its_first_output_goes_through_every_command(
     ):
         result = cli(*command.split())
         assert result.status == 0, f"{command}: {result.prose}"
+
+
+def test_memory_is_planned_for_the_largest_sample(tmp_path):
+    graph = "g (float[N,4] x) => (float[N,N] y) { t = Transpose(x) y = MatMul(x, t) }"
+    samples = find_inputs([{"x": np.ones((length, 4), "f")} for length in (2, 50, 3)])
+    trace = OrtTrace(load_model(write_model(tmp_path / "m.onnx", graph)), samples, tracediff.RunOptions())
+    assert trace.sizes()["y"] == 50 * 50

@@ -243,3 +243,12 @@ def test_a_device_that_stands_for_others_has_their_precision(device, tmp_path):
         info = tracediff.dump(model, feed, tmp_path / hint, options=options).info
         assert info.runtime["precision"] == expected
         assert any(warning.code == "reduced-precision" for warning in info.warnings) == (expected != "f32")
+
+
+def test_state_inside_is_reset_and_that_is_said(tmp_path):
+    x = ops.parameter([1, 4], np.float32, name="x")
+    total = ops.add(ops.read_value(ops.constant(np.zeros((1, 4), "f")), "total"), x)
+    total.output(0).set_names({"y"})
+    ir = save_ir(ov.Model([ops.result(total)], [ops.assign(total, "total")], [x]), tmp_path / "m.xml")
+    trace = tracediff.dump(ir, [{"x": np.ones((1, 4), "f")}] * 2, tmp_path / "t", options=IN_F32)
+    assert (trace.read("y", 1).max(), [w.code for w in trace.info.warnings]) == (1, ["inner-state"])

@@ -251,11 +251,29 @@ def test_qnn_is_not_blamed_for_saturation_in_the_nodes_that_it_left_to_the_cpu(i
 
 
 @needs_qnn
-@pytest.mark.parametrize(("value", "codes"), [("fast", ["unused-option"]), ("burst", [])])
-def test_an_option_that_qnn_ignores_is_reported(value, codes, tmp_path):
-    options = RunOptions(provider="QNN", provider_options={"htp_performance_mode": value})
+@pytest.mark.parametrize(
+    ("given", "codes"),
+    [
+        ({"htp_performance_mode": "fast"}, ["unused-option"]),
+        ({"performance_mode": "burst", "soc_mode": "43"}, ["unused-option"] * 2),
+        ({"htp_performance_mode": "burst", "rpc_control_latency": "100", "vtcm_mb": "0"}, []),
+    ],
+)
+def test_an_option_that_qnn_ignores_is_reported(given, codes, tmp_path):
+    options = RunOptions(provider="QNN", provider_options=given)
     trace = tracediff.dump(write_chain(tmp_path / "m.onnx"), FEEDS, tmp_path / "t", options=options)
     assert [warning.code for warning in trace.info.warnings if warning.code != "observer-effect"] == codes
+
+
+@needs_qnn
+def test_a_second_chip_is_refused_since_qnn_would_run_the_first(tmp_path):
+    model = write_chain(tmp_path / "m.onnx")
+    first, second = (
+        RunOptions(provider="QNN", provider_options={"soc_model": chip}) for chip in ("43", "57")
+    )
+    tracediff.dump(model, FEEDS, tmp_path / "a", options=first)
+    with pytest.raises(TracediffError, match="keeps soc_model 43"):
+        tracediff.dump(model, FEEDS, tmp_path / "b", options=second)
 
 
 @needs_qnn

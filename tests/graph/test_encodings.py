@@ -301,3 +301,16 @@ def test_qualcomms_dump_of_codes_is_blamed_on_both_gelus():
     files = [row.tensor.replace("/", "_") for row in report.rows]
     assert [row.candidate_tensor.removesuffix("_QuantizeLinear_Output") for row in report.rows] == files
     assert (len(files), report.warnings) == (86, [])  # of 87 files; the output is there as codes too
+
+
+@pytest.mark.parametrize("activation", ["Relu(a)", "Clip(a, low)"])
+def test_an_activation_before_float8_is_kept(activation, tmp_path, random):
+    steps = f"a = MatMul(x, w) low = Constant<value = float {{0}}>() b = {activation} y = MatMul(b, w)"
+    graph = f"g (float[8,16] x) => (float[8,16] y) {{ {steps} }}"
+    model = write_model(tmp_path / "m.onnx", graph, w=np.float32(random.normal(size=(16, 16))))
+    encodings = [{"name": "b", "output_dtype": "float8e4m3fn", "y_scale": 0.05}]
+    (tmp_path / "m.encodings").write_text(json.dumps({"version": "2.0.0", "encodings": encodings}))
+    report = tracediff.compare(model, model, {"x": np.float32(random.normal(size=(8, 16)))})
+    assert report.verdict.status == "ok"
+    assert 25 < report.verdict.snr_db < 40
+    assert (report.rows[0].tensor, warning_codes(report)) == ("b", {"encodings"})

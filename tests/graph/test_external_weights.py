@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from support import CLASSIFIER, feeds, plain_outputs
+from support import CLASSIFIER, feeds, plain_outputs, warning_codes, write_model
 
 import tracediff
 from tracediff import TracediffError
@@ -68,3 +68,14 @@ def test_weights_outside_the_models_folder_are_refused(tmp_path):
     (tmp_path / "inner/model.onnx").write_bytes(proto.SerializeToString())
     with pytest.raises(TracediffError, match="outside its folder"):
         tracediff.dump(tmp_path / "inner/model.onnx", feeds(CLASSIFIER, 1), tmp_path / "t")
+
+
+def test_a_trace_is_not_replayed_on_weights_that_changed_since(tmp_path):
+    graph = "g (float[1,4] x) => (float[1,4] y) { y = MatMul(x, w) }"
+    plain = write_model(tmp_path / "plain.onnx", graph, w=np.eye(4, dtype="f"))
+    model = in_subfolder(plain, tmp_path)
+    trace = tracediff.dump(model, {"x": np.ones((1, 4), "f")}, tmp_path / "t")
+    assert "model-changed" not in warning_codes(tracediff.compare(trace, plain))
+    np.ones(16, "f").tofile(tmp_path / "weights/all")
+    for given in (None, model):
+        assert "model-changed" in warning_codes(tracediff.compare(trace, plain, model=given))

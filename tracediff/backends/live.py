@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import starmap
+from pathlib import Path
 
 import numpy as np
 
@@ -108,6 +109,17 @@ class LiveTrace(Trace):
         values = self.inputs.feed(sample, self.given_specs)
         return {own.name: own.convert(values[own.given.name]) for own in self._converted}
 
+    @cached_property
+    def largest_sample(self) -> int:
+        """The sample with most values, by which memory is planned. Samples are read only if they can differ."""
+        first_axis = 1 if self.inputs.has_image(0) else 0  # an image is a batch of one
+        if all(spec.shape is not None and None not in spec.shape[first_axis:] for spec in self.specs):
+            return 0
+        return max(
+            range(len(self.samples)),
+            key=lambda sample: sum(getattr(values, "size", 0) for values in self.feed(sample).values()),
+        )
+
     def convert(self, feed: Tensors) -> Tensors:
         """Make this model's feed from the reference's."""
         fitted = {
@@ -153,6 +165,15 @@ class LiveTrace(Trace):
             )
             warnings.append(WarningRecord("observer-effect", message))
         self.info = replace(self.info, observer_snr_db=snr_db, warnings=tuple(warnings))
+
+
+def warn_of_inner_state(path: Path, reset: str) -> None:
+    """`reset` is the runtime's function that clears the state."""
+    warn(
+        "inner-state",
+        f"{path.name} keeps state between calls, in variable tensors. It was reset before each sample. "
+        f"Unless the samples are steps of one stream, your program must call {reset}() too.",
+    )
 
 
 def measure_agreement(untouched: object, traced: object) -> float:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tracediff.backends.live import LiveTrace
+from tracediff.backends.live import LiveTrace, warn_of_inner_state
 from tracediff.backends.openvino_graph import Graph, read_graph
 from tracediff.backends.options import RunOptions, shorten_provider
 from tracediff.backends.saturation import describe_cpu
@@ -65,6 +65,8 @@ class OpenVinoTrace(LiveTrace):
                 held.add_names({self._aliases[name]})
         with collect_warnings() as warnings:
             runtime = self._describe_runtime()
+            if self._model.get_variables():
+                warn_of_inner_state(path, "reset_state")
         traced = [name for name in topology.activations if name in self._aliases]
         lost = [name for name in topology.activations if name not in self._aliases]
         info = TraceInfo(
@@ -95,7 +97,7 @@ class OpenVinoTrace(LiveTrace):
         return run
 
     def sizes(self) -> dict[str, int]:
-        model, feed = self._model.clone(), self.feed(0)
+        model, feed = self._model.clone(), self.feed(self.largest_sample)
         if model.is_dynamic():
             with suppress(RuntimeError):  # the run will explain
                 model.reshape({self._aliases[n]: list(feed[n].shape) for n in feed if n in self._aliases})

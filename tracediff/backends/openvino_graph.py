@@ -72,7 +72,7 @@ def _list_varying_ops(model: Any) -> list[Any]:
     ops = []
     for op in model.get_ordered_ops():
         is_wanted = varying.intersection(op.input_values()) or ends.intersection(op.outputs())
-        if is_wanted and op.get_type_name() not in ("Parameter", "Result"):
+        if is_wanted and op.get_type_name() not in ("Parameter", "Result", "Assign"):
             varying.update(op.outputs())
             ops.append(op)
     return ops

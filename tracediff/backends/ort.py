@@ -13,7 +13,7 @@ from onnx import TensorProto
 from tracediff.backends.live import LiveTrace, plain_feed
 from tracediff.backends.options import RunOptions
 from tracediff.backends.ort_fusion import TracedModel, trace_after_fusion, trace_as_given
-from tracediff.backends.providers import CPU, describe_provider, provider_name
+from tracediff.backends.providers import CPU, describe_provider, list_unknown_options, provider_name
 from tracediff.backends.saturation import can_saturate, describe_cpu
 from tracediff.backends.session import (
     ERRORS,
@@ -193,7 +193,7 @@ class OrtTrace(LiveTrace):
     @cached_property
     def _sizes(self) -> dict[str, int]:
         """Estimate the sizes; where it matters, by a run, since guesses miss attention scores, by far the largest."""
-        feed = self.feed(0)
+        feed = self.feed(self.largest_sample)
         shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
         sizes, guessed = estimate_sizes(self.model, shapes)
         total = sum(sizes.get(name, 0) for name in self.names)
@@ -234,6 +234,11 @@ def _untraced(model: Model, traced: TracedModel, is_on_cpu: bool) -> dict[str, s
 
 
 def _warn_of_refused_options(options: RunOptions) -> None:
+    for key in list_unknown_options(options):
+        warn(
+            "unused-option",
+            f"{provider_name(options)} seems to have no option {key!r}. Check its spelling.",
+        )
     if options.provider_options:
         empty = parse_probe(_EMPTY_GRAPH)  # the real one compiles for long
         for line in dict.fromkeys(filter(_REFUSAL.search, read_log(empty, options, WARNINGS))):

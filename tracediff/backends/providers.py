@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from tracediff.backends.options import RunOptions, shorten_provider
@@ -24,6 +25,8 @@ _SNAPDRAGON_8_GEN_2 = "43"
 _DEVICE_ORDER = ("NPU", "GPU", "CPU")
 # TensorRT finds a cached engine by the graph's names, so it would serve one with other weights or outputs.
 _ENGINE_CACHE, _ENGINE_CACHE_VARIABLE = "trt_engine_cache_enable", "ORT_TENSORRT_ENGINE_CACHE_ENABLE"
+
+_first_chips: dict[str, str] = {}  # the soc_model that each provider was given
 
 
 def _choose_qnn_defaults(given: Mapping[str, str]) -> dict[str, str]:
@@ -65,9 +68,24 @@ def provider_options(options: RunOptions) -> dict[str, str]:
     return (plugin.choose_defaults(given) if plugin else {}) | given
 
 
+def list_unknown_options(options: RunOptions) -> list[str]:
+    """List the keys that a plugin would ignore without a word: its library holds the name of each that it reads."""
+    if not (options.provider_options and (module := find_plugin_module(options))):
+        return []
+    library = Path(import_module(module).get_library_path()).read_bytes()
+    # A linker stores a name that ends another only once, as it does QNN's backend_path.
+    keys = (key for key in options.provider_options if key != "backend_path")
+    return [key for key in keys if not re.search(rb"(?<!_)%b\0" % re.escape(str(key).encode()), library)]
+
+
 def attach_provider(settings: Any, options: RunOptions) -> list[tuple[str, dict[str, str]]] | None:
     """Give InferenceSession's `providers`. A plugin goes into the `settings` instead."""
     name, chosen = provider_name(options), provider_options(options)
+    if (chip := chosen.get("soc_model")) and _first_chips.setdefault(name, str(chip)) != str(chip):
+        raise TracediffError(
+            f"It keeps soc_model {_first_chips[name]} until this process ends, so it cannot take {chip}. "
+            "Run each chip in a process of its own."
+        )
     if device := _find_plugin_device(name):
         settings.add_provider_for_devices([device], {key: str(value) for key, value in chosen.items()})
         return None

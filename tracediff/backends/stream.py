@@ -26,7 +26,6 @@ class Stream:
     has_states: bool  # the samples hold real ones; otherwise they are zero
     spans: Sequence[range] = ()  # the steps that each traced sample stands for
     saved: tuple[Trace | None, Trace | None] = (None, None)  # the sides that were dumped with their own state
-    is_scattered: bool = False  # the given states show that the samples do not follow one another
 
     @classmethod
     def of_trace(cls, trace: Trace) -> "Stream":

@@ -5,7 +5,6 @@ A new runtime is a LiveTrace and a row here.
 
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,11 +20,12 @@ from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import TraceInfo
 from tracediff.graph.encoded_model import apply_encodings, find_encodings
 from tracediff.graph.expose import save_model
-from tracediff.graph.mapped_weights import load_mapped
-from tracediff.graph.model import Model, file_sha256, load_model
+from tracediff.graph.mapped_weights import list_weight_files, load_mapped
+from tracediff.graph.model import Model, file_sha256
 from tracediff.graph.quantized import ReadStored
 
 NO_ENCODINGS = Path("none")
+Runnable = Model | Path  # an ONNX model, or a file in a runtime's own format
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,15 @@ def choose_runner(options: RunOptions) -> Runner:
     return RUNNERS[options.runtime]
 
 
-def run_model(path: Path, inputs: Inputs, options: RunOptions) -> LiveTrace:
-    chosen = choose_runner(options)
-    return (find_native_runner(path) or chosen).open(path, inputs, options)
+def load_runnable(path: Path) -> Runnable:
+    return path if find_native_runner(path) else load_mapped(path)
 
 
 def list_model_files(path: Path) -> list[Path]:
     """A model's own file, and those that hold its weights."""
     if (runner := find_native_runner(path)) and runner.weights_suffix:
         return [path, path.with_suffix(runner.weights_suffix)]
-    with suppress(TracediffError):  # it is no ONNX model, or a broken one that the command will report
-        return [path, *load_model(path).weight_files]
-    return [path]
+    return [path, *list_weight_files(path)]
 
 
 def choose_encodings(model: Path, given: Path | None) -> Path | None:
@@ -101,13 +98,16 @@ def load_encoded(path: Path, encodings: Path | None) -> Model:
     return apply_encodings(model, chosen) if (chosen := choose_encodings(path, encodings)) else model
 
 
-def run_encoded(path: Path, encodings: Path | None, inputs: Inputs, options: RunOptions) -> LiveTrace:
+def run_model(given: Runnable, encodings: Path | None, inputs: Inputs, options: RunOptions) -> LiveTrace:
     """Run any model, with the `encodings` that the user named or that lie beside it."""
+    path = given if isinstance(given, Path) else given.path
     with collect_warnings() as warnings:
         encodings = choose_encodings(path, encodings)
-        model = apply_encodings(load_mapped(path), encodings) if encodings else None
+        model = apply_encodings(given, encodings) if encodings and isinstance(given, Model) else None
     if not (model and encodings):
-        return run_model(path, inputs, options)
+        if isinstance(given, Model) and options.runtime == RunOptions.runtime:
+            return OrtTrace(given, inputs, options)
+        return (find_native_runner(path) or choose_runner(options)).open(path, inputs, options)
     trace = run_loaded(model, inputs, options)
     record = {"name": encodings.name, "sha256": file_sha256(encodings)}
     trace.info = replace(

@@ -1,7 +1,5 @@
 """Set a stream's figure beside that of single steps, and say where the two part."""
 
-from dataclasses import replace
-
 from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
 from tracediff.diagnosis.result import StreamResult, Verdict
@@ -32,20 +30,4 @@ def add_stream(verdict: Verdict, stats: ComparisonStats) -> Verdict:
     if result.step_snr_db is not None:
         text += f"; single steps have {result.step_snr_db:z.1f} dB"
     text += "." if result.parts_at is None else f", and the two part at step {result.parts_at:,}."
-    verdict = verdict.add({"loss": text, "notes": stream.describe()})
-    if not stream.is_scattered:
-        return verdict
-    verdict = verdict.add(
-        {
-            "confidence": "The samples' states show that they do not follow one another, so a real stream may do "
-            "better. Give consecutive steps."
-        }
-    )
-    is_doubtful = (
-        verdict.status in ("localized", "diffuse") and pool(stats.stream.single_scores.values()).is_sound
-    )
-    return (
-        replace(verdict, status="inconclusive")
-        if is_doubtful and result.snr_db >= thresholds.POOR_DB
-        else verdict
-    )
+    return verdict.add({"loss": text, "notes": stream.describe()})

@@ -15,6 +15,7 @@ from tracediff.graph.encodings import Encoding, read_encodings
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, load_model, sort_nodes
 from tracediff.graph.ops import (
+    ACTIVATIONS,
     AXIS_OPSET,
     CONTRIB,
     DEQUANTIZE,
@@ -123,6 +124,10 @@ class _Rewriter:
             self._writes[name] = source
         else:
             self._reads[name] = result
+        if "float8" in encoding.dtype and topology.op(name) in ACTIVATIONS:
+            # Before a float8 quantizer, onnxruntime drops a Relu and refuses a Clip. A Max of one keeps them apart.
+            self._writes[name] = f"{name}_unfused"
+            self._add_node("Max", [self._writes[name]], source)
         kind = self._types.get(name, TensorProto.FLOAT)
         if encoding.dtype.endswith("float16"):
             half = getattr(TensorProto, encoding.dtype.upper())

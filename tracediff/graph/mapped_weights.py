@@ -1,5 +1,6 @@
 """Leave a model's weights in its file, so that each session maps them instead of receiving a copy."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import BinaryIO, NamedTuple
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from tracediff.graph.model import Model, external_tensors, load_model, make_model
+from tracediff.base.errors import TracediffError
+from tracediff.base.wrong_files import refuse_unless_onnx_like
+from tracediff.graph.model import Model, external_tensors, file_sha256, load_model, make_model
 
 _SMALLEST_MAPPED = 1 << 16  # bytes; shape inference has to read the small ones
 # In protobuf's encoding: the kinds of field, and the sizes of those that are fixed.
@@ -24,6 +27,7 @@ class _Field(NamedTuple):
 
 def load_mapped(path: Path) -> Model:
     """Load a model for running only: its large weights are marked as external data, held in its own file."""
+    refuse_unless_onnx_like(path)
     # `load_model` says what is wrong.
     with suppress(OSError, ValueError, DecodeError), path.open("rb") as file:
         proto, places = _read_without_weights(file, path.stat().st_size)
@@ -33,6 +37,19 @@ def load_mapped(path: Path) -> Model:
                 _point_at(tensor, path.name, held.content, held.end)
             return make_model(proto, path)
     return load_model(path)
+
+
+def list_weight_files(path: Path) -> list[Path]:
+    """List the other files that hold a model's weights. A file that is no sound ONNX model has none."""
+    with suppress(TracediffError):
+        return [file for file in load_mapped(path).weight_files if file != path.resolve()]
+    return []
+
+
+def hash_weights(path: Path) -> str | None:
+    """Hash a model's external weights, if it has any. The files' names do not count, as they may be links."""
+    digests = sorted(map(file_sha256, list_weight_files(path)))
+    return hashlib.sha256("".join(digests).encode()).hexdigest() if digests else None
 
 
 def _point_at(tensor: onnx.TensorProto, location: str, start: int, end: int) -> None:

@@ -188,7 +188,7 @@ def pair_models(
     options, specs = wanted.options, [float_model.inputs, candidate.inputs]
     open_float = partial(OrtTrace, float_model, options=plain_options(options, options.opt_level))
     inputs, lengths = (answers.inputs, answers.lengths) if answers else (inputs, {})
-    if stream := None if answers else find_stream(float_model, inputs, wanted.state):
+    if stream := None if answers else find_stream(float_model, inputs, wanted.state, options):
         stream, inputs = choose_steps(stream, float_model, inputs, options, thresholds.TRACED_STEPS)
         labels, (searched, held_out) = stream.labels, split_stream(stream)
     else:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracediff.backends.live import ConvertedInput, LiveTrace
+from tracediff.backends.live import ConvertedInput, LiveTrace, warn_of_inner_state
 from tracediff.backends.options import RunOptions, shorten_provider
 from tracediff.backends.saturation import describe_cpu
 from tracediff.backends.session import Run
@@ -55,11 +55,7 @@ class TfliteTrace(LiveTrace):
         with collect_warnings() as warnings:
             _warn_of_unused(file, options)
             if file.keeps_state:
-                warn(
-                    "inner-state",
-                    f"{path.name} keeps state between calls, in variable tensors. It was reset before each sample. "
-                    "Unless the samples are steps of one stream, your program must call reset_all_variables() too.",
-                )
+                warn_of_inner_state(path, "reset_all_variables")
         info = TraceInfo(
             kind="tflite",
             path=path,
@@ -97,7 +93,8 @@ class TfliteTrace(LiveTrace):
 
     def sizes(self) -> dict[str, int]:
         """Estimate the sizes from the file's, which are for its default input, and grow with the one that is fed."""
-        sizes, feed = {name: math.prod(self.file.shape(name)) for name in self.file.names}, self.feed(0)
+        sizes = {name: math.prod(self.file.shape(name)) for name in self.file.names}
+        feed = self.feed(self.largest_sample)
         growth = max((feed[real].size / (sizes[name] or 1) for name, real in self._fed.items()), default=1)
         grown = {name: int(sizes[name] * growth) for name in self.names if name in sizes}
         return grown | {name: values.size for name, values in feed.items()}

@@ -13,6 +13,7 @@ from tracediff.base.levels import QuantParams
 from tracediff.base.schema import load_json, parse_as
 from tracediff.base.wrong_files import read_start
 from tracediff.data.traces.trace import Branching, TraceInfo
+from tracediff.graph.mapped_weights import hash_weights
 from tracediff.graph.model import file_sha256
 from tracediff.graph.topology import Topology
 from tracediff.version import __version__
@@ -41,6 +42,7 @@ class _ModelEntry(TypedDict):
     path: str
     relative_path: NotRequired[str | None]
     sha256: str
+    weights_sha256: NotRequired[str | None]
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,11 @@ def is_trace(folder: Path) -> bool:
         return False
 
 
+def has_hashes(model: Path, sha256: str | None, weights_sha256: str | None) -> bool:
+    """Whether this is the model that a trace recorded. Older traces have no hash of its external weights."""
+    return file_sha256(model) == sha256 and (weights_sha256 is None or hash_weights(model) == weights_sha256)
+
+
 def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], info: TraceInfo) -> None:
     producers = info.topology.producers if info.topology else {}
     document = {
@@ -86,6 +93,7 @@ def write_manifest(folder: Path, names: list[str], samples: list[StoredSample], 
             "path": str(info.model_path),
             "relative_path": _make_relative(info.model_path, folder),
             "sha256": info.model_sha256,
+            "weights_sha256": hash_weights(info.model_path) if info.model_path else None,
         },
         "runtime": info.runtime,
         "preprocessing": info.preprocessing,
@@ -134,6 +142,7 @@ def read_manifest(folder: Path) -> tuple[list[str], list[StoredSample], TraceInf
             manifest.observer_snr_db,
             manifest.warnings,
             manifest.branchings,
+            manifest.model.get("weights_sha256"),
         )
     except (ValueError, KeyError, TypeError, OverflowError) as error:
         problem = f"the field {error} is missing" if isinstance(error, KeyError) else error
@@ -180,7 +189,7 @@ def _find_model(folder: Path, model: _ModelEntry) -> Path:
         places.insert(0, Path(os.path.normpath(folder.resolve() / relative)))
     existing = [place for place in dict.fromkeys(places) if os.path.isfile(place)]  # noqa: PTH113 (never raises)
     if len(existing) > 1:
-        existing.sort(key=lambda place: file_sha256(place) != model["sha256"])
+        existing.sort(key=lambda place: not has_hashes(place, model["sha256"], model.get("weights_sha256")))
     return existing[0] if existing else places[-1]
 
 

@@ -80,6 +80,8 @@ class TraceInfo:
     observer_snr_db: float | None = None  # traced against untouched outputs, at worst
     warnings: tuple[WarningRecord, ...] = ()  # about how the trace was made
     branchings: tuple[Branching, ...] = ()  # where the trace holds the tensors inside If nodes
+    weights_sha256: str | None = None  # of the model's external weights, in a saved trace
+
     # For a vendor's dump:
     aliases: dict[str, Alias] = field(default_factory=dict)
     # A file's tensor that fits none of the model's: reason.

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracediff.backends.live import LiveTrace
 from tracediff.backends.options import plain_options
-from tracediff.backends.table import NO_ENCODINGS
+from tracediff.backends.table import NO_ENCODINGS, load_runnable
 from tracediff.backends.toolchain.builder import Builder, BuildError, Command
 from tracediff.backends.toolchain.jobs import Jobs
 from tracediff.backends.toolchain.trace import BuiltTrace, compare_outputs, take_sample
@@ -18,11 +18,10 @@ from tracediff.base.resources import find_budget
 from tracediff.data.inputs.samples import NO_INPUTS, Inputs
 from tracediff.data.state import pair_state
 from tracediff.diagnosis.toolchain.cuts import explain_crash
-from tracediff.graph.model import load_model
+from tracediff.graph.model import Model
 from tracediff.judging.user_metric import UserMetric
 from tracediff.measure.setup import Sides
 from tracediff.sources import OpenOptions, open_model
-from tracediff.streams import load_if_onnx
 
 _MOST_EXPOSED_BYTES = 1 << 29
 
@@ -49,8 +48,8 @@ def open_float(
         raise TracediffError("--generate feeds tokens back, which a toolchain's job cannot do. Leave it out.")
     if options.inputs is None:
         raise TracediffError(NO_INPUTS)
-    model = load_if_onnx(path) if path.exists() else load_model(path)
-    if model is None or model.topology.is_quantized:
+    model = load_runnable(path)
+    if not isinstance(model, Model) or model.topology.is_quantized:
         raise TracediffError(
             f"--toolchain builds from a float ONNX model, and {path} is none. Give that model."
         )
@@ -59,7 +58,7 @@ def open_float(
             f"The model has state ({first_few(pairs.values(), 3)}), which a toolchain's job cannot feed back. To judge "
             "single steps, give inputs that hold the states, as record writes them, and --state none."
         )
-    return open_model(path, NO_ENCODINGS, options.inputs, plain)
+    return open_model(model, NO_ENCODINGS, options.inputs, plain)
 
 
 def build_sides(
