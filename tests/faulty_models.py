@@ -87,6 +87,17 @@ def compare_masked(folder, count=4):
     return _compare(folder, graph, changes, x, mask=mask, step=np.float32(1e30 / 255), zero=np.uint8(255))
 
 
+def compare_counted(folder):
+    """Only flags come out. They turn on small differences between large values, which the candidate rounds."""
+    graph = """g (float[64,8] x) => (bool[64,8] y) {
+        raised = Add (x, large)
+        over = Greater (raised, large)
+        y = And (over, over)
+    }"""
+    x, changes = np.random.default_rng(0).normal(size=(64, 8)), _quantize("raised", "Add (x, large)")
+    return _compare(folder, graph, changes, x, large=np.float32(200), step=np.float32(1), zero=np.uint8(0))
+
+
 def compare_wrong_input(folder):
     """The candidate expects 0-255 pixels, and is fed the reference's 0-1."""
     graph = """g (float[1,3,8,8] x) => (float[1,3,8,8] y) {

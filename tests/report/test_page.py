@@ -8,7 +8,14 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from faulty_models import BOXES, compare_detector, compare_masked, compare_nan, compare_wrong_input
+from faulty_models import (
+    BOXES,
+    compare_counted,
+    compare_detector,
+    compare_masked,
+    compare_nan,
+    compare_wrong_input,
+)
 from report_support import AWKWARD_NAMES, compared, faulty_chain, lost_epsilon, made_report
 from support import SEGMENTER, feeds
 
@@ -309,7 +316,10 @@ def test_the_page_marks_where_nan_begins(opened, tmp_path):
         "Chart.getChart('depth').config.plugins.filter(p => p.id == 'marker').map(p => p.x)"
     )
     assert (marker, len(plotted(page, "depth")["NaN or infinite"])) == ([3], 2)
-    assert (facts(page)["NaN or infinite values"], "cosine" in facts(page)) == ("16, which begin here", False)
+    assert (facts(page)["NaN or infinite values"], "cosine" in facts(page)) == (
+        "16 in all samples, which begin here",
+        False,
+    )
     assert "NaN begins" in page.text_content("#drawing .node.at-fault")
     assert len(plotted(page, "scatter")["NaN or infinite, drawn on top"]) == 16
     assert list(plotted(page, "channels").values()) == [[25] * 8]  # two rows of eight
@@ -325,14 +335,26 @@ def test_the_page_opens_where_a_flawless_looking_culprits_harm_shows(opened):
     assert page.inner_text("#layer-name") == "unit"
     assert plotted(page, "depth")["culprit: own SNR or impact"] == [2, 2]
     page.locator(f"{ROWS} .op").first.click()
-    assert page.inner_text("#finding a") == "unit"
+    assert (page.inner_text("#finding a"), facts(page)["own SNR"]) == ("unit", "200.0 dB")
+    assert {cells(page, "#layers", column)[0] for column in ("cosine", "SNR", "own", "share")} == {"see #2"}
+    assert "see #2" in page.text_content("#drawing .node.chosen")
+
+
+def test_counted_outputs_get_no_decibels_and_their_culprit_no_green_band(opened, tmp_path):
+    page = opened(compare_counted(tmp_path))
+    assert plotted(page, "depth")["the loss so far"] == [0, 100, 100, 100]
+    assert (cells(page, "#layers", "impact"), "impact" in facts(page)) == ([], False)
+    assert "sensitive" in page.inner_text("#finding")
+    page.check("[value=tensors]")
+    assert min(plotted(page, "depth")["culprit: own SNR"]) > 30
+    assert page.evaluate("Chart.getChart('depth').config.plugins.map(p => p.id)") == []
 
 
 def test_a_wrong_input_blames_no_layer_and_says_what_to_do(opened, tmp_path):
     page = opened(compare_wrong_input(tmp_path))
-    assert page.locator("#answers dt").all_inner_texts() == ["Why", "To do"]
+    assert page.locator("#answers dt").all_inner_texts() == ["Where", "Why", "To do"]
     assert (page.is_visible("#layer"), page.locator(".culprit, .at-fault, .warning").count()) == (False, 0)
-    assert page.locator("#layers th:is([data-name=share], [data-name=cause])").count() == 0
+    assert page.locator("#layers th:is([data-name=own], [data-name=share], [data-name=cause])").count() == 0
     assert re.findall("blame|culprit|--preprocess", page.inner_text("body"), re.I) == []
 
 
@@ -460,10 +482,10 @@ def test_the_graph_draws_the_models_edges(opened, tmp_path):
 
 
 def test_a_large_model_gets_few_boxes_and_rows_at_a_time(opened):
-    tensors = [f"/encoder/layer.{n // 25}/part{n}/Add" if n < 300 else str(n) for n in range(700)]
+    tensors = [f"/encoder/layer.{n // 25}/part{n}/Add" if n < 300 else str(n) for n in range(5000)]
     page = opened(made_report(tensors))
     count = "const count = p => p.layer ? 1 : p.parts.reduce((n, q) => n + count(q), 0); count(root)"
-    assert (page.evaluate(count), names(page)) == (700, tensors[:150])
+    assert (page.evaluate(count), names(page)) == (5000, tensors[:150])
     page.evaluate("rows.scrollTop = 1e6")
     page.locator(ROWS).nth(299).wait_for()
     page.evaluate("open(layers[500])")
@@ -472,6 +494,6 @@ def test_a_large_model_gets_few_boxes_and_rows_at_a_time(opened):
     assert focused_name(page) == "500"
     page.fill("#filter", "699 conv")
     assert "699" in names(page)
-    page.fill("#filter", "")
+    page.fill("#filter", "/part")
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
-    assert names(page) == tensors
+    assert names(page) == tensors[:300]

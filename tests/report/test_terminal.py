@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from faulty_models import compare_detector, compare_masked, compare_nan, compare_wrong_input
+from faulty_models import compare_counted, compare_detector, compare_masked, compare_nan, compare_wrong_input
 from hypothesis import given
 from hypothesis import strategies as st
 from report_support import (
@@ -20,7 +20,9 @@ from support import CLASSIFIER, SEGMENTER, feeds, naive_snr, plain_outputs, writ
 import tracediff
 from tracediff.cli.app import app
 from tracediff.diagnosis.result import Verdict
+from tracediff.judging.agreement import Agreement
 from tracediff.report.csv_json import to_json
+from tracediff.report.findings import describe_shortfall
 
 CULPRIT = "/block3/depthwise/act/Clip_output_0"
 LONG = "/resnet/encoder/stages.0/layers.0/shortcut/convolution/Conv_output_0"
@@ -172,7 +174,9 @@ def test_the_first_screen_has_the_answers_and_no_culprit_looks_innocent(tmp_path
 
 
 def test_a_culprit_with_flawless_figures_points_to_where_its_harm_shows():
-    assert "via #2" in table_lines(printed(lost_epsilon()))[2]
+    text = printed(lost_epsilon())
+    assert (table_lines(text)[2].count("see #2"), re.findall(r"\d\.\d", table_lines(text)[2])) == (5, [])
+    assert re.search(r"^#1: .* unit\.$", text, re.M)
 
 
 def test_a_masked_layers_figures_are_those_of_its_real_values(tmp_path):
@@ -199,9 +203,72 @@ def test_a_count_of_labels_is_not_given_in_decibels(tmp_path, random):
     assert "dB" not in printed(report).split(" layers, by")[0]
 
 
+def test_counted_outputs_have_no_decibels_in_the_table_a_failure_or_an_export(cli, tmp_path):
+    report = compare_counted(tmp_path)
+    assert (report.is_count, report.verdict.culprits, report.rows[0].own_snr_db > 50) == (
+        True,
+        ["raised"],
+        True,
+    )
+    models, export = (tmp_path / "float.onnx", tmp_path / "faulty.onnx"), tmp_path / "keep.json"
+    result = cli(
+        "compare", *models, "-i", tmp_path / "x.npy", "--fail-under", 30, "--export", f"keep={export}"
+    )
+    assert (result.status, "impact" in result.out) == (1, False)
+    for snr in (report.verdict.snr_db, *(remedy.snr_db for remedy in report.remedies)):
+        assert f"{snr:.1f} dB" not in result.prose + export.read_text()
+    assert "\n#1: " in result.out  # since its own figures look good
+
+
+def test_labels_that_are_judged_on_their_scores_get_no_plain_snr(tmp_path, random):
+    graph = "g (float[64,8] x) => (int64[64] y) { a = Mul (x, k)\ny = ArgMax <axis = 1, keepdims = 0> (a) }"
+    models = [write_model(tmp_path / f"{n}.onnx", graph, k=np.float32([1] * 7 + [n])) for n in (1, 5)]
+    report = tracediff.compare(*models, {"x": np.float32(random.normal(size=(64, 8)))})
+    assert (report.outputs[0].holds_labels, report.is_count, "plain" in printed(report)) == (
+        True,
+        False,
+        False,
+    )
+
+
+def test_a_failure_does_not_give_nan_in_decibels(tmp_path):
+    message = describe_shortfall(compare_nan(tmp_path), 30)
+    assert ("NaN" in message, "-200" in message) == (True, False)
+
+
+@pytest.mark.parametrize(("node", "cause"), [("Transpose (a)", "layout"), ("Abs (a)", "operator")])
+def test_a_fault_that_is_no_matter_of_precision_is_not_said_to_be_mended_in_float(
+    tmp_path, random, node, cause
+):
+    graph = "g (float[8,8] x) => (float[8,8] y) {{ a = Tanh (x)\ny = {} }}"
+    models = [
+        write_model(tmp_path / f"{n}.onnx", graph.format(own)) for n, own in enumerate(["Identity (a)", node])
+    ]
+    report = tracediff.compare(*models, {"x": np.float32(random.normal(size=(8, 8)))})
+    (confidence,) = report.verdict.answers["confidence"]
+    assert (report.rows[0].cause, "that layer" in confidence, "in float" in confidence) == (
+        cause,
+        True,
+        False,
+    )
+
+
+def test_nearly_all_is_not_rounded_to_all():
+    assert Agreement("label", {0: np.array([9999, 10000, 10000])}).figure == "99.9%"
+
+
+def test_a_wrong_input_is_said_once(cli, tmp_path):
+    advice = compare_wrong_input(tmp_path).verdict.answers["advice"][0]
+    result = cli("compare", tmp_path / "float.onnx", tmp_path / "faulty.onnx", "-i", tmp_path / "x.npy")
+    assert (result.prose.count(advice), "own" in table_lines(result.out)[0]) == (1, False)
+
+
 def test_a_wrong_input_in_arrays_is_not_told_to_use_a_flag_for_images(tmp_path):
     report = compare_wrong_input(tmp_path)
-    assert (report.verdict.status, list(report.verdict.answers)) == ("input", ["loss", "why", "advice"])
+    assert (report.verdict.status, list(report.verdict.answers)) == (
+        "input",
+        ["loss", "where", "why", "advice"],
+    )
     assert "preprocess" not in report.verdict.summary
     assert {(row.share, row.cause, row.role) for row in report.rows} == {(None, None, None)}
     assert [row.tensor for row in report.rows] == report.run["graph_order"]

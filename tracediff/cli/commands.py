@@ -156,6 +156,7 @@ def compare(
     from tracediff.diagnosis.comparison import compare_with_toolchain, run_comparison
     from tracediff.diagnosis.run import CompareOptions
     from tracediff.judging.kinds import parse_choices
+    from tracediff.report.findings import describe_shortfall
     from tracediff.sources import OpenOptions
 
     if fail_under is not None and not math.isfinite(fail_under):
@@ -207,8 +208,7 @@ def compare(
     exports.write_advice(report)
     snr, status = report.verdict.snr_db, report.verdict.status
     if fail_under is not None and (snr is None or snr < fail_under):
-        result = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
-        _fail(f"The outputs {result}, and --fail-under asks for {fail_under:g} dB.")
+        _fail(describe_shortfall(report, fail_under))
     if fail_under is not None and report.verdict.agrees is False:
         _fail("The SNR is high enough for --fail-under, but the task loses too much, as the verdict says.")
     if fail_unless_ok and status != "ok":

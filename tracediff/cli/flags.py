@@ -261,7 +261,10 @@ class TableFlags:
     def print(self, report: "Report", layer: str | None = None) -> None:
         from tracediff.report.terminal import render
 
-        print_warnings(report.warnings)
+        told = (
+            report.verdict.summary if report.verdict.status == "input" else ""
+        )  # then a warning is the verdict
+        print_warnings(warning for warning in report.warnings if warning.message not in told)
         print_result(render(report, table_width(), self.sort.lower(), self.top))
         if layer:
             from tracediff.report.layer_detail import render_layer

@@ -24,6 +24,9 @@ from tracediff.diagnosis.wording import (
 )
 
 _NEXT_STEP = "If both models give wrong answers, check the preprocessing next."
+_IN_THE_INPUT = "In what the model was fed, and not in a layer."
+# By cause, where "in float" would suggest that precision is the trouble.
+_MENDED = {"layout": "read in the right order", "operator": "as in the reference"}
 _UNTRIED = (
     "Untried, since the candidate cannot be run here: 16-bit activations and per-channel weights often help."
 )
@@ -60,13 +63,15 @@ def _describe_loss(case: Case) -> str:
 def wrong_input(case: Case, problem: str, advice: str) -> Answers:
     return {
         "loss": _describe_loss(case),
+        "where": _IN_THE_INPUT,
         "why": f"The candidate's input is not the reference's: {problem}.",
         "advice": advice,
     }
 
 
 def mistaken(case: Case, mistake: Answers) -> Answers:
-    return {"loss": _describe_loss(case), **mistake}
+    is_input = case.mistake and case.mistake.status == "input"
+    return {"loss": _describe_loss(case), "where": _IN_THE_INPUT if is_input else "", **mistake}
 
 
 def wrong_shape(case: Case, first: str, lost: list[str]) -> Answers:
@@ -136,9 +141,8 @@ def fine(case: Case) -> Answers:
         )
     elif (found := score.agreement) and found.unit in ("label", "token") and found.margins.any():
         low, high = found.changed_range
-        confidence += (
-            f" Going by the margins, {low:.0%} to {high:.0%} of {found.unit}s change on such inputs."
-        )
+        changed = f"{low:.0%} to {high:.0%} of {found.unit}s"
+        confidence += f" Going by how close the choices are, {changed} may change on such inputs."
     return {
         "loss": f"{describe_loss(case.stats, score)}: the candidate agrees with the reference.",
         "where": where,
@@ -219,7 +223,7 @@ def localized(case: Case, proof: Outcome) -> Answers:
         "where": [
             *(f"{mark}{opening} at {name_group(names)}." for mark, names in zip(marks, groups, strict=True)),
             *(loop.describe_leader() for loop in loops),
-            describe_blocks(case.setup, ranking),
+            describe_blocks(case.setup, ranking, is_placed=True),
         ],
         "why": [mark + to_sentence(diagnosis.cause.meaning) for mark, diagnosis in found.items()],
         "evidence": [mark + _describe_evidence(diagnosis) for mark, diagnosis in found.items()],
@@ -230,7 +234,7 @@ def localized(case: Case, proof: Outcome) -> Answers:
             else f"For {mark.strip()}: {advice}"
             for advice, mark in by_advice.items()
         ],
-        "confidence": f"{describe_proof(proof, case.culprits, len(case.labels))}{rest} {_describe_samples(case)}",
+        "confidence": f"{_describe_proof(case, proof, case.culprits)}{rest} {_describe_samples(case)}",
     }
 
 
@@ -247,10 +251,7 @@ def unexplained(case: Case) -> Answers:
 
 def one_leader(case: Case, proof: Outcome) -> Answers:
     first = case.ranking.order[0]
-    found, run = (
-        case.ranking.diagnoses[first],
-        describe_proof(proof, case.ranking.proof.layers, len(case.labels)),
-    )
+    found, run = case.ranking.diagnoses[first], _describe_proof(case, proof, case.ranking.proof.layers)
     return {
         "loss": _describe_loss(case),
         "where": [f"Most of the error seems to start at {first}.", describe_blocks(case.setup, case.ranking)],
@@ -296,6 +297,12 @@ def describe_device(case: Case) -> str:
     if is_blamed or case.split.added.is_sound or case.setup.pairs.keys() >= {*case.setup.topology.inputs}:
         return split
     return f"{split} What the device was fed is not known, and another input would have the same effect."
+
+
+def _describe_proof(case: Case, proof: Outcome, layers: list[str]) -> str:
+    diagnoses = case.ranking.diagnoses
+    ways = {_MENDED.get(diagnoses[name].cause.code, "") for name in layers if name in diagnoses}
+    return describe_proof(proof, layers, len(case.labels), how=ways.pop() if len(ways) == 1 else "")
 
 
 def _describe_evidence(found: LayerCause) -> str:

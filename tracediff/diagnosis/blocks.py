@@ -9,22 +9,25 @@ _DEEPEST = 3
 _LEAST_LAYERS = 8  # fewer are quicker to read than their blocks
 
 
-def share_by_block(names: Sequence[str], shares: Mapping[str, float]) -> dict[str, float]:
+def share_by_block(
+    names: Sequence[str], shares: Mapping[str, float], or_quarters: bool = True
+) -> dict[str, float]:
     """Each block's part of the outputs' error. `names` and the result are in graph order."""
     totals = defaultdict[str, float](float)
-    for name, block in _name_blocks(names).items() if len(names) >= _LEAST_LAYERS else ():
+    for name, block in _name_blocks(names, or_quarters).items() if len(names) >= _LEAST_LAYERS else ():
         totals[block] += shares.get(name, 0.0)
     return totals
 
 
-def _name_blocks(names: Sequence[str]) -> dict[str, str]:
+def _name_blocks(names: Sequence[str], or_quarters: bool) -> dict[str, str]:
     """Exporters name tensors after their module, as in /layer.3/fc. Where they have not, take the model's quarters."""
     for depth in range(_DEEPEST):  # the first number may be in a name that all share, as in /wav2vec2
         blocks = {name: _find_block(name.removesuffix("_output_0"), depth) for name in names}
         sizes = Counter(blocks.values())
         if len(sizes) <= len(names) / 2 >= max(sizes.values()):
             return blocks
-    return {name: f"the {_QUARTERS[4 * index // len(names)]} quarter" for index, name in enumerate(names)}
+    quarters = {name: f"the {_QUARTERS[4 * index // len(names)]} quarter" for index, name in enumerate(names)}
+    return quarters if or_quarters else {}
 
 
 def _find_block(name: str, depth: int) -> str:

@@ -35,7 +35,7 @@ from tracediff.diagnosis.wording import advise, describe_judged
 from tracediff.experiments.onnx_layers import guess_tool
 from tracediff.experiments.plan import InFloat
 from tracediff.judging.judge import Judge
-from tracediff.judging.kinds import CLASSES, MASK
+from tracediff.judging.kinds import CLASSES, MASK, holds_labels
 from tracediff.judging.score import Score
 from tracediff.measure.setup import ComparisonSetup, Sides
 from tracediff.measure.stats import ComparisonStats
@@ -95,7 +95,7 @@ def build_report(
     score = stats.score.as_read() if decision.verdict.status == "ok" else stats.score
     return Report(
         add_stream(decision.verdict, stats),
-        [_output(name, setup.judge, stats, score.of(name), candidate) for name in setup.topology.outputs],
+        [_output(name, setup, stats, score.of(name), candidate) for name in setup.topology.outputs],
         [replace(row, rank=rank) for rank, row in enumerate(_list_rows(evidence, candidate), 1)],
         [*setup.unmatched, *_left_out(setup.judge, stats)],
         list(merge_warnings(reference.warnings, candidate.warnings, warnings, _list_warnings(setup, stats))),
@@ -156,7 +156,10 @@ def _finite_metrics(sums: ErrorSums) -> tuple[float, float, float] | tuple[None,
     )
 
 
-def _output(name: str, judge: Judge, stats: ComparisonStats, score: Score, candidate: TraceInfo) -> Output:
+def _output(
+    name: str, setup: ComparisonSetup, stats: ComparisonStats, score: Score, candidate: TraceInfo
+) -> Output:
+    judge = setup.judge
     output = Output(name, kind=judge.find_kind(name, score))
     # Plain figures for only the samples that fit would flatter it.
     if name in stats.outputs and name not in stats.misshapen:
@@ -165,7 +168,12 @@ def _output(name: str, judge: Judge, stats: ComparisonStats, score: Score, candi
         same_argmax = found.same_class / found.positions if has_classes else None
         cosine, mae, _ = _finite_metrics(found.sums)
         output = replace(
-            output, cosine=cosine, mae=mae, snr_db=found.sums.snr_db, argmax_agreement=same_argmax
+            output,
+            cosine=cosine,
+            mae=mae,
+            snr_db=found.sums.snr_db,
+            argmax_agreement=same_argmax,
+            holds_labels=holds_labels(setup.topology, name, found.worst[1]),
         )
     if not (stats.has_scored(name, judge) and score.snrs):
         return output

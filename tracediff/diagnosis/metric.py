@@ -16,7 +16,11 @@ def head_with_metric(report: Report) -> Report:
     answers = {"loss": [describe_metric(result), *verdict.answers["loss"]]}
     status = verdict.status
     if result.status == "ok" and status != "input":
-        snr = [] if verdict.snr_db is None else [f"The outputs' SNR is {verdict.snr_db:z.1f} dB."]
+        snr = (
+            []
+            if verdict.snr_db is None or report.is_count
+            else [f"The outputs' SNR is {verdict.snr_db:z.1f} dB."]
+        )
         notes = [*snr, *verdict.answers.get("notes", ())]
         confidence = [_describe_basis(result)]
         verdict, status = replace(verdict, answers={}, culprits=[]), "ok"

@@ -108,6 +108,7 @@ class Output:
     agreement: float | None = None
     judged_on: str | None = None  # what `judged_snr_db` is taken on, where it differs from `snr_db`
     is_count: bool = False  # `judged_snr_db` only counts labels, detections or rows
+    holds_labels: bool = False  # or indices, of which `snr_db` means nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,6 +263,12 @@ class Report:
     stream: StreamResult | None = field(default=None, repr=False)
     generation: Generation | None = None
     untested: list[str] = field(default_factory=list)  # what the samples never tried
+
+    @property
+    def is_count(self) -> bool:
+        """Whether the verdict's SNR only counts labels, detections or rows, so that no reader is shown it."""
+        judged = [output for output in self.outputs if output.judged_snr_db is not None]
+        return bool(judged) and min(judged, key=lambda output: output.judged_snr_db or 0).is_count
 
     @cached_property
     def layers(self) -> "pd.DataFrame":

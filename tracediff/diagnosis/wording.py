@@ -142,8 +142,9 @@ def describe_change(outcome: Outcome, reference: str = "float") -> str:
 
 
 def describe_proof(
-    outcome: Outcome, culprits: Collection[str], sample_count: int, reference: str = "float"
+    outcome: Outcome, culprits: Collection[str], sample_count: int, reference: str = "float", how: str = ""
 ) -> str:
+    """`how` the culprits were mended, unless they were put in the `reference`."""
     what = "that layer" if len(culprits) == 1 else "those layers"
     if set(outcome.tensors) - set(culprits):
         what += f" and {'its' if len(culprits) == 1 else 'their'} neighbours"
@@ -152,7 +153,7 @@ def describe_proof(
         f"Checked by a run{samples}" if outcome.is_verified else f"This is a prediction{samples}, and no run"
     )
     why = f" No run was possible. {outcome.not_run}" if outcome.not_run else ""
-    return f"{opening}: with {what} in {reference}, {describe_change(outcome, reference)}.{why}"
+    return f"{opening}: with {what} {how or f'in {reference}'}, {describe_change(outcome, reference)}.{why}"
 
 
 def describe_remedy(outcome: Outcome, sample_count: int) -> str:
@@ -184,9 +185,9 @@ def advise(ranking: Ranking, tensor: str, sample_count: int) -> str | None:
     return proof.action + (": no other setting that was tried comes close." if has_rivals else ".")
 
 
-def describe_blocks(setup: ComparisonSetup, ranking: Ranking) -> str:
-    """Where the worst block is just a layer, the layer says it all."""
-    shares = share_by_block(list(setup.pairs), ranking.shares)
+def describe_blocks(setup: ComparisonSetup, ranking: Ranking, is_placed: bool = False) -> str:
+    """Where the worst block is just a layer, the layer says it all. Quarters add nothing once a layer `is_placed`."""
+    shares = share_by_block(list(setup.pairs), ranking.shares, or_quarters=not is_placed)
     return (
         ""
         if max(shares, key=shares.__getitem__, default=None) in setup.pairs

@@ -115,7 +115,8 @@ class Agreement:
         return self.format_value(self.value or 0)
 
     def format_value(self, value: float) -> str:
-        return format(value, {"pixel": ".2f", "row": ".4f"}.get(self.unit, ".0%"))
+        percent = f"{min(value, 0.999):.1%}" if 0.99 < value < 1 else f"{value:.0%}"  # 100% must mean all
+        return {"pixel": f"{value:.2f}", "row": f"{value:.4f}"}.get(self.unit, percent)
 
     def _describe_count(self) -> str:
         lost, things = self.lost, pluralize(self.count, self.unit)

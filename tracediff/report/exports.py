@@ -68,7 +68,10 @@ def write_advice(path: Path, toolchain: str, report: Report) -> list[WarningReco
         ]
     remedy, settings = allowed[0]
     opening = "Verified by a run" if remedy.verified else "Unverified, only predicted"
-    basis = f"{opening}: with these settings, the outputs' SNR is {remedy.snr_db:.1f} dB. They are: {remedy.action}."
+    figure = f"SNR is {remedy.snr_db:.1f} dB"
+    if report.is_count and remedy.agreement is not None:
+        figure = f"agreement is {remedy.agreement:.3f}"
+    basis = f"{opening}: with these settings, the outputs' {figure}. They are: {remedy.action}."
     if allowed[0] is not data.exports[0]:
         basis += (
             f" This is not the advice, for which {toolchain} has no setting: {data.exports[0][0].action}."

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
+from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.diagnosis.result import QUESTIONS, Layer, Report
 
 _LEAST_FOLDED = 3  # layers of one fault, to share a row
@@ -31,6 +32,15 @@ _PAIRED_BY = {
 def get_headline(report: Report) -> str:
     """Get the verdict's first answer, or the summary of a stored report that has no answers."""
     return " ".join(report.verdict.answers.get("loss", ())) or report.verdict.summary
+
+
+def describe_shortfall(report: Report, least_db: float) -> str:
+    """Say why --fail-under fails. A count and NaN have no decibels that would tell a reader."""
+    snr = report.verdict.snr_db
+    if snr is not None and (report.is_count or snr <= -SNR_LIMIT_DB):
+        return f"The outputs lose more than --fail-under {least_db:g} allows. {get_headline(report)}"
+    result = "could not be judged" if snr is None else f"have an SNR of {snr:.1f} dB"
+    return f"The outputs {result}, and --fail-under asks for {least_db:g} dB."
 
 
 def list_answers(report: Report) -> dict[str, list[str]]:
@@ -83,6 +93,21 @@ def find_where_harm_shows(report: Report) -> dict[str, Layer]:
     }
 
 
+def explain_good_figures(report: Report) -> dict[str, str]:
+    """Say why a culprit is one, wherever its own SNR makes it look innocent."""
+    sensitive = {
+        row.tensor: "Its own error is slight, but the outputs are very sensitive to it."
+        for row in report.rows
+        if row.role == "culprit"
+        and row.impact_snr_db is not None
+        and row.impact_snr_db < thresholds.SURELY_OK_DB <= (row.own_snr_db or 0)
+    }
+    return sensitive | {
+        name: f"Its own error is too slight to measure, and the harm shows at {later.tensor}."
+        for name, later in find_where_harm_shows(report).items()
+    }
+
+
 def fold_groups(report: Report) -> Iterator[tuple[Layer, int]]:
     """Yield the rows in rank order, each with the number of layers that it stands for."""
     groups = [group for group in group_culprits(report) if len(group) >= _LEAST_FOLDED]
@@ -102,17 +127,18 @@ def label_cause(row: Layer, ranks: dict[str, int]) -> str:
     return row.role if row.role in ("minor", "harmless") else row.cause or "-"
 
 
-def describe_role(row: Layer) -> str:
+def describe_role(row: Layer, good_figures: dict[str, str]) -> str:
     if row.cause == "input":
         return "The wrong input shows here first. The layer itself is not at fault."
     if row.role == "victim":
         return f"Victim: nothing needs mending here. It inherits its error, chiefly from {row.inherits_from}."
     if row.role == "harmless":
-        return "Harmless: its own error hardly reaches the outputs, so nothing needs mending here."
+        return "Harmless: its own error is too small to matter, so nothing needs mending here."
     parts = [
         _ROLES.get(row.role or "", "It is not named as a culprit." if row.cause else ""),
         f"Cause: {row.cause}." if row.cause else "",
         f"It also inherits error, chiefly from {row.inherits_from}." if row.inherits_from else "",
+        good_figures.get(row.tensor),
     ]
     return " ".join(filter(None, parts))
 

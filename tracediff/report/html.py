@@ -63,6 +63,7 @@ def to_html(report: Report) -> str:
         data={
             "layers": _layers(report),
             "verdict": report.verdict.status,
+            "isCount": report.is_count,
             "stream": asdict(report.stream) if report.stream else None,
             "meanings": summary.COLUMN_MEANINGS,
             "snrMeaning": summary.SNR_MEANING,
@@ -121,6 +122,7 @@ def _layers(report: Report) -> list[dict[str, Any]]:
     ordered = summary.sorted_rows(report, "graph")
     depths = {row.tensor: depth for depth, row in enumerate(ordered)}
     effects, harmed = _estimate_effects(report, ordered), findings.find_where_harm_shows(report)
+    good_figures = findings.explain_good_figures(report)
     groups = {row.tensor: group for group in findings.group_culprits(report) for row in group}
     data = report.data.layers if report.data else {}
     plotted = [name for name in data if data[name].values.reference.size]
@@ -133,10 +135,12 @@ def _layers(report: Report) -> list[dict[str, Any]]:
         for source in sources[name]:
             readers[source].append(places[name])
     return [
-        _fields(row)
+        _fields(row, good_figures)
         | {
             "depth": depths[row.tensor],
             "showsAt": places[harmed[row.tensor].tensor] if row.tensor in harmed else None,
+            # Its row in the table only points there.
+            "figures": summary.figure_columns(report, [row]) if row.tensor in harmed else {},
             "effect": effects.get(row.tensor),
             "group": [places[member.tensor] for member in groups.get(row.tensor, ())],
             "reads": [places[name] for name in sources[row.tensor] if name in places],
@@ -145,12 +149,15 @@ def _layers(report: Report) -> list[dict[str, Any]]:
             if row.tensor in plotted
             else None,
         }
-        for row in report.rows
+        for row in summary.hide_misleading(report, report.rows)
     ]
 
 
 def _estimate_effects(report: Report, ordered: list[Layer]) -> dict[str, float]:
-    """Estimate the outputs' SNR with the error of the layers so far, from the verdict's figure and their shares."""
+    """Estimate the outputs' SNR with the error of the layers so far, from the verdict's figure and their shares.
+
+    A count has no SNR to show, so it gets the percentage of the loss so far.
+    """
     totals, snr = np.cumsum([0, *(row.share or 0 for row in ordered)])[1:], report.verdict.snr_db
     if (
         snr in (None, -SNR_LIMIT_DB)
@@ -158,13 +165,12 @@ def _estimate_effects(report: Report, ordered: list[Layer]) -> dict[str, float]:
         or totals[-1] < thresholds.CULPRITS_SHARE
     ):
         return {}
-    whole = noise(max(snr or 0, -thresholds.UNRELATED_DB)) / totals[-1]
-    return {
-        row.tensor: round(snr_db(1, whole * total), 2) for row, total in zip(ordered, totals, strict=True)
-    }
+    parts, whole = totals / totals[-1], noise(max(snr or 0, -thresholds.UNRELATED_DB))
+    effects = [100 * part if report.is_count else snr_db(1, whole * part) for part in parts]
+    return {row.tensor: round(effect, 2) for row, effect in zip(ordered, effects, strict=True)}
 
 
-def _fields(row: Layer) -> dict[str, Any]:
+def _fields(row: Layer, good_figures: dict[str, str]) -> dict[str, Any]:
     def brief(value: object) -> object:
         if isinstance(value, float):
             return float(f"{value:.7g}")
@@ -172,7 +178,7 @@ def _fields(row: Layer) -> dict[str, Any]:
 
     words = {
         "shape": shape_text(tuple(row.shape)),
-        "finding": findings.describe_role(row),
+        "finding": findings.describe_role(row, good_figures),
         "advice": findings.describe_advice(row),
         "role": None if row.cause == "input" else row.role,
         "pairing": findings.describe_pairing(row),

@@ -42,10 +42,11 @@ def _render_heading(report: Report, row: Layer) -> Iterator[RenderableType]:
         f"Rank {row.rank} of {len(report.rows)}, {row.ops or row.op or 'tensor'}, "
         f"shape {shape_text(tuple(row.shape))}. {findings.describe_pairing(row)}"
     )
-    columns = summary.layer_columns(report, [row])
-    figures = [f"{header} {columns[header][0]}" for header in summary.COLUMN_MEANINGS if header in columns]
+    figures = [f"{header} {cells[0]}" for header, cells in summary.figure_columns(report, [row]).items()]
     yield indent(f"{', '.join(figures)}, largest finite error {number(row.max_abs_error, '.3g')}.")
-    finding = f"{findings.describe_role(row)} {row.evidence or ''}".strip()
+    finding = (
+        f"{findings.describe_role(row, findings.explain_good_figures(report))} {row.evidence or ''}".strip()
+    )
     yield from map(indent, filter(None, [finding, findings.describe_advice(row)]))
 
 

@@ -52,6 +52,7 @@ def _blocks(report: Report) -> Iterator[str]:
     yield f"### The first {count} of {pluralize(len(report.rows), 'layer')}, by {summary.ranked_by(report)}"
     yield _table(columns)
     yield _write_legend(columns, rows, is_folded=count > len(rows))
+    yield from map(prose, summary.describe_layers(report, rows))
     yield "\n".join(_list_suspects(report, rows[:3]))
     if report.iterations:
         yield f"### {summary.ITERATIONS_TITLE}"

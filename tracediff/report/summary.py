@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -12,7 +13,13 @@ from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.base.resources import size_text
 from tracediff.diagnosis.result import Layer, Output, Report
 from tracediff.pairing.unmatched import HELPER, Unmatched
-from tracediff.report.findings import find_where_harm_shows, fold_groups, group_culprits, label_cause
+from tracediff.report.findings import (
+    explain_good_figures,
+    find_where_harm_shows,
+    fold_groups,
+    group_culprits,
+    label_cause,
+)
 from tracediff.report.text import Columns, decibels, number
 
 SIDES = ("reference", "candidate", "baseline")
@@ -35,6 +42,7 @@ SNR_MEANING = (
     "and 200 dB means identical."
 )
 _LONGEST_LIST = 8
+_LISTED_NODES = 6
 _OUTPUTS_SHOWN = 3
 _AGREEMENTS = {
     "classes": "{:.1%} same class",
@@ -119,7 +127,9 @@ def output_columns(report: Report, outputs: Sequence[Output]) -> Columns:
             _describe_agreement(o.agreement if o.kind else o.argmax_agreement, o.kind or "classes")
             for o in outputs
         ],
-        "plain SNR": ["-" if o.is_count else _format_snr(o.snr_db, has_nan) for o in outputs],
+        "plain SNR": [
+            "-" if o.is_count or o.holds_labels else _format_snr(o.snr_db, has_nan) for o in outputs
+        ],
         "cosine": [_format_figure(o.cosine, ".4f", o.tensor in broken) for o in outputs],
         "MAE": [_format_figure(o.mae, ".3g", o.tensor in broken) for o in outputs],
     }
@@ -143,9 +153,12 @@ def describe_outputs(report: Report) -> list[str]:
     reasons = dict.fromkeys(output.judged_on for output in shown if output.judged_on and not output.is_count)
     lines = [_describe_changed_pixels(report)]
     if reasons:
-        lines.append(
-            f"The verdict's SNR is taken on {'; or on '.join(reasons)}. The plain SNR takes the output as it is."
+        plain = (
+            " The plain SNR takes the output as it is."
+            if "plain SNR" in output_columns(report, shown)
+            else ""
         )
+        lines.append(f"The verdict's SNR is taken on {'; or on '.join(reasons)}.{plain}")
     if rest:
         why = "not judged" if all(map(_is_unjudged, rest)) else "none judged worse"
         lines.append(
@@ -165,28 +178,52 @@ def _describe_changed_pixels(report: Report) -> str:
     return f"{name} is a mask, and {share} of its pixels changed class."
 
 
-def layer_columns(report: Report, rows: Sequence[Layer]) -> Columns:
-    # A culprit with no row here goes by the first of its group.
-    ranks = {row.tensor: row.rank for row in report.rows}
-    ranks |= {row.tensor: group[0].rank for group in group_culprits(report) for row in group}
-    ranks |= {row.tensor: row.rank for row in rows}
-    via = {name: f"via #{later.rank}" for name, later in find_where_harm_shows(report).items()}
-    has_nan = any(row.non_finite for row in report.rows)
+def hide_misleading(report: Report, rows: Sequence[Layer]) -> list[Layer]:
+    """Leave out an impact that is a count in decibels, and the own error that a wrong input gives a sound layer."""
+    if report.is_count:
+        rows = [replace(row, impact_snr_db=None) for row in rows]
+    return [replace(row, own_snr_db=None) if report.verdict.status == "input" else row for row in rows]
+
+
+def figure_columns(report: Report, rows: Sequence[Layer]) -> Columns:
+    rows, has_nan = hide_misleading(report, rows), any(row.non_finite for row in report.rows)
     columns: Columns = {
-        "#": [str(row.rank) for row in rows],
-        "tensor": [row.tensor for row in rows],
-        "module": [row.module or "-" for row in rows],
-        "op": [row.ops or row.op or "-" for row in rows],
         "cosine": [_format_figure(row.cosine, ".4f", row.non_finite > 0) for row in rows],
         "MAE": [_format_figure(row.mae, ".3g", row.non_finite > 0) for row in rows],
         "SNR": [_format_snr(row.snr_db, row.non_finite > 0) for row in rows],
         "baseline": [decibels(row.baseline_snr_db) for row in rows],
         "own": [_format_snr(row.own_snr_db, row.non_finite > 0) for row in rows],
         "impact": [_format_snr(row.impact_snr_db, has_nan) for row in rows],
-        "share": [via.get(row.tensor) or number(row.share, ".0%") for row in rows],
-        "cause": [label_cause(row, ranks) for row in rows],
+        "share": [number(row.share, ".0%") for row in rows],
     }
+    return _drop_empty(columns, kept="SNR")
+
+
+def layer_columns(report: Report, rows: Sequence[Layer]) -> Columns:
+    # A culprit with no row here goes by the first of its group.
+    ranks = {row.tensor: row.rank for row in report.rows}
+    ranks |= {row.tensor: group[0].rank for group in group_culprits(report) for row in group}
+    ranks |= {row.tensor: row.rank for row in rows}
+    elsewhere = {name: f"see #{later.rank}" for name, later in find_where_harm_shows(report).items()}
+    columns: Columns = {
+        "#": [str(row.rank) for row in rows],
+        "tensor": [row.tensor for row in rows],
+        "module": [row.module or "-" for row in rows],
+        "op": [row.ops or row.op or "-" for row in rows],
+    }
+    for header, cells in figure_columns(report, rows).items():
+        columns[header] = [elsewhere.get(row.tensor, cell) for row, cell in zip(rows, cells, strict=True)]
+    columns["cause"] = [label_cause(row, ranks) for row in rows]
     return _drop_empty(columns, kept="tensor")
+
+
+def describe_layers(report: Report, rows: Sequence[Layer]) -> list[str]:
+    """List the notes that go under the table of layers."""
+    reasons, by_reason = explain_good_figures(report), defaultdict(list)
+    for row in rows:
+        if row.tensor in reasons:
+            by_reason[reasons[row.tensor]].append(f"#{row.rank}")
+    return [f"{', '.join(ranks)}: {reason}" for reason, ranks in by_reason.items()]
 
 
 def remedy_columns(report: Report) -> Columns:
@@ -199,11 +236,13 @@ def remedy_columns(report: Report) -> Columns:
     remedies = list(numbered.values())
     kinds = {output.kind for output in report.outputs if output.agreement is not None}
     kind = kinds.pop() if len(kinds) == 1 else None
-    is_count = any(output.is_count and output.agreement is not None for output in sort_outputs(report)[0][:1])
     columns: Columns = {
         "remedy": [f"{number}. {remedy.action}" for number, remedy in numbered.items()],
         "metric": ["-" if remedy.metric is None else f"{remedy.metric:.4g}" for remedy in remedies],
-        "SNR dB": ["-" if is_count else decibels(remedy.snr_db) for remedy in remedies],
+        "SNR dB": [
+            "-" if report.is_count and remedy.agreement is not None else decibels(remedy.snr_db)
+            for remedy in remedies
+        ],
         "agreement": [_describe_agreement(remedy.agreement, kind) for remedy in remedies],
         "size": [size_text(remedy.file_bytes) if remedy.file_bytes else "-" for remedy in remedies],
         "figures": ["tried" if remedy.verified else "predicted" for remedy in remedies],
@@ -213,7 +252,7 @@ def remedy_columns(report: Report) -> Columns:
 
 def describe_float_nodes(report: Report) -> str:
     nodes = next((remedy.nodes for remedy in report.remedies if remedy.nodes), [])
-    listed = first_few(nodes, 3 if len(nodes) <= 3 else 1)
+    listed = first_few(nodes, _LISTED_NODES if len(nodes) <= _LISTED_NODES else 1)
     return f"Nodes to keep in float: {listed}." if len(nodes) > 1 else ""
 
 

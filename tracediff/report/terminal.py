@@ -75,6 +75,8 @@ def _layers(report: Report, width: int, sort: str, top: int) -> Iterator[Rendera
     yield Table(columns, "tensor", width, optional=[header for header in spare if header.lower() != sort])
     meanings = [f"{header}: {text}" for header, text in _SHORT_MEANINGS.items() if header in columns]
     yield Text("; ".join([_LEGEND, *meanings]) + ".", "dim")
+    if notes := summary.describe_layers(report, rows):
+        yield Text("\n".join(["", *map(printable, notes)]))
 
 
 def _iterations(report: Report, width: int) -> Iterator[RenderableType]:

@@ -35,8 +35,8 @@ function goodBand(levels, end) {
     ctx.save();
     ctx.fillStyle = translucent("green", 0.08);
     for (const level of levels) ctx.fillRect(left, top, right - left, y.getPixelForValue(level) - top);
-    Object.assign(ctx, { fillStyle: colour("green"), font: `600 12px ${Chart.defaults.font.family}`, textAlign: "right" });
-    ctx.fillText(`good: ${levels.at(-1)} dB or more`, Math.max(right - 14, left + 150), top + 15);
+    Object.assign(ctx, { fillStyle: colour("green"), font: `600 12px ${Chart.defaults.font.family}`, textAlign: "left" });
+    ctx.fillText(`good: ${levels.at(-1)} dB or more`, left + 8, y.getPixelForValue(levels.at(-1)) - 6);
     ctx.restore();
   }
   return { id: "good", beforeDraw };
@@ -58,12 +58,41 @@ function marker(x, text, shade = 0) {
   return { id: "marker", afterDraw, x, text };
 }
 
-function drawDepth(ordered, { showsEffect, chosen, good, open }) {
+const culpritMarks = (label, data) => ink("orange", { label, data, pointStyle: "triangle", pointRadius: 8, pointHoverRadius: 10, borderColor: colour("text"), clip: false });
+
+// Draws points that each have a `layer` and a `text`, in graph order. A click opens the layer.
+function drawAlong(datasets, y, plugins, { chosen, open }) {
+  if (chosen) {
+    const data = [y.min, y.max].map((end) => ({ x: chosen.depth + 1, y: end, layer: chosen }));
+    datasets.push(line("text", { label: "open layer", data, borderWidth: 1, borderDash: [3, 3] }));
+  }
+  draw("depth", "scatter", datasets, {
+    x: counter("layer, from input to output", { min: 0.5, max: layers.length + 0.5 }),
+    y,
+    plugins,
+    interaction: { mode: "nearest", intersect: false },
+    onClick: (_, [hit]) => hit && open(datasets[hit.datasetIndex].data[hit.index].layer),
+    tooltip: { callbacks: { title: ([item]) => item.raw.layer.tensor, label: ({ dataset, raw }) => [dataset.label, raw.text].filter(Boolean).join(": ") } },
+  });
+}
+
+// For outputs that are counted, and so have no SNR.
+function drawLoss(ordered, options) {
+  const points = ordered.map((layer) => ({ x: layer.depth + 1, y: layer.effect, text: percent(layer.effect / 100), layer }));
+  const datasets = [
+    culpritMarks("culprit", points.filter(({ layer }) => layer.role === "culprit")),
+    line("blue", { label: "the loss so far", data: points, borderWidth: 2, clip: false }),
+  ];
+  drawAlong(datasets.filter(({ data }) => data.length), axis("% of the loss", { min: 0, max: 100 }), [], options);
+}
+
+function drawDepth(ordered, { showsEffect, good, ...options }) {
   const main = (layer) => (showsEffect ? layer.effect : layer.snr_db);
   const ceiling = showsEffect ? 10 * Math.ceil(Math.max(40, ordered.at(-1).effect) / 10) + 20 : CEILING_DB;
   const clamped = (snr) => Math.max(FLOOR_DB, Math.min(ceiling, snr));
+  const describe = (snr, layer) => (snr === -IDENTICAL_DB && (layers[layer.showsAt] ?? layer).non_finite ? "NaN or infinite" : `${snr.toFixed(1)} dB`);
   const points = (some, read) =>
-    some.filter((layer) => read(layer) !== undefined).map((layer) => ({ x: layer.depth + 1, y: clamped(read(layer)), snr: read(layer), layer }));
+    some.filter((layer) => read(layer) !== undefined).map((layer) => ({ x: layer.depth + 1, y: clamped(read(layer)), text: describe(read(layer), layer), layer }));
   // Shapes and indices are identical wherever they lie, and would make a comb of the line.
   const firstError = ordered.findIndex((layer) => layer.snr_db < CEILING_DB);
   const lined = ordered.filter((layer, place) => showsEffect || firstError < 0 || place < firstError || layer.snr_db < IDENTICAL_DB);
@@ -72,12 +101,9 @@ function drawDepth(ordered, { showsEffect, chosen, good, open }) {
   const origin = ordered.find((layer) => beginsNaN(layer) && verdict !== "ok");
   // A culprit whose own error is slight is one because the outputs feel it so much.
   const worstFigure = (layer) => Math.min(layer.own_snr_db ?? layer.snr_db, layer.impact_snr_db ?? Infinity);
+  const blamed = points(ordered.filter((layer) => layer.role === "culprit"), (layer) => (showsEffect ? layer.effect : worstFigure(layers[layer.showsAt] ?? layer)));
   const datasets = [
-    ink("orange", {
-      label: showsEffect ? "culprit" : "culprit: own SNR or impact",
-      data: points(ordered.filter((layer) => layer.role === "culprit"), (layer) => (showsEffect ? layer.effect : worstFigure(layers[layer.showsAt] ?? layer))),
-      pointStyle: "triangle", pointRadius: 8, pointHoverRadius: 10, borderColor: colour("text"), clip: false,
-    }),
+    culpritMarks(showsEffect ? "culprit" : isCount ? "culprit: own SNR" : "culprit: own SNR or impact", blamed),
     line("blue", { label: showsEffect ? "the outputs" : "all error so far", data: points(finite, main), borderWidth: 2, pointRadius: layers.length > 1 ? 0 : 6, clip: false }),
     ink("quiet", { label: "own error", data: points(tensors, (layer) => layer.own_snr_db), pointRadius: layers.length > 400 ? 1.5 : 3, borderWidth: 0, clip: false }),
     ink("orange", { label: "NaN or infinite", data: points(broken, main), pointStyle: "crossRot", pointRadius: 4, clip: false }),
@@ -85,24 +111,11 @@ function drawDepth(ordered, { showsEffect, chosen, good, open }) {
   ].filter((dataset) => dataset.data.length);
   const snrs = datasets.flatMap((dataset) => dataset.data.map((point) => point.y));
   const [min, max] = [10 * Math.floor(Math.min(0, ...snrs) / 10), 10 * Math.ceil(Math.max(50, ...snrs) / 10)];
-  if (chosen) {
-    const data = [min, max].map((y) => ({ x: chosen.depth + 1, y, snr: main(chosen), layer: chosen }));
-    datasets.push(line("text", { label: "open layer", data, borderWidth: 1, borderDash: [3, 3] }));
-  }
   const label = (snr) => (snr === ceiling ? `\u2265 ${snr}` : snr !== FLOOR_DB ? snr : broken.length ? "NaN" : `\u2264 ${snr}`);
-  draw("depth", "scatter", datasets, {
-    x: counter("layer, from input to output", { min: 0.5, max: layers.length + 0.5 }),
-    y: axis("SNR, dB", { min, max, ticks: { callback: label } }),
-    plugins: [goodBand(good, origin ? origin.depth + 1 : layers.length + 0.5), ...(origin ? [marker(origin.depth + 1, "NaN or infinity begins here", 0.12)] : [])],
-    interaction: { mode: "nearest", intersect: false },
-    onClick: (_, [hit]) => hit && open(datasets[hit.datasetIndex].data[hit.index].layer),
-    tooltip: {
-      callbacks: {
-        title: ([item]) => item.raw.layer.tensor,
-        label: (item) => `${item.dataset.label}: ${item.raw.snr === -IDENTICAL_DB && item.raw.layer.non_finite ? "NaN or infinite" : `${item.raw.snr.toFixed(1)} dB`}`,
-      },
-    },
-  });
+  // A culprit with a good SNR shows that this model needs a better one.
+  const band = blamed.some(({ y }) => y >= good.at(-1)) ? [] : [goodBand(good, origin ? origin.depth + 1 : layers.length + 0.5)];
+  const marks = origin ? [marker(origin.depth + 1, "NaN or infinity begins here", 0.12)] : [];
+  drawAlong(datasets, axis("SNR, dB", { min, max, ticks: { callback: label } }), [...band, ...marks], options);
 }
 
 function drawStream({ curve, parts_at, steps }, good) {

@@ -72,11 +72,12 @@ const hasShares = layers.some((layer) => layer.share);
 const sumShares = ({ members }) => members.reduce((sum, layer) => sum + (layer.share ?? 0), 0);
 const findHeat = (part) => 0.6 * Math.sqrt(Math.min(1, sumShares(part)));
 const holdsCulprit = ({ members }) => members.some((layer) => layer.role === "culprit");
+const describeShare = (part) => ((part.layer?.showsAt ?? null) === null ? percent(sumShares(part)) : `see #${layers[part.layer.showsAt].rank}`);
 
 // Gives a box's two lines.
 function describeBox(part) {
   const { layer, members } = part;
-  const figure = hasShares ? percent(sumShares(part)) : layer && cellOf(layer, "SNR", " dB");
+  const figure = hasShares ? describeShare(part) : layer && cellOf(layer, "SNR", " dB");
   const mark = `${holdsCulprit(part) ? "\u25B2 " : ""}${layer ? "" : part.isOpen ? "\u2212 " : "+ "}`;
   const what = layer ? shorten(layer.ops ?? layer.op ?? "tensor", 18) : `${members.length} layers`;
   const nan = members.some(beginsNaN) ? "NaN begins" : "";
@@ -186,7 +187,7 @@ function closeAll(block = root) {
 // The whole model in one line, since an open block can push the others out of the frame.
 function drawStrip() {
   byId("strip").replaceChildren(...root.parts.map((part) => {
-    const label = `${holdsCulprit(part) ? "\u25B2 " : ""}${shorten(part.label)} ${hasShares ? percent(sumShares(part)) : ""}`;
+    const label = `${holdsCulprit(part) ? "\u25B2 " : ""}${shorten(part.label)} ${hasShares ? describeShare(part) : ""}`;
     const button = element("button", { onclick: () => centre(part) }, label);
     button.style.setProperty("--depth", `${100 * findHeat(part)}%`);
     return button;

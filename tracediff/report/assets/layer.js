@@ -7,14 +7,14 @@ const element = (tag, properties, ...children) => {
 };
 const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 
-const { layers, verdict, good, meanings, snrMeaning, causes, stream } = JSON.parse(byId("data").textContent);
+const { layers, verdict, isCount, good, meanings, snrMeaning, causes, stream } = JSON.parse(byId("data").textContent);
 const inGraphOrder = [...layers].sort((a, b) => a.depth - b.depth);
 const culprits = layers.filter((layer) => layer.role === "culprit");
 let chosen; // the open layer
 
 // Gives a figure as the table writes it, or nothing if it was not measured.
-function cellOf({ cells }, column, unit = "") {
-  const text = cells[column] ?? "-";
+function cellOf({ cells, figures, showsAt }, column, unit = "") {
+  const text = (showsAt !== null && column in meanings ? figures[column]?.[0] : cells[column]) ?? "-";
   return text === "-" ? "" : text + (Number.isNaN(Number(text)) ? "" : unit);
 }
 
@@ -28,10 +28,9 @@ const link = (layer, ...label) =>
   element("a", { href: address(layer), title: layer.tensor, className: layer.role ?? "" }, ...(label.length ? label : [layer.tensor]));
 
 function showFinding({ finding, evidence, advice, inherits_from, showsAt }) {
-  const source = byName.get(inherits_from);
+  const source = layers[showsAt] ?? byName.get(inherits_from);
   const at = source ? finding.lastIndexOf(source.tensor) : -1;
   const parts = at < 0 ? [finding] : [finding.slice(0, at), link(source), finding.slice(at + source.tensor.length)];
-  if (showsAt !== null) parts.push(" Its own figures look sound, and the harm shows at ", link(layers[showsAt]), ".");
   byId("finding").replaceChildren(element("strong", {}, ...parts), " ", evidence ?? "");
   byId("advice").textContent = advice;
 }
@@ -43,7 +42,7 @@ function showFacts(layer) {
     place: `layer ${layer.depth + 1}`,
     operator: cellOf(layer, "op"),
     shape: layer.shape,
-    "NaN or infinite values": !isFinite && layer.non_finite.toLocaleString("en") + (beginsNaN(layer) ? ", which begin here" : ", inherited"),
+    "NaN or infinite values": !isFinite && `${layer.non_finite.toLocaleString("en")} in all samples, ${beginsNaN(layer) ? "which begin here" : "inherited"}`,
     SNR: cellOf(layer, "SNR", " dB"),
     "own SNR": cellOf(layer, "own", " dB"),
     impact: cellOf(layer, "impact", " dB"),

@@ -1,7 +1,9 @@
 // The address names the open layer. The filter, the order and a closed layer are kept in the history's entry.
 const DEPTH_NOTES = {
   effect: "The outputs' SNR as each layer's error is added in turn, estimated from each one's share of the error. It drops where harm is done.",
+  count: "How much of the loss has arisen by each layer, estimated from each one's share of the error. It rises where harm is done.",
   tensors: "The line is each tensor's SNR, and stays low once error has come in. The dots dip only where error is added. A dip that the outputs do not feel is harmless.",
+  input: "The line is each tensor's SNR. A wrong input spoils every tensor after it, so a low SNR says nothing against a layer.",
 };
 const hasEffects = layers[0].effect !== null;
 let opener; // where Esc returns to
@@ -12,9 +14,11 @@ const remember = (more) => history.replaceState({ ...history.state, filter: byId
 
 function drawOverview() {
   const view = hasEffects ? document.querySelector("#views :checked").value : "tensors";
-  byId("depth-note").replaceChildren(DEPTH_NOTES[view], element("span", { className: "hint" }, " Click to open a layer."));
+  const kind = view === "effect" && isCount ? "count" : verdict === "input" ? "input" : view;
+  byId("depth-note").replaceChildren(DEPTH_NOTES[kind], element("span", { className: "hint" }, " Click to open a layer."));
   // The chart is drawn again on opening, which must wait until it has dealt with the click.
-  drawDepth(inGraphOrder, { showsEffect: view === "effect", chosen, good, open: (layer) => setTimeout(open, 0, layer, byId("depth")) });
+  const options = { showsEffect: view === "effect", chosen, good, open: (layer) => setTimeout(open, 0, layer, byId("depth")) };
+  (kind === "count" ? drawLoss : drawDepth)(inGraphOrder, options);
 }
 
 function drawAll() {
