@@ -19,6 +19,8 @@ from tracediff.backends.table import (
     run_loaded,
     run_model,
 )
+from tracediff.backends.tflite.flatbuffer import Flatbuffer, is_tflite
+from tracediff.backends.tflite.packing import load_float_model
 from tracediff.base.arrays import is_numeric
 from tracediff.base.errors import TracediffError, collect_warnings, first_few, merge_warnings, warn
 from tracediff.base.paths import PathLike
@@ -114,7 +116,9 @@ def open_sides(sources: Sequence[Source], options: OpenOptions) -> tuple[list[Tr
                 dump, reference, find_recorded_inputs(reference.trace), options.run
             )
     for trace in traces.values():
-        trace.read_stored = trace.read_stored or _load_native(trace, lambda runner: runner.load_stored)
+        trace.read_stored = trace.read_stored or _load_tflite(
+            trace, lambda path: Flatbuffer(path).stored_operands
+        )
     return [traces[side] for side in sorted(traces)], model
 
 
@@ -141,13 +145,13 @@ def load_traced_model(trace: Trace) -> Model | None:
     return restore_encodings(load_mapped(path), trace.info) if _is_in_place(path, trace) else None
 
 
-def _load_native(trace: Trace, choose: Callable[[Runner], Callable[[Path], _Loaded]]) -> _Loaded | None:
-    """Load something from the model that made a trace, if that is in a runtime's own format and still in place."""
+def _load_tflite(trace: Trace, load: Callable[[Path], _Loaded]) -> _Loaded | None:
+    """Load something from the model that made a trace, if that is a .tflite file and still in place."""
     path = trace.info.model_path
-    if path is None or not (runner := find_native_runner(path)) or not _is_in_place(path, trace):
+    if path is None or not is_tflite(path) or not _is_in_place(path, trace):
         return None
     try:
-        return choose(runner)(path)
+        return load(path)
     except TracediffError as error:  # a saved trace is of use without the runtime that made it
         warn("unread-model", f"{path.name} was not used. {error}")
         return None
@@ -194,22 +198,14 @@ def _open_all_but_dumps(
             raise TracediffError(
                 "--encodings describes a model or a dump, but a trace has its scales. Leave it out."
             )
-        quantized = load_quantized(
-            options.encodings, options.model or (_find_path(models[0]) if 0 in models else None)
-        )
+        quantized = load_quantized(options.encodings, options.model or getattr(models.get(0), "path", None))
         dumps[candidate] = add_model_scales(dumps[candidate], quantized)
     inputs = _choose_inputs(options.inputs, traces.values(), dumps.values())
     if models:
-        inputs = inputs or _inputs_from_dumps(
-            list(map(_find_path, models.values())), list(dumps.values()), options
-        )
+        inputs = inputs or _inputs_from_dumps(list(models.values()), list(dumps.values()), options)
         inputs = _with_reference(inputs, traces[0]) if 0 in traces else inputs
         traces |= _run_within_memory(models, inputs, options, is_comparison=len(sources) > 1)
     return dict(sorted(traces.items())), dict(sorted(dumps.items())), inputs
-
-
-def _find_path(model: Runnable) -> Path:
-    return model if isinstance(model, Path) else model.path
 
 
 def _read_dumps(paths: dict[int, Path], given: DumpOptions) -> dict[int, Dump]:
@@ -239,14 +235,15 @@ def find_recorded_inputs(trace: Trace) -> Inputs | None:
     return Inputs(trace.samples, [{None: partial(trace.feed, index)} for index in range(len(trace.samples))])
 
 
-def _inputs_from_dumps(models: list[Path], dumps: list[Dump], options: OpenOptions) -> Inputs:
+def _inputs_from_dumps(models: list[Runnable], dumps: list[Dump], options: OpenOptions) -> Inputs:
     if not dumps:
         raise TracediffError(NO_INPUTS)
-    readable = [path for path in (options.model, *models) if path and not find_native_runner(path)]
-    if readable and (inputs := find_dumped_inputs(load_model(readable[0]), dumps, options.run)):
+    named = [load_runnable(options.model), *models] if options.model else models
+    readable = [model for model in named if isinstance(model, Model)]
+    if readable and (inputs := find_dumped_inputs(readable[0], dumps, options.run)):
         return inputs
     raise TracediffError(
-        f"{models[0].name} needs inputs to run, and {dumps[0].folder.path} holds none that can be used. "
+        f"The model needs inputs to run, and {dumps[0].folder.path} holds none that can be used. "
         "Give the samples that the dump was made from, with -i."
     )
 
@@ -271,10 +268,7 @@ def _run_models(
     models: dict[int, Runnable], inputs: Inputs, options: OpenOptions, is_comparison: bool
 ) -> dict[int, LiveTrace]:
     traces: dict[int, LiveTrace] = {}
-    runners = {
-        side: find_native_runner(_find_path(model)) or choose_runner(options.run)
-        for side, model in models.items()
-    }
+    runners = {side: choose_runner(options.run, model) for side, model in models.items()}
     for side, model in models.items():
         own = options.candidate_preprocessing if side > 0 else None
         preprocessing = own or inputs.preprocessing
@@ -353,10 +347,8 @@ def _find_float_model(reference: Trace, given: Path | None) -> Model | None:
     """Find the model to replay: float, and with the names and inputs that the reference holds."""
     info = reference.info
     if given is None:
-        return _load_native(reference, lambda runner: runner.load_float) or _first_float_model([reference])
-    runner = find_native_runner(given)
-    native = runner.load_float(given) if runner else None
-    model = native or load_model(given)
+        return _load_tflite(reference, load_float_model) or _first_float_model([reference])
+    model = (load_float_model(given) if is_tflite(given) else None) or load_model(given)
     known = model.topology.activations
     if not set(model.topology.inputs) <= set(reference.names) or known.keys().isdisjoint(reference.names):
         raise TracediffError(

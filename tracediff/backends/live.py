@@ -36,22 +36,30 @@ _BYTES_OF_A_VALUE = 32  # on both sides, in their runtimes and in the copies tha
 
 
 @dataclass(frozen=True)
-class ConvertedInput:
-    """How to feed an input that a converter renamed, gave its channels last, or quantized."""
+class Form:
+    """How the samples hold an input that a converter renamed, gave its channels last, or quantized."""
 
-    name: str  # the model's own
-    given: InputSpec  # as the samples hold it
-    is_moved: bool = False
-    params: QuantParams | None = None  # if the samples hold codes
+    own: InputSpec  # as the model takes it
+    name: str
+    is_channels_first: bool = False
+    params: QuantParams | None = None  # if the model takes codes
+    holds_codes: bool = False
+
+    @property
+    def spec(self) -> InputSpec:
+        shape = self.own.shape
+        if shape and self.is_channels_first:
+            shape = (shape[0], shape[-1], *shape[1:-1])
+        is_real = self.params and not self.holds_codes
+        return InputSpec(self.name, np.dtype(np.float32) if is_real else self.own.dtype, shape)
 
     def convert(self, values: Array) -> Array:
-        values = np.ascontiguousarray(np.moveaxis(values, 1, -1)) if self.is_moved else values
-        return self.params.dequantize(values) if self.params else values
+        """Make real values in the model's layout."""
+        values = np.ascontiguousarray(np.moveaxis(values, 1, -1)) if self.is_channels_first else values
+        return self.params.dequantize(values) if self.params and self.holds_codes else values
 
 
-def _follow_reference(
-    specs: Sequence[InputSpec], reference: Sequence[ReferenceInput]
-) -> list[ConvertedInput]:
+def _follow_reference(specs: Sequence[InputSpec], reference: Sequence[ReferenceInput]) -> list[Form]:
     """Feed each input as the reference's of its name. Those that it has no name for are taken in order."""
     twins = {other.name: other for other in reference}
     renamed = [spec.name for spec in specs if spec.name not in twins]
@@ -67,39 +75,41 @@ def _follow_reference(
     return [_follow(spec, twins.get(spec.name)) for spec in specs]
 
 
-def _follow(spec: InputSpec, twin: ReferenceInput | None) -> ConvertedInput:
-    given = replace(spec, name=twin.name) if twin else spec
-    if twin and spec.shape and len(spec.shape) > 2 and not fits_input(twin.shape, spec):
-        turned = replace(given, shape=(spec.shape[0], spec.shape[-1], *spec.shape[1:-1]))
-        if fits_input(twin.shape, turned):
-            return ConvertedInput(spec.name, turned, is_moved=True)
-    return ConvertedInput(spec.name, given)
+def _follow(spec: InputSpec, twin: ReferenceInput | None) -> Form:
+    if twin is None:
+        return Form(spec, spec.name)
+    turned = Form(spec, twin.name, is_channels_first=len(spec.shape or ()) > 2)
+    is_turned = fits_input(twin.shape, turned.spec) and not fits_input(twin.shape, spec)
+    return turned if is_turned else Form(spec, twin.name)
 
 
 class LiveTrace(Trace):
     reruns_for_each_chunk = True
 
     def __init__(
-        self, names: Sequence[str], specs: Sequence[InputSpec], inputs: Inputs, info: TraceInfo
+        self,
+        names: Sequence[str],
+        specs: Sequence[InputSpec],
+        inputs: Inputs,
+        info: TraceInfo,
+        forms: Sequence[Form] = (),
     ) -> None:
-        with collect_warnings() as renamed:
-            self._converted = self._convert_inputs(specs, inputs)
-        self.given_specs = [own.given for own in self._converted]  # as the samples hold them
+        """Without `forms`, each input is fed as the reference's is."""
+        with collect_warnings() as fed:
+            self._forms = forms or _follow_reference(specs, inputs.reference)
+            self.given_specs = [form.spec for form in self._forms]  # as the samples hold them
         self.specs, self.inputs = specs, inputs.adapt(self.given_specs)
         self.outputs = list(info.topology.outputs if info.topology else ())
         preprocessing = record_preprocessing(inputs.preprocessing)
-        with collect_warnings() as fed:
+        with collect_warnings() as read:
             feed = self.feed(0)
             if self.onnx_model:
                 warn_if_normalised_twice(self.onnx_model, feed, self.inputs.has_image(0))
-        warnings = merge_warnings(inputs.warnings, info.warnings, renamed, fed)
+        warnings = merge_warnings(inputs.warnings, info.warnings, fed, read)
         info = replace(info, model_path=info.path.absolute(), model_sha256=file_sha256(info.path))
         super().__init__(
             names, self.inputs.labels, replace(info, preprocessing=preprocessing, warnings=warnings)
         )
-
-    def _convert_inputs(self, specs: Sequence[InputSpec], inputs: Inputs) -> list[ConvertedInput]:
-        return _follow_reference(specs, inputs.reference)
 
     @abstractmethod
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
@@ -107,7 +117,7 @@ class LiveTrace(Trace):
 
     def feed(self, sample: int) -> Tensors:
         values = self.inputs.feed(sample, self.given_specs)
-        return {own.name: own.convert(values[own.given.name]) for own in self._converted}
+        return {form.own.name: form.convert(values[form.name]) for form in self._forms}
 
     @cached_property
     def largest_sample(self) -> int:
@@ -122,10 +132,10 @@ class LiveTrace(Trace):
 
     def convert(self, feed: Tensors) -> Tensors:
         """Make this model's feed from the reference's."""
-        fitted = {
-            spec.name: fit_to_input(feed[spec.name], spec, "of the stream") for spec in self.given_specs
+        return {
+            form.own.name: form.convert(fit_to_input(feed[form.name], form.spec, "of the stream"))
+            for form in self._forms
         }
-        return {own.name: own.convert(fitted[own.given.name]) for own in self._converted}
 
     def reader(self, names: Sequence[str], among: Sequence[str] = ()) -> ReadSample:
         fed = {spec.name for spec in self.specs}

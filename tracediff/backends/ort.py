@@ -34,7 +34,14 @@ from tracediff.graph.fixed_noise import is_random
 from tracediff.graph.model import Model, bodies
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.graph.quantized import QuantizedGraph
-from tracediff.graph.rewrite import expose_tensors, extract_part, list_traceable, prevent_fusion, size_name
+from tracediff.graph.rewrite import (
+    declare_inputs,
+    expose_tensors,
+    extract_part,
+    list_traceable,
+    prevent_fusion,
+    size_name,
+)
 from tracediff.graph.shapes import estimate_sizes, infer_types
 from tracediff.graph.topology import Node
 
@@ -90,9 +97,7 @@ class Pieces:
 
     def _compile(self, outputs: list[str], fed: Tensors, computed: list[str]) -> Session:
         part = extract_part(self._model, outputs, {name: values.dtype for name, values in fed.items()})
-        for value in part.proto.graph.input:
-            for _ in fed[value.name].shape if value.name in fed else ():  # some kernels are chosen by rank
-                value.type.tensor_type.shape.dim.add()
+        declare_inputs(part, fed)
         unfused = self._filter_plain(set(computed).difference(outputs))
         return Session(prevent_fusion(part, unfused), self._options)
 

@@ -5,15 +5,15 @@ A new runtime is a LiveTrace and a row here.
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tracediff.backends.live import LiveTrace
 from tracediff.backends.openvino import OpenVinoTrace, is_ir
 from tracediff.backends.options import RunOptions
 from tracediff.backends.ort import OrtTrace
-from tracediff.backends.tflite.flatbuffer import Flatbuffer, is_tflite
-from tracediff.backends.tflite.packing import load_float_model
+from tracediff.backends.tflite.flatbuffer import is_tflite
 from tracediff.backends.tflite.trace import TfliteTrace
 from tracediff.base.errors import TracediffError, collect_warnings, merge_warnings, warn
 from tracediff.data.inputs.samples import Inputs
@@ -22,33 +22,21 @@ from tracediff.graph.encoded_model import apply_encodings, find_encodings
 from tracediff.graph.expose import save_model
 from tracediff.graph.mapped_weights import list_weight_files, load_mapped
 from tracediff.graph.model import Model, file_sha256
-from tracediff.graph.quantized import ReadStored
 
 NO_ENCODINGS = Path("none")
 Runnable = Model | Path  # an ONNX model, or a file in a runtime's own format
 
 
-@dataclass(frozen=True)
-class Runner:
+class Runner(NamedTuple):
     open: Callable[[Path, Inputs, RunOptions], LiveTrace]
     owns_format: Callable[[Path], bool] = lambda path: False  # whether only this runtime can read a file
-    weights_suffix: str | None = None  # of the file beside such a model
-    # Which keep its CPU from lower precision.
-    float32_options: Mapping[str, str] = field(default_factory=dict)
-    # Reads a file of its own format for replay; None if that is quantized, or cannot be replayed.
-    load_float: Callable[[Path], Model | None] = lambda path: None
-    load_stored: Callable[[Path], ReadStored | None] = lambda path: None  # and for its weights
+    float32_options: Mapping[str, str] = {}  # which keep its CPU from lower precision
 
 
 RUNNERS = {
     "onnxruntime": Runner(lambda path, inputs, options: OrtTrace(load_mapped(path), inputs, options)),
-    "openvino": Runner(OpenVinoTrace, is_ir, ".bin", {"INFERENCE_PRECISION_HINT": "f32"}),
-    "tflite": Runner(
-        TfliteTrace,
-        is_tflite,
-        load_float=load_float_model,
-        load_stored=lambda path: Flatbuffer(path).stored_operands,
-    ),
+    "openvino": Runner(OpenVinoTrace, is_ir, {"INFERENCE_PRECISION_HINT": "f32"}),
+    "tflite": Runner(TfliteTrace, is_tflite),
 }
 
 
@@ -57,10 +45,11 @@ def find_native_runner(path: Path) -> Runner | None:
     return next((runner for runner in RUNNERS.values() if runner.owns_format(path)), None)
 
 
-def choose_runner(options: RunOptions) -> Runner:
+def choose_runner(options: RunOptions, model: Runnable | None = None) -> Runner:
+    """Choose the runtime that owns the model's format, or else the one that the user named."""
     if options.runtime not in RUNNERS:
         raise TracediffError(f"Unknown --runtime {options.runtime!r}. Choose from {', '.join(RUNNERS)}.")
-    return RUNNERS[options.runtime]
+    return (find_native_runner(model) if isinstance(model, Path) else None) or RUNNERS[options.runtime]
 
 
 def load_runnable(path: Path) -> Runnable:
@@ -69,9 +58,7 @@ def load_runnable(path: Path) -> Runnable:
 
 def list_model_files(path: Path) -> list[Path]:
     """A model's own file, and those that hold its weights."""
-    if (runner := find_native_runner(path)) and runner.weights_suffix:
-        return [path, path.with_suffix(runner.weights_suffix)]
-    return [path, *list_weight_files(path)]
+    return [path, path.with_suffix(".bin")] if is_ir(path) else [path, *list_weight_files(path)]
 
 
 def choose_encodings(model: Path, given: Path | None) -> Path | None:
@@ -107,7 +94,7 @@ def run_model(given: Runnable, encodings: Path | None, inputs: Inputs, options: 
     if not (model and encodings):
         if isinstance(given, Model) and options.runtime == RunOptions.runtime:
             return OrtTrace(given, inputs, options)
-        return (find_native_runner(path) or choose_runner(options)).open(path, inputs, options)
+        return choose_runner(options, given).open(path, inputs, options)
     trace = run_loaded(model, inputs, options)
     record = {"name": encodings.name, "sha256": file_sha256(encodings)}
     trace.info = replace(

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,6 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 Shape = tuple[int, ...]
 
-_BLOCK = 1 << 24  # bytes
 # An offset that points before the file's start gives an OSError.
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, RuntimeError, UnicodeError, OSError)
 
@@ -51,14 +50,11 @@ def shape_text(shape: tuple[object, ...]) -> str:
 def read_npy(stream: IO[bytes], size: int, label: object) -> Array:
     """Read the array in a stream of `size` bytes. It never unpickles, and never allocates on a header's word."""
     with _explain_damage(label):
-        shape, order, dtype = _read_checked_header(stream, size)
-        check_fits_memory(held := size - stream.tell(), label)
-        data = np.empty(held, np.uint8)
-        for start in range(0, held, _BLOCK):  # an archive would unpack a second whole copy
-            if stream.readinto(block := data[start : start + _BLOCK]) != len(block):  # type: ignore[attr-defined]
-                raise ValueError("it ends early")
-        values = np.frombuffer(data, dtype).reshape(shape, order=order)
-    return values.astype(dtype.newbyteorder("="), copy=False)
+        _read_checked_header(stream, size)
+        check_fits_memory(size, label)
+        stream.seek(0)
+        values = np.lib.format.read_array(stream, allow_pickle=False)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
 def load_npy(path: Path, mapped: bool = False) -> Array:
@@ -66,13 +62,13 @@ def load_npy(path: Path, mapped: bool = False) -> Array:
     with path.open("rb") as stream, _explain_damage(path):
         if not mapped:
             return read_npy(stream, path.stat().st_size, path)
-        shape, order, dtype = _read_checked_header(stream, path.stat().st_size)
-        return np.asarray(np.memmap(stream, dtype, "r", stream.tell(), shape, order))
+        _read_checked_header(stream, path.stat().st_size)
+        return np.asarray(np.lib.format.open_memmap(path, "r"))
 
 
 def read_npy_shape(path: Path) -> Shape:
     with path.open("rb") as stream, _explain_damage(path):
-        return _read_checked_header(stream, path.stat().st_size)[0]
+        return _read_checked_header(stream, path.stat().st_size)
 
 
 @contextmanager
@@ -114,22 +110,21 @@ def read_npz_shapes(path: Path) -> dict[str, Shape]:
         return {name.removesuffix(".npy"): _read_header(archive.open(name))[0] for name in names}
 
 
-def _read_header(stream: IO[bytes]) -> tuple[Shape, Literal["C", "F"], np.dtype]:
+def _read_header(stream: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
     formats = np.lib.format
     is_first_version = formats.read_magic(stream) == (1, 0)
     read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
-    shape, fortran_order, dtype = read(stream)
-    return shape, "F" if fortran_order else "C", dtype
+    return read(stream)
 
 
-def _read_checked_header(stream: IO[bytes], size: int) -> tuple[Shape, Literal["C", "F"], np.dtype]:
-    shape, order, dtype = _read_header(stream)
+def _read_checked_header(stream: IO[bytes], size: int) -> Shape:
+    shape, _, dtype = _read_header(stream)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which tracediff never loads")
     claimed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
     if claimed != held:
         raise ValueError(f"its header claims {claimed:,} bytes ({shape_text(shape)}) but {held:,} follow")
-    return shape, order, dtype
+    return shape
 
 
 @contextmanager

@@ -10,23 +10,7 @@ from tracediff.graph.ops import MOVES
 NO_STATE = "none"
 
 # The words by which exports tell a state's input from its output.
-_MARKS = {
-    "past",
-    "prev",
-    "present",
-    "new",
-    "next",
-    "updated",
-    "this",
-    "r",
-    "in",
-    "out",
-    "input",
-    "output",
-    "i",
-    "o",
-    "n",
-}
+_MARK = re.compile("past|prev|present|new|next|updated|this|in|out|input|output|[rion]")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _LETTER_STATE = re.compile(r"([hc])[n0]")
 
@@ -64,7 +48,7 @@ def split_name(name: str) -> list[str]:
     words = [
         word.lower() for word in _WORD.findall(_LETTER_STATE.sub(r"\1", name) if len(name) == 2 else name)
     ]
-    return [word for at, word in enumerate(words) if word not in _MARKS or _is_stem(words, at)]
+    return [word for at, word in enumerate(words) if not _MARK.fullmatch(word) or _is_stem(words, at)]
 
 
 def _is_stem(words: list[str], at: int) -> bool:

@@ -66,7 +66,7 @@ class GraphBuilder:
             self.store(f"{result}_scale", params.scale.reshape(shape).astype(real)),
             self.store(f"{result}_zero_point", np.full(shape, zero).astype(params.dtype)),
         )
-        least = FULL_OPSET if params.dtype not in ("int8", "uint8", "int32") else AXIS_OPSET if shape else 0
+        least = FULL_OPSET if params.dtype not in ("int8", "uint8", "int32") else AXIS_OPSET if shape else 10
         domain = "" if self.model.opset >= least or "float" in params.dtype else CONTRIB
         axis, size = params.axis if shape else None, params.block_size or None
         return self.add(op, [source, *numbers], result, domain=domain, axis=axis, block_size=size)

@@ -1,10 +1,9 @@
 """Make the QDQ model that a float model and AIMET's encodings describe together."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx
 from onnx import TensorProto, helper
 
 from tracediff.base.arrays import Array, Shape, shape_text
@@ -13,17 +12,8 @@ from tracediff.base.levels import QuantParams, code_range
 from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.encodings import Encoding, read_encodings
 from tracediff.graph.mapped_weights import load_mapped
-from tracediff.graph.model import Model, load_model, sort_nodes
-from tracediff.graph.ops import (
-    ACTIVATIONS,
-    AXIS_OPSET,
-    CONTRIB,
-    DEQUANTIZE,
-    FULL_OPSET,
-    KEEPS_ENCODING,
-    LINEAR_OPS,
-    QUANTIZE,
-)
+from tracediff.graph.model import Model, load_model
+from tracediff.graph.ops import ACTIVATIONS, DEQUANTIZE, FULL_OPSET, KEEPS_ENCODING, LINEAR_OPS, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import convert_opset, rename_tensors
 from tracediff.graph.shapes import find_element_types
@@ -112,7 +102,6 @@ class _Rewriter:
 
     def __init__(self, model: Model, types: dict[str, int]) -> None:
         self._model, self._types, self._builder = model, types, GraphBuilder(model)
-        self._nodes: list[onnx.NodeProto] = []
 
         self._reads: dict[str, str] = {}  # what the model's own nodes are to read instead
         self._writes: dict[str, str] = {}
@@ -127,20 +116,19 @@ class _Rewriter:
         if "float8" in encoding.dtype and topology.op(name) in ACTIVATIONS:
             # Before a float8 quantizer, onnxruntime drops a Relu and refuses a Clip. A Max of one keeps them apart.
             self._writes[name] = f"{name}_unfused"
-            self._add_node("Max", [self._writes[name]], source)
+            self._builder.add("Max", [self._writes[name]], source)
         kind = self._types.get(name, TensorProto.FLOAT)
         if encoding.dtype.endswith("float16"):
             half = getattr(TensorProto, encoding.dtype.upper())
-            narrow = self._add_node("Cast", [source], f"{name}_Cast", to=half)
-            self._add_node("Cast", [narrow], result, to=kind)
+            narrow = self._builder.add("Cast", [source], f"{name}_Cast", to=half)
+            self._builder.add("Cast", [narrow], result, to=kind)
         else:
             self._add_quantizers(name, source, result, encoding, helper.tensor_dtype_to_np_dtype(kind))
 
     def build(self) -> Model:
-        own = [rename_tensors(node, self._reads, self._writes) for node in self._model.proto.graph.node]
-        graph = onnx.GraphProto(node=[*self._nodes, *own])
-        sort_nodes(graph)
-        return self._builder.assemble(graph.node, self._model.topology.outputs)
+        for node in map(self._builder.edit, self._model.topology.nodes):
+            node.CopyFrom(rename_tensors(node, self._reads, self._writes))
+        return self._builder.build()
 
     def _add_quantizers(
         self, name: str, source: str, result: str, encoding: Encoding, real: np.dtype
@@ -156,31 +144,21 @@ class _Rewriter:
             self._builder.store(result, rounded.astype(real))
             return
         kind = helper.tensor_dtype_to_np_dtype(getattr(TensorProto, held.upper()))
-        numbers = [
-            self._builder.store(f"{name}_scale", params.scale.astype(real)),
-            self._builder.store(f"{name}_zero_point", params.zero_point.astype(kind)),
-        ]
-        is_standard = self._model.opset >= (AXIS_OPSET if held in ("int8", "uint8", "int32") else FULL_OPSET)
-        settings = {
-            "domain": "" if is_standard else CONTRIB,
-            "axis": params.axis if params.scale.ndim else None,
-            "block_size": params.block_size or None,
-        }
+        held_params = replace(params, dtype=kind.name)
         if values is not None and params.code_range:
             stored = params.quantize(values.astype(np.float32)).astype(np.float64).clip(*params.code_range)
             codes = self._builder.store(f"{name}_quantized", stored.astype(kind))
         else:
             source = source if held == params.dtype else self._add_limits(name, source, params, real)
-            self._add_node(QUANTIZE, [source, *numbers], codes, **settings)
-        self._add_node(DEQUANTIZE, [codes, *numbers], result, **settings)
+            self._builder.convert(QUANTIZE, source, codes, held_params, real)
+        self._builder.convert(DEQUANTIZE, codes, result, held_params, real)
 
     def _add_limits(self, name: str, source: str, params: QuantParams, real: np.dtype) -> str:
         """Hold an activation to fewer bits than the type that carries it."""
         if params.limits is None:
             raise ValueError(f"ONNX has no {params.dtype} with several scales")
         for op, limit in zip(("Max", "Min"), params.limits, strict=True):
-            bound = self._builder.store(f"{name}_{op}_bound", np.array(limit, real))
-            source = self._add_node(op, [source, bound], f"{name}_{op}")
+            source = self._builder.add(op, [source, np.array(limit, real)], f"{name}_{op}")
         return source
 
     def _arrange(self, name: str, encoding: Encoding, shape: Shape | None) -> QuantParams:
@@ -220,10 +198,6 @@ class _Rewriter:
                 order = self._model.attributes(node).get("perm", range(len(shape))[::-1])
                 return int(order[self._find_channel_axis(node.outputs[0], shape)])
         return 0
-
-    def _add_node(self, op: str, inputs: list[str], result: str, **settings: Any) -> str:
-        self._nodes.append(helper.make_node(op, inputs, [result], f"{result}_node", **settings))
-        return result
 
 
 def _find_container(dtype: str, is_stored: bool) -> str:

@@ -6,45 +6,18 @@ Conversion renames inputs, moves their channels last, and may quantize them.
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from tracediff.backends.live import ConvertedInput
+from tracediff.backends.live import Form
 from tracediff.backends.tflite.flatbuffer import Flatbuffer
 from tracediff.base.errors import TracediffError, collect_warnings
-from tracediff.base.levels import QuantParams
 from tracediff.data.inputs.images import PRESETS, normalisation
 from tracediff.data.inputs.samples import Inputs, ReferenceInput
-from tracediff.graph.model import InputSpec
 from tracediff.graph.ops import CONVERSIONS
 
 _MOST_TRIED_FORMS = 64
-
-
-@dataclass(frozen=True)
-class Form:
-    """How the samples hold one input."""
-
-    own: InputSpec  # as the interpreter takes it
-    params: QuantParams | None
-    name: str
-    is_channels_first: bool = False
-    holds_codes: bool = False
-
-    @property
-    def spec(self) -> InputSpec:
-        shape = self.own.shape
-        if shape and self.is_channels_first:
-            shape = (shape[0], shape[-1], *shape[1:-1])
-        is_real = self.params and not self.holds_codes
-        return InputSpec(self.name, np.dtype(np.float32) if is_real else self.own.dtype, shape)
-
-    def to_input(self, name: str) -> ConvertedInput:
-        """Say how to make real values in the interpreter's layout, for the trace's input `name`."""
-        return ConvertedInput(
-            name, self.spec, self.is_channels_first, self.params if self.holds_codes else None
-        )
 
 
 def choose_forms(file: Flatbuffer, inputs: Inputs) -> Sequence[Form]:
@@ -64,7 +37,7 @@ def choose_forms(file: Flatbuffer, inputs: Inputs) -> Sequence[Form]:
 
 def _list_forms(file: Flatbuffer, inputs: Inputs) -> Iterator[Sequence[Form]]:
     plain = [
-        Form(file.spec(name), file.params(name), file.signature_names.get(name, name))
+        Form(file.spec(name), file.signature_names.get(name, name), params=file.params(name))
         for name in file.topology.inputs
     ]
     takes_pixels = inputs.has_image(0) and normalisation(inputs.preprocessing) in (None, PRESETS["raw"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracediff.backends.live import ConvertedInput, LiveTrace, warn_of_inner_state
+from tracediff.backends.live import LiveTrace, warn_of_inner_state
 from tracediff.backends.options import RunOptions, shorten_provider
 from tracediff.backends.saturation import describe_cpu
 from tracediff.backends.session import Run
@@ -22,7 +22,6 @@ from tracediff.base.errors import TracediffError, collect_warnings, first_few, w
 from tracediff.base.progress import STDERR, silence
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import TraceInfo
-from tracediff.graph.model import InputSpec
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, QUANTIZE
 from tracediff.graph.topology import Node, Topology
 
@@ -38,7 +37,10 @@ class TfliteTrace(LiveTrace):
         self._provider = _choose_provider(options.provider)
         coded = {name: params for name in file.topology.activations if (params := file.params(name))}
         self._fed = {n: file.make_unique(f"{n}_real") if n in coded else n for n in file.topology.inputs}
-        self._forms = choose_forms(file, inputs)
+        forms = [
+            replace(form, own=replace(form.own, name=self._fed[form.own.name]))
+            for form in choose_forms(file, inputs)
+        ]
         quantizers = [Node(n, QUANTIZE, (real,), (n,)) for n, real in self._fed.items() if n in coded]
         topology = replace(
             file.topology, nodes=(*quantizers, *file.topology.nodes), inputs=tuple(self._fed.values())
@@ -66,18 +68,14 @@ class TfliteTrace(LiveTrace):
             untraced=untraced,
         )
         traced = [name for name in topology.activations if name not in untraced]
-        super().__init__(traced, [form.spec for form in self._forms], inputs, info)
+        super().__init__(traced, [form.own for form in forms], inputs, info, forms)
         feed = self.feed(0)
-        named = ((form, self._fed[form.own.name]) for form in self._forms)
-        self.specs = [replace(form.own, name=name, dtype=feed[name].dtype) for form, name in named]
+        self.specs = [replace(spec, dtype=feed[spec.name].dtype) for spec in self.specs]
         if file.is_quantized and (self.info.model_sha256, self._provider) not in _probed:
             self._refuse_if_crashing()
             _probed.add((self.info.model_sha256, self._provider))
         with silence(STDERR):  # the first delegate of a process announces itself
             self.compile(None)(feed)
-
-    def _convert_inputs(self, specs: Sequence[InputSpec], inputs: Inputs) -> list[ConvertedInput]:
-        return [form.to_input(self._fed[form.own.name]) for form in self._forms]
 
     def compile(self, names: Sequence[str] | None, among: Sequence[str] = ()) -> Run:
         wanted = list(dict.fromkeys([*self.outputs, *(n for n in names or () if n not in self._fed)]))

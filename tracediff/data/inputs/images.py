@@ -5,9 +5,10 @@ import warnings
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from PIL import Image, ImageFile, ImageOps
 
 from tracediff.base.arrays import Array, shape_text
 from tracediff.base.errors import (
@@ -22,10 +23,6 @@ from tracediff.base.paths import PathLike, to_path
 from tracediff.base.schema import pick_fields
 from tracediff.data.inputs.resize import parse_resize
 from tracediff.graph.model import InputSpec
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-    from PIL.ImageFile import ImageFile
 
 Channels = tuple[float, ...]
 
@@ -178,9 +175,7 @@ def load_pixels(path: Path, spec: InputSpec, resize: str = "stretch") -> Array:
     return method.apply(image, method.choose_size(wanted, (image.height, image.width)))
 
 
-def _open_image(path: Path, mode: str) -> "Image":
-    from PIL import Image, ImageOps
-
+def _open_image(path: Path, mode: str) -> Image.Image:
     try:
         with warnings.catch_warnings():
             # It warns of a large image, odd metadata or a transparent palette. A huge image it refuses unread.
@@ -206,15 +201,13 @@ def _open_image(path: Path, mode: str) -> "Image":
         ) from error
 
 
-def _has_deep_colour(file: "ImageFile") -> bool:
+def _has_deep_colour(file: ImageFile.ImageFile) -> bool:
     """Whether the file has 16 bits a channel, of which Pillow keeps the highest 8."""
     return any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in file.tile)
 
 
-def _remove_alpha(image: "Image") -> "Image":
+def _remove_alpha(image: Image.Image) -> Image.Image:
     """Drop transparency, as Pillow and OpenCV do. A drawing that lies in it alone is put on a ground."""
-    from PIL import Image
-
     if not image.has_transparency_data:
         return image
     pixels = np.asarray(image := image.convert("RGBA"))

@@ -3,20 +3,17 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from tracediff.base.arrays import Array
 from tracediff.base.errors import TracediffError
 from tracediff.base.resources import MOST_PIXELS
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 Size = tuple[int, int]
 
-_BILINEAR = 2  # Pillow's constant
+_BILINEAR = Image.Resampling.BILINEAR
 _LETTERBOX_GREY = 114
 _CROP_SHARE = 0.875  # 224 of 256
 _ONE = 2048  # in OpenCV's fixed-point weights
@@ -34,7 +31,7 @@ class Resize:
             own = (round(self.shorter_side * _CROP_SHARE),) * 2
         return self.size or (wanted[0] or own[0], wanted[1] or own[1])
 
-    def apply(self, image: "Image", size: Size) -> Array:
+    def apply(self, image: Image.Image, size: Size) -> Array:
         """Resize to height x width x channels."""
         _check_size(*size)
         return np.atleast_3d(np.asarray(METHODS[self.method](image, size, self)))
@@ -73,23 +70,19 @@ def _check_size(height: float, width: float) -> None:
         )
 
 
-def _stretch(image: "Image", size: Size, _: Resize) -> "Image":
+def _stretch(image: Image.Image, size: Size, _: Resize) -> Image.Image:
     return image.resize(size[::-1], _BILINEAR)
 
 
-def _crop(image: "Image", size: Size, _: Resize) -> "Image":
-    from PIL import ImageOps
-
+def _crop(image: Image.Image, size: Size, _: Resize) -> Image.Image:
     return ImageOps.fit(image, size[::-1], _BILINEAR)
 
 
-def _letterbox(image: "Image", size: Size, _: Resize) -> "Image":
-    from PIL import ImageOps
-
+def _letterbox(image: Image.Image, size: Size, _: Resize) -> Image.Image:
     return ImageOps.pad(image, size[::-1], _BILINEAR, color=(_LETTERBOX_GREY,) * len(image.getbands()))
 
 
-def _resize_and_crop(image: "Image", size: Size, resize: Resize) -> "Image":
+def _resize_and_crop(image: Image.Image, size: Size, resize: Resize) -> Image.Image:
     """torchvision's Resize(shorter_side), then CenterCrop(size), which pads a smaller image with black."""
     shorter = resize.shorter_side or round(max(size) / _CROP_SHARE)
     height, width = (int(shorter * side / min(image.size)) for side in (image.height, image.width))
@@ -99,7 +92,7 @@ def _resize_and_crop(image: "Image", size: Size, resize: Resize) -> "Image":
     return image.resize((width, height), _BILINEAR).crop((left, top, left + size[1], top + size[0]))
 
 
-def _resize_as_opencv(image: "Image", size: Size, _: Resize) -> Array:
+def _resize_as_opencv(image: Image.Image, size: Size, _: Resize) -> Array:
     """cv2.resize with INTER_LINEAR: two taps an axis, whatever the ratio, in its integer arithmetic."""
     pixels = np.atleast_3d(np.asarray(image))
     columns, column_weights = _find_taps(image.width, size[1], merges_edges=True)
@@ -122,7 +115,7 @@ def _find_taps(length: int, new_length: int, merges_edges: bool) -> tuple[Array,
     return np.stack([first, first + 1]).clip(0, length - 1).astype(int), weights.astype(np.int32)
 
 
-def _letterbox_as_ultralytics(image: "Image", size: Size, resize: Resize) -> Array:
+def _letterbox_as_ultralytics(image: Image.Image, size: Size, resize: Resize) -> Array:
     ratio = min(size[0] / image.height, size[1] / image.width)
     inner = (max(round(image.height * ratio), 1), max(round(image.width * ratio), 1))
     spare = (size[0] - inner[0], size[1] - inner[1], 0)
@@ -130,7 +123,7 @@ def _letterbox_as_ultralytics(image: "Image", size: Size, resize: Resize) -> Arr
     return np.pad(_resize_as_opencv(image, inner, resize), margins, constant_values=_LETTERBOX_GREY)
 
 
-METHODS: dict[str, Callable[["Image", Size, Resize], "Image | Array"]] = {
+METHODS: dict[str, Callable[[Image.Image, Size, Resize], Image.Image | Array]] = {
     "stretch": _stretch,
     "crop": _crop,
     "letterbox": _letterbox,
