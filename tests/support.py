@@ -9,8 +9,7 @@ import pytest
 from onnx import numpy_helper
 from PIL import Image
 
-from tracediff.backends.saturation import can_saturate, describe_cpu
-from tracediff.backends.session import ort
+from tracediff.backends.session import can_saturate, describe_cpu, ort
 
 ROOT = Path(__file__).parent.parent
 CLASSIFIER, SEGMENTER = ROOT / "sample_models/classifier", ROOT / "sample_models/segmenter"

@@ -27,11 +27,9 @@ from tracediff.base.wrong_files import refuse_archive, refuse_other_format
 from tracediff.data.inputs.finding import Given, find_inputs
 from tracediff.data.inputs.images import Preprocessing
 from tracediff.data.inputs.samples import NO_INPUTS, Inputs
-from tracediff.data.traces.folder import SavedTrace
-from tracediff.data.traces.manifest import is_trace
-from tracediff.data.traces.target import check_target
+from tracediff.data.traces.folder import SavedTrace, is_trace
 from tracediff.data.traces.trace import Trace
-from tracediff.data.traces.writer import save_trace
+from tracediff.data.traces.writer import check_target, save_trace
 from tracediff.diagnosis.comparison import compare_with_toolchain, run_comparison
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.run import CompareOptions

@@ -26,13 +26,12 @@ from tracediff.base.errors import TracediffError, collect_warnings, first_few, m
 from tracediff.base.paths import PathLike
 from tracediff.data.inputs.images import Preprocessing
 from tracediff.data.inputs.samples import NO_INPUTS, Inputs, ReferenceInput
-from tracediff.data.traces.folder import SavedTrace
-from tracediff.data.traces.manifest import MANIFEST, has_hashes, is_trace
+from tracediff.data.traces.folder import MANIFEST, SavedTrace, has_hashes, is_trace
 from tracediff.data.traces.trace import Trace
-from tracediff.graph.encoded_model import load_quantized
+from tracediff.graph.encodings import load_quantized
+from tracediff.graph.expose import join_outputs, list_split_outputs
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model, load_model
-from tracediff.graph.split_outputs import join_outputs, list_split_outputs
 from tracediff.pairing.dumps.dump import Dump, DumpOptions
 from tracediff.pairing.dumps.open import find_dumped_inputs, open_matched, run_reference, write_requested_map
 from tracediff.pairing.dumps.quantized_model import add_model_scales, open_with_model

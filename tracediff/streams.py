@@ -12,15 +12,13 @@ import numpy as np
 from tracediff.backends.live import LiveTrace, measure_agreement
 from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.session import Run, Session
-from tracediff.backends.stream import Feedback, Stream, read_stream
+from tracediff.backends.stream import NO_STATE, Feedback, Stream, pair_state, read_stream
 from tracediff.backends.table import Runnable, find_native_runner, load_runnable
 from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, collect_warnings, merge_warnings, warn
 from tracediff.base.metrics import SNR_LIMIT_DB
 from tracediff.data.inputs.samples import Inputs
-from tracediff.data.state import NO_STATE, pair_state
-from tracediff.data.traces.folder import SavedTrace
-from tracediff.data.traces.manifest import is_trace
+from tracediff.data.traces.folder import SavedTrace, is_trace
 from tracediff.data.traces.trace import Selection, Trace
 from tracediff.graph.mapped_weights import load_mapped
 from tracediff.graph.model import Model

@@ -15,8 +15,7 @@ from support import CLASSIFIER, ROOT, warning_codes
 
 import tracediff
 from tracediff import Preprocessing, TracediffError
-from tracediff.data.inputs.images import load_image, load_pixels
-from tracediff.data.inputs.resize import parse_resize
+from tracediff.data.inputs.images import load_image, load_pixels, parse_resize
 from tracediff.graph.model import InputSpec
 
 LIBRARIES = ["opencv-python-headless==5.1.0.95", "torchvision==0.28.0", "ultralytics==8.4.190"]

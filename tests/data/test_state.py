@@ -4,7 +4,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from tracediff import TracediffError
-from tracediff.data.state import pair_state
+from tracediff.backends.stream import pair_state
 from tracediff.graph.model import Model
 
 

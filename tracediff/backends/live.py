@@ -26,7 +26,7 @@ from tracediff.base.resources import find_budget
 from tracediff.data.inputs.fit import fit_to_input, fits_input
 from tracediff.data.inputs.images import record_preprocessing
 from tracediff.data.inputs.samples import Inputs, ReferenceInput
-from tracediff.data.preprocessing.value_range import warn_if_normalised_twice
+from tracediff.data.preprocessing.normalisation import warn_if_normalised_twice
 from tracediff.data.traces.trace import ReadDeployed, ReadSample, Trace, TraceInfo
 from tracediff.graph.model import InputSpec, file_sha256
 

@@ -14,13 +14,14 @@ from tracediff.backends.live import LiveTrace, plain_feed
 from tracediff.backends.options import RunOptions
 from tracediff.backends.ort_fusion import TracedModel, trace_after_fusion, trace_as_given
 from tracediff.backends.providers import CPU, describe_provider, list_unknown_options, provider_name
-from tracediff.backends.saturation import can_saturate, describe_cpu
 from tracediff.backends.session import (
     ERRORS,
     VERSION,
     WARNINGS,
     Run,
     Session,
+    can_saturate,
+    describe_cpu,
     needs_rounding,
     parse_probe,
     read_log,
@@ -30,7 +31,7 @@ from tracediff.base.errors import TracediffError, collect_warnings, first_few, p
 from tracediff.base.resources import find_chunk_budget
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import ReadSample, TraceInfo
-from tracediff.graph.fixed_noise import is_random
+from tracediff.graph.emulation import is_random
 from tracediff.graph.model import Model, bodies
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, float_op
 from tracediff.graph.quantized import QuantizedGraph

@@ -18,9 +18,8 @@ from tracediff.backends.session import needs_rounding, optimize_model
 from tracediff.base.arrays import Array
 from tracediff.base.errors import TracediffError
 from tracediff.base.levels import QuantParams
-from tracediff.graph.float16 import round_results
-from tracediff.graph.inline import walk_nodes
-from tracediff.graph.model import Model, sort_nodes
+from tracediff.graph.emulation import round_results
+from tracediff.graph.model import Model, sort_nodes, walk_nodes
 from tracediff.graph.ops import ACTIVATIONS, AXIS_OPSET, CONTRIB, DEQUANTIZE, QUANTIZE
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors, list_unfused_tensors, rebuild_model

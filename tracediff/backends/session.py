@@ -1,6 +1,7 @@
-"""An onnxruntime session that takes and returns plain numpy arrays, and fails with clear messages."""
+"""An onnxruntime session that takes and returns plain numpy arrays, and what one tells of a model or of this CPU."""
 
 import os
+import platform
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -20,13 +21,11 @@ from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError
 from tracediff.base.paths import PathLike
 from tracediff.base.progress import STDERR, STDOUT, silence
-from tracediff.graph.fixed_noise import fix_noise, is_random
-from tracediff.graph.float16 import round_results, uses_float16
+from tracediff.graph.emulation import fix_noise, is_random, prevent_saturation, round_results, uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONTRIB, DEQUANTIZE, FULL_OPSET, QUANTIZE
 from tracediff.graph.rewrite import rebuild_model
 from tracediff.graph.shapes import infer_types, is_complete
-from tracediff.graph.unsigned_weights import prevent_saturation
 
 Run = Callable[[Tensors], Tensors]
 
@@ -35,6 +34,10 @@ _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_E
 
 WARNINGS, ERRORS = 2, 3  # levels of the log
 _FATAL_ONLY = 4  # errors reach the user as exceptions
+
+SEVEN_BIT_REACH = 64  # the widest codes at which two such products still fit
+
+_FEATURES = ("AVX2", "AVX512F", "AVX512VNNI", "ASIMDDP")
 
 
 class PlacedNode(NamedTuple):
@@ -289,3 +292,22 @@ def _narrow_type(description: str) -> int | None:
 def _brief(error: Exception) -> str:
     """Give the message without the codes that onnxruntime puts first, and again for each error that it wraps."""
     return " ".join(str(error).rpartition("[ONNXRuntimeError]")[2].split(" : ", 3)[-1].split())
+
+
+@cache
+def describe_cpu() -> dict[str, Any]:
+    """Describe the CPU for a trace, since integer kernels differ between instruction sets."""
+    from numpy._core._multiarray_umath import __cpu_features__ as known  # type: ignore[import-not-found,unused-ignore]
+
+    features = [name for name in _FEATURES if known.get(name)]
+    if "AVX2" in features and "AVX512VNNI" not in features and not probe_saturation():
+        features.append("AVXVNNI")  # numpy does not know this one
+    return {"machine": platform.machine(), "features": features}
+
+
+def can_saturate(runtime: Mapping[str, Any], is_left_to_cpu: bool = False) -> bool:
+    """Whether a trace with this `runtime` record, or the nodes that its provider left, ran on such a CPU."""
+    features = (runtime.get("cpu") or {}).get("features", ())
+    has_vnni = any(str(name).endswith("VNNI") for name in features)
+    is_on_cpu = is_left_to_cpu or str(runtime.get("provider")).startswith("CPU")
+    return is_on_cpu and "AVX2" in features and not has_vnni and runtime.get("target") != "npu"

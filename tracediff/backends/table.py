@@ -18,7 +18,7 @@ from tracediff.backends.tflite.trace import TfliteTrace
 from tracediff.base.errors import TracediffError, collect_warnings, merge_warnings, warn
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.traces.trace import TraceInfo
-from tracediff.graph.encoded_model import apply_encodings, find_encodings
+from tracediff.graph.encodings import apply_encodings, find_encodings
 from tracediff.graph.expose import save_model
 from tracediff.graph.mapped_weights import list_weight_files, load_mapped
 from tracediff.graph.model import Model, file_sha256

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tracediff.backends.loops import name_inner
+from tracediff.backends.insides import name_inner
 from tracediff.backends.ort import OrtTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import WarningRecord, first_few, merge_warnings, pluralize

@@ -3,12 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from tracediff.backends.stream import NO_STATE
 from tracediff.backends.tflite.packing import TfliteModel
-from tracediff.backends.toolchain.builder import Builder, ToolchainOptions
-from tracediff.backends.toolchain.trace import BuiltTrace
+from tracediff.backends.toolchain.builder import Builder, BuiltTrace, ToolchainOptions
 from tracediff.base import thresholds
 from tracediff.base.errors import collect_warnings
-from tracediff.data.state import NO_STATE
 from tracediff.diagnosis.baseline import against_baseline
 from tracediff.diagnosis.branches import compare_routes
 from tracediff.diagnosis.generation import generate, head_with_generation

@@ -11,10 +11,16 @@ from tracediff.base import thresholds
 from tracediff.base.arrays import Array, is_numeric
 from tracediff.base.errors import TracediffError, warn
 from tracediff.base.metrics import snr_between
-from tracediff.data.inputs.images import picture_in
-from tracediff.data.inputs.resize import list_resizes
-from tracediff.data.preprocessing.affine_fit import LayoutChange, fit_affine, likely_preset, preset_statistics
-from tracediff.data.preprocessing.mistakes import Statistics, explain_fit, find_mistake
+from tracediff.data.inputs.images import list_resizes, picture_in
+from tracediff.data.preprocessing.mistakes import (
+    LayoutChange,
+    Statistics,
+    explain_fit,
+    find_mistake,
+    fit_affine,
+    likely_preset,
+    preset_statistics,
+)
 from tracediff.data.preprocessing.same_input import FirstLayer, is_only_quantized, is_same_scene
 from tracediff.diagnosis.causes.catalogue import INPUT, LayerCause
 from tracediff.diagnosis.causes.layouts import fit_type

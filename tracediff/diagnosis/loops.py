@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tracediff.backends.loops import LoopBody, list_loops
+from tracediff.backends.insides import LoopBody, list_loops
 from tracediff.backends.options import plain_options
 from tracediff.backends.ort import OrtTrace
 from tracediff.base import thresholds

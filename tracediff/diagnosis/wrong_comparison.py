@@ -14,7 +14,7 @@ from tracediff.data.traces.trace import Trace
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.weights import fit_weights
 from tracediff.diagnosis.ranking import Ranking
-from tracediff.graph.float16 import uses_float16
+from tracediff.graph.emulation import uses_float16
 from tracediff.graph.model import Model, bodies
 from tracediff.measure.candidate_layer import read_layer_weights
 from tracediff.measure.paired_traces import PairedTraces

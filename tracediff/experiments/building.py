@@ -13,13 +13,13 @@ from tracediff.experiments.kernels import install_kernels, list_rebuilt_layers
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import Gain, InFloat, Plan, Range, Restore, SplitOutput
 from tracediff.graph.builder import GraphBuilder, make_unique
+from tracediff.graph.expose import split_output
 from tracediff.graph.model import Model, external_tensors, location
 from tracediff.graph.ops import CONVERSIONS, DEQUANTIZE, QUANTIZE
 from tracediff.graph.qoperator import join_operators
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import rename_tensors
 from tracediff.graph.splice import Splice, SplicePoint, float_name
-from tracediff.graph.split_outputs import split_output
 
 _MARK = "::tracediff_"
 _LARGEST_FILE_BYTES = 2_000_000_000  # that protobuf reads

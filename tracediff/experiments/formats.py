@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracediff.backends.saturation import SEVEN_BIT_REACH
+from tracediff.backends.session import SEVEN_BIT_REACH
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams, code_range
 from tracediff.base.metrics import channel_rows, energy

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tracediff.backends.float_model import compute_constant
-from tracediff.backends.saturation import SEVEN_BIT_REACH, can_saturate
+from tracediff.backends.session import SEVEN_BIT_REACH, can_saturate
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
 from tracediff.base.metrics import by_channel, snr_between

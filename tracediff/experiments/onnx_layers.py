@@ -16,7 +16,7 @@ from tracediff.experiments.counterparts import activation_bounds, find_counterpa
 from tracediff.experiments.layers import Layers
 from tracediff.experiments.parts import UNBOUNDED, Operator, Quantizer, SharedScale
 from tracediff.experiments.plan import Edit, Gain, InputGain, Range, Weights
-from tracediff.graph.float16 import uses_float16
+from tracediff.graph.emulation import uses_float16
 from tracediff.graph.model import Model
 from tracediff.graph.ops import (
     ACTIVATIONS,
@@ -37,8 +37,16 @@ from tracediff.graph.ops import (
     is_integer_op,
 )
 from tracediff.graph.qoperator import split_operators
-from tracediff.graph.quantized import WEIGHTS, QuantizedGraph, find_positions, find_weight_positions
-from tracediff.graph.quantizers import QdqPair, find_nodes_around, find_quantizers, group_quantizers
+from tracediff.graph.quantized import (
+    WEIGHTS,
+    QdqPair,
+    QuantizedGraph,
+    find_nodes_around,
+    find_positions,
+    find_quantizers,
+    find_weight_positions,
+    group_quantizers,
+)
 from tracediff.graph.rewrite import convert_opset
 from tracediff.graph.splice import share_weights_folder
 from tracediff.graph.topology import Node, ValueGroups

@@ -8,10 +8,10 @@ from tracediff.experiments.layers import Layers
 from tracediff.experiments.parts import Operator
 from tracediff.experiments.plan import Bias, Edit, Floor, Gain, InputGain, Plan, SplitOutput
 from tracediff.graph.builder import GraphBuilder
+from tracediff.graph.expose import split_output
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS
 from tracediff.graph.quantized import WEIGHTS
-from tracediff.graph.split_outputs import split_output
 from tracediff.graph.topology import Node
 
 

@@ -11,8 +11,7 @@ import onnx.version_converter
 from onnx import helper
 
 from tracediff.base.arrays import Tensors
-from tracediff.graph.inline import rename_everywhere, walk_nodes
-from tracediff.graph.model import Model, bodies, list_reads, sort_nodes
+from tracediff.graph.model import Model, bodies, list_reads, rename_everywhere, sort_nodes, walk_nodes
 from tracediff.graph.ops import ACTIVATIONS, DEQUANTIZE, DEQUANTIZERS, MOVES, QUANTIZE, QUANTIZERS
 from tracediff.graph.topology import Branch, Node, Route, Topology
 

@@ -17,12 +17,12 @@ from tracediff.base.errors import TracediffError
 from tracediff.base.layout import align_to_shape
 from tracediff.base.levels import QuantParams
 from tracediff.base.metrics import energy, measure, remove_gain, snr_between
+from tracediff.graph.emulation import prevent_saturation
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS, LINEAR_OPS, MOVES, QUANTIZE, float_op
 from tracediff.graph.quantized import BIAS, QuantizedGraph, ReadStored, StoredValue
 from tracediff.graph.rewrite import extract_part, remove_inner_quantizers
 from tracediff.graph.topology import Node, Topology
-from tracediff.graph.unsigned_weights import prevent_saturation
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.sample_chunk import LayerValues
 

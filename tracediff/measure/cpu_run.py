@@ -7,10 +7,10 @@ from tracediff.backends.session import Session
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError, warn
 from tracediff.base.layout import align_to_shape
+from tracediff.graph.emulation import prevent_saturation
 from tracediff.graph.model import Model
 from tracediff.graph.quantized import QuantizedGraph
 from tracediff.graph.rewrite import expose_tensors
-from tracediff.graph.unsigned_weights import prevent_saturation
 from tracediff.judging.score import Score
 from tracediff.measure.setup import ComparisonSetup, Sides
 

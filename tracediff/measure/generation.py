@@ -9,13 +9,12 @@ import numpy as np
 
 from tracediff.backends.options import RunOptions
 from tracediff.backends.session import Run, Session
+from tracediff.backends.stream import split_name
 from tracediff.base.arrays import Array, Kept, Spool, Tensors
 from tracediff.base.errors import TracediffError, first_few, make_argument_error, warn
 from tracediff.base.progress import track
-from tracediff.data.inputs.chat import encode_prompt, find_stop_tokens, find_template
 from tracediff.data.inputs.samples import Inputs
-from tracediff.data.inputs.text import Line, assign_roles
-from tracediff.data.state import split_name
+from tracediff.data.inputs.text import Line, assign_roles, encode_prompt, find_stop_tokens, find_template
 from tracediff.graph.model import InputSpec, Model
 from tracediff.judging.agreement import Agreement, compare_top_classes
 from tracediff.judging.generation import Generation, Parting

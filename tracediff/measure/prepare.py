@@ -14,7 +14,7 @@ from tracediff.base.metrics import channel_rows
 from tracediff.base.progress import track
 from tracediff.base.resources import split_into_chunks
 from tracediff.data.traces.trace import TraceInfo
-from tracediff.graph.fixed_noise import FIXABLE_OPS, name_noise
+from tracediff.graph.emulation import FIXABLE_OPS, name_noise
 from tracediff.graph.ops import LINEAR_OPS, MOVES, RANDOM_OPS
 from tracediff.graph.shapes import find_non_tensors
 from tracediff.graph.topology import Node, Topology

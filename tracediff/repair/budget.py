@@ -9,7 +9,7 @@ from tracediff.diagnosis.blame.state import list_state_layers
 from tracediff.experiments.formats import FLOAT, Format
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import FloatInput, InFloat, Plan, Range, Restore, Weights
-from tracediff.graph.float16 import uses_float16
+from tracediff.graph.emulation import uses_float16
 from tracediff.graph.model import bodies
 from tracediff.graph.ops import (
     ACTIVATIONS,

@@ -6,7 +6,7 @@ from itertools import accumulate
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import Gain, InFloat, Plan, Restore
 from tracediff.experiments.remedies.table import MOVES, Change, Remedy, propose
-from tracediff.graph.float16 import uses_float16
+from tracediff.graph.emulation import uses_float16
 from tracediff.repair.budget import Budget
 from tracediff.repair.hints import RepairHints
 

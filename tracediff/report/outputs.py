@@ -35,7 +35,7 @@ def check_outputs(
 
 
 def _check_writable(path: Path) -> None:
-    from tracediff.base.atomic_write import check_replaceable
+    from tracediff.base.paths import check_replaceable
 
     check_replaceable(path)
     parents = path.absolute().parents  # on Windows, even the drive may be missing
@@ -48,9 +48,8 @@ def _check_writable(path: Path) -> None:
 def _list_files(source: Path) -> Iterator[Path]:
     """List what opening `source` may read: a model with its weights, a trace with its model, or a dump."""
     from tracediff.backends.table import list_model_files
-    from tracediff.data.traces.folder import SavedTrace
-    from tracediff.data.traces.manifest import is_trace
-    from tracediff.data.traces.target import list_trace_files
+    from tracediff.data.traces.folder import SavedTrace, is_trace
+    from tracediff.data.traces.writer import list_trace_files
 
     if is_trace(source):
         yield from (source / file for file in list_trace_files(source) or ())

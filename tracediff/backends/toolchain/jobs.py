@@ -4,16 +4,18 @@ import copy
 import io
 import json
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from google.protobuf.message import EncodeError
+import onnx
+from google.protobuf.message import EncodeError, Message
+from onnx import helper
 
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.live import LiveTrace
 from tracediff.backends.options import RunOptions
-from tracediff.backends.standalone import make_standalone
+from tracediff.backends.session import infer_all_types
 from tracediff.base.arrays import Tensors, is_numeric, shape_text
 from tracediff.base.errors import TracediffError
 from tracediff.data.inputs.samples import Inputs
@@ -27,6 +29,8 @@ _FUSED = ACTIVATIONS | {"BatchNormalization", "HardSwish", "LeakyRelu", "PRelu"}
 _STEPS = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "ReduceMean", "Erf", "Tanh", "Sigmoid"}
 _STEPS |= {"HardSigmoid", "MatMul", "Softmax", "Where", "Cast", "Expand", "Shape"}
 _TELLING_STEPS = {"ReduceMean", "Erf", "Pow", "Softmax", "Sigmoid", "HardSigmoid"}
+
+_FIRST_IR_WITH_PLAIN_WEIGHTS = 4  # before it, weights had to be listed as inputs
 
 
 @dataclass(frozen=True)
@@ -226,3 +230,42 @@ def to_npz(arrays: Tensors) -> bytes:
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, values, allow_pickle=False)
         return file.getvalue()
+
+
+def make_standalone(part: Model, inputs: Tensors, outputs: Tensors) -> Model:
+    """Copy `part` with these inputs and outputs, its weights embedded, and no doc strings, which hold paths."""
+    proto = onnx.ModelProto(producer_name="tracediff")
+    proto.MergeFrom(part.proto)
+    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS)
+    proto.graph.name = "layer"
+    for declared, tensors in ((proto.graph.input, inputs), (proto.graph.output, outputs)):
+        del declared[:]
+        for name, values in tensors.items():
+            kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+            declared.append(helper.make_tensor_value_info(name, kind, values.shape))
+    for message in walk_messages(proto):
+        if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
+            message.CopyFrom(part.embedded(message))
+        for field in {"doc_string", "metadata_props"}.intersection(message.DESCRIPTOR.fields_by_name):
+            message.ClearField(field)
+    _declare_inner_tensors(model := replace(part, proto=proto))
+    return model
+
+
+def _declare_inner_tensors(model: Model) -> None:
+    """Fill in `value_info`, without which compilers such as TIDL refuse a model."""
+    types, topology = infer_all_types(model), model.topology
+    inner = (name for node in topology.nodes for name in node.outputs if name not in topology.outputs)
+    model.proto.graph.value_info.extend(helper.make_value_info(n, types[n]) for n in inner if n in types)
+
+
+def walk_messages(message: Message) -> Iterator[Message]:
+    """Yield `message` and all that it holds. A tensor's data is not touched, since reading it would copy it."""
+    yield message
+    for field in message.DESCRIPTOR.fields:
+        if field.message_type:
+            held = getattr(message, field.name)
+            if isinstance(held, Message):
+                held = [held] if message.HasField(field.name) else []
+            for inner in held:
+                yield from walk_messages(inner)

@@ -15,13 +15,17 @@ from tracediff.base.errors import TracediffError, check_type, collect_warnings, 
 from tracediff.base.paths import PathLike, hide_home, name_folder, to_path
 from tracediff.base.resources import MOST_SAMPLES, measure_free_memory, size_text
 from tracediff.base.wrong_files import refuse_lfs_pointer
-from tracediff.data.inputs.files import SAMPLE_SUFFIXES, is_test_data_set, load_iterations
+from tracediff.data.inputs.files import (
+    LIST_SUFFIXES,
+    SAMPLE_SUFFIXES,
+    is_test_data_set,
+    load_iterations,
+    read_list,
+)
 from tracediff.data.inputs.images import Preprocessing, unit_warnings
-from tracediff.data.inputs.list_file import LIST_SUFFIXES, read_list
 from tracediff.data.inputs.samples import Inputs, Parts, has_suffix
 from tracediff.data.inputs.sound import SOUND_SUFFIXES, check_rates
-from tracediff.data.inputs.text import TEXT_SUFFIXES, Line, Tokenizer, read_lines
-from tracediff.data.inputs.text_pairs import TABLE_SUFFIXES, read_pairs
+from tracediff.data.inputs.text import TABLE_SUFFIXES, TEXT_SUFFIXES, Line, Tokenizer, read_lines, read_pairs
 
 Given = PathLike | Mapping[str, Any] | Iterable[PathLike | Mapping[str, Any]]
 

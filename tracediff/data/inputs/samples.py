@@ -13,10 +13,9 @@ import numpy as np
 from tracediff.base.arrays import Array, Shape, Tensors
 from tracediff.base.errors import TracediffError, WarningRecord, first_few, warn
 from tracediff.base.resources import MOST_SAMPLES, MOST_UNPACKED_BYTES, size_text
-from tracediff.data.inputs.files import ARRAY_SUFFIXES, load_arrays, load_sample, read_shapes
+from tracediff.data.inputs.files import ARRAY_SUFFIXES, Column, load_arrays, load_sample, read_shapes
 from tracediff.data.inputs.fit import Row, count_rows, divide_batch, fit_layout, fit_to_input
 from tracediff.data.inputs.images import IMAGE_SUFFIXES, Preprocessing
-from tracediff.data.inputs.list_file import Column
 from tracediff.data.inputs.sound import SOUND_SUFFIXES, Frame, cut_into_frames, read_sound
 from tracediff.data.inputs.text import Line
 from tracediff.graph.model import InputSpec

@@ -1,17 +1,20 @@
-"""Turn lines of text into a language model's inputs."""
+"""Turn text into a language model's inputs: lines, prompts in a chat template, and a table's sentence pairs."""
 
+import csv
+import io
 import json
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tracediff.base.arrays import Array, Tensors
-from tracediff.base.errors import TracediffError, first_few, import_extra, warn
+from tracediff.base.errors import TracediffError, first_few, import_extra, pluralize, warn
 from tracediff.base.schema import load_json
 from tracediff.base.wrong_files import refuse_lfs_pointer
 from tracediff.graph.model import InputSpec
@@ -31,6 +34,19 @@ _ROLES = {
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 _MODEL_CONFIGS = ("genai_config.json", "generation_config.json", "config.json")
 _NO_LIMIT = 1_000_000  # transformers writes 1e30 for it
+
+TABLE_SUFFIXES = {".csv", ".tsv"}
+
+_TEXT_TITLE = re.compile(
+    r"(first|second)?[ _]?(sent(ence)?|text|question|query|passage|context|answer|doc(ument)?|premise|hypothesis)"
+    r"[ _]?[12ab]?",
+    re.IGNORECASE,
+)
+_OTHER_TITLE = re.compile(r"(.*[ _])?(labels?|class|score|q?id\d?|idx|index)", re.IGNORECASE)
+_FIRST_TITLE = re.compile(r"first.*|.*(1|[ _]a)|question|query|premise", re.IGNORECASE)
+_FOR_SINGLE = "Single sentences? Save it as .txt, with a sample on each line."
+
+Rows = dict[int, list[str]]  # by the line on which each starts
 
 
 class Tokenizer:
@@ -243,3 +259,120 @@ def _fill(spec: InputSpec, row: Array) -> Array:
     batch = (1,) if spec.shape is None else spec.shape[: len(spec.shape) - row.ndim]
     values = np.broadcast_to(row, (*(size or 1 for size in batch), *row.shape))
     return values if spec.dtype is None or spec.dtype.kind in "iu" else values.astype(spec.dtype)
+
+
+def find_template(tokenizer: Tokenizer) -> str | None:
+    if (file := tokenizer.path.with_name("chat_template.jinja")).is_file():
+        return read_text(file)
+    stated = tokenizer.config.get("chat_template")
+    if isinstance(stated, list):
+        return next((own.get("template") for own in stated if own.get("name") == "default"), None)
+    return stated
+
+
+def encode_prompt(text: str, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Tokenize a prompt; with a chat template, as the user's one message."""
+    if not (template := find_template(tokenizer)):
+        return tuple(tokenizer.library.encode(text).ids)
+
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    # A template is a stranger's code. These are the settings of transformers, for which it was written.
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    try:
+        chat = sandbox.from_string(re.sub(r"(?<={%)(-?\s*)(end)?generation\b", r"\1\2with", template)).render(
+            _list_special_tokens(tokenizer),
+            messages=[{"role": "user", "content": text}],
+            add_generation_prompt=True,
+            raise_exception=refuse,
+            strftime_now=time.strftime,
+            tools=None,
+        )
+    except Exception as error:  # it may raise anything
+        raise TracediffError(
+            f"The chat template beside {tokenizer.path} failed: {error}. Correct it, or give a copy of "
+            "tokenizer.json alone, and write the prompts out in full."
+        ) from error
+    return tuple(tokenizer.library.encode(chat, add_special_tokens=False).ids)
+
+
+def find_stop_tokens(tokenizer: Tokenizer) -> set[int]:
+    end = _list_special_tokens(tokenizer).get("eos_token", "<|endoftext|>")
+    stated = [tokenizer.library.token_to_id(end), *tokenizer.find_settings("eos_token_id")]
+    return {
+        own for ids in stated for own in (ids if isinstance(ids, list) else [ids]) if isinstance(own, int)
+    }
+
+
+def _list_special_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    stated = {name: own for name, own in tokenizer.config.items() if name.endswith("_token")}
+    texts = {name: own.get("content") if isinstance(own, dict) else own for name, own in stated.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def read_pairs(path: Path, tokenizer: Tokenizer) -> list[Line]:
+    """Read each row as a sample. Columns of numbers or labels are left out, and so are a header and lines above it."""
+    rows = _split(read_text(path), path)
+    first = next((number for number, row in rows.items() if sum(map(bool, row)) > 1), 0)
+    titles = rows.get(first, [])
+    has_header = _is_header(titles, [row for number, row in rows.items() if number > first])
+    body = {number: row for number, row in rows.items() if number > first or not has_header}
+    columns = [
+        place
+        for place, title in enumerate(titles)
+        if any(re.search(r"[^\W\d_]", "".join(row[place : place + 1])) for row in body.values())
+        and not (has_header and _OTHER_TITLE.fullmatch(title))
+    ]
+    titled = [place for place in columns if has_header and _TEXT_TITLE.fullmatch(titles[place])]
+    titled.sort(key=lambda place: not _FIRST_TITLE.fullmatch(titles[place]))
+    if len(columns := titled if len(titled) == 2 else columns) != 2:
+        raise TracediffError(
+            f"Expected two columns of text in {path}, but found {len(columns) or 1}. Title them sentence1 and "
+            f"sentence2, in a header of one line. {_FOR_SINGLE}"
+        )
+    for number, row in body.items():
+        if any(row[len(titles) :]) or len(row) <= max(columns) or not all(row[place] for place in columns):
+            raise TracediffError(
+                f"Line {number} of {path} is no pair of texts in {pluralize(len(titles), 'column')}: "
+                f"{first_few(repr(cell[:30]) for cell in row)}. Complete it, or quote a text that has a comma."
+            )
+    unread = [number for number in rows if number not in body and (number != first or len(titled) != 2)]
+    if unread:
+        warn("unread-lines", f"Not read in {path.name}, as they are titles: lines {first_few(unread)}.")
+    return [Line(row[columns[0]], path, number, tokenizer, row[columns[1]]) for number, row in body.items()]
+
+
+def _split(text: str, path: Path) -> Rows:
+    """Split at the separator that gives most rows the same number of cells, two or more."""
+    readings = []
+    # Data sets' TSV files hold quotes as they are, and a spreadsheet's are quoted as CSV is.
+    for mark, quote in (("\t", '"'), ("\t", None), (";", '"'), (",", '"'), ("|", '"')):
+        with suppress(csv.Error):
+            quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+            reader = csv.reader(
+                io.StringIO(text), delimiter=mark, quoting=quoting, skipinitialspace=True, strict=True
+            )
+            rows, start = Rows(), 1
+            for row in reader:
+                rows[start], start = [cell.strip() for cell in row], reader.line_num + 1
+            readings.append({number: row for number, row in rows.items() if any(row)})
+
+    def count_alike(rows: Rows) -> int:
+        widths = [len(row) for row in rows.values() if len(row) > 1]
+        return max(map(widths.count, set(widths)), default=0)
+
+    if not any(map(count_alike, readings)):
+        raise TracediffError(f"Found no columns in {path}. Check its quotes. {_FOR_SINGLE}")
+    return max(readings, key=count_alike)
+
+
+def _is_header(row: list[str], below: list[list[str]]) -> bool:
+    """Titles are all known ones; or single words, with a known one among them or only sentences below."""
+    known = [_TEXT_TITLE.fullmatch(cell) or _OTHER_TITLE.fullmatch(cell) for cell in row if cell]
+    has_sentences = bool(below) and all(any(" " in cell for cell in other) for other in below)
+    return all(known) or ((any(known) or has_sentences) and not any(" " in cell for cell in row))

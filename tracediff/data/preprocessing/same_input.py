@@ -12,13 +12,14 @@ from tracediff.base.arrays import Array, subsample
 from tracediff.base.levels import find_levels
 from tracediff.base.metrics import channel_rows, energy, snr_between, snr_db
 from tracediff.data.inputs.images import image_channel_axis
-from tracediff.data.preprocessing.affine_fit import (
+from tracediff.data.preprocessing.mistakes import (
     AffineFit,
     LayoutChange,
+    Statistics,
     choose_simplest,
+    list_mistakes,
     preset_statistics,
 )
-from tracediff.data.preprocessing.mistakes import Statistics, list_mistakes
 
 _THUMBNAIL = 24
 _ZOOMS = (1.0, 0.94, 0.875, 0.81, 0.75, 0.66, 0.56)

@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 
 from tracediff.backends.float_model import FloatModel
-from tracediff.backends.saturation import can_saturate
+from tracediff.backends.session import can_saturate
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, subsample
 from tracediff.base.layout import align_to_shape

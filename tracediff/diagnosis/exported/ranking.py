@@ -18,7 +18,7 @@ from tracediff.experiments.experiment import Experiment
 from tracediff.experiments.exported import ExportCandidate, read_results
 from tracediff.experiments.plan import Plan
 from tracediff.experiments.settings import QuantizerSettings
-from tracediff.graph.float16 import uses_float16
+from tracediff.graph.emulation import uses_float16
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.setup import ComparisonSetup
 from tracediff.measure.stats import ComparisonStats

@@ -10,10 +10,13 @@ from pathlib import Path
 from tracediff.base.levels import QuantParams, radix
 from tracediff.base.schema import pick_fields
 from tracediff.data.inputs.images import image_channel_axis
-from tracediff.data.preprocessing.original_image import FittedPreprocessing, fit_preprocessing
-from tracediff.data.preprocessing.value_range import describe_range, find_fitting_presets
-from tracediff.data.traces.statistics import TensorStats
-from tracediff.data.traces.trace import Trace
+from tracediff.data.preprocessing.normalisation import (
+    FittedPreprocessing,
+    describe_range,
+    find_fitting_presets,
+    fit_preprocessing,
+)
+from tracediff.data.traces.trace import TensorStats, Trace
 from tracediff.graph.ops import QUANTIZERS
 from tracediff.pairing.values.names import strip_quantizer_suffix
 

@@ -19,8 +19,7 @@ from tracediff.base.errors import (
 )
 from tracediff.base.schema import pick_fields
 from tracediff.data.inputs.images import IMAGE_SUFFIXES, normalisation
-from tracediff.data.traces.statistics import TensorStats, gather_statistics
-from tracediff.data.traces.trace import Trace
+from tracediff.data.traces.trace import TensorStats, Trace, gather_statistics
 from tracediff.diagnosis.checks.result import WARNING, Finding
 from tracediff.diagnosis.inspection.input import InputReview, find_inputs, review_input
 from tracediff.graph.ops import DEQUANTIZERS, MOVES, SELECTIONS

@@ -7,16 +7,22 @@ import numpy as np
 
 from tracediff.backends.live import LiveTrace
 from tracediff.backends.options import plain_options
+from tracediff.backends.stream import pair_state
 from tracediff.backends.table import NO_ENCODINGS, load_runnable
-from tracediff.backends.toolchain.builder import Builder, BuildError, Command
+from tracediff.backends.toolchain.builder import (
+    Builder,
+    BuildError,
+    BuiltTrace,
+    Command,
+    compare_outputs,
+    take_sample,
+)
 from tracediff.backends.toolchain.jobs import Jobs
-from tracediff.backends.toolchain.trace import BuiltTrace, compare_outputs, take_sample
 from tracediff.base import thresholds
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError, first_few, warn
 from tracediff.base.resources import find_budget
 from tracediff.data.inputs.samples import NO_INPUTS, Inputs
-from tracediff.data.state import pair_state
 from tracediff.diagnosis.toolchain.cuts import explain_crash
 from tracediff.graph.model import Model
 from tracediff.judging.user_metric import UserMetric

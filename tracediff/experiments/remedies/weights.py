@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.backends.saturation import SEVEN_BIT_REACH, can_saturate
+from tracediff.backends.session import SEVEN_BIT_REACH, can_saturate
 from tracediff.base.arrays import Array
 from tracediff.base.metrics import channel_rows, energy
 from tracediff.experiments.formats import FLOAT, Format

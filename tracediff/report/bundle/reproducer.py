@@ -17,8 +17,8 @@ from onnx import helper, numpy_helper
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.options import RunOptions
 from tracediff.backends.session import Session
-from tracediff.backends.standalone import make_standalone, walk_messages
 from tracediff.backends.tflite.packing import TfliteModel
+from tracediff.backends.toolchain.jobs import make_standalone, walk_messages
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError, pluralize

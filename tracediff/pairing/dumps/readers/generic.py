@@ -9,7 +9,7 @@ from pathlib import Path
 from tracediff.base.errors import TracediffError, first_few, warn
 from tracediff.base.paths import name_folder
 from tracediff.base.wrong_files import refuse_lfs_pointer
-from tracediff.data.traces.manifest import MANIFEST, is_trace
+from tracediff.data.traces.folder import MANIFEST, is_trace
 from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.values.entries import (
     ANY_TYPE,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tracediff.base.errors import TracediffError, collect_warnings, first_few
 from tracediff.base.wrong_files import refuse_other_format
-from tracediff.data.traces.manifest import MANIFEST
+from tracediff.data.traces.folder import MANIFEST
 from tracediff.pairing.dumps.dump import Dump, DumpFolder, DumpOptions, group_into_samples
 from tracediff.pairing.dumps.map_csv import apply_map, find_files, read_map
 from tracediff.pairing.dumps.readers import (
