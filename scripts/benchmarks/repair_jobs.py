@@ -1,13 +1,14 @@
 """`fix` on real jobs, with its default flags. Each result gets the job's own score, on fresh samples.
 
-The export for onnxruntime then goes through the tool that made the candidate, and is scored in the same way.
-Other flags, such as --max-memory=2GB, go to `fix`.
+The export for onnxruntime, with any prepared float model, then goes through the tool that made the candidate,
+and is scored in the same way. Other flags, such as --max-memory=2GB, go to `fix`.
 """
 
 import argparse
 import json
 import logging
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from scripts.benchmarks.helpers.faults import snr_db
@@ -15,6 +16,7 @@ from scripts.benchmarks.helpers.jobs import JOBS, PreparedJob, prepare_job
 from scripts.benchmarks.helpers.real_models import load_feeds
 from scripts.benchmarks.helpers.repairing import describe_repair, read_output, run_fix
 from tracediff.export import load_settings
+from tracediff.report.exports import find_prepared_copy
 
 DEFAULT_JOBS = [
     "distilbert-static",
@@ -51,7 +53,9 @@ def main() -> None:
                 f"{name}: {describe_repair(report)}\n    repaired, {describe_fresh(job, fixed)}", flush=True
             )
             if not arguments.no_export:
-                job.quantize(again, **load_settings(settings))
+                prepared = find_prepared_copy(settings)
+                source = replace(job, reference=prepared) if prepared.exists() else job
+                source.quantize(again, **load_settings(settings))
                 print(f"    exported, {describe_fresh(job, again)}")
                 print(f"    {json.loads(settings.read_text())['note']}", flush=True)
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,15 @@ from scripts.benchmarks.helpers.real_models import Feed
 
 
 def run_fix(reference: Path, candidate: Path, inputs: Path, fixed: Path, *flags: str) -> dict[str, Any]:
-    """Return what --json writes, with the process's `cpu_seconds` and `peak_gb`."""
-    report = fixed.with_suffix(".json")
+    """Return what --json writes, with the process's `seconds`, `cpu_seconds` and `peak_gb`."""
+    report, start = fixed.with_suffix(".json"), time.perf_counter()
     arguments = ["fix", reference, candidate, "-i", inputs, "-o", fixed, "--json", report, *flags]
     process = subprocess.Popen([sys.executable, "-m", "tracediff", *arguments], stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"fix failed on {candidate}")
     costs = {"cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_gb": usage.ru_maxrss / 2**20}
-    return json.loads(report.read_text()) | costs
+    return json.loads(report.read_text()) | costs | {"seconds": time.perf_counter() - start}
 
 
 def read_output(model: Path, feeds: list[Feed]) -> np.ndarray:
@@ -44,5 +45,5 @@ def describe_repair(report: dict[str, Any]) -> str:
         f"printed {after['snr_db']:.1f} dB{spread}; {moved} moved; "
         f"{before['file_bytes'] / 1e6:.1f} to {after['file_bytes'] / 1e6:.1f} MB; "
         f"{before['latency_ms']:.1f} to {after['latency_ms']:.1f} ms; "
-        f"{report['cpu_seconds']:.0f} CPU-seconds, {report['peak_gb']:.1f} GB"
+        f"{report['seconds']:.1f} s, {report['cpu_seconds']:.1f} CPU-seconds, {report['peak_gb']:.1f} GB"
     )
