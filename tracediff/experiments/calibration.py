@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
-from tracediff.base.masks import find_masked
+from tracediff.base.masks import find_masked, may_hold_mask
 from tracediff.experiments.formats import Format
 
 
@@ -58,11 +59,12 @@ class QuantileSketch:
 
     def add(self, values: Array) -> None:
         flat = np.sort(values, axis=None).astype(np.float32, copy=False)
-        flat = _soften_mask(flat[: np.searchsorted(flat, np.inf)])
-        ranks = np.arange(flat.size)
-        if flat.size > _BULK + 2 * _TAIL:
-            bulk = np.linspace(_TAIL, flat.size - _TAIL - 1, _BULK).astype(int)
-            ranks = np.concatenate([ranks[:_TAIL], bulk, ranks[-_TAIL:]])
+        flat = flat[: np.searchsorted(flat, np.float32(np.inf))]
+        flat = _soften_mask(flat) if may_hold_mask(flat[:1]) else flat
+        ranks = np.arange(min(flat.size, _BULK + 2 * _TAIL))
+        if flat.size > ranks.size:
+            ranks[-_TAIL:] += flat.size - ranks.size
+            ranks[_TAIL:-_TAIL] = np.linspace(_TAIL, flat.size - _TAIL - 1, _BULK)
         if flat.size:
             self.values.append(flat[ranks])
             self.counts.append(np.gradient(ranks) if flat.size > 1 else np.ones(1))
@@ -83,6 +85,7 @@ class CalibrationData:
     low: float  # with room for samples that were not seen
     high: float
     halves: Sequence[tuple["CalibrationData", "CalibrationData"]] = ()  # of the samples, in both orders
+    _tight: dict[Format, QuantParams] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, sketches: Iterable[tuple[QuantileSketch, tuple[float, float]]]) -> "CalibrationData | None":
@@ -118,9 +121,14 @@ class CalibrationData:
         def params(low: float, high: float) -> QuantParams:
             return form.fit_range(self.low * low, self.high * high)
 
-        both = min(_SHRINKS, key=lambda share: self.error(params(share, share)))
-        high = min(_SHRINKS, key=lambda share: self.error(params(both, share)))
-        return min((params(share, high) for share in _SHRINKS), key=self.error)
+        if form not in self._tight:
+            error = cache(lambda low, high: self.error(params(low, high)))
+            low = high = min(_SHRINKS, key=lambda share: error(share, share))
+            if self.low < 0:  # or else there is only one end
+                high = min(_SHRINKS, key=lambda share: error(low, share))
+                low = min(_SHRINKS, key=lambda share: error(share, high))
+            self._tight[form] = params(low, high)
+        return self._tight[form]
 
 
 def _extend_peak(peaks: Sequence[float] | Array) -> float:

@@ -11,10 +11,10 @@ from onnx import helper, numpy_helper
 
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
-from tracediff.graph.model import Model, sort_nodes
+from tracediff.graph.model import Model, describe_node, find_order
 from tracediff.graph.ops import AXIS_OPSET, CONTRIB, FULL_OPSET
 from tracediff.graph.rewrite import rebuild_model, rename_tensors
-from tracediff.graph.topology import Node
+from tracediff.graph.topology import Node, Topology
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -89,19 +89,20 @@ class GraphBuilder:
         """
         model, outputs = self.model, [*self.model.topology.outputs, *outputs]
         replaced = {name: f"{name}::tracediff_replaced" for made in self._added for name in made if name}
-        own = (
-            self._edited.get(node, proto)
-            for node, proto in zip(model.topology.nodes, model.proto.graph.node, strict=True)
-        )
-        kept = (rename_tensors(n, {}, replaced) if replaced.keys() & n.output else n for n in own)
-        graph = onnx.GraphProto(node=[*kept, *self._added.values()])
-        for node in graph.node if aliases else ():
-            while aliases and aliases.keys() & node.input:
-                node.input[:] = [aliases.get(name, name) for name in node.input]
-        sort_nodes(graph)
-        whole = Model(onnx.ModelProto(graph=graph), model.path, model.weights_folder)
-        needed = [whole.node_proto(node) for node in whole.topology.upstream(outputs, ())[0]]
-        return self.assemble(needed, outputs)
+        # Reading a proto is slow, so only the nodes that change are read again.
+        protos, nodes, aliases = [], [], aliases or {}
+        for node, proto in zip(model.topology.nodes, model.proto.graph.node, strict=True):
+            if node in self._edited or replaced.keys() & node.outputs or aliases.keys() & node.inputs:
+                proto = _apply_aliases(rename_tensors(self._edited.get(node, proto), {}, replaced), aliases)
+                node = describe_node(proto)
+            protos.append(proto)
+            nodes.append(node)
+        protos += [_apply_aliases(proto, aliases) for proto in self._added.values()]
+        nodes += map(describe_node, protos[len(nodes) :])
+        whole = Topology(tuple(nodes), (), ())
+        needed = whole.upstream(outputs, ())[0]
+        order = find_order([(node.inputs, node.outputs) for node in needed])
+        return self.assemble([protos[whole.index(needed[place])] for place in order], outputs)
 
     def assemble(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> Model:
         """Make a model of exactly these nodes, in this order, with the stored weights that they read."""
@@ -110,6 +111,12 @@ class GraphBuilder:
         if CONTRIB in {node.domain for node in nodes} - {item.domain for item in built.proto.opset_import}:
             built.proto.opset_import.add(domain=CONTRIB, version=1)
         return built
+
+
+def _apply_aliases(node: onnx.NodeProto, aliases: Mapping[str, str]) -> onnx.NodeProto:
+    while aliases.keys() & node.input:
+        node.input[:] = [aliases.get(name, name) for name in node.input]
+    return node
 
 
 def make_unique(stem: str, taken: set[str]) -> str:

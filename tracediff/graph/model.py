@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -70,7 +70,7 @@ class Model:
     def topology(self) -> Topology:
         graph = self.proto.graph
         return Topology(
-            nodes=tuple(_node(node) for node in graph.node),
+            nodes=tuple(map(describe_node, graph.node)),
             inputs=tuple(spec.name for spec in self.inputs),
             outputs=tuple(dict.fromkeys(output.name for output in graph.output)),
         )
@@ -211,11 +211,20 @@ def external_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 def sort_nodes(graph: onnx.GraphProto) -> None:
     """Put producers before consumers, moving as little as possible."""
-    producers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
-    needs = [{producers[name] for name in list_reads(node) if name in producers} for node in graph.node]
+    order = find_order([(list_reads(node), node.output) for node in graph.node])
+    if order != sorted(order):
+        ordered = [graph.node[place] for place in order]
+        graph.ClearField("node")
+        graph.node.extend(ordered)
+
+
+def find_order(nodes: Sequence[tuple[Iterable[str], Iterable[str]]]) -> list[int]:
+    """Give the places of nodes in that order, from what each reads and writes."""
+    producers = {name: place for place, (_, outputs) in enumerate(nodes) for name in outputs if name}
+    needs = [{producers[name] for name in reads if name in producers} for reads, _ in nodes]
     if all(earlier < place for place, needed in enumerate(needs) for earlier in needed):
-        return
-    sorter, ready, ordered = TopologicalSorter(dict(enumerate(needs))), list[int](), []
+        return list(range(len(nodes)))
+    sorter, ready, order = TopologicalSorter(dict(enumerate(needs))), list[int](), []
     try:
         sorter.prepare()
     except CycleError as error:
@@ -223,10 +232,9 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
     while sorter.is_active():
         for place in sorter.get_ready():
             heapq.heappush(ready, place)
-        ordered.append(graph.node[ready[0]])
+        order.append(ready[0])
         sorter.done(heapq.heappop(ready))
-    graph.ClearField("node")
-    graph.node.extend(ordered)
+    return order
 
 
 def _check_intact(graph: onnx.GraphProto, path: Path) -> None:
@@ -253,7 +261,7 @@ def list_reads(node: onnx.NodeProto) -> list[str]:
     return [*node.input, *dict.fromkeys(captured)]
 
 
-def _node(node: onnx.NodeProto) -> Node:
+def describe_node(node: onnx.NodeProto) -> Node:
     axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), None)
     return Node(node.name, node.op_type, tuple(list_reads(node)), tuple(node.output), axis)
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import onnx
 
-from tracediff.diagnosis.blame.state import list_state_layers
+from tracediff.diagnosis.blame.state import find_state_layers
 from tracediff.experiments.formats import FLOAT, Format
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import FloatInput, InFloat, Plan, Range, Restore, Weights
@@ -99,9 +99,7 @@ class Budget:
 
 def _list_state_copies(layers: OnnxLayers) -> set[Node]:
     """Packing and unpacking a state computes nothing, and so costs no speed in any type."""
-    setup, stream = layers.setup, layers.paired.sides.stream
-    pairs = (pair for pair in stream.pairs.items() if setup.pairs.keys() >= set(pair)) if stream else ()
-    nodes = layers.list_computing({name for pair in pairs for name in list_state_layers(setup, *pair)})
+    nodes = layers.list_computing(find_state_layers(layers.paired))
     return {node for node in nodes if node.op in ("Concat", "Slice", "Split", "Gather")}
 
 

@@ -16,7 +16,7 @@ from tracediff.diagnosis.blame.diagnoses import Diagnoses
 from tracediff.diagnosis.blame.groups import SuspectGroup, find_groups
 from tracediff.diagnosis.blame.lists import prove_by_list
 from tracediff.diagnosis.blame.shares import Impacts, inherited_snr_db, measure_impacts
-from tracediff.diagnosis.blame.state import ROUNDED_STATE, explain_state, list_state_layers
+from tracediff.diagnosis.blame.state import ROUNDED_STATE, explain_state, find_state_layers
 from tracediff.diagnosis.blame.trials import Outcome, Trials
 from tracediff.diagnosis.causes.catalogue import LayerCause
 from tracediff.experiments.candidates import OnnxCandidate
@@ -95,11 +95,9 @@ class Examination:
 
     def _add_state(self, trials: Trials) -> None:
         """No single step shows what rounding the state does to a stream, so a run has to."""
-        setup, stream, known = self._paired.setup, self._paired.sides.stream, self.diagnoses.found
-        if not (stream and trials.can_run):
+        owners, known = find_state_layers(self._paired), self.diagnoses.found
+        if not (owners and trials.can_run):
             return
-        pairs = [pair for pair in stream.pairs.items() if setup.pairs.keys() >= set(pair)]
-        owners = {name: pair for pair in pairs for name in list_state_layers(setup, *pair)}
         faulty = {name for name, own in known.items() if own.cause.code not in ("rounding", "coarse")}
         layers = [
             name

@@ -18,7 +18,14 @@ ROUNDED_STATE = COARSE.narrow(
 _COMPUTES = LINEAR_OPS | {"LSTM", "GRU", "RNN", "Sigmoid", "Tanh", "Softmax"}
 
 
-def list_state_layers(setup: ComparisonSetup, output: str, name: str) -> list[str]:
+def find_state_layers(paired: PairedTraces) -> dict[str, tuple[str, str]]:
+    """Find the layers that carry a state, each with that state's output and input."""
+    setup, stream = paired.setup, paired.sides.stream
+    pairs = (pair for pair in stream.pairs.items() if setup.pairs.keys() >= set(pair)) if stream else ()
+    return {name: pair for pair in pairs for name in _list_carriers(setup, *pair)}
+
+
+def _list_carriers(setup: ComparisonSetup, output: str, name: str) -> list[str]:
     """List the layers that hand the state on from its input `name`, and to its `output`."""
 
     def carries(layer: str) -> bool:
