@@ -96,7 +96,7 @@ def grade(truth: str, status: str) -> str:
     if truth == "borderline":
         return truth
     if truth == "sound":
-        return "right" if status == "ok" else "false alarm"
+        return {"ok": "right", "inconclusive": "undecided"}.get(status, "false alarm")
     return "false ok" if status == "ok" else "right"
 
 
@@ -129,7 +129,12 @@ def main() -> None:
         snr = "no SNR" if verdict.snr_db is None else f"{verdict.snr_db:.1f} dB"
         print(f"{name}: {case.task.metric.__name__} {value:.3f}, {truth}; {verdict.status}, {snr}; {mark}")
         print(f"    {verdict.answers['loss'][0]} {' '.join(verdict.culprits[:8])}", flush=True)
-    print(", ".join(f"{mark}: {grades[mark]}" for mark in ("right", "false ok", "false alarm", "borderline")))
+    print(
+        ", ".join(
+            f"{mark}: {grades[mark]}"
+            for mark in ("right", "false ok", "false alarm", "undecided", "borderline")
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -252,3 +252,21 @@ def test_state_inside_is_reset_and_that_is_said(tmp_path):
     ir = save_ir(ov.Model([ops.result(total)], [ops.assign(total, "total")], [x]), tmp_path / "m.xml")
     trace = tracediff.dump(ir, [{"x": np.ones((1, 4), "f")}] * 2, tmp_path / "t", options=IN_F32)
     assert (trace.read("y", 1).max(), [w.code for w in trace.info.warnings]) == (1, ["inner-state"])
+
+
+@pytest.mark.parametrize(("reach", "cause"), [(0.5, "clipping"), (100, "coarse")])
+def test_the_quantizer_behind_smoothquants_factors_has_its_cause(tmp_path, random, reach, cause):
+    weights, gains = np.float32(random.normal(size=(16, 16))), np.float32(random.uniform(0.3, 2, 16))
+    graph = "g (float[64,16] x) => (float[64,16] y) { a = Tanh(x) y = MatMul(a, w) }"
+    model, x = write_model(tmp_path / "m.onnx", graph, 17, w=weights), ops.parameter([64, 16], np.float32)
+    limits = np.float32([-reach, reach] * 2)
+    rounded = ops.fake_quantize(ops.multiply(a := ops.tanh(x), gains), *limits, 256)
+    y = ops.matmul(rounded, weights / gains[:, None], False, False)
+    for name, op in {"x": x, "a": a, "y": y}.items():
+        op.output(0).set_names({name})
+    ir, sample = (
+        save_ir(ov.Model([y], [x]), tmp_path / "m.xml"),
+        {"x": np.float32(random.normal(size=(64, 16)))},
+    )
+    first = tracediff.compare(model, ir, sample, options=IN_F32).rows[0]
+    assert (first.tensor, first.cause, "SmoothQuant" in first.evidence) == ("y", cause, True)

@@ -259,3 +259,36 @@ def test_weights_are_told_from_the_step_by_what_each_costs_the_outputs(tmp_path,
         z=np.uint8(128),
     )
     assert leader(report) == ("localized", "a", cause)
+
+
+@pytest.mark.parametrize("result", [lambda mask: 1 + 0 * mask, lambda mask: 1 / (1 + np.exp(mask - 1))])
+def test_no_formula_is_guessed_from_the_two_values_of_a_mask(tmp_path, result):
+    graph = "g (float[64,16] x) => (float[64,16] y) { a = Sub(one, x) y = MatMul(a, u) }"
+    reference, mask = (
+        write_model(tmp_path / "f.onnx", graph, one=np.float32(1), **W),
+        np.float32(X[0]["x"] > 0),
+    )
+    values = {"x": mask, "a": result(mask), "y": result(mask) @ W["u"]}
+    report = compare_dump(tmp_path, reference, values, {"x": mask})
+    assert report.rows[0].tensor == "a"
+    assert leading_case(report)[0] != "operator" or leading_case(report)[1] == "mask"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "holds_input", "status"),
+    [
+        (3, 1, False, "inconclusive"),
+        (0.4, 1, False, "inconclusive"),
+        (3, 1, True, "localized"),
+        (1, 3, False, "localized"),
+    ],
+)
+def test_a_factor_on_an_unseen_input_is_not_blamed_on_the_first_layer(
+    tmp_path, before, after, holds_input, status
+):
+    graph = "g (float[64,16] x) => (float[64,16] y) { g = Gemm(x, u, c) a = Relu(g) b = MatMul(a, v) y = MatMul(b, w) }"
+    reference, x = write_model(tmp_path / "f.onnx", graph, c=2 * W["w"][0], **W), X[0]["x"]
+    a = after * np.maximum(before * x @ W["u"] + 2 * W["w"][0], 0)
+    values = {"a": a, "b": a @ W["v"], "y": a @ W["v"] @ W["w"]} | ({"x": x} if holds_input else {})
+    verdict = compare_dump(tmp_path, reference, values, X[0]).verdict
+    assert (verdict.status, f"x were {before} times" in verdict.summary) == (status, status == "inconclusive")

@@ -182,3 +182,39 @@ def test_the_layers_that_decode_boxes_are_one_culprit(tmp_path, random):
     report = tracediff.compare(*models, X)
     assert (report.outputs[0].snr_db > 40, report.verdict.status) == (True, "localized")
     assert len(report.verdict.culprits) > 2 and set(report.verdict.culprits) <= {"t0", "t1", "t2", "t3"}
+
+
+@pytest.mark.parametrize(
+    ("spread", "weights", "step", "status"),
+    [
+        (0.01, "k", 0.05, "inconclusive"),
+        (1, "k", 0.05, "ok"),
+        (0.01, "k", 1, "a loss"),
+        (0.04, "dead", 0.03, "a loss"),
+    ],
+)
+def test_nearly_equal_samples_prove_no_loss(tmp_path, random, spread, weights, step, status):
+    graph = "g (float[1,64] x) => (float[1,16] y) {{ a = MatMul(x, {}) {} }}"
+    stored = {"k": X[0]["x"] / 8, "dead": 0 * X[0]["x"], "step": np.float32(step), "zero": np.uint8(128)}
+    frame = random.standard_normal((1, 64))
+    stored["c"] = np.float32(frame @ stored["k"])
+    last = ("b = Add(a, c) " if weights == "dead" else "b = Identity(a) ") + ROUNDED.format("b", "y")
+    models = (
+        write_model(tmp_path / "f.onnx", graph.format("k", "y = Identity(a)"), **stored),
+        write_model(tmp_path / "q.onnx", graph.format(weights, last), **stored),
+    )
+    samples = [{"x": np.float32(frame + spread * random.standard_normal((1, 64)))} for _ in range(12)]
+    verdict = tracediff.compare(*models, samples).verdict
+    assert (verdict.status == "ok", "nearly equal" in verdict.summary) == (
+        status == "ok",
+        status == "inconclusive",
+    )
+
+
+def test_an_output_whose_length_always_differs_is_not_ok(tmp_path):
+    body = "a = MatMul(x, u) m = ReduceMax<keepdims = 0>(a) n = Mul(m, {}) y = Range(zero, n, one)"
+    numbers = {"zero": 0, "one": 1, "long": 400, "longer": 401}
+    numbers = {name: np.float32(value) for name, value in numbers.items()}
+    models = write_pair(tmp_path, "float[?] y", body.format("long"), body.format("longer"), **numbers)
+    verdict = tracediff.compare(*models, X).verdict
+    assert (verdict.status, verdict.agrees, verdict.snr_db) == ("inconclusive", False, None)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,3 +157,28 @@ def test_a_mistake_gets_its_own_message(case, cli, tmp_path, monkeypatch, flags,
     result = cli("compare", case.float, case.float, "-i", "inputs", *flags)
     assert result.status == 2
     assert all(word in result.prose for word in words)
+
+
+@pytest.mark.parametrize(
+    ("reference", "worse", "agrees", "status"),
+    [
+        ([1] * 40 + [0] * 1960, [0] * 1996 + [1] * 4, False, "ok"),  # an error rate goes from 2% to 2.2%
+        ([1] * 40 + [0] * 1960, [0] * 1940 + [1] * 60, True, "loss"),
+        ([0.0004] * 20, [0.0004] * 20, True, "loss"),  # a distance doubles
+        ([0] * 20, [0.001] * 20, True, "ok"),
+        ([0] * 20, [0.001] * 20, False, "loss"),
+    ],
+)
+def test_the_default_drop_suits_an_error_near_zero(reference, worse, agrees, status):
+    metric = make_metric(lambda outputs, _: outputs["y"], lower_is_better=True)
+    sides = np.array([reference, np.add(reference, worse)]).T[..., None]
+    first, *others = (metric.score({"y": a}, {"y": b}, str(n)) for n, (a, b) in enumerate(sides))
+    assert sum(others, first).assess(agrees).status == status
+
+
+@pytest.mark.parametrize(("figure", "status"), [(0.0201, "ok"), (0.022, "inconclusive"), (0.04, "loss")])
+def test_a_commands_error_near_zero_is_no_loss_unless_it_is_one_for_a_rate(figure, status):
+    metric = make_metric(
+        evaluate=[sys.executable, "-Sc", "import sys; print(sys.argv[1])", "{model}"], lower_is_better=True
+    )
+    assert metric.bind([], Path("0.02"), Path(str(figure))).evaluated.status == status

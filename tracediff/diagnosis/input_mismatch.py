@@ -1,5 +1,6 @@
 """Whether the two sides saw the same input, and if not, what the candidate's preprocessing did."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,9 +9,9 @@ import numpy as np
 
 from tracediff.backends.live import LiveTrace
 from tracediff.base import thresholds
-from tracediff.base.arrays import Array, is_numeric
+from tracediff.base.arrays import Array, is_numeric, subsample
 from tracediff.base.errors import TracediffError, warn
-from tracediff.base.metrics import snr_between
+from tracediff.base.metrics import energy, noise, snr_between
 from tracediff.data.inputs.images import list_resizes, picture_in
 from tracediff.data.preprocessing.mistakes import (
     LayoutChange,
@@ -23,10 +24,15 @@ from tracediff.data.preprocessing.mistakes import (
 )
 from tracediff.data.preprocessing.same_input import FirstLayer, is_only_quantized, is_same_scene
 from tracediff.diagnosis.causes.catalogue import INPUT, LayerCause
+from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.layouts import fit_type
+from tracediff.diagnosis.causes.probe import Change, LayerProbe, open_probe
+from tracediff.diagnosis.ranking import Ranking
 from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.raw_inputs import find_first_layer, read_unquantized
 from tracediff.measure.stats import ComparisonStats
+
+_NARROWEST_SIGNAL = 64  # values; fewer are a table's columns, whose units differ more than its rows
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def _infer_from_first_layer(
     right, caveat = _right_statistics(paired, picture)
     plain, relation = probe.fit_db(LayoutChange()), probe.fit_affine(len(picture), right)
     is_named = find_mistake(relation, right) is not None
-    # A wrong scale on the first layer looks like a plain gain on its input, so that alone is not claimed.
+    # A wrong scale on the first layer looks like a plain gain on its input, so `describe_hidden_gain` names both.
     is_plain_gain = np.ptp(relation.gain) < 0.02 * np.abs(relation.gain).max() and (
         np.abs(relation.offset).max() < 0.05 * np.abs(relation.gain).max() * picture.std()
     )
@@ -190,3 +196,78 @@ def _resize_again(reference: LiveTrace, source: str, sample: int) -> Iterator[tu
         other = replace(inputs, preprocessing=replace(inputs.preprocessing, resize=resize))
         with suppress(TracediffError):  # such as a long strip, which torchvision's way makes too large
             yield resize, other.feed(sample, reference.specs)[source]
+
+
+def describe_hidden_gain(paired: PairedTraces, ranking: Ranking) -> str | None:
+    """Say if one factor on an unseen input explains the leading layer. One on its weights would do the same."""
+    tensor, sample, setup = ranking.order[0], ranking.samples[0], paired.setup
+    hidden = [
+        name for name in setup.topology.inputs if name in setup.sources[tensor] and name not in setup.pairs
+    ]
+    if not (hidden and paired.float_model and tensor in ranking.faulty):
+        return None
+    if (values := paired.read(tensor, sample)) is None or values.replayed is None:
+        return None
+    probe = open_probe(LayerError(paired, paired.float_model, tensor, [values], sample))
+    for name in hidden:
+        if probe and (gain := _fit_input_gain(probe, name)):
+            return (
+                f"The first layer, {tensor}, gives what it would if the input {name} were {gain:.3g} times as "
+                "large. That input is not in the trace, and a wrong scale in the layer would look the same. "
+                "Check how the candidate's input is scaled, or dump it too."
+            )
+    return None
+
+
+def _fit_input_gain(probe: LayerProbe, name: str) -> float | None:
+    given = probe.inputs.get(name)
+    if given is None or given.dtype.kind != "f" or not energy(probe.specified):
+        return None
+
+    def scale(gain: float) -> Change:
+        return Change(INPUT, values={name: given * gain})
+
+    change = probe.fit(scale, 1, (probe.signal / energy(probe.specified)) ** 0.5)
+    # A bias tells a factor before the layer from one after it.
+    after = max(probe.measure_gain_or_offset(), probe.rounding)
+    most = min((1 - thresholds.NEARLY_ALL) * probe.error, 2 * after)
+    if change is None or probe.measure(probe.predict(change)) > most:
+        return None
+    return float(np.vdot(change.values[name], given) / energy(given))
+
+
+def describe_alike_samples(paired: PairedTraces, stats: ComparisonStats, ranking: Ranking) -> str | None:
+    """Say if the outputs fail only in what varies between samples, and the samples vary too little to test that."""
+    score, task = stats.score, stats.assess_task(paired.setup.judge)
+    causes = (found.cause for name, found in ranking.diagnoses.items() if name in ranking.faulty)
+    only_rounds = all(cause.is_setting and cause.code != "clipping" for cause in causes)
+    if task or stats.stream or score.is_sound or not only_rounds:
+        return None
+    if not score.without_variation().is_sound:
+        return None
+    samples = subsample(np.array(sorted(stats.by_sample)), thresholds.MOST_TRACED_SAMPLES)
+    variation = _measure_variation(paired, samples.tolist())
+    if variation > noise(max(thresholds.CLEAR_DB, thresholds.OK_DB - score.snr_db)):
+        return None
+    return (
+        f"The samples are nearly equal: under {variation + 0.005:.0%} of the inputs' variance lies between them. "
+        "So little varies in the outputs that ordinary rounding can hide it, and they are otherwise sound. Give varied "
+        "samples, or your own --metric if real inputs differ no more than these."
+    )
+
+
+def _measure_variation(paired: PairedTraces, samples: list[int]) -> float:
+    """Measure the largest share of an input's variance that lies between samples; 1 where that cannot be told."""
+    rows = defaultdict(list)
+    for sample in samples:
+        for name, values in paired.feed(sample).items():
+            is_signal = is_numeric(values) and values.dtype.kind == "f" and values.size >= _NARROWEST_SIGNAL
+            if not is_signal:
+                return 1.0
+            rows[name].append(subsample(values, 4096))
+    if len(samples) < 2 or any(len(set(map(len, own))) > 1 for own in rows.values()):
+        return 1.0
+    tables = (np.array(own, float) for own in rows.values())
+    return max(
+        (table.var(axis=0, ddof=1).mean() / table.var() for table in tables if table.var()), default=1.0
+    )

@@ -38,7 +38,7 @@ def decide(evidence: Evidence) -> Decision:
         snr = None if snr is None else stats.score.as_read().snr_db
     verdict = replace(
         verdict.add({"device": answers.describe_device(case), "notes": evidence.remarks}),
-        agrees=stats.score.agrees,
+        agrees=stats.score.agrees and not stats.score.only_lengths,
         snr_db=None if is_unknown or (mistake and mistake.spoils_figures) else snr,
         culprits=(verdict.culprits or culprits or evidence.ranking.order[:1]) if is_blamed else [],
     )

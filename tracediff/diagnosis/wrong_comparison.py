@@ -13,6 +13,7 @@ from tracediff.data.preprocessing.same_input import is_same_feed
 from tracediff.data.traces.trace import Trace
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.weights import fit_weights
+from tracediff.diagnosis.input_mismatch import describe_alike_samples, describe_hidden_gain
 from tracediff.diagnosis.ranking import Ranking
 from tracediff.graph.emulation import uses_float16
 from tracediff.graph.model import Model, bodies
@@ -50,8 +51,14 @@ def find_wrong_comparison(
     return (
         _find_noise(paired.setup)
         or _find_other_weights(paired, stats)
+        or _as_doubt("hidden-gain", describe_hidden_gain(paired, ranking))
         or _find_other_frame(paired, stats, ranking)
+        or _as_doubt("alike-samples", describe_alike_samples(paired, stats, ranking))
     )
+
+
+def _as_doubt(code: str, text: str | None) -> WrongComparison | None:
+    return WrongComparison(code, "inconclusive", text) if text else None
 
 
 def list_remarks(
@@ -72,7 +79,12 @@ def list_remarks(
         hidden = f"; a CPU hides the loss by computing in float32 ({plain:.1f} dB)" if is_hidden else ""
         yield f"It was judged as float16 hardware would run it, with {runtime['float16']}{hidden}."
     varying = setup.judge.data_shaped.intersection(stats.misshapen).difference(setup.judge.detections)
-    if name := next((name for name in setup.judge.judged if name in varying), None):
+    if unseen := stats.score.only_lengths:
+        yield (
+            f"The values of {unseen[0]} were not judged, since its length differs in every sample. The figures leave "
+            "out the layers that follow that length, which may lose more."
+        )
+    elif name := next((name for name in setup.judge.judged if name in varying), None):
         yield f"The length of {name} depends on the data; in the samples where it differs, only that is judged."
     if "noise" in runtime and not setup.random:
         yield "The model is random, so both sides were given the same noise."

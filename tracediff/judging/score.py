@@ -11,7 +11,7 @@ from tracediff.base.arrays import Array
 from tracediff.base.metrics import SNR_LIMIT_DB, add_by_key, noise, snr_db
 from tracediff.judging.agreement import Agreement
 from tracediff.judging.metrics import COUNT, LABELS, OVERLAP, OutputMetric, name_output
-from tracediff.judging.parts import Figure, Part, WorstSample
+from tracediff.judging.parts import Columns, Figure, Part, Variation, WorstSample
 from tracediff.judging.user_metric import MetricResult, MetricSums
 
 
@@ -86,6 +86,12 @@ class Score:
         """Whether the worst figure only counts labels, detections or rows. Its decibels mean nothing to a reader."""
         return self.worst is not None and self.worst.form in (LABELS, COUNT)
 
+    @property
+    def only_lengths(self) -> list[str]:
+        """The outputs that had another length in every sample, so that none of their values were compared."""
+        seen = {metric.tensor for metric in self.energies if metric.form != COUNT}.union(*self.agreements)
+        return [metric.tensor for metric in self.energies if metric.tensor not in seen]
+
     @cached_property
     def known_agreements(self) -> dict[tuple[str, ...], Agreement]:
         return {outputs: found for outputs, found in self.agreements.items() if found.applies}
@@ -141,6 +147,15 @@ class Score:
                     m: sums for m, sums in energies.items() if m.tensor not in tensors
                 } | lead.energies
         return replace(self, energies=energies)
+
+    def without_variation(self) -> "Score":
+        """Ask nothing of what differs between samples, and hold each column against its whole size."""
+        parts = {
+            key: replace(part, are_centred=True) if isinstance(part, Columns) else part
+            for key, part in self.parts.items()
+            if not isinstance(part, Variation)
+        }
+        return replace(self, parts=parts)
 
     def of(self, output: str) -> "Score":
         return Score(

@@ -27,6 +27,7 @@ from tracediff.judging.labels import Labels, find_labels
 Function = Callable[[Tensors, Any], float]
 
 TOP_1 = "top-1 accuracy"
+_DEFAULT_DROP = 0.01
 _NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)(?![a-z\d])", re.IGNORECASE
 )
@@ -60,6 +61,7 @@ class MetricSums:
     candidate: float = 0.0
     squares: float = 0.0  # of the differences
     lost: int = 0  # samples for which only the candidate has none
+    flawless: int = 0  # samples for which both sides have exactly 0
 
     def __add__(self, other: "MetricSums") -> "MetricSums":
         ours, theirs = (list(vars(sums).values())[1:] for sums in (self, other))
@@ -100,7 +102,10 @@ class MetricSums:
             reason = "It gave NaN for every sample" + (" of the candidate's." if self.lost else ".")
             return MetricResult(name, "inconclusive", samples=0, reason=reason)
         reference, ends = self.reference / count, [drop - margin, drop + margin] if count > 1 else None
-        limit, is_enough = self.metric.find_limit(reference), count >= thresholds.FEW_SAMPLES
+        # Only a count of errors is often exactly 0. Other figures of 0 give no scale, so the outputs must agree.
+        is_rate = self.metric.is_lower_better and 4 * self.flawless >= count
+        limit = self.metric.find_limit(reference, is_rate or (reference == 0 and agrees))
+        is_enough = count >= thresholds.FEW_SAMPLES
         result = MetricResult(name, "inconclusive", reference, self.value, drop, ends, limit, count)
         if drop - margin > limit and (count > 1 or not agrees):
             return replace(result, status="loss")
@@ -125,7 +130,7 @@ class UserMetric:
     function: Function | None = None  # without it or a command, the labels give top-1 accuracy
     command: Sequence[str] = ()
     given_labels: Path | Mapping[str, Any] | Sequence[Any] | None = None
-    max_drop: float = 0.01
+    max_drop: float | None = None  # unless the user gave one
     is_relative: bool = True  # `max_drop` is a share of the reference's figure
     is_lower_better: bool = False
     labels: Labels | None = None
@@ -160,9 +165,13 @@ class UserMetric:
 
     def _compare(self, reference: float, candidate: float) -> MetricResult:
         drop, limit = self.find_drop(reference, candidate), self.find_limit(reference)
-        return MetricResult(
+        result = MetricResult(
             self.name, "ok" if drop <= limit else "loss", reference, candidate, drop, None, limit
         )
+        if self.is_lower_better and limit < drop <= self.find_limit(reference, is_rate=True):
+            reason = "That is little for an error rate, but much for a distance. Give --max-drop in the metric's units."
+            return replace(result, status="inconclusive", reason=reason)
+        return result
 
     def _run_command(self, model: Path) -> float:
         """Take the last number that it prints."""
@@ -196,14 +205,18 @@ class UserMetric:
         )
         if not math.isfinite(theirs):
             return MetricSums(self, lost=1)
-        return MetricSums(self, 1, ours, theirs, (ours - theirs) ** 2)
+        return MetricSums(self, 1, ours, theirs, (ours - theirs) ** 2, flawless=int(ours == theirs == 0))
 
     def find_drop(self, reference: float, candidate: float) -> float:
         return candidate - reference if self.is_lower_better else reference - candidate
 
-    def find_limit(self, reference: float) -> float:
-        """A drop that equals the limit is within it, however the sums were rounded."""
-        return (self.max_drop * abs(reference) if self.is_relative else self.max_drop) * (1 + 1e-9)
+    def find_limit(self, reference: float, is_rate: bool = False) -> float:
+        """Find the drop that is still ok. By default, an error rate may lose as much as its accuracy could."""
+        if self.max_drop is None:
+            limit = _DEFAULT_DROP * (1 - reference if is_rate and 0 <= reference < 0.5 else abs(reference))
+        else:
+            limit = self.max_drop * abs(reference) if self.is_relative else self.max_drop
+        return limit * (1 + 1e-9)  # a drop that equals it is within it, however the sums were rounded
 
     def _call(self, outputs: Tensors, expected: Any, what: str) -> float:
         if self.function is None:
@@ -237,7 +250,7 @@ def make_metric(
                 "--max-drop and --lower-is-better need a metric. Add --metric, --labels or --evaluate."
             )
         return None
-    limit, is_relative = _parse_drop("1%" if max_drop is None else max_drop)
+    limit, is_relative = (None, True) if max_drop is None else _parse_drop(max_drop)
     base = UserMetric(TOP_1, max_drop=limit, is_relative=is_relative, is_lower_better=bool(lower_is_better))
     if evaluate is not None:
         if metric is not None or labels is not None:

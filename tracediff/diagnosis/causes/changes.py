@@ -295,3 +295,4 @@ def _shift_weights(node: Node, weights: Array, peaks: Array, percent: float) -> 
 
 # Each draws changes to one node. Of two that fit equally well, the earlier one is named.
 DRAWS = (_draw_attributes, draw_epsilons, _draw_windows, _draw_activations, _draw_operators, _draw_kernels)
+PLACING_DRAWS = (_draw_attributes, _draw_windows)  # those that move values, whatever they are

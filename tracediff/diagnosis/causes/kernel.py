@@ -63,6 +63,7 @@ def name_unexplained(layer: LayerError) -> LayerCause:
         evidence += " Its weights could not be checked."
         if layer.is_usual:
             evidence += " Other layers with weights have as much error, as rounded weights would leave."
-        advice = f"Name the quantized model with --encodings, to have its weights checked. {cause.advice}"
-        cause = cause.narrow("unexplained weights", advice)
+        hint = "Name the quantized model with --encodings, to have its weights checked. "
+        is_ir = layer.candidate_trace.info.kind == "openvino"  # which no ONNX model stands behind
+        cause = cause.narrow("unexplained weights", cause.advice if is_ir else hint + cause.advice)
     return LayerCause(cause, evidence)

@@ -10,8 +10,9 @@ from onnx import helper
 
 from tracediff.backends.float_model import compute_constant
 from tracediff.backends.session import Run
+from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.base import thresholds
-from tracediff.base.arrays import Array, Tensors
+from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError
 from tracediff.base.masks import find_signal
 from tracediff.base.metrics import energy, noise
@@ -85,6 +86,12 @@ class LayerProbe:
         left = math.inf if prediction is None else energy(self.observed - prediction)
         return math.inf if math.isnan(left) else left
 
+    def measure_gain_or_offset(self) -> float:
+        """Measure the error that is left by one factor on the result, or by one constant."""
+        gain = self.observed @ self.specified / (energy(self.specified) or 1)
+        offset = np.mean(self.observed - self.specified)
+        return min(self.measure(gain * self.specified), self.measure(self.specified + offset))
+
     def fit(self, make: Callable[[float], Change], previous: float, number: float) -> Change | None:
         """Find the number with which a change fits best, by the secant method from two starts."""
         earlier, enough = self.predict(make(previous)), self.error / 2
@@ -124,6 +131,18 @@ class LayerProbe:
             self._runs[key] = self._layer.model.compile(declare_inputs(part, fed), "none")
         results = self._runs[key](fed)
         return {name: _crop(results[name], self.read(name)) for name in outputs}
+
+
+def open_probe(layer: LayerError) -> LayerProbe | None:
+    """None for a layer that cannot be run node by node."""
+    inputs, model = layer.samples[0].inputs.values(), layer.model.model
+    has_sequences = any("Sequence" in op for op in layer.ops)
+    if isinstance(model, TfliteModel) or has_sequences or not all(map(is_numeric, inputs)):
+        return None
+    try:
+        return LayerProbe(layer)
+    except TracediffError:
+        return None
 
 
 def _crop(values: Array, like: Array) -> Array:

@@ -6,7 +6,8 @@ from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric, subsample
 from tracediff.base.errors import first_few
 from tracediff.base.masks import find_signal
-from tracediff.base.metrics import channel_rows, energy, snr_db
+from tracediff.base.metrics import channel_rows, energy, fit_gains, snr_db
+from tracediff.diagnosis.causes.catalogue import CLIPPING, COARSE, ROUNDING, LayerCause
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.graph.ops import MOVES
 from tracediff.graph.topology import Topology
@@ -198,6 +199,56 @@ def find_dynamic_rounding(layer: LayerError, if_coarse: bool = False) -> str | N
         f"Its input is quantized at run time, with a step of {step:.3g} for values of typical size {typical:.3g}, "
         f"which {effect}. {_describe_wide_range(layer, name, first, step)}"
     ).strip()
+
+
+def find_smoothed_rounding(layer: LayerError) -> LayerCause | None:
+    """SmoothQuant scales each channel of what a layer reads, and quantizes that. No float tensor holds the result."""
+    name = _find_multiplied(layer)
+    if not (
+        name and layer.snr_db < thresholds.ROUNDED_WEIGHTS_DB and (found := _read_smoothing(layer, name))
+    ):
+        return None
+    (gains, (low, high), step), feeds = found, _compute_inputs(layer, [name])
+    smoothed = [feed[name] * gains for feed in feeds]
+
+    def explain(changed: list[Array]) -> float:
+        others = [feed | {name: values / gains} for feed, values in zip(feeds, changed, strict=True)]
+        return layer.explained_by(layer.replay_with(others))
+
+    clipped = [values.clip(low, high) for values in smoothed]
+    share = explain([low + np.rint((values - low) / step) * step for values in clipped])
+    if share < thresholds.CONFIRMED_SHARE:
+        return None
+    evidence = (
+        f"Its input is scaled by channel, as by SmoothQuant, and then quantized from {low:.3g} to {high:.3g} with a "
+        f"step of {step:.3g}, for values of typical size {_rms(smoothed[0]):.3g} that reach "
+        f"{max(np.abs(values).max() for values in smoothed):.3g}. That explains {share:.0%} of this layer's error."
+    )
+    if explain(clipped) > share / 2:
+        return LayerCause(CLIPPING, evidence)
+    return LayerCause(COARSE if layer.snr_db < thresholds.POOR_DB else ROUNDING, evidence)
+
+
+def _read_smoothing(layer: LayerError, name: str) -> tuple[Array, tuple[float, float], float] | None:
+    """Where the candidate's layer starts with a Mul and a quantizer, read their factors, range and step."""
+    trace, setup = layer.candidate_trace, layer.paired.setup
+    if (topology := trace.info.topology) is None or name not in setup.pairs:
+        return None
+    nodes = topology.upstream([setup.pairs[layer.tensor].candidate_tensor], setup.candidate_cuts)[0]
+    if len(nodes) < 3 or not nodes[0].op.endswith("Mul"):
+        return None
+    ends, params = (
+        [*topology.operands(nodes[0]), nodes[0].outputs[0]],
+        trace.info.quantizations.get(nodes[1].outputs[0]),
+    )
+    if not (params and params.step and params.limits and len(ends) == 2 and set(ends) <= set(trace.names)):
+        return None
+    read, axis = trace.reader(ends)(layer.first), setup.topology.channel_axis(name)
+    plain, smoothed = (trace.real(end, read[end]) for end in ends)
+    if not plain.shape == smoothed.shape == layer.samples[0].inputs[name].shape:
+        return None
+    gains = np.nan_to_num(fit_gains(plain, smoothed, axis), nan=1).astype(plain.dtype)
+    return gains.reshape(-1, *[1] * (plain.ndim - 1 - axis % plain.ndim)), params.limits, params.step
 
 
 def _find_multiplied(layer: LayerError) -> str | None:

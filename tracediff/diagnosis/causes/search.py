@@ -10,17 +10,15 @@ from itertools import chain
 
 import numpy as np
 
-from tracediff.backends.tflite.packing import TfliteModel
 from tracediff.base import thresholds
-from tracediff.base.arrays import is_numeric
-from tracediff.base.errors import TracediffError
-from tracediff.base.metrics import energy, noise, snr_db
+from tracediff.base.arrays import Array, subsample
+from tracediff.base.metrics import noise, snr_db
 from tracediff.diagnosis.causes.catalogue import Cause, LayerCause, Severity
-from tracediff.diagnosis.causes.changes import DRAWS, draw_epsilons, draw_inputs, fit_numbers
+from tracediff.diagnosis.causes.changes import DRAWS, PLACING_DRAWS, draw_epsilons, draw_inputs, fit_numbers
 from tracediff.diagnosis.causes.layer_error import LayerError
 from tracediff.diagnosis.causes.operators import LayerGraphs
 from tracediff.diagnosis.causes.patterns import find_shifted_range
-from tracediff.diagnosis.causes.probe import TIE, Change, LayerProbe
+from tracediff.diagnosis.causes.probe import TIE, Change, LayerProbe, open_probe
 from tracediff.diagnosis.causes.rounding import find_dynamic_rounding
 from tracediff.graph.ops import ACTIVATIONS
 from tracediff.graph.topology import Node
@@ -36,7 +34,7 @@ def find_change(layer: LayerError, trusts_graph: bool = True) -> LayerCause | No
     listed, nodes = list(graphs.list_changes()), _list_open_nodes(layer, graphs)
     is_odd = layer.snr_db < _find_healthy_db(layer) and not layer.is_usual
     is_open = is_odd and bool(nodes or graphs.describe_operators(surely=False))
-    if not (listed or is_open) or (probe := _open_probe(layer)) is None:
+    if not (listed or is_open) or (probe := open_probe(layer)) is None:
         return None
     if probe.error < thresholds.CLEAR_RATIO * probe.rounding:
         return None
@@ -63,31 +61,30 @@ def _try_drawn_changes(
         possible = (change for change in changes if change and (graphs.theirs is None or change.op in known))
         return {change: probe.measure(probe.predict(change)) for change in possible}
 
-    lefts = measure(chain(*(draw(probe, node) for node in nodes for draw in DRAWS), draw_inputs(probe)))
+    # Where a node reads and gives only a few values, their places are evidence, but no formula is.
+    telling = [
+        node
+        for node in nodes
+        if not all(
+            _has_few_values(probe.read(n)) for n in [*layer.model.topology.operands(node), node.outputs[0]]
+        )
+    ]
+    drawn = (draw(probe, node) for node in nodes for draw in (DRAWS if node in telling else PLACING_DRAWS))
+    lefts = measure(chain(*drawn, draw_inputs(probe)))
     layer.changes_tried = sum(map(math.isfinite, lefts.values()))
     # A plain gain or offset has a cause of its own, so a fitted number must do better than those.
-    rival = _measure_gain_or_offset(probe)
+    rival = probe.measure_gain_or_offset()
     if min(lefts.values(), default=math.inf) > _ONLY_ROUNDING * probe.rounding / 2:
-        fitted = measure(change for node in nodes for change in fit_numbers(probe, node))
+        fitted = measure(change for node in telling for change in fit_numbers(probe, node))
         lefts |= {change: left for change, left in fitted.items() if 2 * max(probe.rounding, left) < rival}
     share = thresholds.NEARLY_ALL if layer.levels.step or layer.is_rescaled else thresholds.ALL_BUT_NOISE
     most = min((1 - share) * probe.error, noise(thresholds.POOR_DB) * probe.signal)
     most = max(most, min(_ONLY_ROUNDING * probe.rounding, probe.error / thresholds.CLEAR_RATIO))
-    return {
+    fits = {
         change: left for change, left in lefts.items() if left <= min(most, TIE * max(rival, probe.rounding))
     }
-
-
-def _open_probe(layer: LayerError) -> LayerProbe | None:
-    """None for a layer that cannot be run node by node."""
-    inputs, model = layer.samples[0].inputs.values(), layer.model.model
-    has_sequences = any("Sequence" in op for op in layer.ops)
-    if isinstance(model, TfliteModel) or has_sequences or not all(map(is_numeric, inputs)):
-        return None
-    try:
-        return LayerProbe(layer)
-    except TracediffError:
-        return None
+    has_rivals = len({(change.cause.detail, change.op) for change in fits}) > 1
+    return {} if has_rivals and _has_few_values(probe.observed) else fits
 
 
 def _find_healthy_db(layer: LayerError) -> float:
@@ -104,10 +101,9 @@ def _list_open_nodes(layer: LayerError, graphs: LayerGraphs) -> list[Node]:
     return [node for node in nodes if node not in shown] if len(nodes) <= _MOST_NODES else []
 
 
-def _measure_gain_or_offset(probe: LayerProbe) -> float:
-    specified, error = probe.specified, probe.observed - probe.specified
-    gain = probe.observed @ specified / (energy(specified) or 1)
-    return min(probe.measure(gain * specified), probe.measure(specified + np.mean(error)))
+def _has_few_values(values: Array) -> bool:
+    """Whether they repeat a few values, as a mask does. Many formulas agree on those."""
+    return len(np.unique(subsample(values, 4096))) < min(thresholds.LEAST_FITTED_VALUES, values.size / 2)
 
 
 def _name_best(layer: LayerError, probe: LayerProbe, lefts: dict[Change, float]) -> LayerCause:

@@ -109,6 +109,7 @@ TESTS: tuple[tuple[Callable[[LayerError], LayerCause | str | None], Cause], ...]
         ),
     ),
     (rounding.find_dynamic_rounding, ROUNDING),
+    (rounding.find_smoothed_rounding, COARSE),
     (
         rounding.find_quantized_cache,
         COARSE.narrow(
