@@ -235,7 +235,7 @@ def inspect(
 
     A model runs on the inputs. For a trace or a dump, -i names the original image.
     """
-    from tracediff.diagnosis.inspection.run import inspect_source
+    from tracediff.diagnosis.inspection import inspect_source
     from tracediff.report.checks import render_inspection
     from tracediff.report.csv_json import write_json
     from tracediff.sources import OpenOptions

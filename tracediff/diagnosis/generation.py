@@ -7,7 +7,7 @@ from tracediff.backends.live import LiveTrace
 from tracediff.base.errors import TracediffError
 from tracediff.data.traces.trace import Trace
 from tracediff.diagnosis.result import Report
-from tracediff.judging.generation import Generation
+from tracediff.judging.agreement import Generation
 from tracediff.judging.padding import AnswerLengths
 from tracediff.measure.generation import Decoder, answer_prompts
 

@@ -9,7 +9,7 @@ from tracediff.base.arrays import Array, Tensors
 from tracediff.base.errors import WarningRecord
 from tracediff.base.levels import Levels
 from tracediff.data.traces.trace import TraceInfo
-from tracediff.judging.generation import Generation
+from tracediff.judging.agreement import Generation
 from tracediff.judging.user_metric import MetricResult
 from tracediff.pairing.unmatched import Unmatched
 

@@ -181,9 +181,8 @@ def _to_corners(boxes: Array, like: Array) -> Array:
     if (like[:, 2:] < like[:, :2]).sum() <= 0.05 * len(like):
         return boxes
     centres, sizes = boxes[:, :2], boxes[:, 2:]
-    if (like[:, 2:] < 0).sum() > 0.05 * len(
-        like
-    ):  # the anchors are unknown, so each is a unit square of its own
+    if (like[:, 2:] < 0).sum() > 0.05 * len(like):
+        # The anchors are unknown, so each is a unit square of its own.
         centres, sizes = 0.1 * centres + 100 * np.arange(len(boxes))[:, np.newaxis], np.exp(0.2 * sizes)
     return np.hstack([centres - sizes / 2, centres + sizes / 2])
 

@@ -34,9 +34,7 @@ class Head:
 
     outputs: tuple[str, ...]
     is_final: bool = False  # the model chose the rows itself, so their number and order may differ
-    map_axes: dict[str, int] = field(
-        default_factory=dict
-    )  # for a heat map and the maps beside it: their channels
+    map_axes: dict[str, int] = field(default_factory=dict)  # the channels of a heat map and those beside it
 
     def score(self, sides: Sides) -> Score | None:
         """Score one sample. None if the outputs cannot be read as detections."""
@@ -100,9 +98,8 @@ class Head:
             parts.append(Columns.measure(reference, candidate, are_joined=True))
             if reference.shape[1] > 3:
                 parts.append(Spread.measure(reference, candidate, thresholds.SCORES_DB))
-        if (
-            self.map_axes and not allowance
-        ):  # offsets and sizes are in cells or logarithms, so 1 is their natural unit
+        if self.map_axes and not allowance:
+            # Offsets and sizes are in cells or logarithms, so 1 is their natural unit.
             sums[0] = max(sums[0], reference.size)
         return Score.of_metric(metric, sums, parts)
 

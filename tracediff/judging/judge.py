@@ -80,9 +80,7 @@ class Decisions:
 
 @dataclass(frozen=True, eq=False)
 class Judge:
-    kinds: dict[str, str] = field(
-        default_factory=dict
-    )  # of every output; `values` where another is only guessed
+    kinds: dict[str, str] = field(default_factory=dict)  # of every output; `values` if another is a guess
     judged: tuple[str, ...] = ()  # the outputs that have to be compared; a state is judged only if it can be
     metrics: tuple[OutputMetric, ...] = ()
     decisions: dict[str, Decisions] = field(default_factory=dict)

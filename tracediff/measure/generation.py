@@ -16,8 +16,7 @@ from tracediff.base.progress import track
 from tracediff.data.inputs.samples import Inputs
 from tracediff.data.inputs.text import Line, assign_roles, encode_prompt, find_stop_tokens, find_template
 from tracediff.graph.model import InputSpec, Model
-from tracediff.judging.agreement import Agreement, compare_top_classes
-from tracediff.judging.generation import Generation, Parting
+from tracediff.judging.agreement import Agreement, Generation, Parting, compare_top_classes
 
 _SHOWN_TOKENS = 12  # before and after the texts part
 _KEPT_BYTES = 64 << 20

@@ -10,8 +10,7 @@ from tracediff.experiments.experiment import SLIP_DB
 from tracediff.experiments.remedies.table import Change, Remedy
 from tracediff.experiments.settings import QuantizerSettings
 from tracediff.graph.model import Model
-from tracediff.judging.agreement import Agreement
-from tracediff.judging.generation import Generation
+from tracediff.judging.agreement import Agreement, Generation
 from tracediff.judging.user_metric import MetricResult
 from tracediff.repair.intervals import Interval
 

@@ -21,7 +21,7 @@ from tracediff.experiments.plan import InFloat, Plan, SplitOutput
 from tracediff.experiments.remedies.table import Change
 from tracediff.experiments.settings import settings_from_plan
 from tracediff.graph.model import Model
-from tracediff.judging.generation import Generation
+from tracediff.judging.agreement import Generation
 from tracediff.judging.kinds import Choice
 from tracediff.judging.user_metric import UserMetric
 from tracediff.measure.generation import Answers, Decoder, answer_prompts

@@ -10,7 +10,7 @@ from rich.text import Text
 from tracediff.base.arrays import shape_text
 from tracediff.base.errors import pluralize
 from tracediff.diagnosis.checks.result import ERROR, NOT_CHECKED, WARNING, CheckResult, Finding
-from tracediff.diagnosis.inspection.run import Inspection
+from tracediff.diagnosis.inspection import Inspection
 from tracediff.report.text import Columns, Table, indent, number, printable
 
 _COLOURS = {ERROR: "red", WARNING: "yellow"}

@@ -26,7 +26,7 @@ from tracediff.diagnosis.result import (
     StreamResult,
     Verdict,
 )
-from tracediff.judging.generation import Generation
+from tracediff.judging.agreement import Generation
 from tracediff.judging.user_metric import MetricResult
 from tracediff.pairing.unmatched import Unmatched
 from tracediff.report.privacy import remove_folders_from_prose

@@ -8,16 +8,7 @@ import numpy as np
 
 from tracediff.base import thresholds
 from tracediff.base.levels import FLOAT16_MAX
-from tracediff.diagnosis.causes import (
-    kernel,
-    layouts,
-    mask,
-    overflow,
-    patterns,
-    rounding,
-    search,
-    weights,
-)
+from tracediff.diagnosis.causes import arithmetic, layouts, patterns, rounding, search, weights
 from tracediff.diagnosis.causes.catalogue import (
     CLIPPING,
     COARSE,
@@ -50,36 +41,36 @@ _MIXED_RANGES = COARSE.narrow(
 TESTS: tuple[tuple[Callable[[LayerError], LayerCause | str | None], Cause], ...] = (
     (layouts.find_other_type, LAYOUT),
     (
-        mask.find_mask_turned_nan,
+        arithmetic.find_mask_turned_nan,
         MASK.narrow(
             "infinite",
             "Export the model with a finite mask constant, such as -10,000 for float16 or -20 for int8.",
             meaning="a mask turns infinite, and then NaN",
         ),
     ),
-    (overflow.find_undefined, OVERFLOW),
-    (overflow.find_non_finite, OVERFLOW),
+    (arithmetic.find_undefined, OVERFLOW),
+    (arithmetic.find_non_finite, OVERFLOW),
     (
-        mask.find_padding_constant,
+        arithmetic.find_padding_constant,
         MASK.narrow(
             "padding",
             "Pad with the tensor's own lowest value, or leave the padding to the operator that follows.",
             meaning="a padding constant ruins the range",
         ),
     ),
-    (mask.find_mask_in_range, MASK),
-    (mask.find_lost_mask, MASK.narrow("lost", MASK.advice, meaning="a mask is clipped away")),
+    (arithmetic.find_mask_in_range, MASK),
+    (arithmetic.find_lost_mask, MASK.narrow("lost", MASK.advice, meaning="a mask is clipped away")),
     (
-        overflow.find_wraparound,
+        arithmetic.find_wraparound,
         OVERFLOW.narrow(
             "wrap",
             "Widen the range so that nothing overflows, and report the missing saturation to the vendor.",
         ),
     ),
     (rounding.find_negligible, ROUNDING),
-    (kernel.find_saturation, SATURATION),
-    (kernel.find_faulty_device, DEVICE_KERNEL),
-    (kernel.find_faulty_kernel, KERNEL),
+    (arithmetic.find_saturation, SATURATION),
+    (arithmetic.find_faulty_device, DEVICE_KERNEL),
+    (arithmetic.find_faulty_kernel, KERNEL),
     (patterns.find_partial_rescaling, GAIN),
     (weights.find_other_weights, OTHER_WEIGHTS),
     (search.find_change, OPERATOR),
@@ -142,7 +133,6 @@ TESTS: tuple[tuple[Callable[[LayerError], LayerCause | str | None], Cause], ...]
     (rounding.find_repeated_rounding, ROUNDING),
     (partial(weights.find_rounded_weights, least=thresholds.PARTLY), WRONG_WEIGHTS),
     (search.find_possible_difference, OPERATOR),
-    (kernel.name_unexplained, UNEXPLAINED),
 )
 
 
@@ -157,7 +147,8 @@ _HAZARDS = {
 
 
 def diagnose(layer: LayerError) -> LayerCause:
-    found, cause = next((found, cause) for test, cause in TESTS if (found := test(layer)))
+    results = ((found, cause) for test, cause in TESTS if (found := test(layer)))
+    found, cause = next(results, None) or (_name_unexplained(layer), UNEXPLAINED)
     found = LayerCause(cause, found) if isinstance(found, str) else found
     cause, evidence = found.cause, found.evidence
     if cause in (KERNEL, DEVICE_KERNEL) and (change := search.find_change(layer, trusts_graph=False)):
@@ -180,6 +171,31 @@ def weigh_rounding(layer: LayerError, found: LayerCause) -> LayerCause:
     if snrs[0] < snrs[1] - thresholds.NOTABLE_LOSS_DB:
         return LayerCause(_fit_advice(WRONG_WEIGHTS, layer), split.format(*snrs))
     return replace(found, evidence=f"{found.evidence} {split.format(*snrs)}")
+
+
+def _name_unexplained(layer: LayerError) -> LayerCause:
+    """Say what was ruled out, and advise only on what could not be."""
+    tried, cause = ["rounding", "clipping", "a gain", "an offset"], UNEXPLAINED
+    if layer.changes_tried:
+        tried.append("another order of the values")
+        tried.append(f"{layer.changes_tried} changes to its attributes, constants and operators")
+    fit = None if layer.weights else weights.fit_weights(layer)
+    if layer.weights or (fit and fit.share < thresholds.MOST):
+        tried.append("its stored weights" if layer.weights else "any change in its weights")
+    evidence = f"The layer's own SNR is {layer.snr_db:.1f} dB. Ruled out: {', '.join(tried)}."
+    if LINEAR_OPS.isdisjoint(layer.ops) or layer.weights:
+        return LayerCause(cause, evidence)
+    if layer.can_saturate and not layer.own_nodes:
+        advice = "On x86 without VNNI 8-bit weights can saturate: try 7 bits (reduce_range, overflow_fix)."
+        cause = cause.narrow("possible saturation", advice)
+    elif "weights" not in tried[-1] and not layer.stored:
+        evidence += " Its weights could not be checked."
+        if layer.is_usual:
+            evidence += " Other layers with weights have as much error, as rounded weights would leave."
+        hint = "Name the quantized model with --encodings, to have its weights checked. "
+        is_ir = layer.candidate_trace.info.kind == "openvino"  # which no ONNX model stands behind
+        cause = cause.narrow("unexplained weights", cause.advice if is_ir else hint + cause.advice)
+    return LayerCause(cause, evidence)
 
 
 def _fit_advice(cause: Cause, layer: LayerError) -> Cause:

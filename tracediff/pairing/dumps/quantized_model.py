@@ -20,11 +20,9 @@ from tracediff.graph.topology import Node, ValueGroups
 from tracediff.pairing.dumps.dump import Dump
 from tracediff.pairing.dumps.open import open_matched
 from tracediff.pairing.pairs import pair_tensors
-from tracediff.pairing.values.decoder import read_arrays
-from tracediff.pairing.values.entries import CODES, Entry, Key
-from tracediff.pairing.values.names import NameIndex
+from tracediff.pairing.values.decoder import OFF_LEVEL, read_arrays
+from tracediff.pairing.values.entries import CODES, Entry, Key, NameIndex
 from tracediff.pairing.values.reference import SampledReference
-from tracediff.pairing.values.scales import OFF_LEVEL
 
 
 def open_with_model(

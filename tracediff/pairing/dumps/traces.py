@@ -16,12 +16,17 @@ from tracediff.data.preprocessing.same_input import differs_beyond_rounding
 from tracediff.data.traces.trace import Alias, Doubt, ReadSample, Trace, TraceInfo
 from tracediff.pairing.dumps.dump import Dump
 from tracediff.pairing.dumps.map_csv import LEFT_OUT, Row, file_label
-from tracediff.pairing.values.decoder import Decoding, decode_tensor, drop_unit_axes, read_arrays
+from tracediff.pairing.values.decoder import (
+    Decoding,
+    decode_tensor,
+    drop_unit_axes,
+    find_stored_params,
+    read_arrays,
+)
 from tracediff.pairing.values.entries import Entry, Key
 from tracediff.pairing.values.matcher import ValueMatch
 from tracediff.pairing.values.reference import SampledReference
 from tracediff.pairing.values.revision import is_fitted, is_guessed
-from tracediff.pairing.values.scales import find_stored_params
 
 
 class RawDump(Trace):

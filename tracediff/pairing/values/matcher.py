@@ -13,11 +13,10 @@ from tracediff.base.levels import radix
 from tracediff.data.traces.trace import Doubt
 from tracediff.graph.ops import MOVES
 from tracediff.pairing.values.alignment import Alignment, Targets
-from tracediff.pairing.values.decoder import Pairing
+from tracediff.pairing.values.decoder import Pairing, fit_scale
 from tracediff.pairing.values.entries import Entry
 from tracediff.pairing.values.revision import Reviser, find_doubts
 from tracediff.pairing.values.sample import ValueSample
-from tracediff.pairing.values.scales import fit_scale
 
 _ALTERNATIVES_KEPT = 3  # for each tensor, while later entries are still free
 _LEFT_OVERS_TRIED = 16  # for each tensor, at the end

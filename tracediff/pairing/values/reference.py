@@ -16,7 +16,7 @@ from tracediff.data.traces.trace import Trace
 from tracediff.graph.model import Model
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.graph.topology import Topology, ValueGroups
-from tracediff.pairing.values.names import NameIndex
+from tracediff.pairing.values.entries import NameIndex
 from tracediff.pairing.values.sample import Shortlist, ValueSample
 
 _LONGEST_REPLAY = 16  # nodes with weights; further from a pair, the reference's own values are as good

@@ -15,11 +15,11 @@ from tracediff.pairing.values.entries import (
     ANY_TYPE,
     Entry,
     TensorFile,
+    add_usual_hints,
     holds_numbers,
     looks_numeric,
     npz_members,
 )
-from tracediff.pairing.values.names import add_usual_hints
 
 _SUFFIXES = (".npy", ".npz", ".bin", ".raw", ".txt")  # of two copies of a tensor, the first is read
 

@@ -12,8 +12,7 @@ from tracediff.base.errors import TracediffError, WarningRecord, first_few, plur
 from tracediff.base.paths import name_folder
 from tracediff.data.inputs.finding import natural_order
 from tracediff.pairing.dumps.dump import DumpFolder
-from tracediff.pairing.values.entries import Entry, TensorFile, read_text
-from tracediff.pairing.values.names import simplify_name, strip_suffixes
+from tracediff.pairing.values.entries import Entry, TensorFile, read_text, simplify_name, strip_suffixes
 
 _TAIL = r"_(?P<width>\d{5,})x(?P<height>\d{5,})(?:_float\.bin|\.y)"
 _PATTERNS = [

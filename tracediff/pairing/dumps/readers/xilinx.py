@@ -10,8 +10,18 @@ from tracediff.base.arrays import Shape
 from tracediff.graph.model import file_sha256
 from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.dumps.readers.generic import entries_of, tensor_files
-from tracediff.pairing.values.entries import ANY_TYPE, CODES, Entry, TensorFile, has_shape_line, read_text
-from tracediff.pairing.values.names import add_usual_hints, is_parameter, simplify_name, strip_suffixes
+from tracediff.pairing.values.entries import (
+    ANY_TYPE,
+    CODES,
+    Entry,
+    TensorFile,
+    add_usual_hints,
+    has_shape_line,
+    is_parameter,
+    read_text,
+    simplify_name,
+    strip_suffixes,
+)
 
 _REAL = "_float"
 _FIX_NEURON = r"_int8|_aquant"

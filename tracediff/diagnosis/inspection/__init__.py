@@ -1,1 +1,0 @@
-"""The `inspect` command: what one trace shows by itself."""
