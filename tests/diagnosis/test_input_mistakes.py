@@ -50,7 +50,10 @@ def assert_named(report, words):
         assert (word in report.verdict.summary) == any(word in wanted for wanted in words)
 
 
-@pytest.mark.parametrize(("folder", "model"), [(CLASSIFIER, "int8.onnx"), (SEGMENTER, "float.onnx")])
+@pytest.mark.parametrize(
+    ("folder", "model"),
+    [(CLASSIFIER, "int8.onnx"), pytest.param(SEGMENTER, "float.onnx", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_in_the_input_is_named(folder, model, mistake, tmp_path):
     wrong, words = MISTAKES[mistake]

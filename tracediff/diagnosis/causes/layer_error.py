@@ -175,7 +175,7 @@ class LayerError:
                 if own and (params := paired.declared_params(reader)) and params.is_same(own):
                     if paired.setup.topology.op(reader) == "Concat":
                         return reader
-                    found += [reader] * (reader not in found)
+                    found += [] if reader in found else [reader]
         return None
 
     @cached_property

@@ -42,11 +42,9 @@ def find_other_layout(layer: LayerError) -> LayerCause | None:
 def find_other_type(layer: LayerError) -> LayerCause | None:
     """Tested first, since misread bytes are often NaN."""
     expected, actual = layer.samples[0].replayed, layer.samples[0].unscaled
-    return (
-        _name_fit(layer, fit_type(expected, actual))
-        if expected is not None and _is_scrambled(layer)
-        else None
-    )
+    if expected is None or not _is_scrambled(layer):
+        return None
+    return _name_fit(layer, fit_type(expected, actual))
 
 
 def _is_scrambled(layer: LayerError) -> bool:
@@ -54,9 +52,8 @@ def _is_scrambled(layer: LayerError) -> bool:
     signal, error = layer.replayed.var() * layer.replayed.size, energy(layer.error)
     if not signal or layer.is_usual or snr_db(signal, error) >= thresholds.POOR_DB:
         return False
-    return not (
-        layer.levels.is_declared and layer.energies[1] > thresholds.MOST * error
-    )  # or it is only coarse
+    is_only_coarse = layer.levels.is_declared and layer.energies[1] > thresholds.MOST * error
+    return not is_only_coarse
 
 
 def _name_fit(layer: LayerError, fit: tuple[Cause, float] | None) -> LayerCause | None:

@@ -276,12 +276,9 @@ def _rms(values: Array) -> float:
 def _describe_wide_range(layer: LayerError, tensor: str, values: Array, step: float) -> str:
     """`values` are those of `tensor`, the layer's result or its input, on the worst sample. Empty if nothing did."""
     topology, real = layer.model.topology, layer.samples[0].real
-    if topology.op(topology.origin(tensor, MOVES)) == "Softmax" and real is None:
-        values = (
-            subsample(values, _MOST_PROBABILITIES)[np.newaxis]
-            if values.size > _MOST_PROBABILITIES
-            else values
-        )
+    is_softmax = topology.op(topology.origin(tensor, MOVES)) == "Softmax"
+    if is_softmax and real is None and values.size > _MOST_PROBABILITIES:
+        values = subsample(values, _MOST_PROBABILITIES)[np.newaxis]
     sizes = np.abs(np.where(find_signal(values), values, 0))
     peak, vanishing = sizes.max(initial=0), (sizes < step / 2) & (sizes > 0)
     real_peak = (sizes * real).max() if real is not None and real.shape[:-1] == sizes.shape[:-1] else peak
@@ -289,7 +286,7 @@ def _describe_wide_range(layer: LayerError, tensor: str, values: Array, step: fl
         return (
             f"Padding stretches the range: it reaches {peak:.3g}, and the real tokens only {real_peak:.3g}."
         )
-    if topology.op(topology.origin(tensor, MOVES)) == "Softmax" and vanishing.any():
+    if is_softmax and vanishing.any():
         return (
             f"{vanishing.mean():.0%} of the probabilities round to zero, though together they hold "
             f"{sizes[vanishing].sum() / sizes.sum():.0%} of the weight."

@@ -83,7 +83,7 @@ def find_rounded_weights(layer: LayerError, least: float = thresholds.CONFIRMED_
         return None
     worst = min(layer.weights, key=lambda held: held.snr_db)
     return (
-        f"The stored weights{' share one scale and' * worst.has_one_scale} match the float ones to "
+        f"The stored weights{' share one scale and' if worst.has_one_scale else ''} match the float ones to "
         f"{worst.snr_db:.1f} dB, which explains {share:.0%} of this layer's error."
     )
 

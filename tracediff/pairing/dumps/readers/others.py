@@ -30,18 +30,12 @@ _RKNN_CONVERTED = r"_+(int8|int16|float16)"
 _RKNN_ADDED = _RKNN_CONVERTED + r"|[-_](rs|sw|mm|tp|pad)"
 _QNN_RESULT = re.compile(r"Result_\d+")
 _QNN_NATIVE = "_native"
-_QNN_KINDS = {
-    0: "int",
-    1: "uint",
-    2: "float",
-    3: "int",
-    4: "uint",
-    5: "uint",
-}  # 3 and 4: fixed point; 5: bool
+# 3 and 4 are fixed point, and 5 is bool.
+_QNN_KINDS = {0: "int", 1: "uint", 2: "float", 3: "int", 4: "uint", 5: "uint"}
 _TPU_MLIR_SIMULATED = "_tpu_outputs.npz"
 _TPU_MLIR_CAST = re.compile(r"(.+)_([su]?i(?:4|8|16|32)|b?f16|f32)")
-_AS_CONVOLUTION = "__matmul_converted"
-_MNN_HELPER = rf"_raster_\d+|{_AS_CONVOLUTION}"
+_MNN_AS_CONV = "__matmul_converted"
+_MNN_HELPER = rf"_raster_\d+|{_MNN_AS_CONV}"
 
 
 def is_kneron(folder: DumpFolder) -> bool:
@@ -242,8 +236,8 @@ def read_mnn(folder: DumpFolder) -> list[Entry]:
 
 
 def _add_mnn_hints(entry: Entry, names: set[str]) -> Entry:
-    if entry.name.endswith(_AS_CONVOLUTION):
-        return replace(entry, stems=strip_suffixes(entry.name, _AS_CONVOLUTION))
+    if entry.name.endswith(_MNN_AS_CONV):
+        return replace(entry, stems=strip_suffixes(entry.name, _MNN_AS_CONV))
     # A raster step may hold its operator's input, a value in between, or the only copy of its result.
     operator = strip_suffixes(entry.name, _MNN_HELPER)[-1:]
     return replace(entry, guesses=operator if names.isdisjoint(operator) else ())
