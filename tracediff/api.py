@@ -157,7 +157,7 @@ def compare(
         raise TracediffError(
             "A PyTorch module can only be the reference. Give it first, and its export second."
         )
-    calibrating = None if calibration is None else _find_inputs(calibration, preprocessing)
+    calibrating = _find_any_inputs(calibration, preprocessing)
     building = make_toolchain(
         toolchain, calibrating, max_builds, build_timeout, reference_toolchain, [candidate, baseline]
     )
@@ -176,16 +176,17 @@ def compare(
             None, model, _check_options(options, target), encodings=_to_encodings(encodings)
         )
         if building:
-            opening = replace(opening, inputs=None if inputs is None else _find_inputs(inputs, preprocessing))
-            return compare_with_toolchain(
-                to_model_path("reference", reference, files), building, opening, wanted
+            path, samples = (
+                to_model_path("reference", reference, files),
+                _find_any_inputs(inputs, preprocessing),
             )
+            return compare_with_toolchain(path, building, replace(opening, inputs=samples), wanted)
         candidate = _to_source("candidate", candidate, files)
         baseline = None if baseline is None else _to_source("baseline", baseline, files)
         if is_module(reference):
             trusted, samples = _record(reference, model or candidate, inputs, preprocessing, files)
         else:
-            samples = None if inputs is None else _find_inputs(inputs, preprocessing)
+            samples = _find_any_inputs(inputs, preprocessing)
             trusted = _to_source("reference", reference, files)
         return run_comparison(trusted, candidate, baseline, replace(opening, inputs=samples), wanted)
 
@@ -194,7 +195,7 @@ def compare(
 def fix(
     float_model: ModelSource,
     quantized: ModelSource | None = None,
-    inputs: Given | None = None,
+    inputs: Given | Inputs | None = None,
     output: PathLike | None = None,
     *,
     target_snr: float | None = None,
@@ -227,17 +228,13 @@ def fix(
     """
     if inputs is None:
         raise TracediffError(NO_INPUTS)
-    calibrating = None if calibration is None else _find_inputs(calibration, preprocessing)
+    calibrating = _find_any_inputs(calibration, preprocessing)
     building = make_toolchain(toolchain, calibrating, max_builds, build_timeout, None, [quantized])
     check_type("remedy", remedy, Integral | None, "a remedy's number")
-    numbers = {
-        "target_snr": target_snr,
-        "time_limit": time_limit,
-        "max_latency": max_latency,
-        "max_size": max_size,
-    }
-    for name, number in numbers.items():
-        check_type(name, number, Real | None, "a number")
+    check_type("target_snr", target_snr, Real | None, "a number")
+    check_type("time_limit", time_limit, Real | None, "a number")
+    check_type("max_latency", max_latency, Real | None, "a number")
+    check_type("max_size", max_size, Real | None, "a number")
     check_type("max_float", max_float, Real | None, "a percentage")
     task = make_metric(metric, labels, evaluate, max_drop, lower_is_better)
     wanted = RepairOptions(
@@ -253,29 +250,21 @@ def fix(
         max_size,
         load_remedy(None if plan is None else to_path("plan", plan), remedy),
     )
-    written, samples, scales = (
-        to_path("output", output),
-        _find_inputs(inputs, preprocessing),
-        _to_encodings(encodings),
-    )
+    path, written = to_model_path("float_model", float_model, UNTIL_EXIT), to_path("output", output)
+    samples, scales = _find_inputs(inputs, preprocessing), _to_encodings(encodings)
     if building:
-        path = to_model_path("float_model", float_model, UNTIL_EXIT)
         check_outputs([written], [path, *building.list_sources()], samples)
-        return write_list(
-            path, building, OpenOptions(samples, run=wanted.options, encodings=scales), wanted, written
-        )
-    paths = (
-        to_model_path("float_model", float_model, UNTIL_EXIT),
-        to_model_path("quantized", quantized, UNTIL_EXIT),
-    )
-    check_outputs([written], [*paths, scales], samples)
-    models = load_mapped(paths[0]), load_encoded(paths[1], scales)
-    with collect_warnings() as saving:
+        opening = OpenOptions(samples, run=wanted.options, encodings=scales)
+        return _write_list(path, building, opening, wanted, written)
+    candidate = to_model_path("quantized", quantized, UNTIL_EXIT)
+    check_outputs([written], [path, candidate, scales], samples)
+    with collect_warnings() as of_files:
+        models = load_mapped(path), load_encoded(candidate, scales)
         result = repair(*models, samples, wanted, lambda best: save_model(best, written))
-    return replace(result, warnings=list(merge_warnings(result.warnings, saving)))
+    return replace(result, warnings=list(merge_warnings(of_files, result.warnings)))
 
 
-def write_list(
+def _write_list(
     model: Path, toolchain: ToolchainOptions, options: OpenOptions, wanted: RepairOptions, output: Path
 ) -> ListResult:
     if output.suffix.lower() == ".onnx":
@@ -334,6 +323,10 @@ def _to_encodings(given: PathLike | None) -> Path | None:
 def _find_inputs(inputs: Given | Inputs, preprocessing: Preprocessing | str | None) -> Inputs:
     preprocessing = _check_preprocessing(preprocessing)
     return inputs if isinstance(inputs, Inputs) else find_inputs(inputs, preprocessing)
+
+
+def _find_any_inputs(inputs: Given | None, preprocessing: Preprocessing | str | None) -> Inputs | None:
+    return None if inputs is None else _find_inputs(inputs, preprocessing)
 
 
 def _check_preprocessing(preprocessing: Preprocessing | str | None) -> Preprocessing | None:

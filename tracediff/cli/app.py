@@ -16,9 +16,8 @@ from typer.core import TyperCommand, TyperGroup
 
 from tracediff.base.errors import TracediffError, explain_system_errors
 from tracediff.base.paths import to_path
-from tracediff.cli.commands import adapter, check, compare, dump, expose, fix, inspect, show
+from tracediff.cli.commands import adapter, check, compare, dump, expose, fix, inspect, record, show
 from tracediff.cli.console import complain, guard_streams, say
-from tracediff.cli.record import record
 from tracediff.version import __version__
 
 

@@ -1,35 +1,36 @@
 """The commands. Each imports its work when it runs, so that `--help` stays quick."""
 
 import math
+import shlex
+import subprocess
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 from typer import Argument, Exit, Option
 
-from tracediff.base.errors import TracediffError, pluralize, warn
+from tracediff.base.errors import TracediffError, collect_warnings, pluralize
+from tracediff.base.paths import IS_WINDOWS
 from tracediff.cli.console import complain, print_result, print_warnings, say, showing_work, table_width
 from tracediff.cli.flags import (
-    ExportFlags,
-    FileFlags,
-    InputFlags,
-    MetricFlags,
-    RunFlags,
-    TableFlags,
-    TextFileFlags,
-    ToolchainFlags,
-    VendorFlags,
-    choice,
-)
-from tracediff.cli.interrupts import raise_on_interrupt
-from tracediff.cli.single_flags import (
     EncodingsFlag,
     Exclude,
     GenerateFlag,
     Include,
+    InputFlags,
     JudgeFlag,
+    MetricFlags,
+    RunFlags,
+    SearchFlags,
     StateFlag,
     TargetFlag,
+    ToolchainFlags,
+    VendorFlags,
+    choice,
 )
+from tracediff.cli.interrupts import raise_on_interrupt, wait_for_program
+from tracediff.cli.report_flags import ExportFlags, FileFlags, TableFlags, TextFileFlags
 from tracediff.report.outputs import check_outputs
 
 ADAPTERS = ("onnxruntime", "rknn", "esp-ppq", "quark", "tidl", "kneron")
@@ -156,6 +157,7 @@ def compare(
     from tracediff.diagnosis.comparison import compare_with_toolchain, run_comparison
     from tracediff.diagnosis.run import CompareOptions
     from tracediff.judging.kinds import parse_choices
+    from tracediff.report.exports import write_advice
     from tracediff.report.findings import describe_shortfall
     from tracediff.sources import OpenOptions
 
@@ -182,21 +184,9 @@ def compare(
         reference_provider,
         encodings,
     )
-    check_outputs(
-        [*files.paths(), *exports.paths(), vendor.write_map],
-        [
-            reference,
-            candidate,
-            model,
-            baseline,
-            encodings,
-            *vendor.sources(),
-            *run.sources(),
-            *task.sources(),
-            *(toolchain.list_sources() if toolchain else ()),
-        ],
-        options.inputs,
-    )
+    sources = [reference, candidate, model, baseline, encodings, *vendor.sources(), *run.sources()]
+    sources += [*task.sources(), *(toolchain.list_sources() if toolchain else ())]
+    check_outputs([*files.paths(), *exports.paths(), vendor.write_map], sources, options.inputs)
     with files.bundling_crash(), showing_work():
         if toolchain:
             report = compare_with_toolchain(reference, toolchain, options, wanted)
@@ -205,7 +195,7 @@ def compare(
             report = run_comparison(reference, candidate, baseline, options, wanted)
     table.print(report, layer)
     files.write(report)
-    exports.write_advice(report)
+    exports.write(partial(write_advice, report=report))
     snr, status = report.verdict.snr_db, report.verdict.status
     if fail_under is not None and (snr is None or snr < fail_under):
         _fail(describe_shortfall(report, fail_under))
@@ -236,8 +226,8 @@ def inspect(
     A model runs on the inputs. For a trace or a dump, -i names the original image.
     """
     from tracediff.diagnosis.inspection import inspect_source
-    from tracediff.report.checks import render_inspection
     from tracediff.report.csv_json import write_json
+    from tracediff.report.terminal import render_inspection
     from tracediff.sources import OpenOptions
 
     samples = inputs.find()
@@ -267,8 +257,8 @@ def check(
     """Find hazards in one model. Exits with status 1 if something will surely fail."""
     from tracediff.diagnosis.checks.result import ERROR
     from tracediff.diagnosis.checks.run import check_file
-    from tracediff.report.checks import render_check_result
     from tracediff.report.csv_json import write_json
+    from tracediff.report.terminal import render_check_result
 
     target = None if target is None else choice("--for", target, ("dpu", "fp16"))
     samples = inputs.find()
@@ -299,27 +289,7 @@ def fix(
     task: MetricFlags,
     building: ToolchainFlags,
     exports: ExportFlags,
-    target_snr: Annotated[
-        float | None, Option(metavar="DB", help="Stop at this SNR; exit with status 1 if it is missed.")
-    ] = None,
-    max_float: Annotated[
-        float | None,
-        Option(
-            metavar="PERCENT",
-            help="The share of layers that may get more bits (default 10). 0: integers only.",
-        ),
-    ] = None,
-    max_latency: Annotated[
-        float | None, Option(metavar="R", help="The most latency, as a multiple of the candidate's.")
-    ] = None,
-    max_size: Annotated[float | None, Option(metavar="R", help="The most size, likewise.")] = None,
-    plan: Annotated[
-        Path | None, Option(metavar="REPORT.json", help="Apply a remedy from this report, with no search.")
-    ] = None,
-    remedy: Annotated[int | None, Option(metavar="N", help="Its number. Default: the advised one.")] = None,
-    time_limit: Annotated[
-        float | None, Option(metavar="SECONDS", help="Stop the search, and keep the best model so far.")
-    ] = None,
+    search: SearchFlags,
     judge: JudgeFlag = None,
     generate: GenerateFlag = None,
     target: TargetFlag = "cpu",
@@ -331,66 +301,29 @@ def fix(
 ) -> None:
     """Repair a quantized model, and prove the repair on held-out samples."""
     from tracediff import api
-    from tracediff.backends.table import load_encoded
-    from tracediff.graph.expose import save_model
-    from tracediff.graph.mapped_weights import load_mapped
-    from tracediff.judging.kinds import parse_choices
-    from tracediff.repair.run import RepairOptions, repair
-    from tracediff.repair.saved_plan import load_remedy
     from tracediff.report.csv_json import write_json
-    from tracediff.report.exports import MEASURED_IN_REPAIR
-    from tracediff.report.repair import describe_failure, render, render_list
-    from tracediff.sources import OpenOptions
+    from tracediff.report.exports import write_settings
+    from tracediff.report.repair import describe_failure, render
 
-    goal = RepairOptions(
-        target_snr,
-        max_float,
-        run.options(target),
-        parse_choices(judge),
-        time_limit,
-        task.load(),
-        state or (),
-        generate,
-        max_latency,
-        max_size,
-        load_remedy(plan, remedy),
-    )
     toolchain, samples = building.load(inputs, [quantized]), inputs.require()
-    sources = [*run.sources(), *task.sources(), *(toolchain.list_sources() if toolchain else ())]
-    check_outputs(
-        [output, json, *exports.paths()], [float_model, quantized, encodings, plan, *sources], samples
-    )
-    if toolchain:
-        with showing_work():
-            listed = api.write_list(
-                float_model,
-                toolchain,
-                OpenOptions(samples, run=goal.options, encodings=encodings),
-                goal,
-                output,
-            )
-        print_warnings(listed.warnings)
-        print_result(render_list(listed))
-        say(f"Wrote {output}.")
-        if json:
-            write_json(json, listed.to_dict())
-        exports.write_repair(listed.settings, float_model, listed.basis)
-        if listed.missed_target:
-            _fail("The best list that was found does not meet the target.")
-        return
-    assert quantized
+    sources = [float_model, quantized, encodings, search.plan, *run.sources(), *task.sources()]
+    sources += toolchain.list_sources() if toolchain else ()
+    check_outputs([output, json, *exports.paths()], sources, samples)
+    keywords = vars(search) | vars(task) | vars(building)
+    keywords |= {"judge": judge, "generate": generate, "encodings": encodings, "state": state}
+    keywords["calibration"] = toolchain and toolchain.calibration  # as samples, read with the flags of -i
     with showing_work():
-        models = load_mapped(float_model), load_encoded(quantized, encodings)
-        outcome = repair(*models, samples, goal, lambda best: save_model(best, output))
-        for record in outcome.warnings:
-            warn(record.code, record.message)
-    print_result(render(outcome, output, table_width()))
+        result = api.fix(float_model, quantized, samples, output, options=run.options(target), **keywords)
+    print_warnings(result.warnings)
+    print_result(render(result, output, table_width()))
     if json:
-        write_json(json, outcome.to_dict())
-    exports.write_repair(outcome.settings, float_model, MEASURED_IN_REPAIR)
-    if outcome.stopped_by == "interrupt":
+        write_json(json, result.to_dict())
+    exports.write(
+        partial(write_settings, settings=result.settings, basis=result.basis, float_model=float_model)
+    )
+    if getattr(result, "stopped_by", None) == "interrupt":
         raise KeyboardInterrupt
-    if failure := describe_failure(outcome):
+    if failure := describe_failure(result):
         _fail(failure)
 
 
@@ -415,3 +348,35 @@ def show(
     table.print(saved)
     raise_on_interrupt()
     files.write(saved)
+
+
+def record(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND", help="As in: -- python app.py a.wav")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    limit: Annotated[str, Option(metavar="SIZE", help="The most to save for each model.")] = "1GB",
+) -> None:
+    """Run your Python program, and save what it feeds to each model in onnxruntime."""
+    from tracediff.base.resources import parse_size
+    from tracediff.data.recording.run import record_command
+
+    raise_on_interrupt()
+    with collect_warnings() as warnings:
+        status, recorded = record_command(command, output, parse_size(limit), wait_for_program)
+    print_warnings(warnings)
+    # All is said on stderr, and after the program, whose output stays its own.
+    join = subprocess.list2cmdline if IS_WINDOWS else shlex.join
+    for own in recorded:
+        complain("recorded", "green", f"{pluralize(own.steps, 'step')} of {own.model.name}")
+        words = ["tracediff", "compare", *_name_sides(own.model), "-i", str(own.feeds)]
+        complain("  next", "dim", join(words))
+    raise Exit(status)
+
+
+def _name_sides(model: Path) -> list[str]:
+    from tracediff.graph.mapped_weights import load_mapped
+
+    path = str(model.relative_to(Path.cwd()) if model.is_relative_to(Path.cwd()) else model)
+    with suppress(TracediffError, OSError):  # compare will say what is wrong with it
+        if load_mapped(model).topology.is_quantized:
+            return ["FLOAT.onnx", path]
+    return [path, "QUANTIZED.onnx"]

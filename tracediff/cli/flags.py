@@ -1,41 +1,72 @@
-"""The flags that several commands share, in groups. `app.py` hands each group to a command as one parameter."""
+"""The flags that say what to run. `app.py` hands each group of them to a command as one parameter."""
 
 import os
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich.text import Text
 from typer import Option
 
 from tracediff.base.errors import TracediffError
-from tracediff.base.paths import to_path
-from tracediff.cli.console import print_result, print_warnings, say, table_width
-from tracediff.report.text import SORTS, indent, printable
 
 if TYPE_CHECKING:
     from tracediff.backends.options import RunOptions
     from tracediff.backends.toolchain.builder import ToolchainOptions
     from tracediff.data.inputs.images import Preprocessing
     from tracediff.data.inputs.samples import Inputs
-    from tracediff.diagnosis.result import Report
-    from tracediff.experiments.settings import QuantizerSettings
     from tracediff.judging.user_metric import UserMetric
     from tracediff.pairing.dumps.dump import DumpOptions
-    from tracediff.report.bundle.archive import Bundle
 
 _input = partial(Option, rich_help_panel="Inputs", show_default=False)
 _run = partial(Option, rich_help_panel="Running a model", show_default=False)
 _toolchain = partial(Option, rich_help_panel="Your toolchain", show_default=False)
 _dump = partial(Option, rich_help_panel="Vendor dumps", show_default=False)
 _metric = partial(Option, rich_help_panel="Your metric", show_default=False)
-_table = partial(Option, rich_help_panel="Terminal table")
-_file = partial(Option, metavar="FILE", rich_help_panel="Report files")
+
+Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tensors. Repeats.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tensors. Repeats.")]
+JudgeFlag = Annotated[
+    list[str] | None,
+    Option(
+        metavar="GLOB[=KIND]",
+        help="The outputs that count: classes, mask, detections, heatmap, landmarks, embedding, sound, values or "
+        "state. Repeats.",
+    ),
+]
+StateFlag = Annotated[
+    list[str] | None,
+    Option(
+        metavar="OUT=IN",
+        help="The output that feeds an input at the next step, or none. Repeats.",
+        rich_help_panel="Inputs",
+    ),
+]
+GenerateFlag = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        help="Judge N tokens of greedy decoding after each prompt.",
+        rich_help_panel="Inputs",
+    ),
+]
+TargetFlag = Annotated[
+    str,
+    Option(
+        metavar="cpu|npu",
+        help="npu: exact integer arithmetic, and only integer remedies.",
+        rich_help_panel="Running a model",
+    ),
+]
+EncodingsFlag = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="AIMET's encodings, the QDQ model that a dump was made from, or none. Default: the file beside the model.",
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -47,9 +78,13 @@ class InputFlags:
         ),
     ] = None
     random: Annotated[int | None, _input(metavar="N", min=1, help="Use N seeded random samples.")] = None
-    preprocess: Annotated[
+    preset: Annotated[
         str | None,
-        _input(metavar="NAME", help="For images: imagenet, tensorflow, kneron, yolo, caffe or raw."),
+        _input(
+            "--preprocess",
+            metavar="NAME",
+            help="For images: imagenet, tensorflow, kneron, yolo, caffe or raw.",
+        ),
     ] = None
     mean: Annotated[str | None, _input(metavar="A,B,C", help="Subtracted from 0-255 pixels.")] = None
     std: Annotated[str | None, _input(metavar="A,B,C", help="Then divides them.")] = None
@@ -74,21 +109,13 @@ class InputFlags:
     def preprocessing(self) -> "Preprocessing":
         from tracediff.data.inputs.images import Preprocessing
 
-        mean, std, scale = (_parse_numbers(flag, getattr(self, flag)) for flag in ("mean", "std", "scale"))
-        return Preprocessing(
-            preset=self.preprocess,
-            mean=mean,
-            std=std,
-            scale=scale,
-            bgr=self.bgr,
-            resize=self.resize,
-            tokenizer=self.tokenizer,
-            sample_rate=self.sample_rate,
-            frame=self.frame,
-        )
+        given = {field.name: getattr(self, field.name) for field in fields(Preprocessing)}
+        for flag in ("mean", "std", "scale"):
+            given[flag] = _parse_numbers(flag, given[flag])
+        return Preprocessing(**given)
 
     def with_preset(self, preset: str) -> "Preprocessing":
-        return replace(self, preprocess=preset, mean=None, std=None, scale=None).preprocessing()
+        return replace(self, preset=preset, mean=None, std=None, scale=None).preprocessing()
 
     def find(self) -> "Inputs | None":
         from tracediff.data.inputs.finding import find_inputs
@@ -136,7 +163,7 @@ class RunFlags:
             runtime=choice("--runtime", self.runtime, tuple(RUNNERS)),
             provider=self.provider,
             provider_options=dict(
-                _key_value("--provider-option", text) for text in self.provider_option or ()
+                split_key_value("--provider-option", text) for text in self.provider_option or ()
             ),
             opt_level=self.opt_level.lower(),
             custom_ops=self.custom_ops or (),
@@ -203,6 +230,31 @@ class ToolchainFlags:
 
 
 @dataclass(frozen=True)
+class SearchFlags:
+    target_snr: Annotated[
+        float | None, Option(metavar="DB", help="Stop at this SNR; exit with status 1 if it is missed.")
+    ] = None
+    max_float: Annotated[
+        float | None,
+        Option(
+            metavar="PERCENT",
+            help="The share of layers that may get more bits (default 10). 0: integers only.",
+        ),
+    ] = None
+    max_latency: Annotated[
+        float | None, Option(metavar="R", help="The most latency, as a multiple of the candidate's.")
+    ] = None
+    max_size: Annotated[float | None, Option(metavar="R", help="The most size, likewise.")] = None
+    plan: Annotated[
+        Path | None, Option(metavar="REPORT.json", help="Apply a remedy from this report, with no search.")
+    ] = None
+    remedy: Annotated[int | None, Option(metavar="N", help="Its number. Default: the advised one.")] = None
+    time_limit: Annotated[
+        float | None, Option(metavar="SECONDS", help="Stop the search, and keep the best model so far.")
+    ] = None
+
+
+@dataclass(frozen=True)
 class VendorFlags:
     source_kind: Annotated[
         str | None,
@@ -228,7 +280,7 @@ class VendorFlags:
         return DumpOptions(kind, tuple(self.layer_info or ()), self.map, self.write_map)
 
 
-def _key_value(flag: str, text: str) -> tuple[str, str]:
+def split_key_value(flag: str, text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise TracediffError(f"{flag} takes NAME=VALUE, but found {text!r}.")
@@ -248,135 +300,3 @@ def _parse_numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
     if not all(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", word) for word in words):
         raise TracediffError(f"--{flag} takes numbers such as 123.675,116.28,103.53, but found {text!r}.")
     return tuple(map(float, words))
-
-
-@dataclass(frozen=True)
-class TableFlags:
-    sort: Annotated[str, _table(metavar="KEY", help="blame, snr, cosine, mae or graph.")] = "blame"
-    top: Annotated[int, _table(metavar="N", min=0, help="Rows to show; 0 shows all.")] = 10
-
-    def __post_init__(self) -> None:
-        choice("--sort", self.sort, SORTS)
-
-    def print(self, report: "Report", layer: str | None = None) -> None:
-        from tracediff.report.terminal import render
-
-        told = (
-            report.verdict.summary if report.verdict.status == "input" else ""
-        )  # then a warning is the verdict
-        print_warnings(warning for warning in report.warnings if warning.message not in told)
-        print_result(render(report, table_width(), self.sort.lower(), self.top))
-        if layer:
-            from tracediff.report.layer_detail import render_layer
-
-            say("")
-            print_result(render_layer(report, layer, table_width()))
-
-
-@dataclass(frozen=True)
-class TextFileFlags:
-    """The files that a saved report has enough for."""
-
-    csv: Annotated[Path | None, _file(help="Every layer, for a spreadsheet.")] = None
-    markdown: Annotated[Path | None, _file(help="A summary to paste into a ticket.")] = None
-
-    def paths(self) -> list[Path | None]:
-        return list(vars(self).values())
-
-    def write(self, report: "Report") -> None:
-        from tracediff.report.csv_json import to_csv, write_text
-        from tracediff.report.markdown import to_markdown
-        from tracediff.report.privacy import remove_folders
-
-        report = remove_folders(report)
-        if self.csv:
-            write_text(self.csv, to_csv(report))
-        if self.markdown:
-            write_text(self.markdown, to_markdown(report))
-
-
-@dataclass(frozen=True)
-class FileFlags(TextFileFlags):
-    json: Annotated[Path | None, _file(help="The whole report; `show` reads it again.")] = None
-    html: Annotated[Path | None, _file(help="One page with plots, which works offline.")] = None
-    bundle: Annotated[Path | None, _file(help="A zip of the reports and the culprit's layer.")] = None
-
-    def write(self, report: "Report") -> None:
-        from tracediff.report.csv_json import write_json, write_text
-        from tracediff.report.privacy import remove_folders
-
-        report = remove_folders(report, sys.argv[1:])
-        super().write(report)
-        if self.json:
-            write_json(self.json, report.to_dict())
-        if self.html:
-            from tracediff.report.html import to_html
-
-            write_text(self.html, to_html(report))
-        if self.bundle:
-            from tracediff.report.bundle.archive import write_bundle
-
-            _list_bundle(self.bundle, write_bundle(self.bundle, report))
-
-    @contextmanager
-    def bundling_crash(self) -> Iterator[None]:
-        """A toolchain's crash gives no report, but its bundle is what the vendor needs."""
-        from tracediff.diagnosis.toolchain.cuts import ToolchainCrash
-
-        try:
-            yield
-        except ToolchainCrash as crash:
-            if self.bundle:
-                from tracediff.report.bundle.archive import write_crash_bundle
-
-                _list_bundle(self.bundle, write_crash_bundle(self.bundle, crash))
-            raise
-
-
-def _list_bundle(path: Path, bundle: "Bundle") -> None:
-    """List what went in, since users may not be allowed to share their model."""
-    from rich.filesize import decimal
-
-    say("")
-    say(f"{path} ({decimal(path.stat().st_size)}) holds:")
-    for member in bundle.members:
-        print_result(indent(f"{member.name}: {member.description}"))
-    print_result(Text(printable(" ".join(bundle.notes))))
-
-
-@dataclass(frozen=True)
-class ExportFlags:
-    export: Annotated[
-        list[str] | None,
-        _file(
-            metavar="TOOLCHAIN=FILE",
-            help="Settings for onnxruntime, nncf, tidl, vitis or keep, as JSON. Repeats.",
-        ),
-    ] = None
-
-    def targets(self) -> list[tuple[str, Path]]:
-        if not self.export:
-            return []
-        from tracediff.experiments.toolchains import TOOLCHAINS
-
-        given = (_key_value("--export", text) for text in self.export)
-        return [
-            (choice("--export", name, tuple(TOOLCHAINS)), to_path("--export", file)) for name, file in given
-        ]
-
-    def paths(self) -> list[Path]:
-        from tracediff.report.exports import find_prepared_copy
-
-        return [own for _, path in self.targets() for own in (path, find_prepared_copy(path))]
-
-    def write_repair(self, settings: "QuantizerSettings", float_model: Path, basis: str) -> None:
-        from tracediff.report.exports import write_settings
-
-        for toolchain, path in self.targets():
-            print_warnings(write_settings(path, toolchain, settings, basis, float_model))
-
-    def write_advice(self, report: "Report") -> None:
-        from tracediff.report.exports import write_advice
-
-        for toolchain, path in self.targets():
-            print_warnings(write_advice(path, toolchain, report))

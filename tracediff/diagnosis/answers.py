@@ -1,6 +1,10 @@
-"""The verdict's sentences. Each function answers the reader's questions for one rule of verdict.py."""
+"""The verdict's sentences. Each function answers the reader's questions for one rule of verdict.py.
+
+Unless it gives a headline of its own, the verdict opens with what is lost.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tracediff.base import thresholds
@@ -22,6 +26,11 @@ from tracediff.diagnosis.wording import (
     name_group,
     to_sentence,
 )
+from tracediff.judging.judge import Judge
+from tracediff.judging.kinds import STATE
+from tracediff.judging.padding import reaches_attention
+from tracediff.measure.setup import ComparisonSetup
+from tracediff.pairing.unmatched import HELPER
 
 _NEXT_STEP = "If both models give wrong answers, check the preprocessing next."
 _IN_THE_INPUT = "In what the model was fed, and not in a layer."
@@ -56,13 +65,8 @@ class Case(Evidence):
         return score.is_surely_sound
 
 
-def _describe_loss(case: Case) -> str:
-    return f"{describe_loss(case.stats)}."
-
-
-def wrong_input(case: Case, problem: str, advice: str) -> Answers:
+def wrong_input(problem: str, advice: str) -> Answers:
     return {
-        "loss": _describe_loss(case),
         "where": _IN_THE_INPUT,
         "why": f"The candidate's input is not the reference's: {problem}.",
         "advice": advice,
@@ -71,13 +75,13 @@ def wrong_input(case: Case, problem: str, advice: str) -> Answers:
 
 def mistaken(case: Case, mistake: Answers) -> Answers:
     is_input = case.mistake and case.mistake.status == "input"
-    return {"loss": _describe_loss(case), "where": _IN_THE_INPUT if is_input else "", **mistake}
+    return {"where": _IN_THE_INPUT if is_input else "", **mistake}
 
 
 def wrong_shape(case: Case, first: str, lost: list[str]) -> Answers:
     difference = _describe_difference(case)
     return {
-        "loss": f"The output {lost[0]} has another shape." if lost else _describe_loss(case),
+        "loss": f"The output {lost[0]} has another shape." if lost else "",
         "where": f"Shapes first differ at {first}: {case.stats.misshapen[first]}.",
         "why": difference,
         "advice": "" if difference else "Check that layer's attributes, and that these are the same model.",
@@ -103,7 +107,6 @@ def no_outputs(case: Case) -> Answers:
 
 def hidden_overflow(case: Case, first: str) -> Answers:
     return {
-        "loss": _describe_loss(case),
         "where": f"But values overflow at {first} once they are stored in the model's own type.",
         "why": "This runtime hides that by computing in float32, and float16 hardware will not.",
         "advice": case.ranking.diagnoses[first].cause.advice,
@@ -152,17 +155,13 @@ def fine(case: Case) -> Answers:
     }
 
 
-def not_examined(case: Case) -> Answers:
-    return {
-        "loss": _describe_loss(case),
-        "advice": "--fast lists victims, not causes; run without it to find the layer.",
-    }
+def not_examined() -> Answers:
+    return {"advice": "--fast lists victims, not causes; run without it to find the layer."}
 
 
 def largest_drop(case: Case) -> Answers:
     first = case.ranking.order[0]
     return {
-        "loss": _describe_loss(case),
         "where": f"The SNR falls most across {first}, by {case.ranking.drops_db[first]:.0f} dB.",
         "advice": "" if case.has_float_model else "Name the float model with --model.",
         "confidence": "A fall in SNR is weak evidence, and gives no cause: no float layer could be run to check it.",
@@ -174,7 +173,7 @@ def too_few_pairs(case: Case) -> Answers:
     opening = f"{few}, which is too few" if few else "Too few tensors could be paired"
     where = f"The error arises somewhere in the {len(case.setup.nodes(first))} nodes that end at {first}."
     return {
-        "loss": f"{opening} to name a layer. {_describe_loss(case)}",
+        "loss": f"{opening} to name a layer. {describe_loss(case.stats)}.",
         "where": where if case.setup.is_span(first) else "",
         "advice": "Dump more layers, or name the files with --write-map and --map."
         if case.is_dump
@@ -184,7 +183,6 @@ def too_few_pairs(case: Case) -> Answers:
 
 def wrong_calibration(case: Case) -> Answers:
     return {
-        "loss": _describe_loss(case),
         "where": "The loss is spread over the model.",
         "why": case.ranking.miscalibration or "",
         "advice": _describe_remedies(case),
@@ -195,7 +193,6 @@ def wrong_calibration(case: Case) -> Answers:
 def guessed_pairs(case: Case) -> Answers:
     guessed = "names or scales" if case.is_dump else "pairs"
     return {
-        "loss": _describe_loss(case),
         "where": f"The error shows first at {case.culprits[0]}.",
         "advice": "Check the pairs with --write-map, and give them with --map." if case.is_dump else "",
         "confidence": f"It may start a few layers earlier, since {guessed} had to be guessed there.",
@@ -219,7 +216,6 @@ def localized(case: Case, proof: Outcome) -> Answers:
     opening = describe_harm(case.stats.score)
     loops = [loop for loop in case.loops if loop.diagnosis and case.culprits[0] in loop.layers]
     return {
-        "loss": _describe_loss(case),
         "where": [
             *(f"{mark}{opening} at {name_group(names)}." for mark, names in zip(marks, groups, strict=True)),
             *(loop.describe_leader() for loop in loops),
@@ -240,9 +236,8 @@ def localized(case: Case, proof: Outcome) -> Answers:
 
 def unexplained(case: Case) -> Answers:
     if difference := _describe_difference(case):
-        return {"loss": _describe_loss(case), "why": f"No layer's values explain that. {difference}"}
+        return {"why": f"No layer's values explain that. {difference}"}
     return {
-        "loss": _describe_loss(case),
         "where": f"The layers' own errors explain only {case.ranking.impacts.explained:.0%} of that, so the cause "
         "lies in something that was not paired or traced.",
         "advice": "See the warnings and what was left out.",
@@ -253,7 +248,6 @@ def one_leader(case: Case, proof: Outcome) -> Answers:
     first = case.ranking.order[0]
     found, run = case.ranking.diagnoses[first], _describe_proof(case, proof, case.ranking.proof.layers)
     return {
-        "loss": _describe_loss(case),
         "where": [f"Most of the error seems to start at {first}.", describe_blocks(case.setup, case.ranking)],
         "why": to_sentence(found.cause.meaning),
         "evidence": _describe_evidence(found),
@@ -270,7 +264,6 @@ def spread(case: Case) -> Answers:
         why += f" The activations' steps cause {share:.0%} of the error; weights and clipping cause the rest."
     rough = "" if ranking.impacts.adds_up else "The layers' errors interact, so these shares are rough."
     return {
-        "loss": _describe_loss(case),
         "where": [
             "The loss is spread over many layers.",
             describe_blocks(setup, ranking),
@@ -333,3 +326,41 @@ def _describe_samples(case: Case) -> str:
         worst = min(stream.scores, key=lambda span: stream.scores[span].snr_db)
         return f"The loss is worst from {stream.stream.labels[worst.start]} on."
     return f"The loss is worst on sample {case.labels[case.ranking.samples[0]]}."
+
+
+def list_untested(evidence: Evidence) -> list[str]:
+    """Name what the samples never tried, and so what even `ok` says nothing about."""
+    return [*_list_untried(evidence), *_list_unseen(evidence)]
+
+
+def list_missing(setup: ComparisonSetup) -> list[str]:
+    """List the reference's tensors that the candidate lacks."""
+    return [entry.tensor for entry in setup.unmatched if entry.side == "reference" and entry.reason != HELPER]
+
+
+def _list_untried(evidence: Evidence) -> Iterator[str]:
+    topology, judge, stats = evidence.setup.topology, evidence.setup.judge, evidence.stats
+    for branch in evidence.untaken:
+        yield f"The {branch.name} branch of the If that gives {branch.output}: no sample takes it."
+    masks = [name for name in topology.inputs if name in stats.masks and reaches_attention(topology, name)]
+    if masks and not any(stats.masks.values()):
+        yield f"Padding: the mask {masks[0]} hides nothing in any sample."
+    states = [name for name, kind in judge.kinds.items() if kind == STATE and not _is_stated(name, judge)]
+    if states and not (stats.stream or evidence.setup.answers):
+        yield f"Feeding {first_few(states, 2)} back: each sample was a single step, in which no error builds up."
+    agreements = [stats.score.agreements.get(head.outputs) for head in judge.heads]
+    if agreements and all(found and not found.count for found in agreements):
+        yield "Detections: the reference finds none in any sample."
+
+
+def _is_stated(output: str, judge: Judge) -> bool:
+    return any(choice.kind and choice.matches(output) for choice in judge.choices)
+
+
+def _list_unseen(evidence: Evidence) -> Iterator[str]:
+    setup, stats = evidence.setup, evidence.stats
+    if unread := [name for name in setup.judge.judged if not stats.has_scored(name, setup.judge)]:
+        yield f"The output {first_few(unread, 2)}: it could not be compared itself."
+    if (unread or not setup.judge.judged) and (missing := list_missing(setup)):
+        total = len(missing) + len(setup.pairs)
+        yield f"{len(missing)} of the reference's {total} tensors, which the candidate lacks: {first_few(missing, 2)}."

@@ -10,10 +10,10 @@ from tracediff.base import thresholds
 from tracediff.base.errors import collect_warnings
 from tracediff.diagnosis.baseline import against_baseline
 from tracediff.diagnosis.branches import compare_routes
+from tracediff.diagnosis.build_report import assign_roles
 from tracediff.diagnosis.generation import generate, head_with_generation
 from tracediff.diagnosis.metric import head_with_metric
 from tracediff.diagnosis.result import Report
-from tracediff.diagnosis.roles import assign_roles
 from tracediff.diagnosis.run import CompareOptions, compare_traces
 from tracediff.diagnosis.toolchain.opening import build_sides, open_float
 from tracediff.diagnosis.toolchain.verdict import add_builds

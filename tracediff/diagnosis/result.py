@@ -45,9 +45,7 @@ class Verdict:
     summary: str
     snr_db: float | None = None  # the worst judged SNR
     culprits: list[str] = field(default_factory=list, hash=False)
-    answers: dict[str, list[str]] = field(
-        default_factory=dict, hash=False
-    )  # the summary's lines, by question
+    answers: dict[str, list[str]] = field(default_factory=dict, hash=False)  # its lines, by question
     agrees: bool | None = None  # whether enough labels, pixels and detections are kept
 
     @classmethod
@@ -91,9 +89,8 @@ class StreamResult:
     step_snr_db: float | None  # with both sides in the same state
     snr_db: float  # with each in its own
     parts_at: int | None  # the step from which the stream is clearly the worse
-    curve: list[
-        list[float | None]
-    ]  # a step; the stream's SNR from there to the next; and a single step's there
+    # A step; the stream's SNR from there to the next; and a single step's there.
+    curve: list[list[float | None]]
 
 
 @dataclass(frozen=True)
@@ -239,30 +236,35 @@ class ReportData:
     device_run: DeviceRun | None
     labels: tuple[Sequence[str], Sequence[str]]  # of each side's samples, which a bundle leaves out
     boxes: Boxes | None
-    cut: dict[str, bytes] = field(
-        default_factory=dict
-    )  # the files of the smallest job that a toolchain gets wrong
+    # The files of the smallest job that a toolchain gets wrong.
+    cut: dict[str, bytes] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False)
-class Report:
-    """docs/api.md lists the public members."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SharedFields:
+    """What a Report and its JSON hold under the same names."""
 
     verdict: Verdict
+    metric: MetricResult | None = None
+    stream: StreamResult | None = field(default=None, repr=False)
+    generation: Generation | None = None
     outputs: list[Output]
-    rows: list[Layer] = field(repr=False)  # in rank order
-    unmatched: list[Unmatched] = field(repr=False)
-    warnings: list[WarningRecord]
-    run: RunInfo = field(repr=False)
-    data: ReportData | None = field(default=None, repr=False)  # a saved report has none
     remedies: list[RemedyResult] = field(default_factory=list)  # the best first
     iterations: list[Iterations] = field(default_factory=list, repr=False)  # for each loop, by blame
     split: Split | None = None
     worst_samples: list[SampleScore] = field(default_factory=list, repr=False)
-    metric: MetricResult | None = None
-    stream: StreamResult | None = field(default=None, repr=False)
-    generation: Generation | None = None
     untested: list[str] = field(default_factory=list)  # what the samples never tried
+    unmatched: list[Unmatched] = field(repr=False)
+    warnings: list[WarningRecord]
+    run: RunInfo = field(default_factory=RunInfo, repr=False)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Report(SharedFields):
+    """docs/api.md lists the public members."""
+
+    rows: list[Layer] = field(repr=False)  # in rank order
+    data: ReportData | None = field(default=None, repr=False)  # a saved report has none
 
     @property
     def is_count(self) -> bool:
@@ -282,20 +284,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields of the JSON report."""
-        return {
-            "schema": SCHEMA,
-            "verdict": asdict(self.verdict),
-            "metric": asdict(self.metric) if self.metric else None,
-            "stream": asdict(self.stream) if self.stream else None,
-            "generation": asdict(self.generation) if self.generation else None,
-            "outputs": [asdict(output) for output in self.outputs],
-            "layers": [asdict(row) for row in self.rows],
-            "remedies": [asdict(remedy) for remedy in self.remedies],
-            "iterations": [asdict(entry) for entry in self.iterations],
-            "split": asdict(self.split) if self.split else None,
-            "worst_samples": [asdict(entry) for entry in self.worst_samples],
-            "untested": list(self.untested),
-            "unmatched": [asdict(entry) for entry in self.unmatched],
-            "warnings": [asdict(record) for record in self.warnings],
-            "run": dict(self.run),
-        }
+        document = asdict(replace(self, data=None))
+        del document["data"]
+        document["layers"] = document.pop("rows")
+        return {"schema": SCHEMA, **document}

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from tracediff.base import thresholds
 from tracediff.data.traces.trace import Doubt
 from tracediff.diagnosis import answers
-from tracediff.diagnosis.answers import Case
+from tracediff.diagnosis.answers import Case, list_missing, list_untested
 from tracediff.diagnosis.causes.catalogue import Severity
 from tracediff.diagnosis.evidence import Evidence
 from tracediff.diagnosis.exported.verdict import judge_export
 from tracediff.diagnosis.ranking import Ranking
 from tracediff.diagnosis.result import Verdict
-from tracediff.diagnosis.untested import list_missing, list_untested
+from tracediff.diagnosis.wording import describe_loss
 
 
 class Decision(NamedTuple):
@@ -30,6 +30,8 @@ def decide(evidence: Evidence) -> Decision:
     snr = stats.score.snr_db if stats.score.snrs else None
     case = Case(**vars(evidence), snr_db=snr, culprits=culprits, unscored=unscored)
     verdict, rule = next((found, rule) for rule in _RULES if (found := rule(case)))
+    if "loss" not in verdict.answers:
+        verdict = verdict.add({"loss": f"{describe_loss(stats)}."})
     # Where only a length differs, a poor figure from before that point is known to be poor.
     is_unknown = unscored and (case.is_sound or not judge.data_shaped.issuperset(unscored))
     is_blamed = verdict.status == "localized" or rule is _wrong_input
@@ -70,7 +72,7 @@ def _spoiled(case: Case) -> Verdict | None:
 def _wrong_input(case: Case) -> Verdict | None:
     if (found := case.input_mismatch) is None:
         return None
-    return Verdict.of("input", answers.wrong_input(case, found.problem, found.diagnosis.cause.advice))
+    return Verdict.of("input", answers.wrong_input(found.problem, found.diagnosis.cause.advice))
 
 
 def _mistaken(case: Case) -> Verdict | None:
@@ -134,7 +136,7 @@ def _no_replay(case: Case) -> Verdict | None:
     if case.ranking.method == "blame":
         return None
     if case.ranking.method == "snr":
-        return Verdict.of("inconclusive", answers.not_examined(case))
+        return Verdict.of("inconclusive", answers.not_examined())
     return Verdict.of("localized" if case.culprits else "inconclusive", answers.largest_drop(case))
 
 

@@ -1,14 +1,14 @@
-"""Put the loss, the experiments and their advice into sentences."""
+"""Put the loss, its place, the experiments and their advice into sentences."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
 from tracediff.base.metrics import SNR_LIMIT_DB, noise
 from tracediff.base.resources import size_text
 from tracediff.diagnosis.blame.trials import Outcome
-from tracediff.diagnosis.blocks import share_by_block
 from tracediff.diagnosis.ranking import Ranking
 from tracediff.graph.ops import LINEAR_OPS
 from tracediff.judging.metrics import LABELS, OVERLAP, name_output
@@ -19,6 +19,9 @@ from tracediff.measure.setup import ComparisonSetup
 from tracediff.measure.stats import ComparisonStats
 
 _NAMED_PARTS = 3
+_QUARTERS = ("first", "second", "third", "last")
+_DEEPEST = 3
+_LEAST_LAYERS = 8  # fewer are quicker to read than their blocks
 
 
 def describe_loss(stats: ComparisonStats, score: Score | None = None) -> str:
@@ -193,6 +196,35 @@ def describe_blocks(setup: ComparisonSetup, ranking: Ranking, is_placed: bool = 
         if max(shares, key=shares.__getitem__, default=None) in setup.pairs
         else _describe_largest("block", shares)
     )
+
+
+def share_by_block(
+    names: Sequence[str], shares: Mapping[str, float], or_quarters: bool = True
+) -> dict[str, float]:
+    """Each block's part of the outputs' error. `names` and the result are in graph order."""
+    totals = defaultdict[str, float](float)
+    for name, block in _name_blocks(names, or_quarters).items() if len(names) >= _LEAST_LAYERS else ():
+        totals[block] += shares.get(name, 0.0)
+    return totals
+
+
+def _name_blocks(names: Sequence[str], or_quarters: bool) -> dict[str, str]:
+    """Exporters name tensors after their module, as in /layer.3/fc. Where they have not, take the model's quarters."""
+    for depth in range(_DEEPEST):  # the first number may be in a name that all share, as in /wav2vec2
+        blocks = {name: _find_block(name.removesuffix("_output_0"), depth) for name in names}
+        sizes = Counter(blocks.values())
+        if len(sizes) <= len(names) / 2 >= max(sizes.values()):
+            return blocks
+    quarters = {name: f"the {_QUARTERS[4 * index // len(names)]} quarter" for index, name in enumerate(names)}
+    return quarters if or_quarters else {}
+
+
+def _find_block(name: str, depth: int) -> str:
+    """Cut the name after a number, passing over `depth` of them. With none left, cut off its last part."""
+    ends = [found.start() for found in re.finditer(r"(?<=\d)[/._](?=\D)", name)]
+    if ends[depth:]:
+        return name[: ends[depth]]
+    return name if not depth and re.search(r"\d", name) else name.rpartition("/")[0] or name
 
 
 def describe_operators(setup: ComparisonSetup, ranking: Ranking) -> str:

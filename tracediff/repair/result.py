@@ -139,6 +139,11 @@ class RepairResult:
         return self.missed_snr or (self.after.task is not None and self.after.task.status != "ok")
 
     @property
+    def basis(self) -> str:
+        """The note of an export."""
+        return "These changes were measured in the repaired model. Measure again what your toolchain makes of them."
+
+    @property
     def missed_snr(self) -> bool:
         return self.target_snr_db is not None and self.after.snr_db < self.target_snr_db
 

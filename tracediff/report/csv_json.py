@@ -4,31 +4,15 @@ import csv
 import io
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from tracediff.base.arrays import shape_text
-from tracediff.base.errors import TracediffError, WarningRecord
+from tracediff.base.errors import TracediffError
 from tracediff.base.paths import write_atomically
 from tracediff.base.schema import SchemaError, load_json, parse_as
 from tracediff.base.wrong_files import refuse_other_format
-from tracediff.diagnosis.result import (
-    COLUMNS,
-    SCHEMA,
-    Iterations,
-    Layer,
-    Output,
-    RemedyResult,
-    Report,
-    RunInfo,
-    SampleScore,
-    Split,
-    StreamResult,
-    Verdict,
-)
-from tracediff.judging.agreement import Generation
-from tracediff.judging.user_metric import MetricResult
-from tracediff.pairing.unmatched import Unmatched
+from tracediff.diagnosis.result import COLUMNS, SCHEMA, Layer, Report, SharedFields
 from tracediff.report.privacy import remove_folders_from_prose
 from tracediff.report.text import printable
 
@@ -89,23 +73,10 @@ def load_report(path: Path) -> Report:
         ) from error
 
 
-@dataclass(frozen=True)
-class _Document:
+@dataclass(frozen=True, kw_only=True)
+class _Document(SharedFields):
     schema: int
-    verdict: Verdict
-    outputs: list[Output]
     layers: list[Layer]
-    unmatched: list[Unmatched]
-    warnings: list[WarningRecord]
-    run: RunInfo = field(default_factory=RunInfo)
-    remedies: list[RemedyResult] = field(default_factory=list)
-    iterations: list[Iterations] = field(default_factory=list)
-    split: Split | None = None
-    metric: MetricResult | None = None
-    stream: StreamResult | None = None
-    generation: Generation | None = None
-    worst_samples: list[SampleScore] = field(default_factory=list)
-    untested: list[str] = field(default_factory=list)
 
 
 def _parse_report(document: object) -> Report:

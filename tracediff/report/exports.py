@@ -11,10 +11,6 @@ from tracediff.graph.model import load_model
 from tracediff.graph.ops import CONVERSIONS
 from tracediff.report.csv_json import to_json, write_text
 
-MEASURED_IN_REPAIR = (
-    "These changes were measured in the repaired model. Measure again what your toolchain makes of them."
-)
-
 
 def find_prepared_copy(path: Path) -> Path:
     """Find where the float model goes, if it has to be changed or named first."""

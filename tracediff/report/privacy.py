@@ -22,6 +22,7 @@ _PROSE |= {"untested"}
 # A path that leaves the working folder, with the rest of its line, since a folder's name may hold spaces.
 _PATH_ONWARD = re.compile(r"(?<![\w./\\~-])(?:/|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\).*")
 _HOME = re.compile(rf"{ANY_HOME}[/\\](\S*[/\\])?")
+# A command may name a user, a machine or a password, as `ssh ann@board` does.
 _COMMANDS = ("--toolchain", "--reference-toolchain", "--evaluate")
 # --flag=, -f or NAME=, and the rest.
 _ARGUMENT = re.compile(r"((?:--[\w-]+=|-\w)?(?:[^=/\\]*=)?)(.*)", re.DOTALL)
@@ -32,23 +33,16 @@ def remove_folders(report: Report, arguments: Sequence[str] = ()) -> Report:
     run: Any = {key: _shorten_all(value) if key in SIDES else value for key, value in report.run.items()}
     if arguments:
         names = list_texts([report.rows, report.unmatched])
-        run["command"] = shlex.join(
-            ["tracediff", *(_shorten_argument(word, names) for word in _hide_commands(arguments))]
-        )
+        words = hide_values(arguments, _COMMANDS, "COMMAND")
+        run["command"] = shlex.join(["tracediff", *(_shorten_argument(word, names) for word in words)])
     return remove_folders_from_prose(replace(report, run=run))
 
 
-def _hide_commands(words: Sequence[str]) -> Iterator[str]:
-    """A command may name a user, a machine or a password, as `ssh ann@board` does."""
+def hide_values(words: Sequence[str], flags: Sequence[str], placeholder: str) -> Iterator[str]:
+    """Put `placeholder` for the values of these flags in a command line, also in --flag=value and -fvalue."""
+    joined = "|".join(f"{flag}=" if flag.startswith("--") else flag for flag in flags)
     for previous, word in pairwise(["", *words]):
-        flag, equals, _ = word.partition("=")
-        yield (
-            "COMMAND"
-            if previous in _COMMANDS
-            else f"{flag}=COMMAND"
-            if equals and flag in _COMMANDS
-            else word
-        )
+        yield placeholder if previous in flags else re.sub(rf"(?s)^({joined}).+", rf"\1{placeholder}", word)
 
 
 def remove_folders_from_prose(document: T) -> T:

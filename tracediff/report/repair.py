@@ -17,10 +17,13 @@ from tracediff.repair.result import Figures, RepairResult, Step
 from tracediff.report.text import Columns, Table, decibels, paragraphs, printable
 
 _STOPS = {"time limit": "--time-limit", "interrupt": "Ctrl-C"}
+_STYLES = {"IMPROVED": "bold green", "UNCHANGED": "bold"}
 _UNCONFIRMED = "They do not confirm the search's gain. Keep the old model, or give more samples."
 
 
-def render(result: RepairResult, output: Path, width: int) -> RenderableType:
+def render(result: RepairResult | ListResult, output: Path, width: int) -> RenderableType:
+    if isinstance(result, ListResult):
+        return _render_list(result, output)
     return paragraphs(
         [_render_headline(result, output)],
         _render_steps(result, width) if result.steps else [],
@@ -30,23 +33,32 @@ def render(result: RepairResult, output: Path, width: int) -> RenderableType:
     )
 
 
-def render_list(result: ListResult) -> RenderableType:
-    before, after, held_out = result.before, result.after, result.held_out_samples
-    samples = pluralize(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
-    label, text = (
-        ("UNCHANGED: ", "bold"),
-        f"The SNR is {before.snr_db:.1f} dB on {samples}, and the list is empty.",
-    )
+def _render_list(result: ListResult, output: Path) -> RenderableType:
+    before, after, samples = result.before, result.after, _describe_held_out(result)
+    label, text = "UNCHANGED", f"The SNR is {before.snr_db:.1f} dB on {samples}, and the list is empty."
     if count := len(result.keep["nodes"]):
-        label = ("IMPROVED: ", "bold green") if result.is_confirmed else ("UNCONFIRMED: ", "bold yellow")
+        label = "IMPROVED" if result.is_confirmed else "UNCONFIRMED"
         change = f"goes from {before.snr_db:.1f} to {after.snr_db:.1f} dB"
         text = f"With {pluralize(count, 'node')} kept, the SNR {change} on {samples}."
-    lines = filter(None, [describe_metric(after.metric) if after.metric else "", *result.notes])
-    return paragraphs([Text.assemble(label, text)], (Text(printable(line)) for line in lines))
+    lines = filter(
+        None, [describe_metric(after.metric) if after.metric else "", *result.notes, f"Wrote {output}."]
+    )
+    return paragraphs([_label(label, text)], (Text(printable(line)) for line in lines))
 
 
-def describe_failure(result: RepairResult) -> str | None:
+def _label(label: str, text: str) -> Text:
+    return Text.assemble((f"{label}: ", _STYLES.get(label, "bold yellow")), printable(text))
+
+
+def _describe_held_out(result: RepairResult | ListResult) -> str:
+    count = len(result.held_out_samples)
+    return pluralize(count, "held-out sample") if count else "the one sample that was searched"
+
+
+def describe_failure(result: RepairResult | ListResult) -> str | None:
     """Say why the exit status is 1, if it is."""
+    if isinstance(result, ListResult):
+        return "The best list that was found does not meet the target." if result.missed_target else None
     if not result.missed_target:
         return f"The repair was rejected. {_suggest_next_step(result)}" if result.has_backfired else None
     if result.after.task and not result.missed_snr:
@@ -75,7 +87,7 @@ def _suggest_next_step(result: RepairResult) -> str:
 
 def _render_headline(result: RepairResult, output: Path) -> Text:
     before, after, held_out = result.before, result.after, result.held_out_samples
-    samples = pluralize(len(held_out), "held-out sample") if held_out else "the one sample that was searched"
+    samples = _describe_held_out(result)
     if after.is_on_all:
         samples = (
             f"all {len(held_out) + len(result.search_samples)} samples, since the held-out ones are kinder"
@@ -94,20 +106,17 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
     if result.stopped_by:
         sentences.append(f"The search was stopped by {_STOPS[result.stopped_by]}.")
     if result.steps:
-        label = ("UNPROVEN: ", "bold yellow")
+        label = "IMPROVED" if result.is_confirmed else "UNCONFIRMED" if held_out else "UNPROVEN"
         sentences.append(f"The SNR went from {before.snr_db:.1f} to {_describe_snr(after)} on {samples}.")
         if after.latency_ms > SAME_LATENCY * result.float_latency_ms:
             sentences.append("On this machine the result is slower than float.")
         if before.agreement and after.agreement:
             sentences.append(f"Now {_describe_agreement(after)}; before, {before.agreement.figure}.")
-        if result.is_confirmed:
-            label = ("IMPROVED: ", "bold green")
-        elif held_out:
-            label = ("UNCONFIRMED: ", "bold yellow")
+        if label == "UNCONFIRMED":
             sentences.append(_UNCONFIRMED)
         sentences.append(f"Wrote {output}.")
     else:
-        label, reason = ("UNCHANGED: ", "bold"), "and no remedy gave a sure gain"
+        label, reason = "UNCHANGED", "and no remedy gave a sure gain"
         if (result.target_snr_db is not None or after.task) and not result.missed_target:
             reason = "which meets the target"
         elif result.rejected_snr_db is not None:
@@ -125,7 +134,7 @@ def _render_headline(result: RepairResult, output: Path) -> Text:
         )
         sentences.append(f"Below {CLEAR_DB if after.snr_db < CLEAR_DB else SURELY_OK_DB:g} dB, {harm}.")
         sentences.append(_suggest_next_step(result))
-    return Text.assemble(label, printable(" ".join(sentences)))
+    return _label(label, " ".join(sentences))
 
 
 def _describe_snr(figures: Figures) -> str:
@@ -154,7 +163,9 @@ def _render_steps(result: RepairResult, width: int) -> Iterator[RenderableType]:
     }
     yield Table(columns, "step", width)
     legend = f"SNR in dB. Steps were chosen on {pluralize(len(result.search_samples), 'search sample')}"
-    held = f"; {'gains and ' * is_proven}the SNRs below are held-out" if result.held_out_samples else ""
+    held = (
+        f"; {'gains and ' if is_proven else ''}the SNRs below are held-out" if result.held_out_samples else ""
+    )
     yield Text(f"{legend}{held}.", "dim")
 
 

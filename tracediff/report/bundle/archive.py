@@ -3,10 +3,8 @@
 import re
 import shlex
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
-from itertools import pairwise
 from pathlib import Path
 
 from onnx import numpy_helper
@@ -31,7 +29,7 @@ from tracediff.report.bundle.reproducer import (
 from tracediff.report.csv_json import encode_text, to_csv, to_json
 from tracediff.report.html import to_html
 from tracediff.report.markdown import code, prose, to_markdown
-from tracediff.report.privacy import list_texts, rewrite_prose, shorten_path, without_folders
+from tracediff.report.privacy import hide_values, list_texts, rewrite_prose, shorten_path, without_folders
 
 _DATA = "reproducer/test_data_set_0"
 _HOW_TO_RUN = """## Reproducing it
@@ -199,7 +197,7 @@ def _hide_samples(report: Report) -> Report:
         report = rewrite_prose(report, lambda text: pattern.sub(lambda match: numbers[match[0]], text))
     run = report.run.copy()
     if "command" in run:
-        run["command"] = shlex.join(_hide_inputs(shlex.split(run["command"])))
+        run["command"] = shlex.join(hide_values(shlex.split(run["command"]), ("-i", "--input"), "SAMPLES"))
     return replace(report, run=run, warnings=list(map(_hide_files, report.warnings)))
 
 
@@ -214,12 +212,6 @@ def _number_labels(report: Report) -> dict[str, str]:
         for form in (label, without_folders(label))
         if form not in names and not _HARMLESS.fullmatch(form)
     }
-
-
-def _hide_inputs(words: list[str]) -> Iterator[str]:
-    for previous, word in pairwise(["", *words]):
-        is_value = previous in ("-i", "--input")
-        yield "SAMPLES" if is_value else re.sub(r"(?s)^(-i|--input=).+", r"\1SAMPLES", word)
 
 
 def _hide_files(warning: WarningRecord) -> WarningRecord:
