@@ -126,7 +126,7 @@ class LiveTrace(Trace):
         if all(spec.shape is not None and None not in spec.shape[first_axis:] for spec in self.specs):
             return 0
         return max(
-            range(len(self.samples)),
+            self.inputs.list_unlike(),
             key=lambda sample: sum(getattr(values, "size", 0) for values in self.feed(sample).values()),
         )
 

@@ -88,6 +88,14 @@ class Inputs:
     def list_alone(self) -> list["Inputs"]:
         return [self.select([sample]) for sample in range(len(self))]
 
+    def list_unlike(self) -> list[int]:
+        """List the samples whose shapes may differ. Of one file's rows or frames, the first stands for all."""
+        firsts = dict[Hashable, int]()
+        for sample, parts in enumerate(self.samples):
+            files = tuple(part.path if isinstance(part, Row | Frame) else sample for part in parts.values())
+            firsts.setdefault(files, sample)
+        return list(firsts.values())
+
     def adapt(self, specs: Sequence[InputSpec]) -> "Inputs":
         """Split sound and stacks into samples, and fix the length of text, as a model with these inputs needs.
 
