@@ -84,6 +84,24 @@ def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(imports).static_order()) == imports.keys()
 
 
+def find_warning_codes():
+    calls = (
+        node
+        for path in (ROOT / "tracediff").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Call)
+        and getattr(node.func, "id", "") in ("warn", "WarningRecord", "_warn_of_setting")
+    )
+    return sorted(
+        {call.args[0].value for call in calls if call.args and isinstance(call.args[0], ast.Constant)}
+    )
+
+
+def test_the_listed_warning_codes_are_those_that_are_given():
+    """Programs match on them, so one that is renamed or dropped belongs in the changelog."""
+    assert (ROOT / "tracediff/warning_codes.txt").read_text().split() == find_warning_codes()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")

@@ -358,6 +358,6 @@ def _find_float_model(reference: Trace, given: Path | None) -> Model | None:
     if is_float and info.model_sha256 and not has_hashes(given, info.model_sha256, info.weights_sha256):
         warn(
             "model-changed",
-            f"{given.name} is not the file that the reference was made from; its hash differs.",
+            f"{given.name} is not the file that the reference was made from, so causes may be wrong.",
         )
     return model

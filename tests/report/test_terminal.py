@@ -220,6 +220,29 @@ def test_counted_outputs_have_no_decibels_in_the_table_a_failure_or_an_export(cl
     assert "\n#1: " in result.out  # since its own figures look good
 
 
+def test_a_count_is_held_against_a_baseline_without_decibels(tmp_path):
+    snr, model = compare_counted(tmp_path).verdict.snr_db, tmp_path / "float.onnx"
+    report = tracediff.compare(model, tmp_path / "faulty.onnx", tmp_path / "x.npy", baseline=model)
+    assert f"1.000 to {report.outputs[0].agreement:.3f}" in report.verdict.summary
+    assert f"{snr:.1f} dB" not in report.verdict.summary
+
+
+def test_a_streams_single_steps_are_counted_without_decibels(tmp_path, random):
+    graph = """g (float[64] x, float[64] old) => (bool[64] y, float[64] new) {
+        new = Mul (x, half)
+        total = Add (x, old)
+        over = Greater (total, limit)
+        y = And (over, over)
+    }"""
+    models = [
+        write_model(tmp_path / f"{n}.onnx", graph, half=np.float32(0.5), limit=np.float32(n)) for n in (0, 1)
+    ]
+    steps = [{"x": x} for x in np.float32(random.normal(size=(8, 64)))]
+    report = tracediff.compare(*models, steps, state="new=old")
+    headline = " ".join(report.verdict.answers["loss"])
+    assert (report.is_count, "single step" in headline, "dB" in headline) == (True, True, False), headline
+
+
 def test_labels_that_are_judged_on_their_scores_get_no_plain_snr(tmp_path, random):
     graph = "g (float[64,8] x) => (int64[64] y) { a = Mul (x, k)\ny = ArgMax <axis = 1, keepdims = 0> (a) }"
     models = [write_model(tmp_path / f"{n}.onnx", graph, k=np.float32([1] * 7 + [n])) for n in (1, 5)]

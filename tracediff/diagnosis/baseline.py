@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tracediff.base import thresholds
 from tracediff.base.errors import WarningRecord
-from tracediff.diagnosis.result import Layer, Report, Verdict
+from tracediff.diagnosis.result import Layer, Output, Report, Verdict
 
 
 def against_baseline(report: Report, baseline: Report) -> Report:
@@ -60,15 +60,20 @@ def _losses_db(report: Report, earlier: dict[str, Layer]) -> dict[str, float]:
     return losses
 
 
-def _verdict(report: Report, baseline: Report, worst: Layer | None, earlier: dict[str, Layer]) -> Verdict:
-    before = {output.tensor: output.judged_snr_db for output in baseline.outputs}
-    changes = [
-        (
-            _loss_db(old, output.judged_snr_db),
-            f"the output {output.tensor} went from {old:.1f} to {output.judged_snr_db:.1f} dB",
+def _describe_change(old: Output, new: Output) -> str:
+    if (old.is_count or new.is_count) and None not in (old.agreement, new.agreement):
+        return (
+            f"the agreement of the output {new.tensor} went from {old.agreement:.3f} to {new.agreement:.3f}"
         )
-        for output in report.outputs
-        if output.judged_snr_db is not None and (old := before.get(output.tensor)) is not None
+    return f"the output {new.tensor} went from {old.judged_snr_db:.1f} to {new.judged_snr_db:.1f} dB"
+
+
+def _verdict(report: Report, baseline: Report, worst: Layer | None, earlier: dict[str, Layer]) -> Verdict:
+    before = {output.tensor: output for output in baseline.outputs}
+    changes = [
+        (_loss_db(old.judged_snr_db, new.judged_snr_db), _describe_change(old, new))
+        for new in report.outputs
+        if new.judged_snr_db is not None and (old := before.get(new.tensor)) and old.judged_snr_db is not None
     ]
     output_loss, change = max(changes, default=(0.0, "no output could be compared"))
     status, culprits = report.verdict.status, report.verdict.culprits

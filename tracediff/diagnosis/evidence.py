@@ -111,8 +111,8 @@ def _rank(paired: PairedTraces, stats: ComparisonStats, tries_remedies: bool) ->
         first = paired.setup.in_graph_order(stats.not_replayed)[0]
         warn(
             "no-replay",
-            f"{pluralize(len(stats.not_replayed), 'layer')} could not be replayed on the candidate's values in some "
-            f"sample, first {first}. {stats.not_replayed[first]}",
+            f"{pluralize(len(stats.not_replayed), 'layer')} could not be run in float on the candidate's values in "
+            f"some sample, first {first}. Their own error is unknown there. {stats.not_replayed[first]}",
         )
     if paired.float_model is None:
         warn(

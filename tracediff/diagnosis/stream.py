@@ -3,6 +3,7 @@
 from tracediff.base import thresholds
 from tracediff.base.errors import pluralize
 from tracediff.diagnosis.result import StreamResult, Verdict
+from tracediff.diagnosis.wording import describe_figure
 from tracediff.judging.score import pool
 from tracediff.measure.stats import ComparisonStats
 
@@ -28,6 +29,11 @@ def add_stream(verdict: Verdict, stats: ComparisonStats) -> Verdict:
     streams = f" in {len(stream.starts)} streams" if len(stream.starts) > 1 else ""
     text = f"That is over {pluralize(result.steps, 'step')}{streams}"
     if result.step_snr_db is not None:
-        text += f"; single steps have {result.step_snr_db:z.1f} dB"
+        single = pool(stats.stream.single_scores.values())
+        text += (
+            f"; a single step {describe_figure(single)}"
+            if single.is_count
+            else f"; single steps have {result.step_snr_db:z.1f} dB"
+        )
     text += "." if result.parts_at is None else f", and the two part at step {result.parts_at:,}."
     return verdict.add({"loss": text, "notes": stream.describe()})

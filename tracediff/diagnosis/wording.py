@@ -94,7 +94,7 @@ def describe_split(split: SplitScore, score: Score, device: str, source: str, is
     on_cpu, added = split.on_cpu, split.added
     if added.snr_db >= thresholds.FLOAT_NOISE_DB:
         return f"The CPU gives the same outputs as {device}."
-    figures = f"the same model {_describe_figure(on_cpu)}. Compared with that run, {device} {_describe_figure(added)}."
+    figures = f"the same model {describe_figure(on_cpu)}. Compared with that run, {device} {describe_figure(added)}."
     gap = on_cpu.snr_db - score.snr_db
     if score.is_sound and not is_blamed:
         return f"On the CPU {figures}"
@@ -111,7 +111,7 @@ def describe_split(split: SplitScore, score: Score, device: str, source: str, is
     return f"{finding}: on the CPU{'' if source == device else ', with nothing fused,'} {figures}"
 
 
-def _describe_figure(score: Score) -> str:
+def describe_figure(score: Score) -> str:
     if not score.is_finite:
         return "gives NaN or infinity"
     if score.is_count and score.agreement and score.snr_db < thresholds.FLOAT_NOISE_DB:

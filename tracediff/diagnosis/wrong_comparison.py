@@ -262,7 +262,8 @@ def warn_of_differences(reference: Trace, candidate: Trace, same_inputs: bool) -
 
 def _warn_of_setting(code: str, words: str, reference: object, candidate: object) -> None:
     if reference != candidate:
-        warn(code, f"The traces were made with different {words}: {reference} against {candidate}.")
+        difference = f"different {words}: {reference} against {candidate}"
+        warn(code, f"The traces were made with {difference}. Some of the error may come from that alone.")
 
 
 def _warn_of_inputs(reference: Trace, candidate: Trace) -> None:
