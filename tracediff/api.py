@@ -40,10 +40,10 @@ from tracediff.judging.kinds import parse_choices
 from tracediff.judging.user_metric import Function, make_metric
 from tracediff.pairing.dumps.readers.table import is_dump_file
 from tracediff.pairing.eager.recording import is_module, name_failing_module
+from tracediff.repair.goal import RepairOptions, load_remedy
 from tracediff.repair.listing import ListResult, search_list
 from tracediff.repair.result import RepairResult
-from tracediff.repair.run import RepairOptions, repair
-from tracediff.repair.saved_plan import load_remedy
+from tracediff.repair.run import repair
 from tracediff.report.exports import write_settings
 from tracediff.report.outputs import check_outputs
 from tracediff.sources import (

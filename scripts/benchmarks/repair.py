@@ -25,8 +25,9 @@ from scripts.benchmarks.helpers.faults import (
 from tracediff import Preprocessing
 from tracediff.data.inputs.finding import find_inputs
 from tracediff.graph.model import load_model
+from tracediff.repair.goal import RepairOptions
 from tracediff.repair.result import RepairResult
-from tracediff.repair.run import RepairOptions, repair
+from tracediff.repair.run import repair
 
 GIVEN = 20
 TOLERANCE_DB = 2.0

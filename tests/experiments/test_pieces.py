@@ -7,7 +7,8 @@ from tracediff.data.inputs.finding import find_inputs
 from tracediff.experiments import candidates
 from tracediff.experiments.plan import Plan
 from tracediff.graph.model import load_model
-from tracediff.repair.run import RepairOptions, pair_models
+from tracediff.repair.goal import RepairOptions
+from tracediff.repair.run import pair_models
 
 
 def test_pieces_give_the_figures_of_a_whole_run(monkeypatch, random):

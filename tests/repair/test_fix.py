@@ -26,7 +26,8 @@ from tracediff.experiments.candidates import OnnxCandidate, open_experiment
 from tracediff.experiments.plan import Plan
 from tracediff.export import load_settings
 from tracediff.graph.model import load_model
-from tracediff.repair.run import RepairOptions, pair_models
+from tracediff.repair.goal import RepairOptions
+from tracediff.repair.run import pair_models
 
 
 @pytest.fixture

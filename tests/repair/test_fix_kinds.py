@@ -23,10 +23,10 @@ from tracediff.experiments.toolchains import TOOLCHAINS
 from tracediff.export import load_settings
 from tracediff.graph.model import load_model, sort_nodes
 from tracediff.graph.qoperator import join_operators, split_operators
-from tracediff.repair import following, run, search
-from tracediff.repair.budget import Budget
+from tracediff.repair import run, search
+from tracediff.repair.goal import RepairOptions
 from tracediff.repair.moves import TO_FLOAT
-from tracediff.repair.run import RepairOptions, pair_models
+from tracediff.repair.run import pair_models
 
 PERCEPTRON = """
 net (float[6,64] x) => (float[6,64] y) {
@@ -175,7 +175,7 @@ def test_ctrl_c_keeps_the_best_model_and_a_log_shows_its_figure(case, monkeypatc
 
 
 def test_a_long_silence_is_broken_with_the_best_figure(case, monkeypatch):
-    monkeypatch.setattr(following, "_LONGEST_SILENCE_S", 0)
+    monkeypatch.setattr(run, "_LONGEST_SILENCE_S", 0)
     result = case.fix(case.quantized(ranges={"r": (0, 1)}), "--target-snr", 20)
     assert f"Trying refit range. Best so far: {result.report['before']['search_snr_db']:.1f} dB" in result.err
 
@@ -220,7 +220,7 @@ def test_a_slight_gain_is_not_bought_with_a_far_larger_file(case):
     change = Change((TO_FLOAT,), ("e",), Plan.in_float(["e", "a"]))
     experiment = open_experiment(layers.paired, OnnxCandidate(layers), layers.samples)
     for target, is_kept in ((None, False), (90, True)):
-        finder = search.Search(layers, experiment, Budget(layers, 100), search.Goal(target, True, False))
+        finder = search.Search(layers, experiment, RepairOptions(target, 100))
         assert bool(list(finder._choose([change]))) == is_kept
 
 
@@ -284,7 +284,7 @@ def test_tidl_gets_the_end_of_each_fused_group_and_a_warning_of_too_many_subgrap
 
 
 def test_a_large_model_that_the_cheap_changes_mend_is_never_diagnosed(case, monkeypatch):
-    monkeypatch.setattr(run, "_LARGE_VALUES", 0)
+    monkeypatch.setattr(search, "_LARGE_VALUES", 0)
     monkeypatch.setattr(search, "diagnose", None)
     unsigned = {"reduce_range": False, "weight_type": QuantType.QUInt8}  # which saturate on no CPU
     case.fix(case.quantized(ranges={"r": (0, 1)}, **unsigned))

@@ -151,7 +151,7 @@ def test_a_plan_survives_json():
 def test_latency_and_size_bound_the_search(cli, tmp_path, monkeypatch):
     """Time is counted here in Conv nodes with float weights."""
 
-    def count(_, models):
+    def count(_, models, turns=0):
         convs = [[(n, m) for n in m.topology.nodes if n.op == "Conv"] for m in models]
         return [1 + sum(m.constant(n.inputs[1]) is not None for n, m in own) for own in convs]
 

@@ -1,93 +1,193 @@
-"""Measure what a model costs, beside the candidate: its latency and its size."""
+"""What a plan costs: the layers that it gives more bits, its estimated work, and its measured latency and size."""
 
 import math
 import os
 import time
 from collections.abc import Sequence
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import cached_property, lru_cache, partial
+from typing import Literal
 
 import numpy as np
+import onnx
 
 from tracediff.backends.options import plain_options
 from tracediff.backends.session import Session
 from tracediff.base.arrays import Array
+from tracediff.diagnosis.blame.state import find_state_layers
 from tracediff.experiments.building import finish_model
+from tracediff.experiments.experiment import Trial
+from tracediff.experiments.formats import FLOAT, Format
 from tracediff.experiments.onnx_layers import OnnxLayers
-from tracediff.experiments.plan import Bias, Floor, Gain, Plan, Range
-from tracediff.graph.model import Model
+from tracediff.experiments.plan import FloatInput, Gain, InFloat, Plan, Range, Restore, Weights
+from tracediff.graph.emulation import uses_float16
+from tracediff.graph.model import Model, bodies
+from tracediff.graph.ops import (
+    ACTIVATIONS,
+    LINEAR_OPS,
+    MOVES,
+    WEIGHT_ONLY_OPS,
+    WEIGHTED_OPS,
+    float_op,
+    is_integer_op,
+)
+from tracediff.graph.quantized import WEIGHTS
+from tracediff.graph.topology import Node
+
+Precision = Literal["8 bits", "16 bits", "float"]
 
 SAME_LATENCY = 1.15  # a smaller ratio is mostly chance
 
-_LEAST_TURNS, _MOST_TURNS = 3, 200
-_OVERHEAD_MS, _OVERHEAD_BYTES = 0.1, 10_000  # of a call, and of a few nodes
-_TIMED_S = 0.5  # for all models together
+_PART_OF_A_LAYER = {*MOVES, *ACTIVATIONS, "Shape"}
+_FLOAT_WORK = 4  # a multiply-add on 32 bits, against one on 8
+_OVERHEAD_WORK, _OVERHEAD_BYTES = 10_000_000, 10_000  # of a call, and of a few nodes
+_TURN_S, _MOST_TURNS = 0.05, 200
 
 
-class Cost(NamedTuple):
-    """As multiples of the candidate's."""
+class Budget:
+    """--max-float counts the nodes that have weights or touch a quantizer."""
 
-    latency: float = 1.0
-    size: float = 1.0
+    def __init__(self, layers: OnnxLayers, percent: float) -> None:
+        self._layers, model = layers, layers.model
+        operators = {node: layers.operator(node) for node in layers.list_computing()}
 
-    def is_within(self, limit: "Cost") -> bool:
-        return self.latency <= limit.latency and self.size <= limit.size
+        def around(suffix: str) -> set[Node]:
+            return layers.list_around(
+                name for name, q in layers.quantizers.items() if q.written.dtype.endswith(suffix)
+            )
+
+        coded = layers.graph.activation_params
+        in_integers = {node for node in operators if node.op == "Gather" and node.outputs[0] in coded}
+        in_integers |= {n for n in operators if is_integer_op(n.op) and n.op != "DynamicQuantizeLinear"}
+        with_codes = (
+            node for node, own in operators.items() if any(p.params for p in own.parameters.values())
+        )
+        opaque = (node for node in operators if _has_layers_inside(model.node_proto(node)))
+        reduced = around("").union(in_integers, with_codes, opaque)
+        weighted = (node for node in operators if node.op in WEIGHTED_OPS)
+        self.counted = {node for node in reduced.union(weighted) if node.op not in _PART_OF_A_LAYER}
+        self.counted -= _list_state_copies(layers)
+        self.movable = int(len(self.counted) * percent / 100)
+        self._reduced = self.counted if uses_float16(model) else self.counted & reduced  # so they can move
+
+        weights = {
+            node: own.parameters.get(WEIGHTS) for node, own in operators.items() if node.op in LINEAR_OPS
+        }
+        narrow = around("int8") | {node for node in in_integers if node.op not in WEIGHT_ONLY_OPS}
+        in_int8 = (
+            narrow - around("int16") - {node for node, held in weights.items() if held and not held.params}
+        )
+        self.outside_int8 = self.counted - in_int8  # in 16 bits or float to begin with
+        self._sizes = {
+            node: sum(math.prod(p.shape) for p in own.parameters.values()) for node, own in operators.items()
+        }
+        self._works = {node: self._count_work(node) for node in operators if float_op(node.op) in LINEAR_OPS}
+        self._size, self._work = sum(self._sizes.values()) or 1, sum(self._works.values()) + _OVERHEAD_WORK
+
+    def _count_work(self, node: Node) -> int:
+        """Count the multiply-adds with a linear node's weights."""
+        setup, layer = self._layers.setup, self._layers.find_layer(self._layers.operator(node).name)
+        shape = setup.shapes.get(layer) or (1,)
+        channels = shape[setup.topology.channel_axis(layer) % len(shape)]
+        return self._sizes[node] * math.prod(shape) // max(channels, 1)
+
+    def weigh(self, node: Node) -> float:
+        """Weigh the cost of moving a node. A hundredth of the weights costs as much as a hundredth of the layers."""
+        return 1 + len(self.counted) * self._sizes[node] / self._size
+
+    def estimate_cost(self, trial: Trial) -> float:
+        """Count bytes and multiply-adds, so that two plans compare alike in every run.
+
+        The latter count half, on a log scale, since they are only a part of the latency.
+        """
+        layers, unrounded = self._layers, (e.tensor for e in trial.plan.select(Range) if e.dtype == FLOAT)
+        # Unlike a MatMul's, a Conv's integer kernel cannot write floats.
+        convs = {layers.node_of[own.name] for own in layers.list_neighbours(unrounded)[0] if "Conv" in own.op}
+        slowed = sum(self._works.get(node, 0) for node in convs.union(self.find_moved(trial.plan)))
+        return ((trial.file_bytes or 0) + _OVERHEAD_BYTES) * math.sqrt(
+            self._work + (_FLOAT_WORK - 1) * slowed
+        )
+
+    def find_moved(self, plan: Plan) -> dict[Node, Precision]:
+        layers, quantizers = self._layers, self._layers.quantizers
+        wide = (
+            e.tensor for e in plan.select(Range) if e.dtype not in (FLOAT, quantizers[e.tensor].written.dtype)
+        )
+        widened = (
+            layers.find_layer(edit.tensor)
+            for edit in plan.select(Weights)
+            if 0
+            < Format.of(layers.find_operator(edit.tensor).parameters[edit.index].params).bits
+            < 8
+            == edit.format.bits
+        )
+        # A restored layer keeps its quantizers, so only one with weights leaves its type.
+        restored = (
+            n for n in layers.list_computing(plan.tensors(Restore)) if n.op in WEIGHTED_OPS or not quantizers
+        )
+        computed = layers.list_computing(
+            [
+                *(edit.tensor for edit in plan if type(edit) is InFloat),
+                *filter(layers.is_dynamic, plan.tensors(FloatInput)),
+            ]
+        )
+        moved: dict[Node, Precision] = dict.fromkeys(layers.list_around(wide) & self.counted, "16 bits")
+        moved |= {node: "8 bits" for node in layers.list_computing({*widened}) if node in self._reduced}
+        return moved | {node: "float" for node in [*restored, *computed] if node in self._reduced}
 
 
-UNLIMITED = Cost(math.inf, math.inf)
+def _list_state_copies(layers: OnnxLayers) -> set[Node]:
+    """Packing and unpacking a state computes nothing, and so costs no speed in any type."""
+    nodes = layers.list_computing(find_state_layers(layers.paired))
+    return {node for node in nodes if node.op in ("Concat", "Slice", "Split", "Gather")}
+
+
+def _has_layers_inside(node: onnx.NodeProto) -> bool:
+    """The layers in a body can only move together."""
+    inner = (step for body in bodies(node) for step in body.node)
+    return any(float_op(step.op_type) in WEIGHTED_OPS or _has_layers_inside(step) for step in inner)
 
 
 class Meter:
+    """Measures models beside the candidate. Timings vary, so they steer a search only for --max-latency."""
+
     def __init__(self, layers: OnnxLayers) -> None:
-        self._layers, self._costs, self._base_ms = layers, {Plan(): Cost()}, 0.0
+        self._layers, self._latencies = layers, {Plan(): 1.0}
+        self.finish = lru_cache(1)(partial(finish_model, layers))
 
-    def measure(self, plan: Plan) -> Cost:
-        """Plans that differ only in their numbers cost the same, and are measured once."""
-        if (shape := Plan(filter(self._changes_graph, plan))) not in self._costs:
-            model = finish_model(self._layers, plan)
-            self._base_ms, new = self.time_ms([self._layers.given, model])
-            self._costs[shape] = Cost(
-                new / self._base_ms, count_file_bytes(model) / count_file_bytes(self._layers.given)
-            )
-        return self._costs[shape]
+    def measure_size(self, plan: Plan) -> float:
+        return count_file_bytes(self.finish(plan)) / count_file_bytes(self._layers.given)
 
-    def compare_latency(self, old: Cost, new: Cost) -> float:
-        """Give their ratio, or 1 where the difference is chance or the overhead of a call."""
-        is_same = 1 / SAME_LATENCY < new.latency / old.latency < SAME_LATENCY
-        return (
-            1.0
-            if is_same or abs(new.latency - old.latency) * self._base_ms < _OVERHEAD_MS
-            else new.latency / old.latency
-        )
+    def measure_latency(self, plan: Plan, turns: int = 3) -> float:
+        """Plans that differ only in their numbers take as long, and are timed once."""
+        if (shape := self.find_shape(plan)) not in self._latencies:
+            old, new = self.time_ms([self._layers.given, self.finish(plan)], turns)
+            self._latencies[shape] = new / old
+        return self._latencies[shape]
 
-    def is_cheaper(self, new: Cost, old: Cost) -> bool:
-        """Whether latency and size together are clearly less."""
-        is_same_size = abs(new.size - old.size) * count_file_bytes(self._layers.given) < _OVERHEAD_BYTES
-        return (
-            self.compare_latency(old, new) * (1 if is_same_size else new.size / old.size) < 1 / SAME_LATENCY
-        )
+    def find_shape(self, plan: Plan) -> Plan:
+        """Keep the edits that change nodes or types."""
+        return Plan(filter(self._changes_graph, plan))
 
-    def time_ms(self, models: Sequence[Model]) -> list[float]:
-        """Run the models in turns, and take each one's fastest run, since other programs only ever add time."""
+    def time_ms(self, models: Sequence[Model], turns: int = 3) -> list[float]:
+        """Run the models in turns, and take each one's fastest run, since other programs only ever add time.
+
+        Quick models get more `turns`.
+        """
         layers = self._layers
         sessions = [self._candidate if model is layers.given else self._open(model) for model in models]
-        runs = [
-            partial(own.run, layers.inputs.feed(0, m.inputs)) for own, m in zip(sessions, models, strict=True)
-        ]
-        fastest, end = np.full((2, len(runs)), np.inf), time.perf_counter() + _TIMED_S
+        feeds = [layers.inputs.feed(0, model.inputs) for model in models]
+        fastest, end = np.full((2, len(models)), np.inf), time.perf_counter() + turns * _TURN_S
         for turn in range(_MOST_TURNS):
-            if turn >= _LEAST_TURNS and time.perf_counter() > end:
+            if turn >= turns and time.perf_counter() > end:
                 break
-            for at, run in enumerate(runs):
+            for at, (session, feed) in enumerate(zip(sessions, feeds, strict=True)):
                 start = _read_clocks()
-                run()
+                session.run(feed)
                 fastest[:, at] = np.minimum(fastest[:, at], 1000 * (_read_clocks() - start))
         waited, worked = fastest
         # On a busy machine, runs wait for a core. Windows counts the work too coarsely to tell.
-        is_busy = (
-            (waited > worked).any() and not layers.paired.sides.candidate.info.device and os.name != "nt"
-        )
-        return (worked if is_busy else waited).tolist()
+        is_on_cpu = not layers.paired.sides.candidate.info.device
+        return (worked if (waited > worked).any() and is_on_cpu and os.name != "nt" else waited).tolist()
 
     @cached_property
     def _candidate(self) -> Session:
@@ -102,7 +202,10 @@ class Meter:
     def _changes_graph(self, edit: object) -> bool:
         if isinstance(edit, Range):
             return edit.dtype != self._layers.quantizers[edit.tensor].written.dtype
-        return not (isinstance(edit, Bias | Floor) or (isinstance(edit, Gain) and edit.writer))
+        if isinstance(edit, Weights):
+            old = self._layers.format(Plan(), self._layers.find_operator(edit.tensor), edit.index)
+            return (edit.format.dtype, edit.format.block_size) != (old.dtype, old.block_size)
+        return not (isinstance(edit, Gain) and edit.writer)
 
 
 def _read_clocks() -> Array:

@@ -25,9 +25,8 @@ from tracediff.experiments.settings import QuantizerSettings, settings_from_plan
 from tracediff.judging.user_metric import MetricResult
 from tracediff.measure.prepare import prepare
 from tracediff.measure.stats import measure_samples
-from tracediff.repair.run import RepairOptions
+from tracediff.repair.goal import RepairOptions
 from tracediff.repair.samples import drop_copies, split_samples
-from tracediff.repair.search import Goal
 from tracediff.sources import OpenOptions
 
 
@@ -114,7 +113,7 @@ def search_list(
         target = (
             thresholds.SURELY_OK_DB if wanted.target_snr_db is None and not metric else wanted.target_snr_db
         )
-        goal, best = Goal(target, allows_moves=True, is_hurried=False), (start := experiment.measure(Plan()))
+        goal, best = RepairOptions(target), (start := experiment.measure(Plan()))
         if not goal.is_met(start):
             stats = measure_samples(paired, built.traced_samples)
             ranking = rank_by_blame(paired, paired.float_model, stats, tries_remedies=False)

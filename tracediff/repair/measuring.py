@@ -6,26 +6,24 @@ from functools import cache, partial
 
 from tracediff.base import progress
 from tracediff.base.errors import pluralize
-from tracediff.experiments.building import finish_model
 from tracediff.experiments.candidates import OnnxCandidate, open_experiment
 from tracediff.experiments.experiment import SLIP_DB, Trial
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import Plan, Range
 from tracediff.graph.expose import save_model
 from tracediff.judging.user_metric import MetricResult
-from tracediff.repair.budget import Budget
 from tracediff.repair.cost import SAME_LATENCY, Meter, count_file_bytes
-from tracediff.repair.intervals import find_agreement_range, find_snr_range
 from tracediff.repair.result import Alternative, Figures, MetricFigure
-from tracediff.repair.search import State
+from tracediff.repair.samples import find_agreement_range, find_snr_range
+from tracediff.repair.search import Search, State
 
 _MOST_ALTERNATIVES = 5
 _SAME_SIZE = 1.02
 
 
 class HeldOut:
-    def __init__(self, layers: OnnxLayers, budget: Budget, samples: Sequence[int]) -> None:
-        self._layers, self._budget, self.samples = layers, budget, samples
+    def __init__(self, layers: OnnxLayers, search: Search, samples: Sequence[int]) -> None:
+        self._layers, self._search, self.samples = layers, search, samples
         self._experiment = open_experiment(layers.paired, OnnxCandidate(layers, is_whole=True), samples)
         self.assess_task = cache(self._assess_task)
         if samples:
@@ -52,7 +50,7 @@ class HeldOut:
         )
 
     def measure(self, state: State, latency_ms: float) -> Figures:
-        trial, budget = self._choose_trial(state), self._budget
+        trial, budget = self._choose_trial(state), self._search.budget
         score, layers = trial.score, self._layers
         return Figures(
             snr_db=trial.snr_db,
@@ -64,7 +62,7 @@ class HeldOut:
             search_snr_db=state.trial.snr_db,
             layer_count_outside_int8=len(budget.outside_int8.union(budget.find_moved(state.plan))),
             fused_quantizer_count=sum(edit.params is None for edit in state.plan.select(Range)),
-            file_bytes=count_file_bytes(finish_model(layers, state.plan)),
+            file_bytes=count_file_bytes(self._search.meter.finish(state.plan)),
             latency_ms=latency_ms,
             task=self.assess_task(state),
             stream_snr_db=self._pool(state).snr_db if layers.paired.sides.stream else None,
@@ -86,27 +84,26 @@ class HeldOut:
         if not (metric and metric.evaluated):
             return self._choose_trial(state).score.task_result
         return (
-            metric.evaluate(partial(save_model, finish_model(self._layers, state.plan)))
+            metric.evaluate(partial(save_model, self._search.meter.finish(state.plan)))
             if state.plan
             else metric.evaluated
         )
 
 
 def list_alternatives(states: Sequence[State], meter: Meter) -> list[Alternative]:
-    """List a few of the models that no other beats on loss, latency and size together; the most exact first."""
-    costs, kept = {state: meter.measure(state.plan) for state in states}, list[State]()
+    """Measure a few models, and list those that no other beats on loss, latency and size; the most exact first."""
+    bests = dict[Plan, State]()
     for state in sorted(states, key=lambda state: -state.trial.snr_db):
-        own = costs[state]
-        if all(
-            own.latency * SAME_LATENCY < costs[k].latency or own.size * _SAME_SIZE < costs[k].size
-            for k in kept
-        ):
-            kept.append(state)
-    return [
-        Alternative(_describe(state), state.trial.snr_db, *costs[state], state.plan.to_list())
-        for state in kept[:: math.ceil(len(kept) / _MOST_ALTERNATIVES)]
-        if state.plan != Plan()
-    ]
+        bests.setdefault(meter.find_shape(state.plan), state)
+    kept: list[Alternative] = []
+    for state in list(bests.values())[:: math.ceil(len(bests) / _MOST_ALTERNATIVES)]:
+        latency, size = meter.measure_latency(state.plan), meter.measure_size(state.plan)
+        is_cheaper = all(latency * SAME_LATENCY < own.latency or size * _SAME_SIZE < own.size for own in kept)
+        if state.plan and is_cheaper:
+            kept.append(
+                Alternative(_describe(state), state.trial.snr_db, latency, size, state.plan.to_list())
+            )
+    return kept
 
 
 def _describe(state: State) -> str:

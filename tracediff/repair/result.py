@@ -12,7 +12,7 @@ from tracediff.experiments.settings import QuantizerSettings
 from tracediff.graph.model import Model
 from tracediff.judging.agreement import Agreement, Generation
 from tracediff.judging.user_metric import MetricResult
-from tracediff.repair.intervals import Interval
+from tracediff.repair.samples import Interval
 
 _SCHEMA = 1
 

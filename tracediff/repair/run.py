@@ -3,80 +3,52 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from tracediff.backends.live import split_batches
-from tracediff.backends.options import RunOptions, plain_options
+from tracediff.backends.options import plain_options
 from tracediff.backends.ort import OrtTrace
 from tracediff.base import progress, thresholds
-from tracediff.base.errors import TracediffError, WarningRecord, collect_warnings, merge_warnings
+from tracediff.base.errors import (
+    TracediffError,
+    WarningRecord,
+    collect_warnings,
+    first_few,
+    merge_warnings,
+    pluralize,
+)
 from tracediff.data.inputs.samples import Inputs
-from tracediff.experiments.building import finish_model
+from tracediff.diagnosis.ranking import rank_by_snr
+from tracediff.diagnosis.wrong_comparison import find_wrong_comparison
 from tracediff.experiments.candidates import OnnxCandidate, open_experiment
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import InFloat, Plan, SplitOutput
-from tracediff.experiments.remedies.table import Change
 from tracediff.experiments.settings import settings_from_plan
 from tracediff.graph.model import Model
 from tracediff.judging.agreement import Generation
-from tracediff.judging.kinds import Choice
-from tracediff.judging.user_metric import UserMetric
 from tracediff.measure.generation import Answers, Decoder, answer_prompts
+from tracediff.measure.paired_traces import PairedTraces
 from tracediff.measure.prepare import prepare
-from tracediff.measure.setup import Sides
-from tracediff.repair.budget import Budget, Precision
-from tracediff.repair.cost import Cost, count_file_bytes
-from tracediff.repair.features import find_features
-from tracediff.repair.following import follow_search
+from tracediff.measure.setup import ComparisonSetup, Sides
+from tracediff.measure.stats import measure_samples
+from tracediff.repair.cost import Budget, Precision, count_file_bytes
+from tracediff.repair.goal import RepairOptions
 from tracediff.repair.measuring import HeldOut, list_alternatives
 from tracediff.repair.result import Option, RepairResult, Split, Step
-from tracediff.repair.samples import ENOUGH_SAMPLES, drop_copies, split_samples, split_stream
-from tracediff.repair.search import Goal, Search, State
-from tracediff.repair.suitability import check_pairs, require_comparable, require_twins
+from tracediff.repair.samples import ENOUGH_SAMPLES, drop_copies, find_features, split_samples, split_stream
+from tracediff.repair.search import Search, State
 from tracediff.streams import choose_steps, find_stream
 
-_MOVED_PERCENT = 10.0
 _WORTH_OFFERING_DB = 3.0
-_LARGE_VALUES = 20_000_000  # weights and one sample's tensors; beyond this a diagnosis takes a minute
+_LONGEST_SILENCE_S = 30.0
+_ADVICE = "Give the float model that it was made from."
 
 
-@dataclass(frozen=True)
-class RepairOptions:
-    target_snr_db: float | None = None
-    max_float_percent: float | None = None  # by default 10, and any for a toolchain
-    options: RunOptions = field(default_factory=RunOptions)
-    judge: Sequence[Choice] = ()
-    time_limit_s: float | None = None
-    metric: UserMetric | None = None
-    state: Sequence[str] = ()
-    generate: int | None = None  # the most tokens after each prompt
-    max_latency: float | None = None  # as multiples of the candidate's
-    max_size: float | None = None
-    remedy: Change | None = None  # to apply, with no search
-
-    def __post_init__(self) -> None:
-        if not 0 <= (percent := self.max_float_percent or 0) <= 100:
-            raise TracediffError(f"--max-float takes a percentage from 0 to 100, but found {percent}.")
-        if not math.isfinite(self.target_snr_db or 0):
-            raise TracediffError(f"--target-snr takes decibels, such as 30, but found {self.target_snr_db}.")
-        if self.time_limit_s is not None and not self.time_limit_s > 0:
-            raise TracediffError(f"--time-limit takes seconds above 0, but found {self.time_limit_s:g}.")
-        for flag, ratio in {"--max-latency": self.max_latency, "--max-size": self.max_size}.items():
-            if ratio is not None and not ratio >= 1:
-                raise TracediffError(
-                    f"{flag} takes a multiple of the candidate's, 1 or more, but found {ratio:g}."
-                )
-        if self.remedy and {self.max_latency, self.max_size, self.max_float_percent, self.time_limit_s} != {
-            None
-        }:
-            raise TracediffError(
-                "--plan makes no search. Leave out --max-float, --max-latency, --max-size and --time-limit."
-            )
-        if (runtime := self.options.runtime) != "onnxruntime":
-            raise TracediffError(f"fix runs models in onnxruntime only. Leave out --runtime {runtime}.")
+class _OutOfTimeError(Exception):
+    pass
 
 
 @np.errstate(all="ignore")  # NaN and infinity are findings here, not accidents
@@ -92,26 +64,26 @@ def repair(
     with collect_warnings() as warnings:
         answers = _answer_prompts(float_model, candidate, inputs, wanted)
         layers, held = pair_models(float_model, candidate, inputs, wanted, answers)
-    for record in (first := check_pairs(layers.setup)):
+    for record in (first := _check_pairs(layers.setup)):
         progress.tell(record.message)
-    percent = _MOVED_PERCENT if wanted.max_float_percent is None else wanted.max_float_percent
-    paired, budget = layers.paired, Budget(layers, percent)
+    paired, wanted = layers.paired, replace(wanted, metric=layers.setup.judge.user_metric)
     watched = [] if paired.sides.stream else find_features(paired, len(layers.samples))
     paired.release()
     experiment = open_experiment(paired, OnnxCandidate(layers, watched), layers.samples, watched)
-    search = Search(layers, experiment, budget, _make_goal(layers, wanted, percent))
-    states, stopped_by = follow_search(search, deadline, lambda plan: keep(finish_model(layers, plan)))
-    keep(finish_model(layers, states[-1].plan))  # the last one may have been interrupted
+    search = Search(layers, experiment, wanted)
+    budget, finish = search.budget, search.meter.finish
+    states, stopped_by = _follow_search(search, deadline, lambda plan: keep(finish(plan)))
+    keep(finish(states[-1].plan))  # the last one may have been interrupted
 
-    held_out, start, rejected = HeldOut(layers, budget, held), states[0], None
+    held_out, start, rejected = HeldOut(layers, search, held), states[0], None
     chosen = states if stopped_by else held_out.drop_fitted(states)
-    model = finish_model(layers, chosen[-1].plan)
+    model = finish(chosen[-1].plan)
     generations = _follow_answers(
         layers, answers, [candidate, model] if chosen[-1].plan else [candidate], held
     )
     if held_out.is_worse(chosen[-1], start) or (generations and generations[-1].kl > generations[0].kl):
         rejected, chosen, generations = held_out.run(chosen[-1]), [start], generations[:1]
-        model = finish_model(layers, Plan())
+        model = finish(Plan())
     if chosen != states:
         keep(model)
     end, plan = chosen[-1], chosen[-1].plan
@@ -128,8 +100,8 @@ def repair(
         movable_layer_count=budget.movable,
         float_file_bytes=count_file_bytes(float_model),
         float_latency_ms=float_ms,
-        before=held_out.measure(start, before_ms),
         after=held_out.measure(end, after_ms if plan else before_ms),
+        before=held_out.measure(start, before_ms),
         steps=[
             Step.of(
                 own.change,
@@ -149,7 +121,7 @@ def repair(
         beyond_budget=None if rejected else _offer(budget, search.beyond_budget, end),
         alternatives=[]
         if rejected
-        else list_alternatives([s for s in search.measured if s not in states[len(chosen) :]], search.meter),
+        else list_alternatives([s for s in search.gainers if s not in states[len(chosen) :]], search.meter),
         warnings=list(merge_warnings(first, paired.sides.reference.info.warnings, warnings, failures)),
         model=model,
         settings=settings_from_plan(layers, plan),
@@ -157,18 +129,44 @@ def repair(
     )
 
 
-def _make_goal(layers: OnnxLayers, wanted: RepairOptions, percent: float) -> Goal:
-    metric = layers.setup.judge.user_metric
-    return Goal(
-        wanted.target_snr_db,
-        allows_moves=percent > 0,
-        is_hurried=bool(wanted.time_limit_s) or _is_large(layers),
-        evaluated=metric.evaluated.status if metric and metric.evaluated else None,
-        is_for_npu=wanted.options.target == "npu",
-        most_cost=Cost(wanted.max_latency or math.inf, wanted.max_size or math.inf),
-        is_timed=bool(wanted.time_limit_s),
-        given=wanted.remedy,
-    )
+def _follow_search(
+    search: Search, deadline: float, keep: Callable[[Plan], None]
+) -> tuple[list[State], str | None]:
+    """Give each model on the way, and what cut the search short."""
+    states, announce, told_at = [search.state], progress.listener.get(), 0.0
+
+    def tell(opening: str, ending: str = "") -> None:
+        nonlocal told_at
+        told_at = time.monotonic()
+        progress.tell(f"{opening} {_describe(states[-1])}{ending}.")
+
+    def look_at_clock(task: str, done: int, total: int | None) -> None:
+        """All long work announces its progress, so this is called often."""
+        if done != total and time.monotonic() > deadline:
+            raise _OutOfTimeError
+        if time.monotonic() > told_at + _LONGEST_SILENCE_S:
+            tell(f"{task}. Best so far:")
+        announce(task, done, total)
+
+    tell("Starting from")
+    token = progress.listener.set(look_at_clock)
+    try:
+        for state in search.run():
+            states.append(state)
+            tell("Best so far:", f", after {state.change.name}" if state.change else "")
+            keep(state.trial.plan)
+    except (_OutOfTimeError, KeyboardInterrupt) as stop:
+        progress.tell("Stopping, with the best model so far.")
+        return states, "interrupt" if isinstance(stop, KeyboardInterrupt) else "time limit"
+    finally:
+        progress.listener.reset(token)
+    return states, None
+
+
+def _describe(state: State) -> str:
+    trial = state.trial
+    features = "" if trial.feature_db is None else f" ({trial.feature_db:.1f} dB before the last layer)"
+    return f"{trial.snr_db:.1f} dB on {pluralize(len(trial.records), 'search sample')}{features}"
 
 
 def _describe_split(layers: OnnxLayers, output: str) -> Split:
@@ -184,7 +182,7 @@ def pair_models(
     answers: Answers | None = None,
 ) -> tuple[OnnxLayers, list[int]]:
     """Pair the models as `compare` does, and say which samples are held out."""
-    require_twins(float_model, candidate)
+    _require_twins(float_model, candidate)
     options, specs = wanted.options, [float_model.inputs, candidate.inputs]
     open_float = partial(OrtTrace, float_model, options=plain_options(options, options.opt_level))
     inputs, lengths = (answers.inputs, answers.lengths) if answers else (inputs, {})
@@ -206,8 +204,53 @@ def pair_models(
         stream,
         lengths,
     )
-    require_comparable(paired := prepare(sides, wanted.judge, metric=metric), candidate)
+    _require_comparable(paired := prepare(sides, wanted.judge, metric=metric), candidate)
     return OnnxLayers(paired, float_model, candidate, inputs, searched), held_out
+
+
+def _require_twins(float_model: Model, candidate: Model) -> None:
+    """Check what can be told without a run."""
+    if float_model.topology.is_quantized:
+        raise TracediffError(
+            f"{float_model.path} is quantized. Give the float model first, and the quantized model second."
+        )
+    ours, theirs = (model.topology for model in (float_model, candidate))
+    if len(ours.inputs) != len(theirs.inputs) and not set(theirs.inputs) <= set(ours.inputs):
+        raise TracediffError(
+            f"{candidate.path} has the inputs {first_few(theirs.inputs)}, but the float model has "
+            f"{first_few(ours.inputs)}. {_ADVICE}"
+        )
+
+
+def _require_comparable(paired: PairedTraces, candidate: Model) -> None:
+    """Splicing could turn any model into the float one, so a wrong float model must be caught first."""
+    setup = paired.setup
+    outputs = setup.judge.judged
+    if missing := [name for name in outputs if name not in setup.pairs]:
+        raise TracediffError(
+            f"{candidate.path} has the outputs {first_few(candidate.topology.outputs)}, but the float model has "
+            f"{first_few(missing)}. {_ADVICE}"
+        )
+    for name in setup.reshaped.intersection(outputs):
+        ours, theirs = (list(values.shape) for values in paired.load(name, 0).read_stored(name))
+        raise TracediffError(
+            f"{candidate.path} gives {name} the shape {theirs}, but the float model {ours}. {_ADVICE}"
+        )
+    stats = measure_samples(paired, [0])
+    if not stats.score.snrs:
+        raise TracediffError(f"No output of {candidate.path} is a tensor of numbers, so none can be scored.")
+    if mistake := find_wrong_comparison(paired, stats, rank_by_snr(stats), ()):
+        raise TracediffError(mistake.text)
+
+
+def _check_pairs(setup: ComparisonSetup) -> list[WarningRecord]:
+    if not (few := setup.describe_few_pairs()):
+        return []
+    message = (
+        f"{few}, which is too little for a full repair. The rest can only move to float, in whole spans. "
+        "Give the very export that was quantized."
+    )
+    return [WarningRecord("few-pairs", message)]
 
 
 def _answer_prompts(
@@ -233,11 +276,6 @@ def _list_labels(layers: OnnxLayers, samples: Sequence[int]) -> list[str]:
     if stream := layers.paired.sides.stream:
         return [stream.labels[step] for sample in samples for step in stream.spans[sample]]
     return [layers.inputs.labels[sample] for sample in samples]
-
-
-def _is_large(layers: OnnxLayers) -> bool:
-    weights = sum(math.prod(tensor.dims) for tensor in layers.float_model.stored.values())
-    return weights + sum(layers.paired.sides.reference.sizes().values()) > _LARGE_VALUES
 
 
 def _list_moved(layers: OnnxLayers, budget: Budget, plan: Plan, precision: Precision) -> list[str]:

@@ -18,7 +18,6 @@ from tracediff.experiments.remedies.table import (
     FUSE_CHAINS,
     FUSE_INTO_CONV,
     REMEDIES,
-    SPLIT_OUTPUT,
     WORTH_A_RUN_DB,
     Change,
     Remedy,
@@ -26,11 +25,16 @@ from tracediff.experiments.remedies.table import (
     propose,
 )
 from tracediff.experiments.remedies.weights import DAMAGE_DB, centre_outputs, find_last_bias
-from tracediff.repair.budget import Budget
-from tracediff.repair.cost import UNLIMITED, Cost, Meter
-from tracediff.repair.hints import RepairHints, diagnose
-from tracediff.repair.intervals import find_snr_range
-from tracediff.repair.moves import propose_batches, propose_moves, restore_operators, to_float
+from tracediff.repair.cost import SAME_LATENCY, Budget, Meter
+from tracediff.repair.goal import RepairOptions
+from tracediff.repair.moves import (
+    RepairHints,
+    diagnose,
+    propose_batches,
+    propose_moves,
+    restore_operators,
+    to_float,
+)
 
 CENTRE_OUTPUTS = Remedy("correct last bias")
 
@@ -43,46 +47,9 @@ _PREFERENCE_DB = 0.5  # how much better a later, more invasive option has to be,
 _PREFERENCE_SHARE = 0.1  # of the gain
 _MILD_SHARE = 0.5  # of a move's gain: a remedy that keeps the types is taken instead
 _AMPLE_DB = 45.0  # no more invasive option is worth what it gains beyond this
-_DOUBLING_DB = 3.0  # a step that doubles the size, or the latency, has to halve the error
-_TARGET_MARGIN_DB = 1.0  # at most; the search samples flatter the model that was chosen on them
-
-
-@dataclass(frozen=True)
-class Goal:
-    target_snr_db: float | None
-    allows_moves: bool  # to more bits; or else the model must run wherever it did
-    is_hurried: bool  # a diagnosis would keep the user waiting, so all that needs none comes first
-    evaluated: str | None = None  # the candidate's status by the user's command, if there is one
-    is_for_npu: bool = False
-    most_cost: Cost = UNLIMITED
-    is_timed: bool = False  # it may be stopped at any time, so what `compare` would advise comes first
-    given: Change | None = None  # the one change to make, with no search
-
-    @property
-    def allows_float(self) -> bool:
-        return self.allows_moves and not self.is_for_npu
-
-    def allows(self, remedy: Remedy) -> bool:
-        """An output is split only for an NPU, and where no command of the user's expects it whole."""
-        if remedy is SPLIT_OUTPUT:
-            return self.is_for_npu and self.evaluated is None
-        return self.allows_float or not remedy.needs_float
-
-    def is_met(self, result: Trial) -> bool:
-        target = self.target_snr_db
-        if self.evaluated == "ok" and target is None:
-            return True
-        if task := result.score.task:
-            # That no answer changed on a few samples is luck, unless the outputs are sound too.
-            is_met = task.assess(result.score.is_sound).status == "ok" and (
-                task.spread > 0 or result.score.is_sound
-            )
-            if not is_met or target is None:
-                return is_met
-        if target is None:
-            return result.snr_db >= thresholds.FLOAT_NOISE_DB
-        low, _ = find_snr_range(result) or (result.snr_db, None)
-        return max(low, result.snr_db - _TARGET_MARGIN_DB) >= target
+_DOUBLING_DB = 3.0  # a step that doubles the cost has to halve the error
+_LARGE_VALUES = 20_000_000  # weights and one sample's tensors; beyond this a diagnosis keeps the user waiting
+_BOUNDING_TURNS = 16  # of timing, for a figure that decides
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,18 +65,20 @@ class State:
 
 
 class Search:
-    def __init__(self, layers: OnnxLayers, experiment: Experiment, budget: Budget, goal: Goal) -> None:
-        self._layers, self._experiment, self._budget, self._goal = layers, experiment, budget, goal
+    def __init__(self, layers: OnnxLayers, experiment: Experiment, goal: RepairOptions) -> None:
+        self._layers, self._experiment, self._goal = layers, experiment, goal
+        self.budget, self.meter = Budget(layers, goal.moved_percent), Meter(layers)
         self.state = State(experiment.measure(Plan()))
         self.not_run: dict[str, str] = {}  # why some changes could not be tried, by their names
         self.beyond_budget: State | None = None  # the best model that --max-float forbade
-        self.meter, self.measured = Meter(layers), [self.state]  # the models that gained, and so were timed
+        self.gainers = [self.state]  # the models that gained, whether or not that was worth their cost
         self._start = self.state.trial
         self._failed: dict[tuple[object, ...], Trial] = {}  # with the model that each was tried on
+        self._staged: dict[int, State] = {}  # the model that each stage was last tried on
 
     def run(self) -> Iterator[State]:
         """Yield each better model."""
-        if change := self._goal.given:
+        if change := self._goal.remedy:
             yield State(self._experiment.measure(change.plan), change)
             return
         if self._goal.is_met(self.state.trial):
@@ -122,11 +91,11 @@ class Search:
 
     def _list_steps(self) -> Iterator[State]:
         """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
-        if self._goal.is_timed:
-            yield from self._mend_culprits(
-                diagnose(self._layers, Plan(), self._start.worst_samples, False), may_move=True
-            )
-        if is_settled := self._goal.is_hurried or not self._looks_faulty():
+        if is_timed := bool(self._goal.time_limit_s):  # so what `compare` would advise comes first
+            hints = diagnose(self._layers, Plan(), self._start.worst_samples, False)
+            yield from self._mend_culprits(hints, may_move=True)
+        is_hurried = is_timed or self._is_large()
+        if is_settled := is_hurried or not self._looks_faulty():
             yield from self._change_everywhere()
         for _ in range(_MOST_ROUNDS):
             if (start := self.state).plan and self._is_good():
@@ -138,7 +107,7 @@ class Search:
                 if group.stands_out or group.cause.code != "rounding":
                     yield from self._choose(self._propose_remedies(self.state.plan, group, group.layers))
             yield from self._change_everywhere()
-            is_current = expects_moves and self._goal.is_hurried  # enough, where another would take long
+            is_current = expects_moves and is_hurried  # enough, where another would take long
             if _gain_db(self.state, start) < (thresholds.CLEAR_DB if is_current else _STALE_DB):
                 yield from self._move(hints)
                 if _gain_db(self.state, start) < _UNMASKING_DB:
@@ -165,28 +134,32 @@ class Search:
         return {name: np.array(rows) for name, rows in means.items() if len({row.size for row in rows}) == 1}
 
     def _change_everywhere(self) -> Iterator[State]:
-        """Try each remedy on the whole model, and again while that makes others worth another try."""
+        """Try each remedy on the whole model, and again once other steps have gained enough to unmask it."""
         start = None
         while start is None or (_gain_db(self.state, start) >= _STALE_DB and not self._is_good()):
             start = self.state
             yield from self._choose(self._propose_for_damage())
             for stage in sorted({remedy.stage for remedy in REMEDIES if remedy.stage is not None}):
-                rivals = (remedy for remedy in REMEDIES if remedy.stage == stage)
-                yield from self._choose([self._propose(self.state.plan, m, m.least_db) for m in rivals])
+                if stage not in self._staged or _gain_db(self.state, self._staged[stage]) >= _STALE_DB:
+                    self._staged[stage], rivals = self.state, (m for m in REMEDIES if m.stage == stage)
+                    yield from self._choose([self._propose(self.state.plan, m, m.least_db) for m in rivals])
 
     def _move(self, hints: RepairHints) -> Iterator[State]:
         """A move leaves the other layers' blame as it was, so one diagnosis serves for many."""
         if not self._may_move():
             return
-        first, start = self.state, None
+        first, start, is_sparing = self.state, None, True
         yield from self._mend_culprits(hints, may_move=True)
         while self.state is not start and not self._is_good() and _gain_db(self.state, first) < _UNMASKING_DB:
             start = self.state
             if start is not first and start.change:
                 hints = hints.without(start.change.tensors)
-            for options in propose_batches(self._layers, start.plan, hints, self._budget):
-                if self.state is start:
-                    yield from self._choose(options)
+            for options in propose_batches(self._layers, start.plan, hints, self.budget, is_sparing):
+                yield from self._choose(options)
+                if self.state is not start:
+                    break
+            # After the leaders, each layer gains little. Only a target makes it worth stopping short of the budget.
+            is_sparing = self._goal.target_snr_db is not None or self._goal.metric is not None
 
     def _mend_culprits(self, hints: RepairHints, may_move: bool) -> Iterator[State]:
         """One fault hides the gain on another. So each gets its remedy with the others in float, and then all apply.
@@ -203,7 +176,7 @@ class Search:
                 return
             mild = self._find_best(base, self._propose_remedies(base.plan, group, cure), others)
             is_mended = self._is_good() or (mild and mild.trial.score.is_surely_sound)
-            if self._goal.allows_moves and (may_move or not _is_from_settings(group)) and not is_mended:
+            if self._goal.moved_percent > 0 and (may_move or not _is_from_settings(group)) and not is_mended:
                 moved = self._find_best(base, self._propose_cures(base.plan, group, cure), others)
                 if moved and (not mild or _gain_db(mild, base) < _MILD_SHARE * _gain_db(moved, base)):
                     mild = moved
@@ -279,53 +252,57 @@ class Search:
         For a culprit, `aside` holds the other culprits in float, which cost nothing. An option beyond the budget is
         then run too, but only noted.
         """
-        best, needed_db = None, _LEAST_GAIN_DB
+        best, needed_db = None, 0.0
         counted = Plan(edit for edit in base.plan if not (aside and aside.get(InFloat, edit.tensor) is edit))
+        set_aside = frozenset(base.plan.tensors(InFloat) - self.state.plan.tensors(InFloat))
         for change in (own for own in options if own.plan and all(map(self._goal.allows, own.remedies))):
-            key = (
-                change.name,
-                change.tensors,
-                frozenset(base.plan.tensors(InFloat) - self.state.plan.tensors(InFloat)),
-            )
-            if best and best.trial.merit_db >= _AMPLE_DB:
-                break
-            if best and self._is_good(best) and any(remedy.needs_float for remedy in change.remedies):
+            key, plan = (change.name, change.tensors, set_aside), counted | change.plan
+            is_affordable = len(self.budget.find_moved(plan)) <= self.budget.movable
+            has_failed = key in self._failed and base.trial.gain_db(self._failed[key]) < _STALE_DB
+            is_needless = best and self._is_good(best) and any(own.needs_float for own in change.remedies)
+            if has_failed or is_needless or not (is_affordable or aside is not None):
                 continue
-            if key in self._failed and base.trial.gain_db(self._failed[key]) < _STALE_DB:
+            is_raced = best and not self._is_enough(best)
+            tried = self._try(base, change, needed_db if is_raced else _LEAST_GAIN_DB)
+            if not tried.trial.beats(base.trial, _LEAST_GAIN_DB) or tried.trial.is_worse_than(self._start):
+                self._failed |= {} if is_raced else {key: base.trial}
                 continue
-            is_affordable = len(self._budget.find_moved(counted | change.plan)) <= self._budget.movable
-            tried = self._try(base, change, _LEAST_GAIN_DB) if is_affordable or aside is not None else None
-            costed = counted | change.plan if is_affordable else counted
-            gain = self._find_net_gain_db(tried, base, counted, costed) if tried else 0.0
-            if not tried or gain < _LEAST_GAIN_DB:
+            if is_affordable and not aside:
+                self.gainers.append(tried)
+            if (gain := _gain_db(tried, base) - self._find_price_db(tried, base)) <= 0:
                 self._failed[key] = base.trial
             elif not is_affordable:
                 self._note_beyond_budget(tried)
-            elif best and best.change and self._is_enough(best) and self._is_enough(tried):
-                old, new = (self.meter.measure(counted | own.plan) for own in (best.change, change))
-                best = tried if self.meter.is_cheaper(new, old) else best
-            elif gain >= needed_db:
+            elif self._is_preferred(tried, best, gain >= needed_db) and self._is_within_bounds(plan):
                 best, needed_db = tried, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
+                if best.trial.merit_db >= _AMPLE_DB:
+                    break
         return best
 
-    def _find_net_gain_db(self, tried: State, base: State, before: Plan, after: Plan) -> float:
-        """0 unless the gain is sure. Without a target, a step also pays for what `after` costs beyond `before`."""
-        if not tried.trial.beats(base.trial, _LEAST_GAIN_DB) or tried.trial.is_worse_than(self._start):
-            return 0.0
-        old, new = map(self.meter.measure, (before, after))
-        self.measured += [tried] if after == tried.plan else []
-        if not new.is_within(self._goal.most_cost):
-            return 0.0
+    def _find_price_db(self, tried: State, base: State) -> float:
+        """Without a target, a step has to pay for what it costs."""
         if self._goal.target_snr_db is not None or not tried.change:
-            return _gain_db(tried, base)
-        growth = max(new.size / old.size if self._budget.find_moved(tried.change.plan) else 1, 1)
-        growth *= max(self.meter.compare_latency(old, new), 1)
-        price = _DOUBLING_DB * math.log2(growth) + max(remedy.price_db for remedy in tried.change.remedies)
-        return _gain_db(tried, base) - price
+            return 0.0
+        growth = max(self._compare_cost(tried, base), 1)
+        return _DOUBLING_DB * math.log2(growth) + max(remedy.price_db for remedy in tried.change.remedies)
+
+    def _is_preferred(self, tried: State, best: State | None, gains_more: bool) -> bool:
+        """Of two models that are both enough, the later has to be clearly cheaper."""
+        if best and self._is_enough(best):
+            return self._is_enough(tried) and self._compare_cost(best, tried) > SAME_LATENCY
+        return gains_more
+
+    def _compare_cost(self, state: State, other: State) -> float:
+        return self.budget.estimate_cost(state.trial) / self.budget.estimate_cost(other.trial)
+
+    def _is_within_bounds(self, plan: Plan) -> bool:
+        size, latency = self._goal.max_size, self._goal.max_latency
+        if size and self.meter.measure_size(plan) > size:
+            return False
+        return not latency or self.meter.measure_latency(plan, _BOUNDING_TURNS) <= latency
 
     def _is_enough(self, state: State) -> bool:
-        target = self._goal.target_snr_db
-        return target is not None and state.trial.snr_db >= target + _TARGET_MARGIN_DB
+        return self._is_good(state) or self._goal.is_met(state.trial)
 
     def _note_beyond_budget(self, tried: State) -> None:
         known = self.beyond_budget
@@ -342,11 +319,15 @@ class Search:
             self.not_run.setdefault(change.name or "move to float", trial.not_run)
         return State(trial, change)
 
+    def _is_large(self) -> bool:
+        weights = sum(math.prod(tensor.dims) for tensor in self._layers.float_model.stored.values())
+        return weights + sum(self._layers.paired.sides.reference.sizes().values()) > _LARGE_VALUES
+
     def _looks_faulty(self) -> bool:
         return self._start.snr_db < thresholds.POOR_DB or bool(self._propose_for_damage())
 
     def _may_move(self) -> bool:
-        return self._goal.allows_moves and not self._is_good()
+        return self._goal.moved_percent > 0 and not self._is_good()
 
     def _is_good(self, state: State | None = None) -> bool:
         """Without a target, a good model gives up nothing for more accuracy."""
