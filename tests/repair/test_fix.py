@@ -300,7 +300,7 @@ def export_advice(case, model, *toolchains):
 
 def test_compare_exports_its_advice_or_else_the_best_that_each_toolchain_takes(case):
     model = case.quantized(ranges={"r": (0, 1)})
-    result, found = export_advice(case, model, "onnxruntime", "nncf", "tidl", "vitis")
+    result, found = export_advice(case, model, "onnxruntime", "nncf", "tidl", "vitis", "quark")
     report, nodes = found.pop("report"), ["first", "relu", "second", "clip"]
     (advised,) = (own for own in report["remedies"] if own["action"] in report["verdict"]["summary"])
     assert not result.err and all(settings["note"].startswith("Verified") for settings in found.values())
@@ -313,6 +313,7 @@ def test_compare_exports_its_advice_or_else_the_best_that_each_toolchain_takes(c
         [],
     )
     assert found["nncf"]["ignored_scope"]["names"] == found["vitis"]["nodes_to_exclude"] == nodes
+    assert found["quark"]["exclude"] == nodes
     assert "not the advice" in found["nncf"]["note"]
     assert found["tidl"]["deny_list:layer_name"] == ",".join(nodes)
     assert found["tidl"]["advanced_options:output_feature_16bit_names_list"] == "r"

@@ -168,6 +168,28 @@ def test_latency_and_size_bound_the_search(cli, tmp_path, monkeypatch):
     assert figures == sorted(figures, reverse=True)
 
 
+def test_timings_choose_no_step_without_a_bound(cli, tmp_path, monkeypatch):
+    case, written = Case(tmp_path, cli), []
+    model = case.quantized(ranges={"r": (0, 1)})
+    for factor in (1, 1e9):
+        monkeypatch.setattr(
+            cost.Meter, "time_ms", lambda _, models, turns=0, f=factor: [1, f, f][: len(models)]
+        )
+        assert case.fix(model).report["steps"]
+        written.append(case.fixed.read_bytes())
+    assert written[0] == written[1]
+
+
+def test_a_time_limit_puts_the_remedy_that_compare_advises_first(cli, tmp_path):
+    case = Case(tmp_path, cli)
+    model = case.quantized(ranges={"r": (0, 1)})
+    report = tracediff.compare(case.float, model, case.given)
+    (advised,) = (remedy for remedy in report.remedies if remedy.is_advised)
+    first = case.fix(model, "--time-limit", 3600, "--target-snr", 20).report["steps"][0]
+    assert (first["remedy"], first["cause"]) == ("refit range", "clipping")
+    assert first["tensors"] == [edit["tensor"] for edit in advised.plan] == ["r"]
+
+
 def test_a_last_step_that_only_fits_the_search_samples_is_dropped(cli, tmp_path, monkeypatch):
     case, run = Case(tmp_path, cli), Search.run
 

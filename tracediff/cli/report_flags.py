@@ -122,7 +122,7 @@ class ExportFlags:
         list[str] | None,
         _file(
             metavar="TOOLCHAIN=FILE",
-            help="Settings for onnxruntime, nncf, tidl, vitis or keep, as JSON. Repeats.",
+            help="Settings for onnxruntime, nncf, tidl, vitis, quark or keep, as JSON. Repeats.",
         ),
     ] = None
 

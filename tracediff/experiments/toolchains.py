@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -146,12 +147,8 @@ def _count_subgraphs(topology: Topology, denied: Collection[Node]) -> int:
     return sum(number % 2 == 0 for number in split_around(filter(topology.operands, topology.nodes), denied))
 
 
-def _write_vitis(settings: QuantizerSettings) -> dict[str, Any]:
-    return {
-        "nodes_to_exclude": [
-            node.name or make_name(node.op, node.outputs[0]) for node in settings.moved_nodes
-        ]
-    }
+def _write_list(settings: QuantizerSettings, key: str) -> dict[str, Any]:
+    return {key: list_kept(settings.moved_nodes)["nodes"]}
 
 
 TOOLCHAINS = {
@@ -160,6 +157,7 @@ TOOLCHAINS = {
     ),
     "nncf": Toolchain(_write_nncf, (TO_FLOAT,)),
     "tidl": Toolchain(_write_tidl, (TO_FLOAT, TO_16_BITS), _list_tidl_gaps),
-    "vitis": Toolchain(_write_vitis, (TO_FLOAT,), needs_names=True),
+    "vitis": Toolchain(partial(_write_list, key="nodes_to_exclude"), (TO_FLOAT,), needs_names=True),
+    "quark": Toolchain(partial(_write_list, key="exclude"), (TO_FLOAT,), needs_names=True),
     "keep": Toolchain(lambda settings: list_kept(settings.moved_nodes), (TO_FLOAT,), needs_names=True),
 }

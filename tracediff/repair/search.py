@@ -252,7 +252,8 @@ class Search:
         For a culprit, `aside` holds the other culprits in float, which cost nothing. An option beyond the budget is
         then run too, but only noted.
         """
-        best, needed_db = None, 0.0
+        best: State | None = None
+        needed_db = 0.0
         counted = Plan(edit for edit in base.plan if not (aside and aside.get(InFloat, edit.tensor) is edit))
         set_aside = frozenset(base.plan.tensors(InFloat) - self.state.plan.tensors(InFloat))
         for change in (own for own in options if own.plan and all(map(self._goal.allows, own.remedies))):
