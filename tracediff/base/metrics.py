@@ -48,11 +48,14 @@ def snr_between(reference: Array, candidate: Array) -> float:
 
 
 def energy(values: Array) -> float:
-    flat, total = values.ravel(), 0.0
-    for start in range(0, flat.size, _BLOCK):
-        block = flat[start : start + _BLOCK].astype(np.float64, copy=False)
-        total += float(np.einsum("i,i", block, block))
-    return total
+    """Sum the squares; in float32 where that holds them, which is several times as fast."""
+    flat = values.ravel()
+    blocks = [flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK)]
+    if flat.dtype == np.float32:
+        with np.errstate(all="ignore"):
+            if _is_safe(total := sum(map(_dot, blocks, blocks)), flat.size):
+                return total
+    return sum((_dot(wide, wide) for wide in (block.astype(np.float64) for block in blocks)), 0.0)
 
 
 @dataclass
@@ -193,13 +196,20 @@ def _sum_blocks(reference: Array, candidate: Array, careful: bool) -> ErrorSums:
         difference = second - first
         sums.channel_signal[block[1]] += _channel_energy(first)
         sums.channel_error[block[1]] += _channel_energy(difference)
-        sums.candidate_energy += float(np.vdot(second, second))
-        sums.dot += float(np.vdot(first, second))
+        sums.candidate_energy += _dot(second, second)
+        sums.dot += _dot(first, second)
         np.abs(difference, out=difference)
         sums.abs_error += float(np.einsum("ijk->", difference))
         sums.max_abs_error = max(sums.max_abs_error, float(difference.max()))
     sums.count -= sums.non_finite
     return sums
+
+
+def _dot(first: Array, second: Array) -> float:
+    """For float64, BLAS would wake threads that then spin, and take the cores from the runtime."""
+    if first.dtype == np.float32:
+        return float(np.vdot(first, second))
+    return float(np.einsum("i,i", first.ravel(), second.ravel()))
 
 
 def _channel_energy(block: Array) -> Array:

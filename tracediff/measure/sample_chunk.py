@@ -1,6 +1,7 @@
 """One chunk of both traces on one sample: as stored, as real values, and replayed."""
 
 import copy
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from tracediff.measure.setup import ComparisonSetup, Sides
 from tracediff.pairing.pairs import Pair
 
 _LEAST_SHARED = 20_000  # values in a layer; for fewer, threads only wait for each other
+_MEASURING = threading.Lock()  # so samples with small layers are only run side by side, and measured in turn
 
 T = TypeVar("T")
 
@@ -122,8 +124,10 @@ class SampleChunk:
     def map(self, function: Callable[["SampleChunk", str], T]) -> dict[str, T]:
         """Call `function` for each layer, after the replay."""
         self.replay()
-        is_large = sum(self.setup.sizes[name] for name in self.tensors) > _LEAST_SHARED * len(self.tensors)
-        results = map_in_threads(partial(function, self), self.tensors, self._threads if is_large else 1)
+        if sum(self.setup.sizes[name] for name in self.tensors) <= _LEAST_SHARED * len(self.tensors):
+            with _MEASURING:
+                return {name: function(self, name) for name in self.tensors}
+        results = map_in_threads(partial(function, self), self.tensors, self._threads)
         return dict(zip(self.tensors, results, strict=True))
 
     def keep_judged(self) -> "SampleChunk":
