@@ -23,9 +23,9 @@ def follow_remedies(job: PreparedJob, remedies: list[dict]) -> None:
             continue
         with tempfile.TemporaryDirectory() as scratch:
             job.quantize(model := Path(scratch) / "again.onnx", **settings)
-            verdict = tracediff.compare(job.reference, model, job.inputs, fast=True).verdict
-            reached = f'"{verdict.summary}"' if verdict.snr_db is None else f"{verdict.snr_db:.1f} dB"
-            figures = f"printed {remedy['snr_db']:.1f} dB, reached {reached}"
+            outputs = tracediff.compare(job.reference, model, job.inputs, fast=True).outputs
+            reached = min(output.judged_snr_db for output in outputs if output.judged_snr_db is not None)
+            figures = f"printed {remedy['snr_db']:.1f} dB, reached {reached:.1f} dB"
             print(f"    {remedy['action']}: {figures}; fresh: {job.score(model).text}", flush=True)
 
 

@@ -14,6 +14,7 @@ from tracediff.base.arrays import Spool
 from tracediff.base.resources import split_into_chunks
 from tracediff.cli import console
 from tracediff.data.inputs import files
+from tracediff.experiments.injection import Injection
 
 SOUND = "a = MatMul(x, u) b = Relu(a) c = MatMul(b, v) y = MatMul(c, w)"
 ROUNDED = SOUND.replace(
@@ -120,6 +121,42 @@ def test_a_cause_is_named_in_a_tensor_too_large_to_examine_whole(tmp_path, rando
         for name, body in (("f.onnx", SOUND), ("q.onnx", clipped))
     ]
     assert leader(tracediff.compare(*paths, {"x": x})) == ("localized", "b", "clipping")
+
+
+def test_few_outputs_are_tried_on_many_samples_whatever_the_work(monkeypatch, tmp_path, random):
+    monkeypatch.setattr(thresholds, "TRIED_WORK", 1)
+    ends = [body.replace("y =", "z =") + " y = ReduceMean(z)" for body in (SOUND, ROUNDED)]
+    models = write_pair(tmp_path, "float[1,1] y", *ends, step=np.float32(0.002))
+    verdict = tracediff.compare(*models, make_samples(20, random)).verdict
+    assert (verdict.culprits, "Checked by a run:" in verdict.summary) == (["b"], True)
+
+
+def test_a_figure_from_few_values_is_called_rough(tmp_path, random):
+    ends = [body.replace("y =", "z =") + " m = ReduceMean(z) y = Mul(m, gain)" for body in (SOUND, ROUNDED)]
+    ends[1] = ends[1].replace("gain", "off")
+    numbers = {"step": np.float32(0.002), "gain": np.float32(1), "off": np.float32(1.04)}
+    report = tracediff.compare(
+        *write_pair(tmp_path, "float[1,1] y", *ends, **numbers), make_samples(20, random)
+    )
+    assert "On only 20 values, luck" in report.verdict.summary
+
+
+def test_the_shares_of_slight_errors_follow_from_half_of_the_spans(monkeypatch, tmp_path, random):
+    body = " ".join(f"t{n + 1} = Add(t{n}, k{n})" for n in range(40)).replace("t0", "x")
+    graph, shape = f"g (float[128,64] x) => (float[128,64] y) {{ {body} y = Mul(t40, gains) }}", (128, 64)
+    gains = np.float32(random.uniform(0.1, 2, 64))
+    errors = {
+        f"k{n}": np.float32(random.standard_normal(shape) * (np.arange(64) == n) / 30) for n in range(40)
+    }
+    sides = {name: 0 * error for name, error in errors.items()}, errors
+    models = [write_model(tmp_path / f"{n}.onnx", graph, gains=gains, **k) for n, k in enumerate(sides)]
+    runs, score = [], Injection.score
+    monkeypatch.setattr(Injection, "score", lambda self, layers: runs.append(layers) or score(self, layers))
+    shares = tracediff.compare(*models, [{"x": np.float32(random.standard_normal(shape))}]).layers
+    energies = {f"t{n + 1}": np.sum(np.float64(errors[f"k{n}"] * gains) ** 2) for n in range(40)}
+    expected = {name: energy / sum(energies.values()) for name, energy in energies.items()}
+    assert shares.set_index("tensor").share[list(expected)].to_dict() == pytest.approx(expected, abs=0.01)
+    assert sum(len(layers) > 1 for layers in runs) < 20
 
 
 def test_rationed_experiments_keep_the_culprit_and_the_remedy(monkeypatch):

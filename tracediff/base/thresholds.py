@@ -31,9 +31,7 @@ POOR_DB = 20.0  # 10% of error: a sample, a layer or a bias this bad is worth na
 NEGLIGIBLE_DB = 60.0  # float16's own precision, far below any quantizer's error
 CULPRITS_SHARE = 0.5  # culprits must cause most of the outputs' error
 SENSITIVE_SHARE = 2 / 3  # layers that only round must cause that much
-CONCENTRATION = (
-    6.0  # where a quantizer's settings are to blame, each culprit costs this many of the other layers
-)
+CONCENTRATION = 6.0  # where settings are to blame, each culprit costs this many of the other layers
 LEAST_JUDGED_VALUES = 8  # over all samples; in fewer, whose rounding leads is chance
 DOMINANT_SHARE = 0.35  # a healthy layer with this much is worth a trial as a culprit
 LEADING_SHARE = 0.6  # of all measured blame: one layer outweighs the rest together, with a margin
@@ -76,6 +74,7 @@ PLENTY_OF_VALUES = 4096  # in one sample's outputs; half as many samples then do
 SPLITTING_WORK = 1_000_000_000
 SPLITTING_RUNS = (6, 160)
 TRIED_WORK, MOST_TRIED_SAMPLES = 250_000_000, 32  # for one run of a changed candidate
+LEAST_TRIED_VALUES = 128  # judged in a trial, whatever the work; on fewer, luck moves the SNR by over 2 dB
 SECOND_LOOK_WORK = 35_000_000  # of one sample; beyond it, the first look's errors will do if they suffice
 MOST_SEEDS, MOST_GROUPED_LAYERS = 24, 64  # layers that may start a group, and that are examined as members
 ALIKE_DB = 10.0  # one fault leaves its layers' own SNRs within this of each other
@@ -83,9 +82,7 @@ LEAST_GAIN_DB = 1.0  # less is not worth a user's time
 LISTED_LAYERS = 0.1  # the share to try in float, where the loss is spread out
 
 # Exports
-HALF_PRECISION_DB = (
-    40.0  # layers usually read 45 to 55 dB against bfloat16, and 60 to 70 against float16 or TF32
-)
+HALF_PRECISION_DB = 40.0  # layers read 45 to 55 dB against bfloat16, and 60 to 70 against float16 or TF32
 WRONG_LAYER_DB = 20.0  # below what the model's layers usually read
 CLOSE_CALLS = 0.001  # of a step's results; float32's rounding turns far fewer
 

@@ -156,6 +156,8 @@ def describe_proof(
         f"Checked by a run{samples}" if outcome.is_verified else f"This is a prediction{samples}, and no run"
     )
     why = f" No run was possible. {outcome.not_run}" if outcome.not_run else ""
+    if outcome.trial.is_rough and outcome.after.is_finite and not outcome.after.is_surely_sound:
+        why += f" On only {pluralize(outcome.trial.value_count, 'value')}, luck can move that by several dB."
     return f"{opening}: with {what} {how or f'in {reference}'}, {describe_change(outcome, reference)}.{why}"
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric
 from tracediff.base.errors import TracediffError
 from tracediff.base.metrics import Z, energies, noise, snr_db
@@ -27,13 +28,11 @@ _LEAST_SAMPLES = 3  # to stop a trial on
 
 
 class Built(NamedTuple):
-    run: Callable[
-        [int], Tensors
-    ]  # from a sample to the tensors that are judged, under the float model's names
+    """A changed candidate. Its runs give the tensors that are judged, under the float model's names."""
+
+    run: Callable[[int], Tensors]  # on a sample
     file_bytes: int | None = None
-    run_feed: Callable[[Tensors], Tensors] | None = (
-        None  # the same from any feed of the reference's, where that can be
-    )
+    run_feed: Callable[[Tensors], Tensors] | None = None  # on any feed of the reference's, where that can be
 
 
 class Candidate(Protocol):
@@ -58,10 +57,14 @@ class Record:
     """What one sample gave."""
 
     score: Score
-    features: Array = field(
-        default_factory=lambda: np.zeros((0, 2))
-    )  # each watched tensor's signal and error
+    # Each watched tensor's signal and error.
+    features: Array = field(default_factory=lambda: np.zeros((0, 2)))
     value_count: int = 0  # in the judged tensors
+
+    @cached_property
+    def alone(self) -> "Trial":
+        """A trial of this sample only. It is kept, since its figures are asked for after every later sample."""
+        return Trial(Plan(), {0: self})
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +98,15 @@ class Trial:
     def feature_db(self) -> float | None:
         """The SNR of the watched tensors, if there are any."""
         return snr_db(1, min(1.0, float(self._feature_noises.sum()))) if self._feature_noises.any() else None
+
+    @property
+    def value_count(self) -> int:
+        return sum(record.value_count for record in self.records.values())
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether so few values were judged that another rounding could give quite another figure."""
+        return 0 < self.value_count < thresholds.LEAST_TRIED_VALUES
 
     @property
     def worst_samples(self) -> list[int]:
@@ -138,7 +150,7 @@ class Trial:
         count, same = len(self.records), other.on(self.records)
         if count < _LEAST_SAMPLES:
             return True
-        gains = [self.on([sample]).gain_db(other.on([sample])) for sample in self.records]
+        gains = [record.alone.gain_db(other.records[sample].alone) for sample, record in self.records.items()]
         doubt = 2 * statistics.stdev(gains) * math.sqrt(1 / count - 1 / len(other.records))
         return max(self.gain_db(same), self.snr_db - max(same.snr_db, 0)) + doubt >= least_db
 
@@ -161,7 +173,7 @@ class Trial:
         """Find how far luck moves the outputs' SNR when all before them is rounded anew. 0 without changed features."""
         if None in (self.feature_db, other.feature_db) or self.feature_db == other.feature_db:
             return 0.0
-        return Z * _LUCK_DB / math.sqrt(sum(record.value_count for record in self.records.values()))
+        return Z * _LUCK_DB / math.sqrt(self.value_count)
 
     @cached_property
     def _noises(self) -> Array:

@@ -55,7 +55,8 @@ def prove_culprits(
     if outcome.gain_db < thresholds.NOTABLE_LOSS_DB:
         wins = dict.fromkeys(chosen, _find_win(outcome)) if outcome.is_verified else {}
         return Proof(chosen, outcome, shows_culprits(chosen, outcome, lossy), wins)
-    return _shrink(_split_leaders(chosen), outcome, trials, lossy)
+    # On few values, a leader could seem to do without the rest of its group by luck.
+    return _shrink(chosen if outcome.trial.is_rough else _split_leaders(chosen), outcome, trials, lossy)
 
 
 def shows_culprits(groups: Groups, outcome: Outcome, lossy: int) -> bool:
@@ -71,9 +72,8 @@ def _find_bar_db(groups: Groups, lossy: int) -> float:
     odds = thresholds.CONCENTRATION * count / max(1, lossy - count)
     is_healthy = any(group.cause.severity is Severity.HEALTHY for group in groups)
     least = thresholds.SENSITIVE_SHARE if is_healthy else thresholds.CULPRITS_SHARE
-    is_exempt = all(
-        group.cause.code == "clipping" for group in groups
-    )  # no quantizer means to clip that much
+    # No quantizer means to clip that much.
+    is_exempt = all(group.cause.code == "clipping" for group in groups)
     return snr_db(1, 1 - (least if is_exempt else max(least, odds / (1 + odds))))
 
 

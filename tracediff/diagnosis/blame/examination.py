@@ -48,11 +48,9 @@ class Examination:
         """Spans with under `least_share` of the error are not split. `effort` multiplies the rations."""
         self._paired, self._model, self._stats = paired, model, stats
         self._work = work = int(estimate_work(model.model, stats) / effort) or 1
-        values = max(
-            (math.prod(stats.layers[n].shape) for n in paired.setup.judge.tensors if n in stats.layers),
-            default=0,
-        )
-        is_plenty = values >= thresholds.PLENTY_OF_VALUES
+        judged = stats.layers.keys() & paired.setup.judge.tensors
+        self._values = max((math.prod(stats.layers[name].shape) for name in judged), default=0)
+        is_plenty = self._values >= thresholds.PLENTY_OF_VALUES
         most = thresholds.EXAMINED_SAMPLES if is_plenty and effort == 1 else thresholds.MOST_INJECTED_SAMPLES
         self.samples = choose_samples(stats, thresholds.INJECTED_WORK // work, most)
         self._injection, self.impacts = Injection(paired, model, stats, self.samples), Impacts()
@@ -60,18 +58,18 @@ class Examination:
             runs = np.clip(
                 effort * thresholds.SPLITTING_WORK // work // len(self.samples), *thresholds.SPLITTING_RUNS
             )
-            self.impacts = measure_impacts(self._injection, paired.setup, stats, int(runs), least_share)
+            self.impacts = measure_impacts(
+                self._injection, paired.setup, stats, int(runs), least_share, is_plenty
+            )
         if len(paired.setup.chunks) > 1:
             self._injection.release()
         self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)
         self._looks: list[SecondPass] = []
-        self.is_chance = values * len(stats.by_sample) < thresholds.LEAST_JUDGED_VALUES
 
     def prepare_trials(self) -> Trials:
-        samples = choose_samples(
-            self._stats, thresholds.TRIED_WORK // self._work, thresholds.MOST_TRIED_SAMPLES
-        )
+        count = max(thresholds.TRIED_WORK // self._work, thresholds.LEAST_TRIED_VALUES // (self._values or 1))
+        samples = choose_samples(self._stats, count, thresholds.MOST_TRIED_SAMPLES)
         if stream := self._paired.sides.stream:
             samples = [
                 sample for sample in choose_tried_spans(stream) if sample <= max(self._stats.by_sample)
@@ -86,7 +84,8 @@ class Examination:
         lossy = len(self.impacts.blames if is_float else stats.lossy_layers)
         wreck = noise(thresholds.WRECKING_IMPACT_DB)
         self._add_state(trials)
-        groups = [g for g in self.groups if g.stands_out or g.blame > wreck or not self.is_chance]
+        is_chance = self._values * len(stats.by_sample) < thresholds.LEAST_JUDGED_VALUES
+        groups = [group for group in self.groups if group.stands_out or group.blame > wreck or not is_chance]
         proof = prove_by_list(groups, trials, lossy, self.impacts.blames)
         proof = proof or prove_culprits(groups, trials, lossy, partial(self._look_again, trials))
         self._admit(proof.groups)

@@ -45,10 +45,16 @@ def _cap(blame: float) -> float:
 
 
 def measure_impacts(
-    injection: Injection, setup: ComparisonSetup, stats: ComparisonStats, most_runs: int, least_share: float
+    injection: Injection,
+    setup: ComparisonSetup,
+    stats: ComparisonStats,
+    most_runs: int,
+    least_share: float,
+    is_plenty: bool,
 ) -> Impacts:
-    """A span with under `least_share` of the error is not split."""
+    """A span with under `least_share` of the error is not split. `is_plenty` speaks of the judged values."""
     spans = _Spans(injection, setup, stats)
+    adds_up = is_plenty and len(stats.score.energies) == 1  # of several figures, only the worst shows
     damage, together = min(1.0, spans.observed), spans.measure(injection.layers)
     suspects = _list_suspects(setup, stats, spans.own_noises)[: thresholds.LEADING_LAYERS]
     for name in track(suspects, "Measuring impact"):
@@ -62,7 +68,7 @@ def measure_impacts(
         announce("Splitting spans", step)
         # Beyond the ration, only a span that could hide a culprit is split.
         least = floor if step < most_runs // 2 else max(floor, thresholds.DOMINANT_SHARE * min(1.0, together))
-        if not spans.split_worst(least):
+        if not spans.split_worst(least, adds_up):
             break
     for _ in range(thresholds.LEADING_LAYERS):
         spans.single_out_leader()
@@ -94,15 +100,21 @@ class _Spans:
         if layers:
             self.noises[tuple(layers)] = self.measure(layers)
 
-    def split_worst(self, floor: float) -> bool:
-        """Halve the span with most noise, unless that is under `floor`."""
+    def split_worst(self, floor: float, adds_up: bool) -> bool:
+        """Halve the span with most noise, unless that is under `floor`.
+
+        Where slight noise `adds_up`, the later half, which runs faster, also tells of the earlier one.
+        """
         long = (layers for layers in self.noises if len(layers) > 1)
         weights = {layers: self.noises[layers] * max(map(self._parts.__getitem__, layers)) for layers in long}
         if not weights or weights[worst := max(weights, key=weights.__getitem__)] < floor:
             return False
-        del self.noises[worst]
-        self.add(worst[: len(worst) // 2])
-        self.add(worst[len(worst) // 2 :])
+        whole, first, second = self.noises.pop(worst), worst[: len(worst) // 2], worst[len(worst) // 2 :]
+        self.add(second)
+        if adds_up and len(first) > 1 and self.noises[second] < whole < noise(thresholds.POOR_DB):
+            self.noises[first] = whole - self.noises[second]
+        else:
+            self.add(first)
         return True
 
     def single_out_leader(self) -> None:
