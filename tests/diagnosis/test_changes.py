@@ -172,7 +172,8 @@ def test_swapped_outputs_are_named(tmp_path, width):
     body = "a = MatMul(x, u) p = MatMul(a, v) q = MatMul(x, part) {} = Tanh(p) {} = Neg(q)"
     bodies = body.format("y", "z"), body.format("z", "y")
     models = write_pair(tmp_path, "float[?,?] y, float[?,?] z", *bodies, part=W["w"][:, :width])
-    assert "outputs y and z are swapped" in tracediff.compare(*models, X).verdict.summary
+    report = tracediff.compare(*models, X)
+    assert ("outputs y and z are swapped" in report.verdict.summary, report.remedies) == (True, [])
 
 
 def test_swapped_outputs_are_named_in_a_dump(tmp_path):

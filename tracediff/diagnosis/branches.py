@@ -126,9 +126,8 @@ def _select(sides: Sides, way: _Way, samples: list[int]) -> Sides:
 def _narrow(options: CompareOptions, part: Sides, parts: Sequence[Sides]) -> CompareOptions:
     """Leave out the wanted layers that only another route has."""
     elsewhere = {name for other in parts for name in other.reference.names}.difference(part.reference.names)
-    metric = options.metric and replace(
-        options.metric, command=()
-    )  # a command cannot score one route's model
+    # A command cannot score one route's model.
+    metric = options.metric and replace(options.metric, command=())
     return replace(options, layers=[name for name in options.layers if name not in elsewhere], metric=metric)
 
 

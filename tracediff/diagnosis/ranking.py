@@ -151,11 +151,7 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, examined: Examination, i
     if recalibrated := try_recalibration(trials):
         why = "The ranges from the calibration samples do not fit these inputs."
         return replace(ranking, outcomes=[recalibrated], miscalibration=why, can_run=True)
-    stats, proof, share = (
-        trials.stats,
-        explain_culprits(paired, examined.prove(trials), examined.diagnoses),
-        None,
-    )
+    proof, share = explain_culprits(paired, examined.prove(trials), examined.diagnoses), None
     if miscalibration := _confirm_miscalibration(paired, trials, proof):
         proof = Proof()
     if proof.is_proven and proof.outcome:
@@ -163,9 +159,10 @@ def _run_trials(ranking: Ranking, paired: PairedTraces, examined: Examination, i
         is_open = trials.can_run and all(group.follows_from_settings for group in proof.groups)
         causes = {group.cause.code.replace("rounding", "coarse") for group in proof.groups if is_open}
         outcomes = try_on_culprits(trials, proof.outcome, proof.layers, causes)
-        if not proof.outcome.is_verified and all(group.cause.code == "layout" for group in proof.groups):
-            outcomes = []  # a buffer is misread in float too
-    elif stats.score.is_sound and not is_lost:
+        is_buffer = not proof.outcome.is_verified or set(proof.layers) <= set(paired.setup.topology.outputs)
+        if is_buffer and all(group.cause.code == "layout" for group in proof.groups):
+            outcomes = []  # it is misread in float too
+    elif trials.stats.score.is_sound and not is_lost:
         outcomes = []
     elif trials.is_built and proof.outcome and proof.outcome.helps:
         outcomes = [proof.outcome]

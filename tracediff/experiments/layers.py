@@ -336,15 +336,13 @@ class Layers:
         stream = sides.reference.stream(names, sides.options.max_memory, "Calibrating", self.samples)
         for _, chunk, found in stream if names else ():
             for name, values in ((held[own], found[own]) for own in chunk):
-                gain, cube = (
-                    self.equalized.get(name),
-                    by_channel(values, self.setup.topology.channel_axis(name)),
-                )
-                fits = gain is not None and gain.size == cube.shape[1]
-                yield (
-                    name,
-                    (cube * gain[:, None]).reshape(values.shape) if fits and gain is not None else values,
-                )
+                yield name, self._equalize(name, values)
+
+    def _equalize(self, tensor: str, values: Array) -> Array:
+        gain, cube = self.equalized.get(tensor), by_channel(values, self.setup.topology.channel_axis(tensor))
+        if gain is None or gain.size != cube.shape[1]:
+            return values
+        return (cube * gain[:, None]).reshape(values.shape)
 
 
 def _list_gains(plan: Plan, operator: Operator) -> list[Gain]:

@@ -67,11 +67,8 @@ class OnnxLayers(Layers):
         super().__init__(paired, float_model, samples)
         setup, topology = self.setup, self.model.topology
         self.given, self.inputs, self.graph = given, inputs, QuantizedGraph(self.model)
-        self.tool, self._groups, self._operators = (
-            guess_tool(given),
-            ValueGroups(topology),
-            dict[Node, Operator](),
-        )
+        self.tool, self._groups = guess_tool(given), ValueGroups(topology)
+        self._operators: dict[Node, Operator] = {}
         self.has_integer_operators = any(map(find_positions, given.topology.nodes))
         self.regrouped = setup.reshaped.difference(setup.transposes)  # no layer can be spliced in at these
         ends = (
@@ -88,9 +85,8 @@ class OnnxLayers(Layers):
         self._ops = {name: {node.op for node in setup.computing_nodes(name)} for name in setup.pairs}
         self._rounded = set(filter(self._is_rounded, setup.pairs))
         self.weighted = list(filter(self._has_quantized_weights, setup.pairs))
-        self._rounding = set(
-            filter(self._rounds, setup.pairs)
-        )  # these make a quantizer round what they touch
+        # These make a quantizer round what they touch.
+        self._rounding = set(filter(self._rounds, setup.pairs))
 
     def is_quantized(self, layer: str) -> bool:
         return layer in self._rounding or layer in self.weighted

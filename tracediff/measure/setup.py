@@ -105,9 +105,8 @@ class ComparisonSetup:
     # Decided on the first sample:
     orders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of axes that the candidate transposed
     reshaped: frozenset[str] = frozenset()  # held in another shape, whether transposed or not
-    transposes: dict[str, tuple[int, ...]] = field(
-        default_factory=dict
-    )  # where one Transpose gives that shape
+    # Where one Transpose gives that shape.
+    transposes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # As the candidate stores it; as float has it.
     types: dict[str, tuple[np.dtype, np.dtype]] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)  # the reference's

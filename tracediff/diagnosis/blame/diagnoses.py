@@ -22,9 +22,8 @@ class Diagnoses:
         self._paired, self._model, self._stats, self._samples = paired, model, stats, samples
         self._searched_in_vain: list[float] = []  # the own SNRs of layers with weights
         self.found: dict[str, LayerCause] = {}
-        self.as_coarse: dict[
-            str, LayerCause
-        ] = {}  # for a layer that only rounds, should that prove to matter
+        # For a layer that only rounds, should that prove to matter.
+        self.as_coarse: dict[str, LayerCause] = {}
         # On the worst sample, of the layers that were asked for first, unless they are large.
         self.values: dict[str, LayerValues] = {}
 
