@@ -215,6 +215,7 @@ def test_a_gain_that_one_branch_does_not_undo(tmp_path, random):
     report = compare_graphs(tmp_path, body.format("u", "v"), body.format("gained", "after"), **weights)
     assert leading_case(report) == ("gain", "partly undone")
     assert "b does, but the skip connection into y does not" in report.verdict.summary
+    assert report.layers.set_index("tensor").cause["b"] == "gain"
 
 
 @pytest.mark.parametrize("step", ["Add(x, {})", "MatMul(long, {})"])

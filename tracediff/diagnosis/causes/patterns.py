@@ -148,3 +148,23 @@ def find_partial_rescaling(layer: LayerError) -> LayerCause | None:
     return LayerCause(
         GAIN.narrow("partly undone", advice, meaning=meaning, severity=Severity.FAULT), evidence
     )
+
+
+def find_undone_rescaling(layer: LayerError) -> LayerCause | None:
+    """A reader that undoes such a gain differs from its replay too, but is part of the same fault."""
+    own, setup = layer.samples[0], layer.paired.setup
+    restored = snr_between(own.reference, own.unscaled)
+    if layer.snr_db >= thresholds.POOR_DB or restored < layer.snr_db + thresholds.CLEAR_DB:
+        return None
+    for reader in (readers := [layer.tensor]):
+        for name, values in layer.read_others([n for n in setup.sources[reader] if n in setup.pairs]):
+            if values.replayed is None or values.reference.dtype.kind != "f" or name in readers:
+                continue
+            if found := find_partial_rescaling(
+                LayerError(layer.paired, layer.model, name, [values], layer.first)
+            ):
+                evidence = f"It undoes the factors in {name}, and so agrees with float to {restored:.0f} dB."
+                return LayerCause(found.cause, evidence)
+            if _CARRY_GAIN.issuperset(node.op for node in setup.computing_nodes(name)):
+                readers.append(name)
+    return None

@@ -72,6 +72,7 @@ TESTS: tuple[tuple[Callable[[LayerError], LayerCause | str | None], Cause], ...]
     (arithmetic.find_faulty_device, DEVICE_KERNEL),
     (arithmetic.find_faulty_kernel, KERNEL),
     (patterns.find_partial_rescaling, GAIN),
+    (patterns.find_undone_rescaling, GAIN),
     (weights.find_other_weights, OTHER_WEIGHTS),
     (search.find_change, OPERATOR),
     (layouts.find_other_layout, LAYOUT),
