@@ -85,7 +85,10 @@ def main() -> None:
             float_model, healthy, given, arguments.seed, arguments.count, QUANTIZATION_KINDS
         ):
             outcome = repaired(float_model, fault, given)
-            found, steps = first_output(outcome.model.proto, unseen), [step.remedy for step in outcome.steps]
+            found, steps = (
+                first_output(outcome.model.proto, unseen),
+                [step.change.name for step in outcome.steps],
+            )
             repaired_db = snr_db(reference, found)
             fresh_db = judge(fault.model, len(unseen), reference, found)
             is_honest = abs(outcome.after.snr_db - fresh_db) <= HONEST_DB

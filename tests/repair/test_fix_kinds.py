@@ -16,7 +16,7 @@ from tracediff.data.inputs.finding import find_inputs
 from tracediff.experiments.building import finish_model
 from tracediff.experiments.candidates import OnnxCandidate, open_experiment
 from tracediff.experiments.plan import Plan, Range
-from tracediff.experiments.remedies.table import Change
+from tracediff.experiments.remedies.table import Change, Remedy
 from tracediff.experiments.remedies.weights import narrow_weights
 from tracediff.experiments.settings import QuantizerSettings
 from tracediff.experiments.toolchains import TOOLCHAINS
@@ -222,6 +222,26 @@ def test_a_slight_gain_is_not_bought_with_a_far_larger_file(case):
     for target, is_kept in ((None, False), (90, True)):
         finder = search.Search(layers, experiment, RepairOptions(target, 100))
         assert bool(list(finder._choose([change]))) == is_kept
+
+
+def test_of_two_remedies_that_are_enough_the_cheaper_wins(case):
+    layers, _ = pair_lookup(case)
+    experiment = open_experiment(layers.paired, OnnxCandidate(layers), layers.samples)
+    small, large = (Change((Remedy("move"),), (*names,), Plan.in_float(names)) for names in ("ay", "eay"))
+    for options in ([small, large], [large, small]):
+        (best,) = search.Search(layers, experiment, RepairOptions(max_float_percent=100))._choose(options)
+        assert best.change is small
+    assert experiment.measure(large.plan).snr_db > best.trial.snr_db + 10
+
+
+def test_replaced_weights_do_not_ship_in_a_shared_file(case):
+    write_perceptron(case)
+    quantize_4bit(case.float, model := case.folder / "4bit.onnx")
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="weights.data")
+    report = case.fix(model, "--target-snr", 35, "--max-float", 100).report
+    (case.folder / "weights.data").unlink()
+    assert report["after"]["file_bytes"] == case.fixed.stat().st_size
+    assert case.snr(case.fixed) > 35
 
 
 def test_fused_chains_survive_the_quantizer_beside_the_users_own_options(case):

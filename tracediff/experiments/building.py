@@ -1,8 +1,10 @@
 """Make the ONNX model that a plan describes: edit the candidate, splice layers in, and tidy up."""
 
 import copy
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 
@@ -14,7 +16,7 @@ from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.plan import Gain, InFloat, Plan, Range, Restore, SplitOutput
 from tracediff.graph.builder import GraphBuilder, make_unique
 from tracediff.graph.expose import split_output
-from tracediff.graph.model import Model, external_tensors, location
+from tracediff.graph.model import Model, count_bytes, external_tensors, location
 from tracediff.graph.ops import CONVERSIONS, DEQUANTIZE, QUANTIZE
 from tracediff.graph.qoperator import join_operators
 from tracediff.graph.quantized import QuantizedGraph
@@ -22,6 +24,7 @@ from tracediff.graph.rewrite import rename_tensors
 from tracediff.graph.splice import Splice, SplicePoint, float_name
 
 _MARK = "::tracediff_"
+_LEAST_USED = 0.9  # of a weights file, for it to be shared
 _LARGEST_FILE_BYTES = 2_000_000_000  # that protobuf reads
 
 
@@ -153,7 +156,12 @@ def finish_model(layers: OnnxLayers, plan: Plan) -> Model:
     for output in sorted(plan.tensors(SplitOutput)):
         model = split_output(model, output, layers.measure_parts(output))
     proto, room = copy.deepcopy(model.proto), _LARGEST_FILE_BYTES - model.proto.ByteSize()
-    shared = set(layers.given.weight_files) - {layers.given.path.resolve()}
+    used = Counter[Path]()
+    for tensor in external_tensors(proto.graph):
+        used[model.weights_folder / location(tensor).value] += count_bytes(tensor)
+    # A shared file ships whole, with the weights that the plan replaced.
+    own = set(layers.given.weight_files) - {layers.given.path.resolve()}
+    shared = {file for file in own if not plan or used[file] >= _LEAST_USED * file.stat().st_size}
     for tensor in external_tensors(proto.graph):
         if model.weights_folder / location(tensor).value not in shared:
             held = model.embedded(tensor)

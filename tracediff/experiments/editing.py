@@ -1,11 +1,13 @@
 """Apply a plan's changes to an ONNX candidate's own quantizers and constants."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
+from tracediff.experiments.layers import Layers
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.parts import Encoded, Operator, Quantizer
 from tracediff.experiments.plan import FloatInput, Gain, Plan, Range, Weights
@@ -37,10 +39,20 @@ def edit_model(layers: OnnxLayers, plan: Plan) -> Model:
     return editor.finish()
 
 
-def spread_gain(layers: OnnxLayers, gain: Gain) -> Array:
+def spread_gain(layers: Layers, gain: Gain) -> Array:
     """Shape a gain's factors so that they broadcast against its tensor."""
-    rank = len(layers.operator(layers.node_of[gain.readers[0]]).parameters[WEIGHTS].shape)
+    rank = len(layers.find_operator(gain.readers[0]).parameters[WEIGHTS].shape)
     return np.array(gain.factors, np.float32).reshape(-1, *[1] * (rank - 2))
+
+
+def divide_again(
+    builder: GraphBuilder, tensor: str, scaled: str, factors: Array, but: Collection[Node]
+) -> None:
+    """Have the readers of `tensor` read `scaled` without its `factors`, `but` for those whose weights undo them."""
+    if others := [node for node in builder.model.topology.consumers(tensor) if node not in but]:
+        plain = builder.add("Mul", [scaled, 1 / factors], builder.name(f"{tensor}_unscaled"))
+        for inputs in (builder.edit(node).input for node in others):
+            inputs[:] = [plain if name == tensor else name for name in inputs]
 
 
 def _encode_parameters(layers: OnnxLayers, plan: Plan) -> dict[tuple[Node, int], Encoded]:
@@ -161,22 +173,16 @@ class _Editor:
 
     def multiply_around(self, gain: Gain) -> None:
         """Multiply before the quantizer, and divide again for the readers whose weights do not."""
-        layers, real = self._layers, self._find_real_type(gain.tensor)
-        pair, factors = layers.wiring[gain.tensor], spread_gain(layers, gain)
-        undoing = {layers.node_of[name] for name in gain.readers}
-        self.builder.set_input(pair.writer, 0, self._multiply(pair.source, factors.astype(real)))
+        layers, builder, pair = self._layers, self.builder, self._layers.wiring[gain.tensor]
+        factors = spread_gain(layers, gain).astype(self._find_real_type(gain.tensor))
+        scaled = builder.add("Mul", [pair.source, factors], builder.name(f"{pair.source}_scaled"))
+        builder.set_input(pair.writer, 0, scaled)
         for result in (reader.outputs[0] for reader in pair.readers):
-            if others := [node for node in self._topology.consumers(result) if node not in undoing]:
-                plain = self._multiply(result, (1 / factors).astype(real))
-                for inputs in (self.builder.edit(node).input for node in others):
-                    inputs[:] = [plain if name == result else name for name in inputs]
+            divide_again(builder, result, result, factors, [layers.node_of[name] for name in gain.readers])
 
     def finish(self) -> Model:
         """A bypassed quantizer's Identity stays only for an output or a subgraph."""
         return self.builder.build(aliases=self._bypassed)
-
-    def _multiply(self, tensor: str, factors: Array) -> str:
-        return self.builder.add("Mul", [tensor, factors], self.builder.name(f"{tensor}_scaled"))
 
     def _find_real_type(self, quantizer: str) -> np.dtype:
         return self._layers.graph.find_real_type(self._layers.wiring[quantizer].readers[0].outputs[0])

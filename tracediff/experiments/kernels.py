@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 
 from tracediff.base.arrays import Array
 from tracediff.base.levels import QuantParams
+from tracediff.experiments.editing import spread_gain
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.parts import Encoded, Operator
 from tracediff.experiments.plan import FloatInput, InputGain, Plan, Weights
@@ -64,10 +65,7 @@ class _KernelWriter:
     def write(self) -> None:
         layers, operator, given = self._layers, self._operator, self._builder.model.attributes(self._node)
         if gain := self._plan.get(InputGain, operator.name):
-            spatial = [1] * (self._weights[WEIGHTS].codes.ndim - 2)
-            self._source = self._add(
-                "Mul", self._source, np.array(gain.factors, np.float32).reshape(-1, *spatial)
-            )
+            self._source = self._add("Mul", self._source, spread_gain(layers, gain))
         if not is_plain_linear(layers, operator) or not (params := self._weights[WEIGHTS].params):
             return self._replace_weights()
         codes, is_turned = self._weights[WEIGHTS].codes, bool(given.get("transB"))

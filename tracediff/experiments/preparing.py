@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracediff.experiments.editing import divide_again, spread_gain
 from tracediff.experiments.layers import Layers
 from tracediff.experiments.parts import Operator
 from tracediff.experiments.plan import Bias, Edit, Floor, Gain, InputGain, Plan, SplitOutput
@@ -11,7 +12,6 @@ from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.expose import split_output
 from tracediff.graph.model import Model
 from tracediff.graph.ops import ACTIVATIONS
-from tracediff.graph.quantized import WEIGHTS
 from tracediff.graph.topology import Node
 
 
@@ -40,7 +40,7 @@ def prepare_float_model(layers: Layers, plan: Plan) -> PreparedModel | None:
         for own, at in parameters:
             _store(builder, own, at, layers.exact(plan, own, at))
         if gain.writer is None:
-            _multiply(builder, gain, operators)
+            _multiply(builder, layers, gain)
             scaled.add(gain.tensor)
         held.add(gain)
     for edit in stored:
@@ -79,15 +79,12 @@ def _store(builder: GraphBuilder, operator: Operator, index: int, values: np.nda
     )
 
 
-def _multiply(builder: GraphBuilder, gain: Gain, readers: list[Operator]) -> None:
+def _multiply(builder: GraphBuilder, layers: Layers, gain: Gain) -> None:
     """Scale the readers' input. Other nodes read it divided again, so that only the scaled tensor is rounded."""
-    nodes, rank = [reader.nodes[0] for reader in readers], len(readers[0].parameters[WEIGHTS].shape)
-    source, factors = nodes[0].inputs[0], np.array(gain.factors, np.float32).reshape(-1, *[1] * (rank - 2))
+    nodes, factors = [layers.find_operator(name).nodes[0] for name in gain.readers], spread_gain(layers, gain)
+    source = nodes[0].inputs[0]
     scaled = builder.add("Mul", [source, factors], builder.name(f"{source}_scaled"))
     for node in nodes:
         builder.set_input(node, 0, scaled)
-    others = [node for node in builder.model.topology.consumers(source) if node not in nodes]
-    if others and not isinstance(gain, InputGain):
-        plain = builder.add("Mul", [scaled, 1 / factors], builder.name(f"{source}_unscaled"))
-        for inputs in (builder.edit(node).input for node in others):
-            inputs[:] = [plain if name == source else name for name in inputs]
+    if not isinstance(gain, InputGain):
+        divide_again(builder, source, scaled, factors, nodes)

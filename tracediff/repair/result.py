@@ -7,7 +7,7 @@ from tracediff.backends.stream import Stream
 from tracediff.base.errors import WarningRecord
 from tracediff.base.schema import pick_fields
 from tracediff.experiments.experiment import SLIP_DB
-from tracediff.experiments.remedies.table import Change, Remedy
+from tracediff.experiments.remedies.table import Change
 from tracediff.experiments.settings import QuantizerSettings
 from tracediff.graph.model import Model
 from tracediff.judging.agreement import Agreement, Generation
@@ -19,22 +19,19 @@ _SCHEMA = 1
 
 @dataclass(frozen=True)
 class Step:
-    remedy: str
-    tensors: list[str]
-    cause: str | None
+    change: Change
     search_snr_db: float
     held_out_snr_db: float | None
-    remedies: tuple[Remedy, ...]
 
-    @classmethod
-    def of(cls, change: Change, search_snr_db: float, held_out_snr_db: float | None) -> "Step":
-        return cls(
-            change.name, list(change.tensors), change.cause, search_snr_db, held_out_snr_db, change.remedies
-        )
-
-    @property
-    def needs_float(self) -> bool:
-        return any(remedy.needs_float for remedy in self.remedies)
+    def to_dict(self) -> dict[str, object]:
+        change = self.change
+        return {
+            "remedy": change.name,
+            "tensors": list(change.tensors),
+            "cause": change.cause,
+            **pick_fields(self, "search_snr_db", "held_out_snr_db"),
+            "needs_float": change.needs_float,
+        }
 
 
 @dataclass(frozen=True)
@@ -91,15 +88,8 @@ class Figures:
 
     def to_dict(self) -> dict[str, object]:
         return {
-            **pick_fields(
-                self,
-                "snr_db",
-                "search_snr_db",
-                "layer_count_outside_int8",
-                "file_bytes",
-                "latency_ms",
-                "stream_snr_db",
-            ),
+            **pick_fields(self, "snr_db", "search_snr_db", "layer_count_outside_int8"),
+            **pick_fields(self, "file_bytes", "latency_ms", "stream_snr_db"),
             "gauges": [asdict(metric) for metric in self.metrics],
             "metric": self.task and asdict(self.task),
             "agreement": self.agreement and self.agreement.value,
@@ -154,7 +144,6 @@ class RepairResult:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
-        step_fields = ("remedy", "tensors", "cause", "search_snr_db", "held_out_snr_db", "needs_float")
         return {
             "schema": _SCHEMA,
             **pick_fields(self, "target_snr_db", "missed_target", "search_samples", "held_out_samples"),
@@ -174,7 +163,7 @@ class RepairResult:
             "generation": {"before": asdict(self.generations[0]), "after": asdict(self.generations[-1])}
             if self.generations
             else None,
-            "steps": [pick_fields(step, *step_fields) for step in self.steps],
+            "steps": [step.to_dict() for step in self.steps],
             "warnings": [asdict(record) for record in self.warnings],
             **pick_fields(self, "moved_to_8_bits", "is_confirmed", "rejected_snr_db", "stopped_by"),
             "beyond_budget": self.beyond_budget and asdict(self.beyond_budget),

@@ -87,6 +87,7 @@ def repair(
     if chosen != states:
         keep(model)
     end, plan = chosen[-1], chosen[-1].plan
+    measured = ([end] if stopped_by else chosen) if held else []
     float_ms, before_ms, after_ms = search.meter.time_ms([layers.float_model, layers.given, model])
     failures = (
         WarningRecord("not-run", f"{name!r} could not be run. {why}") for name, why in search.not_run.items()
@@ -103,11 +104,7 @@ def repair(
         after=held_out.measure(end, after_ms if plan else before_ms),
         before=held_out.measure(start, before_ms),
         steps=[
-            Step.of(
-                own.change,
-                own.trial.snr_db,
-                held_out.run(own).snr_db if held and (own is end or not stopped_by) else None,
-            )
+            Step(own.change, own.trial.snr_db, held_out.run(own).snr_db if own in measured else None)
             for own in chosen
             if own.change
         ],

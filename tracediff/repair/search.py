@@ -260,7 +260,7 @@ class Search:
             key, plan = (change.name, change.tensors, set_aside), counted | change.plan
             is_affordable = len(self.budget.find_moved(plan)) <= self.budget.movable
             has_failed = key in self._failed and base.trial.gain_db(self._failed[key]) < _STALE_DB
-            is_needless = best and self._is_good(best) and any(own.needs_float for own in change.remedies)
+            is_needless = best and self._is_good(best) and change.needs_float
             if has_failed or is_needless or not (is_affordable or aside is not None):
                 continue
             is_raced = best and not self._is_enough(best)
@@ -276,8 +276,6 @@ class Search:
                 self._note_beyond_budget(tried)
             elif self._is_preferred(tried, best, gain >= needed_db) and self._is_within_bounds(plan):
                 best, needed_db = tried, gain + max(_PREFERENCE_DB, _PREFERENCE_SHARE * gain)
-                if best.trial.merit_db >= _AMPLE_DB:
-                    break
         return best
 
     def _find_price_db(self, tried: State, base: State) -> float:
@@ -303,7 +301,7 @@ class Search:
         return not latency or self.meter.measure_latency(plan, _BOUNDING_TURNS) <= latency
 
     def _is_enough(self, state: State) -> bool:
-        return self._is_good(state) or self._goal.is_met(state.trial)
+        return state.trial.merit_db >= _AMPLE_DB or self._is_good(state) or self._goal.is_met(state.trial)
 
     def _note_beyond_budget(self, tried: State) -> None:
         known = self.beyond_budget

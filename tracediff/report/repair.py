@@ -156,7 +156,7 @@ def _render_steps(result: RepairResult, width: int) -> Iterator[RenderableType]:
     gains = [f"{later - earlier:+.1f}" for earlier, later in pairwise(held_out if is_proven else searched)]
     columns: Columns = {
         "step": ["start", *(f"{n}. {_describe_step(step)}" for n, step in enumerate(result.steps, 1))],
-        "cause": ["", *(step.cause or "-" for step in result.steps)],
+        "cause": ["", *(step.change.cause or "-" for step in result.steps)],
         "search": list(map(decibels, searched)),
         **({"held-out": list(map(decibels, held_out))} if is_proven else {}),
         "gain": ["", *gains],
@@ -170,8 +170,12 @@ def _render_steps(result: RepairResult, width: int) -> Iterator[RenderableType]:
 
 
 def _describe_step(step: Step) -> str:
-    where = ", ".join(step.tensors) if len(step.tensors) < 3 else pluralize(len(step.tensors), "tensor")
-    return f"{step.remedy}: {where}"
+    where = (
+        ", ".join(step.change.tensors)
+        if len(step.change.tensors) < 3
+        else pluralize(len(step.change.tensors), "tensor")
+    )
+    return f"{step.change.name}: {where}"
 
 
 def _tabulate_figures(result: RepairResult) -> Columns:
@@ -225,7 +229,7 @@ def _render_costs(result: RepairResult) -> Iterator[RenderableType]:
         f"np.concatenate(session.run({split.parts!r}, feed), axis={split.axis})."
         for name, split in result.split_outputs.items()
     ]
-    remedies = [remedy for step in result.steps for remedy in step.remedies]
+    remedies = [remedy for step in result.steps for remedy in step.change.remedies]
     in_float = dict.fromkeys(repr(remedy.name) for remedy in remedies if remedy.needs_float)
     if in_float and result.settings.tool == "quantize_static":
         lines.append(

@@ -1,9 +1,10 @@
-"""Take the quantizers out of chains that runtimes fuse: a layer with its bias, activation, residual or norm."""
+"""Remedies for runs of layers without weights: the chains that runtimes fuse, and a detector's decoding."""
 
 from tracediff.experiments.formats import Format
+from tracediff.experiments.layers import Layers
 from tracediff.experiments.onnx_layers import OnnxLayers
 from tracediff.experiments.parts import SharedScale
-from tracediff.experiments.plan import Plan, Range, Weights
+from tracediff.experiments.plan import FloatDecoder, InFloat, Plan, Range, SplitOutput, Weights
 from tracediff.graph.ops import ACTIVATIONS, MOVES
 
 _FUSED = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Abs", "Reciprocal", "Exp", "Log", "Max", "Min"}
@@ -34,3 +35,27 @@ def fuse_chain(
         if layers.format(plan, operator, index) != Format()
     )
     return Plan([*(Range(quantizer.name) for quantizer in scale), *exact])
+
+
+def decode_in_float(layers: Layers, plan: Plan, layer: str, _: float) -> Plan:
+    """Take the whole decoder from the float model, if the layer is a part of it."""
+    if (
+        layer not in layers.decoder
+        or plan.get(InFloat, layer)
+        or not any(map(layers.is_quantized, layers.decoder))
+    ):
+        return Plan()
+    return Plan(FloatDecoder(name) for name in layers.decoder if not plan.get(InFloat, name))
+
+
+def split_concat(layers: Layers, plan: Plan, layer: str, _: float) -> Plan:
+    """Drop an output's Concat, so that boxes and scores no longer share a scale."""
+    topology, nodes = layers.setup.topology, layers.setup.computing_nodes(layer)
+    is_last = (
+        layer in topology.outputs and not topology.consumers(layer) and [n.op for n in nodes] == ["Concat"]
+    )
+    if not is_last or plan.get(InFloat, layer) or not layers.is_quantized(layer):
+        return Plan()
+    parts = nodes[0].inputs
+    is_apart = len(set(parts).difference(topology.outputs, topology.inputs)) == len(parts) > 1
+    return Plan([SplitOutput(layer)] if is_apart and layers.setup.shapes.keys() >= set(parts) else [])

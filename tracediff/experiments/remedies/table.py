@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tracediff.experiments.layers import Layers
 from tracediff.experiments.parts import Operator
 from tracediff.experiments.plan import Plan, join_plans
-from tracediff.experiments.remedies import chains, constants, decoder, equalizing, ranges, weights
+from tracediff.experiments.remedies import chains, equalizing, ranges, weights
 
 WORTH_A_RUN_DB = 1.0  # a gain on the changed tensor itself
 
@@ -48,6 +48,10 @@ class Change:
     def name(self) -> str:
         return " + ".join(remedy.name for remedy in self.remedies)
 
+    @property
+    def needs_float(self) -> bool:
+        return any(remedy.needs_float for remedy in self.remedies)
+
 
 _RANGE_CAUSES = ("clipping", "coarse")
 _FLOAT16_CAUSES = ("overflow", "operator", "mask")
@@ -75,7 +79,7 @@ FUSE_INTO_CONV = Remedy(
 )
 DECODE_IN_FLOAT = Remedy(
     "decode in float",
-    decoder.decode_in_float,
+    chains.decode_in_float,
     "layers",
     _RANGE_CAUSES,
     "Keep the decoder in float, which is {} after the last weights",
@@ -84,7 +88,7 @@ DECODE_IN_FLOAT = Remedy(
 )
 SPLIT_OUTPUT = Remedy(
     "split output",
-    decoder.split_concat,
+    chains.split_concat,
     "layers",
     _RANGE_CAUSES,
     "Drop the Concat that gives {}, and join its parts in your program",
@@ -94,9 +98,9 @@ SPLIT_OUTPUT = Remedy(
 # These keep layers in their types. Of two that help alike, the earlier is kept.
 REMEDIES = (
     _for_ranges("reconcile scales", ranges.reconcile, causes=(*_RANGE_CAUSES, "gain", "offset")),
-    Remedy("mild mask", constants.exclude_mask, "calibrated", ("mask",), mends_damage=True),
-    Remedy("mild mask", constants.soften_float16_mask, causes=_FLOAT16_CAUSES, stage=0),
-    Remedy("larger epsilon", constants.raise_epsilon, causes=_FLOAT16_CAUSES, stage=0),
+    Remedy("mild mask", ranges.exclude_mask, "calibrated", ("mask",), mends_damage=True),
+    Remedy("mild mask", ranges.soften_float16_mask, causes=_FLOAT16_CAUSES, stage=0),
+    Remedy("larger epsilon", ranges.raise_epsilon, causes=_FLOAT16_CAUSES, stage=0),
     Remedy(
         "requantize weights",
         weights.restore_weights,
