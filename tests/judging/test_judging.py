@@ -14,7 +14,7 @@ from support import CLASSIFIER, SEGMENTER, feeds, leader, naive_snr, plain_outpu
 import tracediff
 from tracediff.backends.session import ort
 from tracediff.judging.agreement import compare_labels
-from tracediff.judging.detections import decode, match_final
+from tracediff.judging.detections import Detections, decode, match_final, match_raw
 
 
 def centred(rows):
@@ -426,3 +426,12 @@ def test_a_mask_with_no_axis_for_classes(tmp_path, random):
 def test_two_random_operators_get_different_noise(tmp_path):
     body = "a = RandomNormalLike(x) b = RandomNormalLike(x) d = Sub(a, b) y = Div(x, d)"
     assert compare_graphs(tmp_path, body, body).verdict.status == "ok"
+
+
+def test_a_detection_that_falls_under_the_threshold_is_lost_but_only_just():
+    boxes = np.float64([[0, 0, 10, 10], [20, 20, 30, 30], [40, 40, 50, 50]])
+    sides = (
+        Detections(boxes, np.c_[scores], np.zeros(3), {}) for scores in ([0.9, 0.3, 0.3], [0.9, 0.2, 0.3])
+    )
+    found = match_raw("detection", *sides)
+    assert (found.lost, found.slipped, found.is_sound) == (1, 1, True)

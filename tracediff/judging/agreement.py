@@ -125,6 +125,7 @@ class Agreement:
         if self.count == 1:
             text = f"the one {self.unit} {one if lost else 'is kept'}"
         text += f" and {self.added} new {'appears' if self.added == 1 else 'appear'}" if self.added else ""
+        text += f" ({self.slipped} only just missed the cut)" if self.slipped else ""
         return text + (f" ({pluralize(self.ties, 'near tie')} aside)" if self.ties else "")
 
     @cached_property

@@ -16,7 +16,7 @@ Sides = Mapping[str, tuple[Array, Array]]  # each output of the reference and of
 _PACKED_ROWS = ("bbbbs", "bbbbsc", "bbbbcs", "csbbbb", "ibbbbcs", "icsbbbb", "ibbbbsc", "bbbbssc")
 MOST_DETECTIONS = 300  # in one sample, as detectors themselves allow
 _APART = 1e6  # more than any class number
-_SLACK = 0.5  # of the least score: a detection that only slips under the threshold is not lost
+_SLACK = 0.5  # of the least score: a detection that stays above it has only just missed the cut
 _NEAR_CUT = 0.05  # from the other side's lowest score: a detection that close may just have missed its cut
 _PEAK_REACH = 2.75  # cells; boxes of this reach overlap by half if their peaks are neighbours
 
@@ -85,8 +85,12 @@ def match_raw(unit: str, reference: Detections, candidate: Detections) -> Agreem
     """Choose the confident detections as an application would, and find them again by class and overlap."""
     wanted, offered = _suppress(reference), _suppress(candidate)
     near = [side.take(side.best >= _SLACK * thresholds.LEAST_SCORE) for side in (reference, candidate)]
-    added = int((~_match_all(offered, near[0]).any(axis=1)).sum())
-    return count_kept(unit, _number_classes(wanted), _match_all(wanted, near[1]).sum(axis=1) > 0, added=added)
+    added = int(find_unmatched(offered, near[0]).sum())
+    is_near, is_shown = (
+        ~find_unmatched(wanted, side)
+        for side in (near[1], candidate.take(candidate.best >= thresholds.LEAST_SCORE))
+    )
+    return count_kept(unit, _number_classes(wanted), is_near, added, slipped=int((is_near & ~is_shown).sum()))
 
 
 def match_final(reference: Detections, candidate: Detections) -> tuple[Agreement, Detections, Detections]:
