@@ -88,6 +88,18 @@ def test_cuts_stand_in_for_a_list_that_has_no_effect(builds, step):
     assert report.remedies[0].snr_db > report.verdict.snr_db + 10
 
 
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_the_advice_gives_the_list_in_the_toolchains_own_names(builds, repeats):
+    step = f"json.dump(keep | {{'setting': ' '.join(keep['tensors'] * {repeats}).upper()}}, open('kept.json', 'w'))"
+    report = compare(step=step)
+    setting, advice = (
+        " ".join(report.remedies[0].tensors * repeats).upper(),
+        report.verdict.answers["advice"][-1],
+    )
+    named = [path for path in Path("tracediff-builds").glob("*.json") if str(path) in advice]
+    assert setting in advice or [json.loads(path.read_bytes())["setting"] for path in named] == [setting]
+
+
 def test_one_list_without_effect_does_not_rule_out_the_others(builds):
     report = compare(step="if len(keep['nodes']) < 3: keep['nodes'] = []")
     assert (report.run["candidate"]["runtime"]["takes_lists"], report.remedies[0].verified) == (True, True)

@@ -75,12 +75,11 @@ def build_hybrid(rknn, dataset, source, nodes):
     tensors = map_nodes(source, onnx.load("model.model").graph)
     kept = [name for name in nodes if known.intersection(tensors.get(name, ()))]
     layers = {tensor: "float16" for name in kept for tensor in tensors[name] if tensor in known}
-    line = f"custom_quantize_layers: {json.dumps(layers)}\n"
-    print(line)  # for your own build's .quantization.cfg
+    line = f"custom_quantize_layers: {json.dumps(layers)}"
     with open("model.quantization.cfg", "w", encoding="utf-8") as file:
-        file.writelines([line, *parameters])
+        file.writelines([line, "\n", *parameters])
     with open("kept.json", "w") as file:
-        json.dump({"nodes": kept}, file)
+        json.dump({"nodes": kept, "setting": f"{line}, in the .quantization.cfg"}, file)
     hybrid = RKNN()  # the second step takes only a new one
     check(hybrid.hybrid_quantization_step2("model.model", "model.data", "model.quantization.cfg"))
     return hybrid

@@ -82,6 +82,7 @@ class BuiltCandidate:
         if build.kept == set() or compare_outputs(trace.plain, build.outputs) >= alike_db:
             return None
         trace.takes_lists = True
+        trace.settings[frozenset(nodes)] = build.setting, build.record
         if build.kept:
             trace.ignored |= {n for n in nodes if build.kept.isdisjoint(chain(*list_kept([n]).values()))}
         return build.outputs

@@ -97,6 +97,8 @@ def make_toolchain(
 class Build(NamedTuple):
     outputs: Tensors  # stacked
     kept: set[str] | None  # the tensors and nodes of the list that took effect, if the command says so
+    setting: str  # that list as the toolchain itself takes it, likewise
+    record: Path  # the file that holds both
 
 
 class BuildError(TracediffError):
@@ -167,7 +169,8 @@ class Builder:
             self._fingerprints[kind] = hashlib.sha256(
                 to_npz(outputs) + repr(record["kept"]).encode()
             ).hexdigest()
-        return Build(outputs, None if record["kept"] is None else set(record["kept"]))
+        kept = None if record["kept"] is None else set(record["kept"])
+        return Build(outputs, kept, record.get("setting", ""), saved)
 
     def _hash_scripts(self, command: Command) -> list[str]:
         """Builds by two versions of a script must not be compared. A .json may be the command's own output."""
@@ -203,12 +206,12 @@ class Builder:
                 return {"problem": how, "symptom": " ".join([how, *errors[-1:]])}
             try:
                 _read_outputs(folder / "outputs.npz", job)
-                kept = _read_kept(folder / "kept.json")
+                kept, setting = _read_kept(folder / "kept.json")
             except TracediffError as error:
                 problem = str(error).replace(f"{folder}{os.sep}", "").rstrip(".")
                 return {"problem": f"exited with 0, but gave no result: {problem}", "symptom": None}
             shutil.move(folder / "outputs.npz", result)
-        return {"seconds": time.monotonic() - start, "kept": kept}
+        return {"seconds": time.monotonic() - start, "kept": kept, "setting": setting}
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
@@ -254,13 +257,15 @@ def _read_outputs(path: Path, job: Job) -> Tensors:
     return {name: found[name] for name in job.outputs}
 
 
-def _read_kept(path: Path) -> list[str] | None:
+def _read_kept(path: Path) -> tuple[list[str] | None, str]:
     if not path.is_file():
-        return None
+        return None, ""
     with suppress(ValueError, AttributeError):
-        lists = list(map(json.loads(path.read_bytes()).get, ("tensors", "nodes"), ([], [])))
+        *lists, setting = map(
+            json.loads(path.read_bytes()).get, ("tensors", "nodes", "setting"), ([], [], "")
+        )
         if all(isinstance(own, list) and all(isinstance(name, str) for name in own) for own in lists):
-            return [name for own in lists for name in own]
+            return [name for own in lists for name in own], str(setting)
     raise TracediffError(f'{path} is not of the form {{"tensors": [...], "nodes": [...]}}.')
 
 
@@ -280,6 +285,7 @@ class BuiltTrace(Trace):
         )
         self.takes_lists: bool | None = None  # known once one was tried
         self.is_cut = False  # whether layers are kept by cutting them out, since lists are of no use
+        self.settings: dict[frozenset[Node], tuple[str, Path]] = {}  # by list, with the file that holds each
         self.ignored: set[Node] = set()  # which were listed, and which the command says that it did not keep
         with collect_warnings() as warnings:
             self.repeat_snr_db = self._repeat()

@@ -18,7 +18,7 @@ from tracediff.backends.toolchain.builder import (
     take_sample,
 )
 from tracediff.backends.toolchain.jobs import Jobs
-from tracediff.base import thresholds
+from tracediff.base import progress, thresholds
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError, first_few, warn
 from tracediff.base.resources import find_budget
@@ -94,11 +94,12 @@ def build_sides(
 
 
 def _choose_calibration(inputs: Inputs, samples: Sequence[int]) -> Inputs:
-    warn(
-        "no-calibration",
+    message = (
         "The toolchain calibrates on inputs that it is then run on, which hides ranges that are too narrow. Give the "
-        "samples of your own build with --calibration.",
+        "samples of your own build with --calibration."
     )
+    warn("no-calibration", message)
+    progress.tell(message)  # before the builds take their time
     return inputs.select(samples[:: -(-len(samples) // thresholds.MOST_TRACED_SAMPLES)])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tracediff.backends.toolchain.builder import SPENT, BuiltTrace
+from tracediff.backends.toolchain.builder import FOLDER, SPENT, BuiltTrace
 from tracediff.backends.toolchain.jobs import list_kept
 from tracediff.base import thresholds
 from tracediff.base.errors import WarningRecord, first_few, pluralize
@@ -11,7 +11,7 @@ from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.toolchain.cuts import find_differing_cut
 from tracediff.graph.topology import Node
 
-_MOST_LISTED = 24
+_MOST_LISTED, _LONGEST_SETTING = 24, 400
 
 
 def add_builds(report: Report, trace: BuiltTrace, seeks_cut: bool) -> Report:
@@ -43,13 +43,17 @@ def describe_list(trace: BuiltTrace, nodes: Sequence[Node]) -> str:
     names = first_few(list_kept(nodes)["nodes"], _MOST_LISTED)
     if nodes and trace.is_cut:
         return f"Cut the model around these nodes, and run them outside the toolchain: {names}."
-    return f"The nodes to keep, which --export keep=FILE writes: {names}." if nodes else ""
+    text = f"The nodes to keep, which --export keep=FILE writes: {names}." if nodes else ""
+    setting, record = trace.settings.get(frozenset(nodes), ("", None))
+    if len(setting) > _LONGEST_SETTING:
+        return f'{text} The toolchain has other names for them: take the "setting" in {record}.'
+    return f"{text} In the toolchain's own names, that is {setting}." if setting else text
 
 
 def describe_builds(trace: BuiltTrace) -> str:
     builder = trace.builder
     reused = f", {builder.reused_count} of them from an earlier run"
-    return f"This took {pluralize(builder.count, 'build')}{reused if builder.reused_count else ''}."
+    return f"This took {pluralize(builder.count, 'build')}{reused if builder.reused_count else ''}, kept in {FOLDER}."
 
 
 def list_limits(trace: BuiltTrace, nodes: Sequence[Node]) -> Iterator[WarningRecord]:
