@@ -259,3 +259,13 @@ def test_a_fault_is_not_credited_to_the_ordinary_layer_that_it_reads(mends_a_lab
         for name, blame in (("first", 0.6), ("second", 0.4))
     ]
     assert culprits._shrink(groups, trials.try_in_float({"first", "second"}), trials, 20).layers == ["second"]
+
+
+def test_an_injected_error_takes_no_root_of_a_negative_number(tmp_path):
+    """The candidate's squares are rounded from other values than the exact ones."""
+    body = "a = MatMul(x, u) b = Mul(a, a) c = Sqrt(b) y = MatMul(c, v)"
+    rounded = "r = Mul(a, a) q = QuantizeLinear(r, step) b = DequantizeLinear(q, step)"
+    candidate = body.replace("b = Mul(a, a)", rounded).replace("(x, u)", "(x, near)")
+    report = compare_graphs(tmp_path, body, candidate, step=np.float32(0.1), near=W["u"] + W["w"] / 50)
+    impact = report.layers.set_index("tensor").impact_snr_db["b"]
+    assert 0 < impact - report.verdict.snr_db < 3

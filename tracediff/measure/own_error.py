@@ -7,6 +7,8 @@ from tracediff.base.masks import find_new_non_finite, find_still_masked, may_hol
 from tracediff.base.metrics import energy
 from tracediff.measure.sample_chunk import LayerValues, SampleChunk
 
+_NEARLY_ALL = 0.999  # of a value, since another run of the reference may differ in the last digits
+
 
 def keep_own_errors(chunk: SampleChunk) -> dict[str, Kept]:
     return {name: kept for name, kept in chunk.map(_keep_own_error).items() if kept}
@@ -32,7 +34,7 @@ def _find_error_on_exact_inputs(values: LayerValues, expected: Array, step: floa
     if not np.isfinite([low, high]).all():
         error = np.where(find_new_non_finite(reference, actual), actual, np.nan_to_num(error))
     else:
-        error[masked] = 0
+        error[masked], is_positive = 0, low >= 0 and reference.min() >= 0
         if np.isnan(signal := energy(expected)):
             error[np.isnan(expected)] = 0
         low, high = _remove_clipping(error, expected, actual, (low, high), step)
@@ -42,6 +44,8 @@ def _find_error_on_exact_inputs(values: LayerValues, expected: Array, step: floa
         if np.isfinite([low, high]).any():
             beyond = (reference < low) | (reference > high)
             error[beyond] += np.nan_to_num(reference[beyond].clip(low, high) - reference[beyond])
+        if is_positive:  # or a Sqrt or a Log after it would give a NaN that the candidate cannot give
+            np.maximum(error, -_NEARLY_ALL * reference, out=error)
     error[masked] = 0
     return error
 

@@ -63,7 +63,9 @@ class Examination:
             )
         if len(paired.setup.chunks) > 1:
             self._injection.release()
-        self.diagnoses = Diagnoses(paired, model, stats, self.samples[: thresholds.EXAMINED_SAMPLES])
+        # Not just the worst ones, which may all be silence.
+        examined = self.samples[:: math.ceil(len(self.samples) / thresholds.EXAMINED_SAMPLES)]
+        self.diagnoses = Diagnoses(paired, model, stats, examined)
         self.groups = find_groups(paired.setup, stats, self.impacts, self.diagnoses)
         self._looks: list[SecondPass] = []
 
