@@ -243,7 +243,10 @@ def test_culprits_are_told_what_they_share(tmp_path):
         tmp_path / "f.onnx", steps.format("Conv<dilations = [2, 2], pads = [2, 2, 2, 2]>")
     )
     report = tracediff.compare(reference, write_images(tmp_path / "c.onnx", steps.format(CONV)), [IMAGE])
-    assert (set(report.verdict.culprits), "no other layer" in report.rows[0].evidence) == ({"c", "e"}, True)
+    assert (set(report.verdict.culprits), "Only these 2 layers" in report.rows[0].evidence) == (
+        {"c", "e"},
+        True,
+    )
 
 
 @pytest.mark.parametrize(("bits", "cause"), [(3, "weights"), (12, "coarse")])

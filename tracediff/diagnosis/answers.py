@@ -210,7 +210,7 @@ def localized(case: Case, proof: Outcome) -> Answers:
     by_advice = defaultdict[str, str](str)
     for mark, names in zip(marks, groups, strict=True):
         by_advice[advise(ranking, names[0], len(case.labels)) or ""] += mark
-    rest = "" if proof.after.is_sound else " So some loss lies elsewhere too."
+    rest = "" if proof.after.is_sound else " So some loss lies elsewhere too: mend this, and compare again."
     if not ranking.proof.is_proven:
         rest = " So something else is wrong too: mend this first, and compare again."
     opening = describe_harm(case.stats.score)

@@ -33,7 +33,7 @@ def add_stream(verdict: Verdict, stats: ComparisonStats) -> Verdict:
         text += (
             f"; a single step {describe_figure(single)}"
             if single.is_count
-            else f"; single steps have {result.step_snr_db:z.1f} dB"
+            else f"; with the reference's state, single steps have {result.step_snr_db:z.1f} dB"
         )
-    text += "." if result.parts_at is None else f", and the two part at step {result.parts_at:,}."
+    text += "." if result.parts_at is None else f", and the stream is worse from step {result.parts_at:,} on."
     return verdict.add({"loss": text, "notes": stream.describe()})

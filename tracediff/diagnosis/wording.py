@@ -52,14 +52,20 @@ def _describe_worst(score: Score) -> str:
     if score.is_count:
         return f"{figure.label} differs by {noise(figure.snr_db) ** 0.5:.1%}"
     if score.worst.form == OVERLAP:
-        return f"the boxes overlap by {only}{1 - noise(figure.snr_db) ** 0.5:.2f} (mean IoU)"
+        return f"the boxes overlap by {only}{_describe_overlap(figure)} (mean IoU)"
     if figure.snr_db <= -SNR_LIMIT_DB:
         return f"{figure.label} holds {'values where the reference is zero' if score.is_finite else 'NaN or infinity'}"
     return f"{figure.label} has an SNR of {only}{figure.snr_db:z.1f} dB{_describe_allowance(figure)}"
 
 
+def _describe_overlap(figure: Figure) -> str:
+    return f"{1 - noise(figure.snr_db) ** 0.5:.2f}"
+
+
 def _describe_allowance(figure: Figure) -> str:
-    return f", which counts as {figure.counted_db:z.1f} dB" if figure.counted_db != figure.snr_db else ""
+    if figure.counted_db == figure.snr_db:
+        return ""
+    return f", which counts as {figure.counted_db:z.1f} dB since good models are noisy there too"
 
 
 def describe_harm(score: Score) -> str:
@@ -76,7 +82,7 @@ def describe_judged(score: Score, rounds_float16: bool) -> str:
     figure, has_tokens = score.figures[metric], score.agreement and score.agreement.unit == "token"
     label = figure.label.removesuffix(",")
     if figure.allowance_db:
-        return f"{label}, with {figure.allowance_db:.0f} dB allowed for"
+        return f"{label}, plus {figure.allowance_db:.0f} dB since good models are noisy there too"
     if rounds_float16:
         return "the result that float16 hardware would give"
     if metric.tensor not in metric.outputs:
@@ -134,6 +140,9 @@ def describe_change(outcome: Outcome, reference: str = "float") -> str:
         text = f"the outputs are those of {reference}"
     elif after.is_finite and (before.is_count or after.is_count):
         text = "" if after.is_count and after.agreement else _describe_worst(after)
+    elif (worst := before.worst) and worst.form == OVERLAP and worst in after.figures:
+        overlaps = (_describe_overlap(score.figures[worst]) for score in (after, before))
+        text = "the boxes overlap by {} instead of {}, and {}".format(*overlaps, text)
     old = before.agreement
     new = next((after.agreements.get(key) for key, found in before.agreements.items() if found is old), None)
     task = ""

@@ -70,7 +70,7 @@ class Head:
         if not reference.scores.size:
             return Score()
         first, second = ((side.scores - _FAINT_SCORE).clip(0)[np.newaxis] for side in (reference, candidate))
-        label = name_output(self.outputs[0]) if self.map_axes else "the table of scores"
+        label = name_output(self.outputs[0]) if self.map_axes else "the detections' confidence"
         metric = OutputMetric(self.outputs, self.outputs[0], label, thresholds.SCORES_DB)
         sums = metric.read(first, second)[0] + [find_faint_energy(first.size), 0]
         checks = (WorstSample.measure, Columns.measure) if np.isfinite(sums).all() else ()

@@ -39,7 +39,8 @@ def write_settings(
             naming = f"Quantize {copy.name}: it is {float_model.name} with names for the nodes that had none."
         basis = f"{naming} {basis}"
         warnings.append(WarningRecord("export-names", naming))
-    write_text(path, to_json({"note": " ".join([basis, *gaps]), **target.write(settings)}))
+    usage = ["Read this file with tracediff.export.load_settings."] if toolchain == "onnxruntime" else []
+    write_text(path, to_json({"note": " ".join([basis, *gaps, *usage]), **target.write(settings)}))
     return warnings
 
 

@@ -131,7 +131,11 @@ def box_pictures(found: Boxes, image: Shape | None) -> list[Picture]:
         caption = f"{name}: {pluralize(len(boxes), 'detection')}."
         if unmatched := sum(box.is_unmatched for box in boxes):
             caption += f" Dashed: {unmatched} that the other side lacks."
-        key = f" The best have their class and score; x is read before y.{doubt}" if boxes else ""
+        key = (
+            f" The best have their class and score. Boxes are taken to give x first, then y.{doubt}"
+            if boxes
+            else ""
+        )
         drawn.append(replace(ground, caption=caption + key, boxes=boxes))
     return drawn
 

@@ -43,4 +43,4 @@ def _describe_shared(paired: PairedTraces, culprits: list[str]) -> str | None:
     usual = set(list_traits(model, others))
     shared = [trait for trait in first if trait not in usual and all(trait in own for own in rest)]
     count = pluralize(len(culprits), "layer")
-    return f"These {count} have {shared[0]}, and no other layer has." if shared else None
+    return f"Only these {count} have {shared[0]}." if shared else None

@@ -65,7 +65,7 @@ def measure_impacts(
         floor = max(floor, second)
     spans.add([name for name in injection.layers if name not in suspects])
     for step in range(thresholds.SPLITTING_RUNS[1] // 2):
-        announce("Splitting spans", step)
+        announce("Narrowing it down", step)
         # Beyond the ration, only a span that could hide a culprit is split.
         least = floor if step < most_runs // 2 else max(floor, thresholds.DOMINANT_SHARE * min(1.0, together))
         if not spans.split_worst(least, adds_up):

@@ -4,7 +4,7 @@ import numpy as np
 
 from tracediff.base import thresholds
 from tracediff.base.arrays import Array, Tensors, is_numeric, subsample
-from tracediff.base.errors import first_few
+from tracediff.base.errors import first_few, pluralize
 from tracediff.base.masks import find_signal
 from tracediff.base.metrics import channel_rows, energy, fit_gains, snr_db
 from tracediff.diagnosis.causes.catalogue import CLIPPING, COARSE, ROUNDING, LayerCause
@@ -298,11 +298,14 @@ def _describe_wide_range(layer: LayerError, tensor: str, values: Array, step: fl
         if layer.levels.is_declared and tensor == layer.tensor
         else 0
     )
-    if max(peak, np.abs(layer.replayed).max()) * thresholds.STRETCH < reach:
+    if (seen := max(peak, np.abs(layer.replayed).max())) * thresholds.STRETCH < reach:
         source = (
             "Another row of the table" if layer.ops == ["Gather"] else "An outlier in the calibration data"
         )
-        return f"{source} may have stretched the range: it reaches {reach:.3g}, and these values only {peak:.3g}."
+        return (
+            f"{source} may have stretched the range: it reaches {reach:.3g}, and the values of the "
+            f"{pluralize(len(layer.samples), 'sample')} examined only {seen:.3g}."
+        )
     readers = _find_readers(topology, tensor)
     if "Sigmoid" in readers and values.min() < -thresholds.STRETCH * thresholds.SIGMOID_FLAT:
         return (

@@ -161,7 +161,8 @@ def diagnose(layer: LayerError) -> LayerCause:
 
 def diagnose_rounding(layer: LayerError) -> LayerCause:
     """For a layer that only rounds, but whose rounding was shown to cost most of the output."""
-    return LayerCause(_fit_advice(COARSE, layer), rounding.describe_rounding(layer))
+    evidence = f"{rounding.describe_rounding(layer)} The layers after it magnify that error."
+    return LayerCause(_fit_advice(COARSE, layer), evidence)
 
 
 def weigh_rounding(layer: LayerError, found: LayerCause) -> LayerCause:

@@ -82,7 +82,7 @@ DECODE_IN_FLOAT = Remedy(
     chains.decode_in_float,
     "layers",
     _RANGE_CAUSES,
-    "Keep the decoder in float, which is {} after the last weights",
+    "Keep the {} after the last trained weights in float",
     stage=2,
     needs_float=True,
 )

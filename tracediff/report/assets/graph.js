@@ -57,7 +57,10 @@ function joinNeighbours(parts) {
   return Array.from({ length: count }, (_, place) => {
     const own = parts.slice(...[place, place + 1].map((at) => Math.round((at * parts.length) / count)));
     const ends = [own[0].ends?.[0] ?? own[0].label, own.at(-1).ends?.[1] ?? own.at(-1).label];
-    return makeBlock(ends.map((end) => shorten(end, MOST_LETTERS / 2 - 2)).join(" to "), own, { ends });
+    // Names differ in their first number, which a cut through their middle would hide.
+    const numbered = ends.map((end) => end.match(/[^/]*\d[^/]*/)?.[0] ?? end);
+    const shown = numbered[0] === numbered[1] ? ends : numbered;
+    return makeBlock(shown.map((end) => shorten(end, MOST_LETTERS / 2 - 2)).join(" to "), own, { ends });
   });
 }
 
