@@ -102,12 +102,18 @@ def test_the_listed_warning_codes_are_those_that_are_given():
     assert (ROOT / "tracediff/warning_codes.txt").read_text().split() == find_warning_codes()
 
 
+def list_anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run_and_the_links_lead_somewhere(page, cli, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     assert text.startswith("# ")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        assert (path := page.parent / (target or page.name)).exists()
+        assert not anchor or anchor in list_anchors(path), f"{target}#{anchor}"
     (tmp_path / "sample_models").symlink_to(ROOT / "sample_models")
     monkeypatch.chdir(tmp_path)
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):

@@ -24,8 +24,10 @@ def follow_remedies(job: PreparedJob, remedies: list[dict]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             job.quantize(model := Path(scratch) / "again.onnx", **settings)
             outputs = tracediff.compare(job.reference, model, job.inputs, fast=True).outputs
-            reached = min(output.judged_snr_db for output in outputs if output.judged_snr_db is not None)
-            figures = f"printed {remedy['snr_db']:.1f} dB, reached {reached:.1f} dB"
+            worst = min((o for o in outputs if o.judged_snr_db is not None), key=lambda o: o.judged_snr_db)
+            # Once its labels hold, a classifier is judged on another figure.
+            reached = f"{worst.judged_snr_db:.1f} dB (plain: {worst.snr_db or 0:.1f} dB)"
+            figures = f"printed {remedy['snr_db']:.1f} dB, reached {reached}"
             print(f"    {remedy['action']}: {figures}; fresh: {job.score(model).text}", flush=True)
 
 

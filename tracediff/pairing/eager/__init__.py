@@ -1,4 +1,4 @@
-"""A PyTorch module, or a folder of its hooked values, as the reference. docs/pytorch.md has the rules.
+"""A PyTorch module, or a folder of its hooked values, as the reference.
 
 Only `hooks` and `record` import torch, and they are imported only when a module is given.
 """

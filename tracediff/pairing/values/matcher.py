@@ -1,7 +1,7 @@
 """Pair a candidate's entries with the reference's tensors, one tensor at a time in graph order.
 
 Each entry is compared with what the float model computes from the entries that were paired before it, because
-far downstream of a fault the reference's own values are no guide. docs/pairing.md states the rules.
+far downstream of a fault the reference's own values are no guide.
 """
 
 import math
