@@ -172,9 +172,7 @@ def test_timings_choose_no_step_without_a_bound(cli, tmp_path, monkeypatch):
     case, written = Case(tmp_path, cli), []
     model = case.quantized(ranges={"r": (0, 1)})
     for factor in (1, 1e9):
-        monkeypatch.setattr(
-            cost.Meter, "time_ms", lambda _, models, turns=0, f=factor: [1, f, f][: len(models)]
-        )
+        monkeypatch.setattr(cost.Meter, "time_ms", lambda _, models, turns=0, f=factor: [1, f])
         assert case.fix(model).report["steps"]
         written.append(case.fixed.read_bytes())
     assert written[0] == written[1]

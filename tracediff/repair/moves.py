@@ -29,6 +29,7 @@ RESTORE = Remedy("restore operator")
 
 _BATCH_SHARE = 0.5  # of the blame that the budget can remove
 _LEAST_SHARE = 0.05  # of all blame; removing less gains too little to be measured
+_RANKED_SHARE = 0.25  # of all blame, which the movable layers hold at least if they are worth moving
 _SINGLES = 2
 _MOST_RANKED = 200
 _LEAST_SAMPLES = 2
@@ -56,16 +57,15 @@ class RepairHints:
         return {*layers, *readers.intersection(self.known)}
 
 
-def diagnose(given: OnnxLayers, plan: Plan, samples: list[int], is_thorough: bool) -> RepairHints:
-    """The worst of the `samples` comes first. Faults show in a few runs; weighing every layer takes many."""
+def diagnose(given: OnnxLayers, plan: Plan, samples: list[int], movable: int = 0) -> RepairHints:
+    """The worst of the `samples` comes first. Faults show in a few runs; ranking `movable` layers takes more."""
     paired, model = given.paired, build_model(given, plan)[0] if plan else None
     with collect_warnings():  # they would speak of a model that the user never gave
         if model:
             trace = OrtTrace(model, given.inputs, paired.sides.options)
-            paired = prepare(
-                replace(paired.sides, candidate=trace, candidate_model=model), given.setup.judge.choices
-            )
             equalized = {gain.tensor for gain in plan.select(Gain) if gain.writer}
+            sides = replace(paired.sides, candidate=trace, candidate_model=model)
+            paired = prepare(sides, given.setup.judge.choices, None if equalized else given.setup)
             paired = paired.with_rescaled(paired.setup.rescaled | (paired.setup.cuts & equalized))
         assert paired.float_model
         stats = measure_samples(paired, samples[:1])
@@ -75,7 +75,9 @@ def diagnose(given: OnnxLayers, plan: Plan, samples: list[int], is_thorough: boo
         count = np.clip(min(needed, affordable), _LEAST_SAMPLES, thresholds.MOST_INJECTED_SAMPLES)
         if others := samples[:: math.ceil(len(samples) / count)][1:]:
             stats += measure_samples(paired, others)
-        least_share = thresholds.NEGLIGIBLE_SHARE if is_thorough else thresholds.SECOND_FAULT_SHARE
+        least_share = np.clip(
+            _RANKED_SHARE / (movable or 1), thresholds.NEGLIGIBLE_SHARE, thresholds.SECOND_FAULT_SHARE
+        )
         examined = Examination(paired, paired.float_model, stats, least_share, _EFFORT)
         proof = examined.prove(trials := examined.prepare_trials())
     paired.release()

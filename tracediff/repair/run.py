@@ -88,7 +88,7 @@ def repair(
         keep(model)
     end, plan = chosen[-1], chosen[-1].plan
     measured = ([end] if stopped_by else chosen) if held else []
-    float_ms, before_ms, after_ms = search.meter.time_ms([layers.float_model, layers.given, model])
+    float_ms, before_ms = search.meter.time_ms([layers.float_model, layers.given])
     failures = (
         WarningRecord("not-run", f"{name!r} could not be run. {why}") for name, why in search.not_run.items()
     )
@@ -101,7 +101,7 @@ def repair(
         movable_layer_count=budget.movable,
         float_file_bytes=count_file_bytes(float_model),
         float_latency_ms=float_ms,
-        after=held_out.measure(end, after_ms if plan else before_ms),
+        after=held_out.measure(end, before_ms * search.meter.measure_latency(plan)),
         before=held_out.measure(start, before_ms),
         steps=[
             Step(own.change, own.trial.snr_db, held_out.run(own).snr_db if own in measured else None)

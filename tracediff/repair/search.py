@@ -92,7 +92,7 @@ class Search:
     def _list_steps(self) -> Iterator[State]:
         """Each step builds on `self.state`. A diagnosis is slow, so all that needs none is done between two."""
         if is_timed := bool(self._goal.time_limit_s):  # so what `compare` would advise comes first
-            hints = diagnose(self._layers, Plan(), self._start.worst_samples, False)
+            hints = diagnose(self._layers, Plan(), self._start.worst_samples)
             yield from self._mend_culprits(hints, may_move=True)
         is_hurried = is_timed or self._is_large()
         if is_settled := is_hurried or not self._looks_faulty():
@@ -101,7 +101,8 @@ class Search:
             if (start := self.state).plan and self._is_good():
                 break
             expects_moves, is_settled = is_settled and self._may_move(), True
-            hints = diagnose(self._layers, start.plan, start.trial.worst_samples, expects_moves)
+            movable = self.budget.movable if expects_moves else 0
+            hints = diagnose(self._layers, start.plan, start.trial.worst_samples, movable)
             yield from self._mend_culprits(hints, may_move=False)
             for group in hints.suspects[:_SUSPECTS]:
                 if group.stands_out or group.cause.code != "rounding":
@@ -140,7 +141,10 @@ class Search:
             start = self.state
             yield from self._choose(self._propose_for_damage())
             for stage in sorted({remedy.stage for remedy in REMEDIES if remedy.stage is not None}):
-                if stage not in self._staged or _gain_db(self.state, self._staged[stage]) >= _STALE_DB:
+                if (
+                    stage not in self._staged
+                    or _gain_db(self.state, self._staged[stage]) >= thresholds.CLEAR_DB
+                ):
                     self._staged[stage], rivals = self.state, (m for m in REMEDIES if m.stage == stage)
                     yield from self._choose([self._propose(self.state.plan, m, m.least_db) for m in rivals])
 
