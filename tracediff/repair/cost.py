@@ -81,7 +81,7 @@ class Budget:
             node: sum(math.prod(p.shape) for p in own.parameters.values()) for node, own in operators.items()
         }
         self._works = {node: self._count_work(node) for node in operators if float_op(node.op) in LINEAR_OPS}
-        self._size, self._work = sum(self._sizes.values()) or 1, sum(self._works.values()) + _OVERHEAD_WORK
+        self._per_weight = len(self.counted) / max(sum(self._sizes.values()), 1)
 
     def _count_work(self, node: Node) -> int:
         """Count the multiply-adds with a linear node's weights."""
@@ -92,20 +92,22 @@ class Budget:
 
     def weigh(self, node: Node) -> float:
         """Weigh the cost of moving a node. A hundredth of the weights costs as much as a hundredth of the layers."""
-        return 1 + len(self.counted) * self._sizes[node] / self._size
+        return 1 + self._per_weight * self._sizes[node]
 
-    def estimate_cost(self, trial: Trial) -> float:
-        """Count bytes and multiply-adds, so that two plans compare alike in every run.
+    def estimate_growth(self, trial: Trial, other: Trial) -> float:
+        """Say how many times as much a model costs as another, by counts, which are the same in every run.
 
-        The latter count half, on a log scale, since they are only a part of the latency.
+        The larger ratio decides: of bytes, or the root of that of multiply-adds, which are only a part of the latency.
         """
-        layers, unrounded = self._layers, (e.tensor for e in trial.plan.select(Range) if e.dtype == FLOAT)
+        size, other_size = ((own.file_bytes or 0) + _OVERHEAD_BYTES for own in (trial, other))
+        return max(size / other_size, math.sqrt(self._sum_work(trial.plan) / self._sum_work(other.plan)))
+
+    def _sum_work(self, plan: Plan) -> int:
+        layers, unrounded = self._layers, (edit.tensor for edit in plan.select(Range) if edit.dtype == FLOAT)
         # Unlike a MatMul's, a Conv's integer kernel cannot write floats.
         convs = {layers.node_of[own.name] for own in layers.list_neighbours(unrounded)[0] if "Conv" in own.op}
-        slowed = sum(self._works.get(node, 0) for node in convs.union(self.find_moved(trial.plan)))
-        return ((trial.file_bytes or 0) + _OVERHEAD_BYTES) * math.sqrt(
-            self._work + (_FLOAT_WORK - 1) * slowed
-        )
+        slowed = sum(self._works.get(node, 0) for node in convs.union(self.find_moved(plan)))
+        return sum(self._works.values()) + _OVERHEAD_WORK + (_FLOAT_WORK - 1) * slowed
 
     def find_moved(self, plan: Plan) -> dict[Node, Precision]:
         layers, quantizers = self._layers, self._layers.quantizers

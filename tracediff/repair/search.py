@@ -286,17 +286,16 @@ class Search:
         """Without a target, a step has to pay for what it costs."""
         if self._goal.target_snr_db is not None or not tried.change:
             return 0.0
-        growth = max(self._compare_cost(tried, base), 1)
+        growth = max(self.budget.estimate_growth(tried.trial, base.trial), 1)
         return _DOUBLING_DB * math.log2(growth) + max(remedy.price_db for remedy in tried.change.remedies)
 
     def _is_preferred(self, tried: State, best: State | None, gains_more: bool) -> bool:
         """Of two models that are both enough, the later has to be clearly cheaper."""
-        if best and self._is_enough(best):
-            return self._is_enough(tried) and self._compare_cost(best, tried) > SAME_LATENCY
-        return gains_more
-
-    def _compare_cost(self, state: State, other: State) -> float:
-        return self.budget.estimate_cost(state.trial) / self.budget.estimate_cost(other.trial)
+        if not (best and self._is_enough(best)):
+            return gains_more
+        growth = self.budget.estimate_growth
+        is_cheaper = growth(best.trial, tried.trial) > SAME_LATENCY * max(growth(tried.trial, best.trial), 1)
+        return is_cheaper and self._is_enough(tried)
 
     def _is_within_bounds(self, plan: Plan) -> bool:
         size, latency = self._goal.max_size, self._goal.max_latency
