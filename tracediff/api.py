@@ -176,10 +176,8 @@ def compare(
             None, model, _check_options(options, target), encodings=_to_encodings(encodings)
         )
         if building:
-            path, samples = (
-                to_model_path("reference", reference, files),
-                _find_any_inputs(inputs, preprocessing),
-            )
+            path = to_model_path("reference", reference, files)
+            samples = _find_any_inputs(inputs, preprocessing)
             return compare_with_toolchain(path, building, replace(opening, inputs=samples), wanted)
         candidate = _to_source("candidate", candidate, files)
         baseline = None if baseline is None else _to_source("baseline", baseline, files)

@@ -130,10 +130,8 @@ class Stream:
 
     @classmethod
     def of_trace(cls, trace: Trace) -> "Stream":
-        recorded, names = (
-            trace.info.runtime["stream"],
-            trace.info.topology.inputs if trace.info.topology else (),
-        )
+        recorded = trace.info.runtime["stream"]
+        names = trace.info.topology.inputs if trace.info.topology else ()
         read = trace.reader(names)
         return cls(recorded["pairs"], trace.samples, read, recorded["starts"], has_states=True)
 
@@ -150,10 +148,8 @@ class Stream:
 
     def to_inputs(self, like: Inputs | None, feed: Callable[[int], Tensors], steps: Sequence[int]) -> Inputs:
         """Make samples of some steps. They keep the warnings and the preprocessing of the ones that were given."""
-        labels, samples = (
-            [self.labels[step] for step in steps],
-            [{None: partial(feed, step)} for step in steps],
-        )
+        labels = [self.labels[step] for step in steps]
+        samples = [{None: partial(feed, step)} for step in steps]
         return replace(
             like or Inputs([], []), labels=labels, samples=samples, other_files=like.paths if like else ()
         )

@@ -94,10 +94,8 @@ def _look_up_codes(model: Model) -> Model:
             and all(reader.op != QUANTIZE for reader in readers)
         ):
             gather = builder.edit(node)
-            gather.input[0], gather.output[0] = (
-                table.inputs[0],
-                builder.name(f"{node.outputs[0]}_gathered_codes"),
-            )
+            gather.input[0] = table.inputs[0]
+            gather.output[0] = builder.name(f"{node.outputs[0]}_gathered_codes")
             builder.add(DEQUANTIZE, [gather.output[0], *table.inputs[1:]], node.outputs[0])
     return builder.build()
 

@@ -70,10 +70,8 @@ class OnnxCandidate:
         """Unless it `is_whole`, a large model runs in pieces where that gives the same results."""
         setup, sides = layers.setup, layers.paired.sides
         judged = [*setup.judge.tensors, *(sides.stream.pairs if sides.stream else ())]
-        self._layers, self._exposed = (
-            layers,
-            [*dict.fromkeys(n for n in judged if n in setup.types), *watched],
-        )
+        self._layers = layers
+        self._exposed = [*dict.fromkeys(n for n in judged if n in setup.types), *watched]
         self._convert = sides.candidate.convert if isinstance(sides.candidate, LiveTrace) else dict
         level = sides.candidate.info.runtime.get("opt_level", "all")
         self._options = (

@@ -66,10 +66,8 @@ class ExportCandidate:
 
         def run(sample: int) -> Tensors:
             changes = {name: held[sample].view for name, held in corrections.items() if sample in held}
-            got, wanted = (
-                self._injector.run_with_errors(self._plain[sample], changes),
-                self._expected[sample].tensors,
-            )
+            got = self._injector.run_with_errors(self._plain[sample], changes)
+            wanted = self._expected[sample].tensors
             return {
                 name: got[name] for name in wanted if name in got and got[name].shape == wanted[name].shape
             }

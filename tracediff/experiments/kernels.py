@@ -45,13 +45,11 @@ class _KernelWriter:
     def __init__(
         self, builder: GraphBuilder, layers: OnnxLayers, plan: Plan, layer: str, operator: Operator
     ) -> None:
-        self._builder, self._layers, self._plan, self._layer, self._operator = (
-            builder,
-            layers,
-            plan,
-            layer,
-            operator,
-        )
+        self._builder = builder
+        self._layers = layers
+        self._plan = plan
+        self._layer = layer
+        self._operator = operator
         self._node = builder.model.topology.producers[operator.name]
         self._source = self._node.inputs[0]
         kept = (

@@ -89,10 +89,8 @@ class PairedTraces:
         cache, key = self._cache, (self.setup, self.setup.chunk_of[tensor], sample)
         if cache.values is None or cache.key != key:
             cache.values, reader = None, self._open(tensor)
-            cache.key, cache.values = (
-                key,
-                SampleChunk(self.setup, reader, tensor, sample, reader.read_once(sample)),
-            )
+            cache.key = key
+            cache.values = SampleChunk(self.setup, reader, tensor, sample, reader.read_once(sample))
         return cache.values
 
     def read_judged(self) -> Callable[[int], SampleChunk]:

@@ -119,10 +119,8 @@ def box_pictures(found: Boxes, image: Shape | None) -> list[Picture]:
     like, size = np.nan_to_num(like, posinf=0, neginf=0), np.array((image or (1, 1))[::-1] * 2)
     frame, doubt = np.ones(4) if like.max(initial=0) <= _OVERHANG else size, ""
     if (like > _OVERHANG * frame).any():
-        frame, doubt = (
-            size * (like / size).max(),
-            " Their unit is not the input's pixel, so they are scaled to fit.",
-        )
+        frame = size * (like / size).max()
+        doubt = " Their unit is not the input's pixel, so they are scaled to fit."
     if like.size and ((like[:, 2:] - like[:, :2]) / frame[:2]).max() < _LEAST_BOX:
         return []
     ground, drawn = (input_pictures(found.feed) or [Picture(_draw(np.zeros((1, 1)), 0, 1), "")])[0], []

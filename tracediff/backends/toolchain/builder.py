@@ -146,10 +146,8 @@ class Builder:
             if self.count >= self.options.max_builds or time.monotonic() > self.deadline:
                 self.is_spent = True
                 raise TracediffError(SPENT)
-            record, fingerprints = (
-                _read_record(saved),
-                list(map(self._fingerprints.get, [(command, False), kind])),
-            )
+            record = _read_record(saved)
+            fingerprints = list(map(self._fingerprints.get, [(command, False), kind]))
             is_current = kind in self._fingerprints and record.get("fingerprints") == fingerprints
             is_reused = is_current and (reuses_crash if record.get("problem") else result.is_file())
             step = f"Build {self.count + 1} of at most {self.options.max_builds}: {purpose}"
@@ -276,13 +274,11 @@ class BuiltTrace(Trace):
         self, builder: Builder, command: Command, jobs: Jobs, plain: Tensors, traced: Sequence[int]
     ) -> None:
         """`plain` holds the plain build's outputs. The exposed build runs only the `traced` samples."""
-        self.builder, self.command, self.jobs, self.plain, self.traced_samples = (
-            builder,
-            command,
-            jobs,
-            plain,
-            traced,
-        )
+        self.builder = builder
+        self.command = command
+        self.jobs = jobs
+        self.plain = plain
+        self.traced_samples = traced
         self.takes_lists: bool | None = None  # known once one was tried
         self.is_cut = False  # whether layers are kept by cutting them out, since lists are of no use
         self.settings: dict[frozenset[Node], tuple[str, Path]] = {}  # by list, with the file that holds each

@@ -103,10 +103,8 @@ class Frame:
 def cut_into_frames(whole: Frame, specs: Sequence[InputSpec], given: Sequence[int] | None) -> list[Frame]:
     """Cut a file at the `given` length and hop, or else at the model's length. No frames, if it takes any."""
     spec, axis = _find_waveform(whole.path, specs)
-    fixed, is_silero = (
-        spec.shape[axis] if spec.shape else None,
-        {"state", *(own.name for own in specs)} == _SILERO_INPUTS,
-    )
+    fixed = spec.shape[axis] if spec.shape else None
+    is_silero = {"state", *(own.name for own in specs)} == _SILERO_INPUTS
     if not (given or fixed or is_silero):
         return []
     sound, rate = whole.read(whole.path)

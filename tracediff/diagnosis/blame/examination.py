@@ -172,10 +172,8 @@ class Examination:
 
     def _correct(self, wins: dict[SuspectGroup, float]) -> None:
         """Where a run won back far less than the injections promised, believe the run."""
-        blames, floor = (
-            dict(self.impacts.blames),
-            thresholds.NEGLIGIBLE_SHARE * noise(self._stats.score.snr_db),
-        )
+        blames = dict(self.impacts.blames)
+        floor = thresholds.NEGLIGIBLE_SHARE * noise(self._stats.score.snr_db)
         for group, win in wins.items():
             if (promised := min(1.0, group.blame)) > 2 * (win := max(win, floor)) and not group.look:
                 blames |= {name: min(1.0, blames[name]) * win / promised for name in group.layers}

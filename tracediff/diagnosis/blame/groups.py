@@ -89,10 +89,8 @@ def find_groups(
         if cause.code == "overflow":  # the first one is where to start
             layers = setup.in_graph_order(layers)
         left[:] = [name for name in left if name not in layers]
-        blames, share = (
-            [impacts.blames[name] for name in layers],
-            sum(impacts.shares[name] for name in layers),
-        )
+        blames = [impacts.blames[name] for name in layers]
+        share = sum(impacts.shares[name] for name in layers)
         groups.append(
             SuspectGroup(layers, cause, _stands_out(setup, stats, impacts, seed, cause), blames, share)
         )

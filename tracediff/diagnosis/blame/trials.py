@@ -100,10 +100,8 @@ class Trials:
         if self.experiment and paired.sides.stream:
             self._before = self.experiment.run(Plan())
         if self.experiment and not isinstance(paired.sides.candidate, LiveTrace) and not self._reproduces():
-            self.experiment, self._obstacle = (
-                None,
-                "It was run elsewhere, and this CPU computes it differently.",
-            )
+            self.experiment = None
+            self._obstacle = "It was run elsewhere, and this CPU computes it differently."
 
     @property
     def can_run(self) -> bool:

@@ -118,10 +118,8 @@ def _list_placements(expected: Array, actual: Array, axis: int) -> Iterator[Plac
     places = np.arange(size) if size <= _PLACES else np.random.default_rng(0).integers(size, size=_PLACES)
     index = np.array(np.unravel_index(places, shape))
     for detail, how, advice, addresses in _list_storages(shape, index, axis):
-        written, read = (
-            f"{how}, but are read as if they were not",
-            f"{how} for the reader, but not for the writer",
-        )
+        written = f"{how}, but are read as if they were not"
+        read = f"{how} for the reader, but not for the writer"
         yield LAYOUT.narrow(detail, advice, meaning=written), places, addresses
         yield LAYOUT.narrow(detail, advice, meaning=read), addresses, places
     orders = [(a, np.arange(shape[a])[::-1], f"axis {a} is reversed") for a in range(len(shape))]

@@ -55,11 +55,9 @@ class LayerProbe:
         self.observed = sample.unscaled.ravel()[self._places].astype(float)
         self.specified = self._take(self.read(self.tensor))
         # Energies: of the result, of its error, and of the part that its step or float32 accounts for.
-        self.signal, self.error, self.step = (
-            energy(self.observed),
-            self.measure(self.specified),
-            layer.levels.step,
-        )
+        self.signal = energy(self.observed)
+        self.error = self.measure(self.specified)
+        self.step = layer.levels.step
         self.rounding = np.count_nonzero(self.observed) * (self.step or 0) ** 2 / 12
         self.rounding += noise(thresholds.FLOAT_NOISE_DB) * self.signal
 

@@ -237,10 +237,8 @@ def _read_smoothing(layer: LayerError, name: str) -> tuple[Array, tuple[float, f
     nodes = topology.upstream([setup.pairs[layer.tensor].candidate_tensor], setup.candidate_cuts)[0]
     if len(nodes) < 3 or not nodes[0].op.endswith("Mul"):
         return None
-    ends, params = (
-        [*topology.operands(nodes[0]), nodes[0].outputs[0]],
-        trace.info.quantizations.get(nodes[1].outputs[0]),
-    )
+    ends = [*topology.operands(nodes[0]), nodes[0].outputs[0]]
+    params = trace.info.quantizations.get(nodes[1].outputs[0])
     if not (params and params.step and params.limits and len(ends) == 2 and set(ends) <= set(trace.names)):
         return None
     read, axis = trace.reader(ends)(layer.first), setup.topology.channel_axis(name)
