@@ -89,7 +89,7 @@ def test_a_bundle_has_only_names_that_windows_allows(cli):
 @pytest.mark.parametrize("name", ["12:30.json", "what?/r.json", "aux.json", "report."])
 @pytest.mark.parametrize("command", ["check float.onnx --json", "dump float.onnx -i x.npy -o"])
 def test_an_output_that_windows_forbids_is_refused_before_the_work(cli, monkeypatch, command, name):
-    monkeypatch.setattr("tracediff.base.paths.IS_WINDOWS", True)
+    monkeypatch.setattr("tracediff.base.atomic_write.IS_WINDOWS", True)
     before = sorted(Path().iterdir())
     result = cli(*command.split(), name)
     assert (result.status, result.out, "Windows does not allow" in result.prose) == (2, "", True)

@@ -8,7 +8,7 @@ from PIL import Image
 from support import CLASSIFIER, ROOT, SEGMENTER, VENDOR_SAMPLES, feeds, needs_vendor_samples, write_model
 
 import tracediff
-from tracediff.data.traces.trace import TensorStats
+from tracediff.data.traces.statistics import TensorStats
 
 RAMP = ROOT / "sample_models/ramp.png"
 PICTURE, OTHER_PICTURE = sorted((SEGMENTER / "images").iterdir())[:2]

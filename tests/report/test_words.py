@@ -12,8 +12,8 @@ from report_support import compared, faulty_chain, made_report, printed, write_c
 from support import CLASSIFIER, feeds, write_model
 
 import tracediff
-from tracediff.diagnosis.build_report import assign_roles
 from tracediff.diagnosis.result import Output
+from tracediff.diagnosis.roles import assign_roles
 from tracediff.diagnosis.wording import share_by_block
 from tracediff.report.csv_json import to_csv
 from tracediff.report.html import to_html

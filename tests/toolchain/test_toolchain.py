@@ -123,7 +123,7 @@ def test_cuts_find_the_layer_where_the_exposed_build_fails(builds):
 
 
 def test_a_toolchain_that_limits_its_outputs_gets_fewer(builds, monkeypatch):
-    monkeypatch.setattr("tracediff.backends.toolchain.builder._FEW_OUTPUTS", 4)
+    monkeypatch.setattr("tracediff.backends.toolchain.trace._FEW_OUTPUTS", 4)
     report = compare(step="if len(model.graph.output) > 5: sys.exit(1)")
     assert ("not-exposed" in warning_codes(report), report.remedies[0].verified) == (True, True)
     assert {"wide/MatMul", "d/MatMul"} <= set(report.remedies[0].nodes)

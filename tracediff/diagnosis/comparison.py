@@ -5,15 +5,16 @@ from pathlib import Path
 
 from tracediff.backends.stream import NO_STATE
 from tracediff.backends.tflite.packing import TfliteModel
-from tracediff.backends.toolchain.builder import Builder, BuiltTrace, ToolchainOptions
+from tracediff.backends.toolchain.builder import Builder, ToolchainOptions
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import collect_warnings
 from tracediff.diagnosis.baseline import against_baseline
 from tracediff.diagnosis.branches import compare_routes
-from tracediff.diagnosis.build_report import assign_roles
 from tracediff.diagnosis.generation import generate, head_with_generation
 from tracediff.diagnosis.metric import head_with_metric
 from tracediff.diagnosis.result import Report
+from tracediff.diagnosis.roles import assign_roles
 from tracediff.diagnosis.run import CompareOptions, compare_traces
 from tracediff.diagnosis.toolchain.opening import build_sides, open_float
 from tracediff.diagnosis.toolchain.verdict import add_builds

@@ -28,7 +28,8 @@ from tracediff.data.preprocessing.normalisation import (
     find_fitting_presets,
     fit_preprocessing,
 )
-from tracediff.data.traces.trace import TensorStats, Trace, gather_statistics
+from tracediff.data.traces.statistics import TensorStats, gather_statistics
+from tracediff.data.traces.trace import Trace
 from tracediff.diagnosis.checks.result import WARNING, Finding
 from tracediff.graph.ops import DEQUANTIZERS, MOVES, QUANTIZERS, SELECTIONS
 from tracediff.pairing.values.entries import strip_quantizer_suffix

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from tracediff.backends.toolchain.builder import SPENT, BuiltTrace, compare_outputs, take_sample
+from tracediff.backends.toolchain.builder import SPENT
 from tracediff.backends.toolchain.jobs import list_kept
+from tracediff.backends.toolchain.trace import BuiltTrace, compare_outputs, take_sample
 from tracediff.base import thresholds
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError, pluralize, warn

@@ -10,7 +10,7 @@ from tracediff.backends.options import RunOptions, plain_options
 from tracediff.backends.session import Run, Session
 from tracediff.backends.table import run_loaded
 from tracediff.backends.tflite.trace import TfliteTrace
-from tracediff.backends.toolchain.builder import BuiltTrace
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError

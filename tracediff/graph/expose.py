@@ -10,8 +10,8 @@ from pathlib import Path
 
 import onnx
 
+from tracediff.base.atomic_write import write_atomically
 from tracediff.base.errors import TracediffError, first_few, warn
-from tracediff.base.paths import write_atomically
 from tracediff.graph.builder import GraphBuilder
 from tracediff.graph.model import Model, external_tensors, file_sha256, location
 from tracediff.graph.quantized import QuantizedGraph

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tracediff.backends.ort import OrtTrace
-from tracediff.backends.toolchain.builder import Builder, BuiltTrace, ToolchainOptions
+from tracediff.backends.toolchain.builder import Builder, ToolchainOptions
 from tracediff.backends.toolchain.jobs import list_kept
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, WarningRecord, collect_warnings, merge_warnings, warn
 from tracediff.base.schema import pick_fields

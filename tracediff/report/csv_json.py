@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracediff.base.arrays import shape_text
+from tracediff.base.atomic_write import write_atomically
 from tracediff.base.errors import TracediffError
-from tracediff.base.paths import write_atomically
 from tracediff.base.schema import SchemaError, load_json, parse_as
 from tracediff.base.wrong_files import refuse_other_format
 from tracediff.diagnosis.result import COLUMNS, SCHEMA, Layer, Report, SharedFields

@@ -35,7 +35,7 @@ def check_outputs(
 
 
 def _check_writable(path: Path) -> None:
-    from tracediff.base.paths import check_replaceable
+    from tracediff.base.atomic_write import check_replaceable
 
     check_replaceable(path)
     parents = path.absolute().parents  # on Windows, even the drive may be missing

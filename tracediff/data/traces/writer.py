@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from tracediff.base.arrays import is_numeric
+from tracediff.base.atomic_write import lock_output, write_atomically
 from tracediff.base.errors import TracediffError, collect_warnings, first_few, merge_warnings, pluralize, warn
-from tracediff.base.paths import IS_WINDOWS, lock_output, windows_allows, write_atomically
+from tracediff.base.paths import IS_WINDOWS, windows_allows
 from tracediff.base.resources import size_text
 from tracediff.data.traces.folder import (
     MANIFEST,

@@ -7,7 +7,7 @@ from functools import partial
 
 from tracediff.backends.float_model import FloatModel
 from tracediff.backends.live import LiveTrace
-from tracediff.backends.toolchain.builder import BuiltTrace
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.diagnosis.blame.shares import find_own_part

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracediff.base import thresholds
 from tracediff.base.levels import FLOAT16_MAX
-from tracediff.diagnosis.causes import arithmetic, layouts, patterns, rounding, search, weights
+from tracediff.diagnosis.causes import kernel, layouts, mask, overflow, patterns, rounding, search, weights
 from tracediff.diagnosis.causes.catalogue import (
     CLIPPING,
     COARSE,
@@ -41,36 +41,36 @@ _MIXED_RANGES = COARSE.narrow(
 TESTS: tuple[tuple[Callable[[LayerError], LayerCause | str | None], Cause], ...] = (
     (layouts.find_other_type, LAYOUT),
     (
-        arithmetic.find_mask_turned_nan,
+        mask.find_mask_turned_nan,
         MASK.narrow(
             "infinite",
             "Export the model with a finite mask constant, such as -10,000 for float16 or -20 for int8.",
             meaning="a mask turns infinite, and then NaN",
         ),
     ),
-    (arithmetic.find_undefined, OVERFLOW),
-    (arithmetic.find_non_finite, OVERFLOW),
+    (overflow.find_undefined, OVERFLOW),
+    (overflow.find_non_finite, OVERFLOW),
     (
-        arithmetic.find_padding_constant,
+        mask.find_padding_constant,
         MASK.narrow(
             "padding",
             "Pad with the tensor's own lowest value, or leave the padding to the operator that follows.",
             meaning="a padding constant ruins the range",
         ),
     ),
-    (arithmetic.find_mask_in_range, MASK),
-    (arithmetic.find_lost_mask, MASK.narrow("lost", MASK.advice, meaning="a mask is clipped away")),
+    (mask.find_mask_in_range, MASK),
+    (mask.find_lost_mask, MASK.narrow("lost", MASK.advice, meaning="a mask is clipped away")),
     (
-        arithmetic.find_wraparound,
+        overflow.find_wraparound,
         OVERFLOW.narrow(
             "wrap",
             "Widen the range so that nothing overflows, and report the missing saturation to the vendor.",
         ),
     ),
     (rounding.find_negligible, ROUNDING),
-    (arithmetic.find_saturation, SATURATION),
-    (arithmetic.find_faulty_device, DEVICE_KERNEL),
-    (arithmetic.find_faulty_kernel, KERNEL),
+    (kernel.find_saturation, SATURATION),
+    (kernel.find_faulty_device, DEVICE_KERNEL),
+    (kernel.find_faulty_kernel, KERNEL),
     (patterns.find_partial_rescaling, GAIN),
     (patterns.find_undone_rescaling, GAIN),
     (weights.find_other_weights, OTHER_WEIGHTS),

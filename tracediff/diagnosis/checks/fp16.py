@@ -9,7 +9,7 @@ from onnx import TensorProto
 from tracediff.base.arrays import Array
 from tracediff.base.levels import FLOAT16_MAX
 from tracediff.base.masks import MASK_LEVEL
-from tracediff.data.traces.trace import TensorStats
+from tracediff.data.traces.statistics import TensorStats
 from tracediff.diagnosis.checks.result import ERROR, WARNING, Finding
 from tracediff.graph.model import Model
 from tracediff.graph.ops import CONVERSIONS

@@ -10,7 +10,7 @@ from tracediff.backends.table import NO_ENCODINGS, choose_encodings
 from tracediff.base.errors import TracediffError, pluralize, warn
 from tracediff.base.wrong_files import refuse_lfs_pointer, refuse_other_format
 from tracediff.data.inputs.samples import Inputs
-from tracediff.data.traces.trace import gather_statistics
+from tracediff.data.traces.statistics import gather_statistics
 from tracediff.diagnosis.checks import fp16
 from tracediff.diagnosis.checks.dpu_caffe import check_caffemodel, check_fix_info, check_prototxt
 from tracediff.diagnosis.checks.dpu_onnx import check_onnx

@@ -7,15 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
-from tracediff.backends.toolchain.builder import (
-    Builder,
-    BuildError,
-    BuiltTrace,
-    Command,
-    compare_outputs,
-    write_files,
-)
+from tracediff.backends.toolchain.builder import Builder, BuildError, Command, write_files
 from tracediff.backends.toolchain.jobs import Jobs, list_kept, to_npz
+from tracediff.backends.toolchain.trace import BuiltTrace, compare_outputs
 from tracediff.base.commands import quote_log
 from tracediff.base.errors import TracediffError, first_few, pluralize
 from tracediff.graph.topology import Node

@@ -9,15 +9,9 @@ from tracediff.backends.live import LiveTrace
 from tracediff.backends.options import plain_options
 from tracediff.backends.stream import pair_state
 from tracediff.backends.table import NO_ENCODINGS, load_runnable
-from tracediff.backends.toolchain.builder import (
-    Builder,
-    BuildError,
-    BuiltTrace,
-    Command,
-    compare_outputs,
-    take_sample,
-)
+from tracediff.backends.toolchain.builder import Builder, BuildError, Command
 from tracediff.backends.toolchain.jobs import Jobs
+from tracediff.backends.toolchain.trace import BuiltTrace, compare_outputs, take_sample
 from tracediff.base import progress, thresholds
 from tracediff.base.arrays import Tensors
 from tracediff.base.errors import TracediffError, first_few, warn

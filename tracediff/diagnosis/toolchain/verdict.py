@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tracediff.backends.toolchain.builder import FOLDER, SPENT, BuiltTrace
+from tracediff.backends.toolchain.builder import FOLDER, SPENT
 from tracediff.backends.toolchain.jobs import list_kept
+from tracediff.backends.toolchain.trace import BuiltTrace
 from tracediff.base import thresholds
 from tracediff.base.errors import WarningRecord, first_few, pluralize
 from tracediff.diagnosis.result import Report

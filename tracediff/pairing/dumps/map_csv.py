@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from tracediff.base.arrays import Shape
+from tracediff.base.atomic_write import write_atomically
 from tracediff.base.errors import TracediffError, first_few, warn
-from tracediff.base.paths import resolve_inside, write_atomically
+from tracediff.base.paths import resolve_inside
 from tracediff.pairing.dumps.dump import DumpFolder
 from tracediff.pairing.values.entries import ANY_TYPE, Entry, TensorFile, read_text
 

@@ -11,9 +11,9 @@ from onnx import numpy_helper
 
 from tracediff.backends.providers import find_plugin_module, provider_name, provider_options
 from tracediff.base.arrays import Array, shape_text
+from tracediff.base.atomic_write import write_atomically
 from tracediff.base.errors import WarningRecord, pluralize
 from tracediff.base.metrics import snr_between
-from tracediff.base.paths import write_atomically
 from tracediff.data.inputs.files import SAMPLE_SUFFIXES
 from tracediff.diagnosis.result import Report
 from tracediff.diagnosis.toolchain.cuts import ToolchainCrash

@@ -10,7 +10,17 @@ from tracediff.base.wrong_files import refuse_other_format
 from tracediff.data.traces.folder import MANIFEST
 from tracediff.pairing.dumps.dump import Dump, DumpFolder, DumpOptions, group_into_samples
 from tracediff.pairing.dumps.map_csv import apply_map, find_files, read_map
-from tracediff.pairing.dumps.readers import generic, others, tidl, xilinx
+from tracediff.pairing.dumps.readers import (
+    generic,
+    kneron,
+    mnn,
+    polygraphy,
+    qualcomm,
+    rknn,
+    tidl,
+    tpu_mlir,
+    xilinx,
+)
 from tracediff.pairing.values.entries import Entry
 
 
@@ -24,17 +34,17 @@ class DumpReader:
 # The first that recognises a folder reads it.
 READERS = {
     "tidl": DumpReader(tidl.recognises, tidl.read, is_ordered=True),
-    "kneron": DumpReader(others.is_kneron, others.read_kneron),
-    "rknn": DumpReader(others.is_rknn, others.read_rknn, is_ordered=True),
+    "kneron": DumpReader(kneron.recognises, kneron.read),
+    "rknn": DumpReader(rknn.recognises, rknn.read, is_ordered=True),
     "dnndk": DumpReader(xilinx.is_dnndk, xilinx.read_dnndk),
     "vart": DumpReader(xilinx.is_vart, xilinx.read_vart),
     "vitis-pytorch": DumpReader(xilinx.is_vitis_pytorch, xilinx.read_vitis_pytorch),
     "vitis": DumpReader(xilinx.is_vitis, xilinx.read_vitis),
     "decent": DumpReader(xilinx.is_decent, xilinx.read_decent),
-    "polygraphy": DumpReader(others.is_polygraphy, others.read_polygraphy, is_ordered=True),
-    "qualcomm": DumpReader(others.is_qualcomm, others.read_qualcomm),
-    "tpu-mlir": DumpReader(others.is_tpu_mlir, others.read_tpu_mlir, is_ordered=True),
-    "mnn": DumpReader(others.is_mnn, others.read_mnn),
+    "polygraphy": DumpReader(polygraphy.recognises, polygraphy.read, is_ordered=True),
+    "qualcomm": DumpReader(qualcomm.recognises, qualcomm.read),
+    "tpu-mlir": DumpReader(tpu_mlir.recognises, tpu_mlir.read, is_ordered=True),
+    "mnn": DumpReader(mnn.recognises, mnn.read),
     "generic": DumpReader(generic.recognises, generic.read),
 }
 _SAVE_TENSORS = "If these files are tensors, save each with np.save(name, tensor.numpy())"
