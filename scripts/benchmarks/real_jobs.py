@@ -23,10 +23,11 @@ def follow_remedies(job: PreparedJob, remedies: list[dict]) -> None:
             continue
         with tempfile.TemporaryDirectory() as scratch:
             job.quantize(model := Path(scratch) / "again.onnx", **settings)
-            outputs = tracediff.compare(job.reference, model, job.inputs, fast=True).outputs
-            worst = min((o for o in outputs if o.judged_snr_db is not None), key=lambda o: o.judged_snr_db)
+            report = tracediff.compare(job.reference, model, job.inputs, fast=True)
+            verdict, plain = report.verdict, report.outputs[0].snr_db
+            reached = f'"{verdict.summary}"' if verdict.snr_db is None else f"{verdict.snr_db:.1f} dB"
             # Once its labels hold, a classifier is judged on another figure.
-            reached = f"{worst.judged_snr_db:.1f} dB (plain: {worst.snr_db or 0:.1f} dB)"
+            reached += "" if plain is None else f" (plain: {plain:.1f} dB)"
             figures = f"printed {remedy['snr_db']:.1f} dB, reached {reached}"
             print(f"    {remedy['action']}: {figures}; fresh: {job.score(model).text}", flush=True)
 
