@@ -1,5 +1,7 @@
 """`fix` on candidates that are not QDQ, on several faults at once, and when it is stopped."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -24,6 +26,7 @@ from tracediff.export import load_settings
 from tracediff.graph.model import load_model, sort_nodes
 from tracediff.graph.qoperator import join_operators, split_operators
 from tracediff.repair import run, search
+from tracediff.repair.cost import Budget
 from tracediff.repair.goal import RepairOptions
 from tracediff.repair.moves import TO_FLOAT
 from tracediff.repair.run import pair_models
@@ -222,6 +225,17 @@ def test_a_slight_gain_is_not_bought_with_a_far_larger_file(case):
     for target, is_kept in ((None, False), (90, True)):
         finder = search.Search(layers, experiment, RepairOptions(target, 100))
         assert bool(list(finder._choose([change]))) == is_kept
+
+
+@pytest.mark.parametrize("convert", [partial(quantize_dynamic, reduce_range=True), quantize_4bit])
+def test_a_moved_layers_work_counts_four_times_however_its_weights_are_packed(case, convert):
+    write_perceptron(case)
+    convert(case.float, model := case.folder / "packed.onnx")
+    layers, _ = pair_models(
+        load_model(case.float), load_model(model), find_inputs(case.given), RepairOptions()
+    )
+    before, after = map(Budget(layers, 100)._sum_work, (Plan(), Plan.in_float(["y"])))
+    assert after - before == 3 * 6 * 64 * 64
 
 
 def test_of_two_remedies_that_are_enough_the_cheaper_wins(case):

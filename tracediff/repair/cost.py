@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal
 
@@ -80,15 +81,19 @@ class Budget:
         self._sizes = {
             node: sum(math.prod(p.shape) for p in own.parameters.values()) for node, own in operators.items()
         }
-        self._works = {node: self._count_work(node) for node in operators if float_op(node.op) in LINEAR_OPS}
+        self._works = {layer: self._count_work(layer) for layer in layers.setup.pairs}
         self._per_weight = len(self.counted) / max(sum(self._sizes.values()), 1)
 
-    def _count_work(self, node: Node) -> int:
-        """Count the multiply-adds with a linear node's weights."""
-        setup, layer = self._layers.setup, self._layers.find_layer(self._layers.operator(node).name)
+    def _count_work(self, layer: str) -> int:
+        """Count a layer's multiply-adds with weights. The float model tells, however the candidate packs them."""
+        setup, stored = self._layers.setup, self._layers.float_model.stored
+        linear = filter(setup.topology.has_weights, setup.nodes(layer))
+        weights = stored.keys() & {
+            setup.topology.origin(name, MOVES) for n in linear for name in n.inputs[:2]
+        }
         shape = setup.shapes.get(layer) or (1,)
-        channels = shape[setup.topology.channel_axis(layer) % len(shape)]
-        return self._sizes[node] * math.prod(shape) // max(channels, 1)
+        positions = math.prod(shape) // max(shape[setup.topology.channel_axis(layer) % len(shape)], 1)
+        return positions * sum(math.prod(stored[name].dims) for name in weights)
 
     def weigh(self, node: Node) -> float:
         """Weigh the cost of moving a node. A hundredth of the weights costs as much as a hundredth of the layers."""
@@ -105,8 +110,11 @@ class Budget:
     def _sum_work(self, plan: Plan) -> int:
         layers, unrounded = self._layers, (edit.tensor for edit in plan.select(Range) if edit.dtype == FLOAT)
         # Unlike a MatMul's, a Conv's integer kernel cannot write floats.
-        convs = {layers.node_of[own.name] for own in layers.list_neighbours(unrounded)[0] if "Conv" in own.op}
-        slowed = sum(self._works.get(node, 0) for node in convs.union(self.find_moved(plan)))
+        convs = [own for own in layers.list_neighbours(unrounded)[0] if "Conv" in own.op]
+        moved = (layers.operator(node) for node in self.find_moved(plan) if float_op(node.op) in LINEAR_OPS)
+        slowed = sum(
+            self._works.get(name, 0) for name in {layers.find_layer(o.name) for o in [*convs, *moved]}
+        )
         return sum(self._works.values()) + _OVERHEAD_WORK + (_FLOAT_WORK - 1) * slowed
 
     def find_moved(self, plan: Plan) -> dict[Node, Precision]:
@@ -206,7 +214,7 @@ class Meter:
             return edit.dtype != self._layers.quantizers[edit.tensor].written.dtype
         if isinstance(edit, Weights):
             old = self._layers.format(Plan(), self._layers.find_operator(edit.tensor), edit.index)
-            return (edit.format.dtype, edit.format.block_size) != (old.dtype, old.block_size)
+            return replace(edit.format, is_narrow=old.is_narrow) != old
         return not (isinstance(edit, Gain) and edit.writer)
 
 
