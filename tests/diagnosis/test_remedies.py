@@ -15,7 +15,7 @@ import tracediff
 from scripts.benchmarks.helpers.settings import follow_remedy
 from tracediff.diagnosis.blame import culprits
 from tracediff.diagnosis.blame.groups import SuspectGroup
-from tracediff.diagnosis.causes.catalogue import WRONG_WEIGHTS
+from tracediff.diagnosis.causes.catalogue import OVERFLOW, WRONG_WEIGHTS
 
 
 def write_named(path, graph, opset=17, **weights):
@@ -269,3 +269,13 @@ def test_an_injected_error_takes_no_root_of_a_negative_number(tmp_path):
     report = compare_graphs(tmp_path, body, candidate, step=np.float32(0.1), near=W["u"] + W["w"] / 50)
     impact = report.layers.set_index("tensor").impact_snr_db["b"]
     assert 0 < impact - report.verdict.snr_db < 3
+
+
+def test_ordinary_loss_does_not_crowd_out_a_known_fault():
+    """Once the fault is mended, many layers stand out. With them, no list would be short enough to blame."""
+    fault = SuspectGroup(["nan"], OVERFLOW, True, [1.0], 1.0)
+    few, many = (
+        SuspectGroup([f"{count}_{n}" for n in range(count)], WRONG_WEIGHTS, True, [0.01] * count, 0.4)
+        for count in (2, 30)
+    )
+    assert culprits._choose_groups([many, few], [fault], SimpleNamespace(is_sound=False), 50) == [few]

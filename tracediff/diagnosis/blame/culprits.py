@@ -89,15 +89,13 @@ def _choose_groups(groups: Groups, known: Groups, score: Score, lossy: int) -> G
     groups = [group for group in groups if taken.isdisjoint(group.layers)]
     odd = [group for group in groups if group.stands_out]
     least = thresholds.NOTABLE_SHARE * odd[0].share if odd and odd[0].share >= thresholds.NOTABLE_SHARE else 1
-    chosen = [group for group in odd if group.blame > harm or group.share >= least]
-    for group in () if score.is_sound else groups:
-        count = _count_ordinary([*known, *chosen, group])
-        is_few = count <= max(thresholds.MOST_CULPRITS, thresholds.MOST_CULPRIT_LAYERS * lossy)
-        if (
-            group not in chosen
-            and is_few
-            and (group.share >= thresholds.DOMINANT_SHARE or group.blame > wreck)
-        ):
+    standing = [group for group in odd if group.blame > harm or group.share >= least]
+    costly = [group for group in groups if group.share >= thresholds.DOMINANT_SHARE or group.blame > wreck]
+    most = max(thresholds.MOST_CULPRITS, thresholds.MOST_CULPRIT_LAYERS * lossy)
+    # The model's ordinary loss must not crowd out a fault that is known already.
+    chosen = [group for group in standing if not (known and group.follows_from_settings)]
+    for group in [*standing, *(() if score.is_sound else costly)]:
+        if group not in chosen and _count_ordinary([*known, *chosen, group]) <= most:
             chosen.append(group)
     return [group for group in groups if group in chosen]
 
