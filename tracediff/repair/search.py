@@ -49,6 +49,7 @@ _MILD_SHARE = 0.5  # of a move's gain: a remedy that keeps the types is taken in
 _AMPLE_DB = 45.0  # no more invasive option is worth what it gains beyond this
 _DOUBLING_DB = 3.0  # a step that doubles the cost has to halve the error
 _LARGE_VALUES = 20_000_000  # weights and one sample's tensors; beyond this a diagnosis keeps the user waiting
+_SPENT_SHARE = 0.8  # of what --max-latency allows; of many steps near the bound, one is timed too kindly
 _BOUNDING_TURNS = 16  # of timing, for a figure that decides
 
 
@@ -301,7 +302,8 @@ class Search:
         size, latency = self._goal.max_size, self._goal.max_latency
         if size and self.meter.measure_size(plan) > size:
             return False
-        return not latency or self.meter.measure_latency(plan, _BOUNDING_TURNS) <= latency
+        most = latency and 1 + _SPENT_SHARE * (latency - 1)
+        return not most or self.meter.measure_latency(plan, _BOUNDING_TURNS) <= most
 
     def _is_enough(self, state: State) -> bool:
         return state.trial.merit_db >= _AMPLE_DB or self._is_good(state) or self._goal.is_met(state.trial)
