@@ -218,3 +218,4 @@ def test_an_output_whose_length_always_differs_is_not_ok(tmp_path):
     models = write_pair(tmp_path, "float[?] y", body.format("long"), body.format("longer"), **numbers)
     verdict = tracediff.compare(*models, X).verdict
     assert (verdict.status, verdict.agrees, verdict.snr_db) == ("inconclusive", False, None)
+    assert tracediff.fix(*models, X, tmp_path / "fixed.onnx", target_snr=20).missed_target

@@ -54,6 +54,7 @@ class HeldOut:
         score, layers = trial.score, self._layers
         return Figures(
             snr_db=trial.snr_db,
+            unjudged=score.only_lengths,
             snr_range_db=find_snr_range(trial),
             is_on_all=len(trial.records) > len(self.samples) > 0,
             agreement=score.agreement if score.agreement_value is not None else None,

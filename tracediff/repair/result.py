@@ -73,6 +73,7 @@ class Figures:
     """The accuracy and cost of one model. All but `search_snr_db` are on any held-out samples."""
 
     snr_db: float  # of the worst output metric
+    unjudged: list[str]  # outputs of another length in every sample, whose values that figure leaves out
     snr_range_db: Interval | None
     is_on_all: bool  # the held-out samples alone would flatter it
     agreement: Agreement | None
@@ -135,7 +136,8 @@ class RepairResult:
 
     @property
     def missed_snr(self) -> bool:
-        return self.target_snr_db is not None and self.after.snr_db < self.target_snr_db
+        target = self.target_snr_db
+        return target is not None and (self.after.snr_db < target or bool(self.after.unjudged))
 
     @property
     def has_backfired(self) -> bool:

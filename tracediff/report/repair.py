@@ -64,6 +64,8 @@ def describe_failure(result: RepairResult | ListResult) -> str | None:
     if result.after.task and not result.missed_snr:
         advice = "" if result.after.task.status == "inconclusive" else f" {_suggest_next_step(result)}"
         return f"The target is not met. {describe_metric(result.after.task)}{advice}"
+    if unjudged := result.after.unjudged:
+        return f"The output {unjudged[0]} has another length in every sample, so its SNR is unknown. Use --metric."
     found = f"The best model found has an SNR of {result.after.snr_db:.1f} dB"
     return f"{found}, and --target-snr asks for {result.target_snr_db:g} dB. {_suggest_next_step(result)}"
 
