@@ -15,7 +15,7 @@ import tracediff
 from scripts.benchmarks.helpers.settings import follow_remedy
 from tracediff.diagnosis.blame import culprits
 from tracediff.diagnosis.blame.groups import SuspectGroup
-from tracediff.diagnosis.causes.catalogue import OVERFLOW, WRONG_WEIGHTS
+from tracediff.diagnosis.causes.catalogue import OVERFLOW, ROUNDING, WRONG_WEIGHTS
 
 
 def write_named(path, graph, opset=17, **weights):
@@ -232,8 +232,9 @@ def test_the_mild_mask_of_a_repair_is_no_culprit(tmp_path):
     assert all(remedy.snr_db >= report.verdict.snr_db + 0.9 for remedy in report.remedies)
 
 
+@pytest.mark.parametrize("cause", [WRONG_WEIGHTS, ROUNDING], ids=lambda cause: cause.code)
 @pytest.mark.parametrize("mends_a_label", [False, True])
-def test_a_fault_is_not_credited_to_the_ordinary_layer_that_it_reads(mends_a_label):
+def test_a_fault_is_not_credited_to_the_ordinary_layer_that_it_reads(mends_a_label, cause):
     """Of the layers `first` and `second` in a row, only the second gains in float. The first may flip a label."""
 
     def describe(layers):
@@ -255,8 +256,8 @@ def test_a_fault_is_not_credited_to_the_ordinary_layer_that_it_reads(mends_a_lab
         try_in_float=lambda layers, *_: make_outcome(describe(layers), describe(())),
     )
     groups = [
-        SuspectGroup([name], WRONG_WEIGHTS, True, [blame], blame)
-        for name, blame in (("first", 0.6), ("second", 0.4))
+        SuspectGroup([name], own, True, [blame], blame)
+        for name, own, blame in (("first", cause, 0.6), ("second", WRONG_WEIGHTS, 0.4))
     ]
     assert culprits._shrink(groups, trials.try_in_float({"first", "second"}), trials, 20).layers == ["second"]
 

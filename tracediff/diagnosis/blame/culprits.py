@@ -156,11 +156,15 @@ def _shrink(chosen: Groups, outcome: Outcome, trials: Trials, lossy: int) -> Pro
     """Run without each group in turn, and let go of those that gain nothing or are only ordinary loss."""
 
     def leave_out(group: SuspectGroup) -> Outcome:
-        """Measure what the group adds to the mending of all the others."""
-        others = [other for other in chosen if other is not group]
+        """Measure what the group adds to the mending of the others, less any that would mend it as their reader."""
+        others = [other for other in chosen if other is not group and not takes_in(other, group)]
+        whole = outcome if len(others) == len(chosen) - 1 else _try_groups([*others, group], trials)
         bar = min(_find_bar_db([group], lossy), thresholds.SURE_LOSS_DB)
-        return (
-            outcome.against(_try_groups(others, trials, outcome, -bar, group.layers)) if others else outcome
+        return whole.against(_try_groups(others, trials, whole, -bar, group.layers)) if others else whole
+
+    def takes_in(other: SuspectGroup, group: SuspectGroup) -> bool:
+        return other.cause.code in _ABOUT_RESULTS and group.layers[0] in trials.layers.add_readers(
+            other.layers
         )
 
     wins = {group: _find_win(leave_out(group)) for group in chosen[: thresholds.LEADING_LAYERS]}
