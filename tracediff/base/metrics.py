@@ -44,7 +44,7 @@ def find_unseen_share(count: int) -> float:
 
 
 def snr_between(reference: Array, candidate: Array) -> float:
-    return measure(reference, candidate).snr_db
+    return snr_db(*energies(reference, candidate))
 
 
 def energy(values: Array) -> float:
@@ -122,7 +122,9 @@ class ErrorSums:
 
 def padded_sum(first: Array, second: Array) -> Array:
     """Add two vectors whose lengths may differ, as the channels of two samples can."""
-    longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
+    if len(first) == len(second):
+        return np.add(first, second, dtype=float)
+    longer, shorter = (first, second) if len(first) > len(second) else (second, first)
     total = longer.astype(float)
     total[: len(shorter)] += shorter
     return total

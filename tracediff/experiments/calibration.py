@@ -72,6 +72,8 @@ class QuantileSketch:
 
 def _soften_mask(ordered: Array) -> Array:
     """Raise a mask to just below the other sorted values. Its own size would take up the whole range."""
+    if not may_hold_mask(ordered[:1]):
+        return ordered
     rest = ordered[~find_masked(ordered)]
     return np.maximum(ordered, rest[0] - MASKED_DEPTH) if rest.size else rest
 

@@ -124,11 +124,15 @@ class SampleChunk:
     def map(self, function: Callable[["SampleChunk", str], T]) -> dict[str, T]:
         """Call `function` for each layer, after the replay."""
         self.replay()
-        if sum(self.setup.sizes[name] for name in self.tensors) <= _LEAST_SHARED * len(self.tensors):
+        if not self._is_large:
             with _MEASURING:
                 return {name: function(self, name) for name in self.tensors}
         results = map_in_threads(partial(function, self), self.tensors, self._threads)
         return dict(zip(self.tensors, results, strict=True))
+
+    @property
+    def _is_large(self) -> bool:
+        return sum(self.setup.sizes[name] for name in self.tensors) > _LEAST_SHARED * len(self.tensors)
 
     def keep_judged(self) -> "SampleChunk":
         """A copy without the layers' values, which take the memory."""
@@ -208,8 +212,8 @@ class SampleChunk:
         if self._model is None:
             return Replayed({}, {}, {})
         reference, candidate = self.feed(), {}
-        for name in reader.names:
-            both = self.read_aligned(name)
+        aligned = map_in_threads(self.read_aligned, reader.names, self._threads if self._is_large else 1)
+        for name, both in zip(reader.names, aligned, strict=True):
             reference[name] = (both or self.read_stored(name))[0]
             # Shapes and other integers that do not follow from real values are fed as the reference has them.
             if both and (both[0].dtype.kind == "f" or setup.topology.op(name) in {None, *SELECTIONS}):

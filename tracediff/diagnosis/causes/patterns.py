@@ -117,7 +117,7 @@ def find_partial_rescaling(layer: LayerError) -> LayerCause | None:
     if not gains.all() or layer.explained_by(gains[:, np.newaxis] * layer.replayed) < thresholds.MOST:
         return None
     undoing, others = list[str](), list[str]()
-    restored = by_channel(own.unscaled, layer.axis) / gains[:, np.newaxis]
+    restored = by_channel(own.unscaled, layer.axis) / gains[:, np.newaxis].astype(np.float32)
     pending = {layer.tensor: restored.reshape(own.unscaled.shape)}
     for source in (sources := [layer.tensor]):
         others += [f"the output {source}"] if source in setup.topology.outputs else []
