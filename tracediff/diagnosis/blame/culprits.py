@@ -156,9 +156,17 @@ def _shrink(chosen: Groups, outcome: Outcome, trials: Trials, lossy: int) -> Pro
     """Run without each group in turn, and let go of those that gain nothing or are only ordinary loss."""
 
     def leave_out(group: SuspectGroup) -> Outcome:
-        """Measure what the group adds to the mending of the others, less any that would mend it as their reader."""
-        others = [other for other in chosen if other is not group and not takes_in(other, group)]
-        whole = outcome if len(others) == len(chosen) - 1 else _try_groups([*others, group], trials)
+        """Measure what the group adds to the others' mending; also without any that mend it as their reader."""
+        others = [other for other in chosen if other is not group]
+        apart = [other for other in others if not takes_in(other, group)]
+        added = add_to(others, group, outcome)
+        if apart == others:
+            return added
+        return max(
+            added, add_to(apart, group, _try_groups([*apart, group], trials)), key=lambda own: own.gain_db
+        )
+
+    def add_to(others: Groups, group: SuspectGroup, whole: Outcome) -> Outcome:
         bar = min(_find_bar_db([group], lossy), thresholds.SURE_LOSS_DB)
         return whole.against(_try_groups(others, trials, whole, -bar, group.layers)) if others else whole
 
